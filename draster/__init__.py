@@ -1,0 +1,1 @@
+"""Rearrange arrays of any size at the speed of a plain copy."""

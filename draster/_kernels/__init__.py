@@ -1,0 +1,66 @@
+"""Kernels: strided copies between buffers. They see item sizes, never dtypes."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Sequence
+from typing import Any, Literal, Protocol, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+Device = Literal["cpu", "cuda"]
+Int64s = NDArray[np.int64]
+
+
+class Kernels(Protocol):
+    """What each back end (`cpu`, `cuda`, `reference`) provides as module-level functions.
+
+    Strides count bytes and may be negative, unaligned or, in a source, zero. Addresses are
+    absolute, so the caller keeps the buffers alive and has checked the bounds. No source
+    overlaps a destination, and no region writes an element twice. Any item size and any rank
+    work. `threads=None` means every core the process may use; the GPU ignores it, and works on
+    the current device and stream without synchronising.
+    """
+
+    def address(self, array: Any) -> int:
+        """The address of `array[0, ..., 0]`."""
+
+    def copy(self, dst: Any, src: Any, threads: int | None = None) -> None:
+        """`dst[...] = src`, bit for bit, for two views of one shape and item size."""
+
+    def contiguous(self, src: Any, threads: int | None = None) -> Any:
+        """A new C-contiguous copy of the view `src`."""
+
+    def join(self, arrays: Sequence[Any], axis: int, *, stack: bool) -> Any | None:
+        """`concat` or `stack` into a new array, at a small cost for each input.
+
+        Returns None unless the inputs are all plain arrays of this back end with one dtype,
+        their shapes fit and `axis` is in range. The caller then takes the general route.
+        """
+
+    def run_table(
+        self, table: Int64s, itemsize: int, *, ordered: bool = False, threads: int | None = None
+    ) -> None:
+        """Copy each region of a host table of shape `(regions, 2 + 3 * rank)`.
+
+        A row is `src_address, dst_address, *size, *src_strides, *dst_strides`. With `ordered`,
+        rows may overlap in the destination and later ones win; without, they are disjoint.
+        """
+
+    def gather(
+        self,
+        size: Sequence[int],
+        src_strides: Sequence[int],
+        dst_strides: Sequence[int],
+        src_addresses: Int64s,
+        dst_addresses: Int64s,
+        itemsize: int,
+        threads: int | None = None,
+    ) -> None:
+        """Copy one region (of rank 0 for single items) at each pair of host-listed addresses."""
+
+
+def kernels_for(device: Device) -> Kernels:
+    """The back end for `device`, imported on first use: Numba and CuPy load slowly."""
+    return cast(Kernels, importlib.import_module(f"{__name__}.{device}"))

@@ -1,0 +1,6 @@
+"""Stated limits. Past one, draster refuses at once instead of working or allocating."""
+
+MAX_RANK = 64  # NumPy's own
+MAX_HEADER_BYTES = 100 * 2**20
+MAX_PATTERN_LENGTH = 4096
+MAX_ELEMENTS = 2**62  # leaves room to add two offsets in an int64

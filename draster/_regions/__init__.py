@@ -1,0 +1,1 @@
+"""Integer geometry: boxes, grids and regions. No I/O."""

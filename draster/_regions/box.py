@@ -1,0 +1,91 @@
+"""Boxes (half-open N-d intervals) and the regular grids that cut arrays into them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+Shape = tuple[int, ...]
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def c_strides(shape: Sequence[int], item: int = 1) -> Shape:
+    """Row-major strides: in elements, or in bytes if `item` is the item size."""
+    strides = []
+    for extent in reversed(shape):
+        strides.append(item)
+        item *= extent
+    return tuple(reversed(strides))
+
+
+class Box(NamedTuple):
+    start: Shape
+    stop: Shape
+
+    @classmethod
+    def whole(cls, shape: Sequence[int]) -> Box:
+        return cls((0,) * len(shape), tuple(shape))
+
+    @property
+    def shape(self) -> Shape:
+        return tuple([b - a for a, b in zip(self.start, self.stop, strict=True)])
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        return tuple(map(slice, self.start, self.stop))
+
+    def intersect(self, other: Box) -> Box:
+        start = tuple(map(max, self.start, other.start))
+        return Box(start, tuple(map(max, start, map(min, self.stop, other.stop))))
+
+    def relative_to(self, origin: Shape) -> Box:
+        return Box(
+            tuple([a - o for a, o in zip(self.start, origin, strict=True)]),
+            tuple([b - o for b, o in zip(self.stop, origin, strict=True)]),
+        )
+
+
+class Grid(NamedTuple):
+    """An array of `shape` cut into cells of `cell`, ragged at the far edges."""
+
+    shape: Shape
+    cell: Shape  # every extent is at least 1
+
+    @property
+    def counts(self) -> Shape:
+        return tuple(map(ceil_div, self.shape, self.cell))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.counts)
+
+    def box(self, position: Sequence[int]) -> Box:
+        start = tuple([i * c for i, c in zip(position, self.cell, strict=True)])
+        stop = [min(a + c, n) for a, c, n in zip(start, self.cell, self.shape, strict=True)]
+        return Box(start, tuple(stop))
+
+    def position(self, number: int) -> Shape:
+        """Where cell `number` lies, counting cells in row-major order."""
+        position = []
+        for count in reversed(self.counts):
+            number, i = divmod(number, count)
+            position.append(i)
+        return tuple(reversed(position))
+
+    def spans(self, box: Box) -> list[range]:
+        """For each axis, the cells that a non-empty `box` touches."""
+        bounds = zip(box.start, box.stop, self.cell, strict=True)
+        return [range(a // c, ceil_div(b, c)) for a, b, c in bounds]
+
+    def touching(self, box: Box) -> Iterator[Shape]:
+        """The positions of the cells that a non-empty `box` touches, in row-major order."""
+        return itertools.product(*self.spans(box))

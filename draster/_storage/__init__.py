@@ -1,0 +1,1 @@
+"""Arrays at rest: reading and writing boxes of files, stores and memory."""

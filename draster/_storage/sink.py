@@ -1,0 +1,101 @@
+"""The writing side of every format."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from draster._regions.box import Box, Shape
+from draster._storage.metadata import Metadata
+from draster._storage.source import Source, Traffic
+
+if TYPE_CHECKING:
+    from draster._storage.folder import Folder
+
+
+class Sink(ABC):
+    """An array that is written box by box, from several threads and processes at once.
+
+    Like a source it pickles small. Writing a box again, even while the first write is still
+    under way, leaves the same result.
+    """
+
+    shape: Shape
+    dtype: np.dtype[Any]
+    unit: Shape  # boxes are whole multiples of this, or end at the array's edge
+    remote: bool = False
+
+    @abstractmethod
+    def write(self, box: Box, data: np.ndarray) -> None:
+        """Store the C-contiguous `data`. If its folder syncs, it is on disk on return."""
+
+    @abstractmethod
+    def overhead_bytes(self, box_bytes: int) -> int:
+        """The most memory that `write` uses besides `data`, for a box of up to `box_bytes`."""
+
+    @abstractmethod
+    def traffic(self, box: Box) -> Traffic:
+        """What `write(box)` costs, by arithmetic alone."""
+
+
+@dataclass(frozen=True)
+class ArraySpec:
+    """An array to be written."""
+
+    shape: Shape
+    dtype: np.dtype[Any]
+    metadata: Metadata  # carried over from the sources
+    chunks: Shape  # asked for, or else chosen for the result
+    shards: Shape | None
+
+
+@dataclass(frozen=True)
+class WriteOptions:
+    """What the user asked for in so many words. A format refuses what it cannot honour."""
+
+    chunks_given: bool = False
+    shards_given: bool = False
+    compressor: str | None = None
+    zarr_format: int | None = None
+
+
+class Writer(ABC):
+    """Lays a whole target out in one format, as `name` inside `folder`.
+
+    The constructor checks the request and touches nothing. `arrays` and `group_attrs` are named
+    as in `Contents`. `create` and `seal` may run again after a crash at any point.
+    """
+
+    sinks: Mapping[str, Sink]
+    # The files or folders that make up the target, inside `folder`, in the order to publish them.
+    entries: tuple[str, ...]
+
+    @abstractmethod
+    def __init__(
+        self,
+        folder: Folder,
+        name: str,
+        arrays: Mapping[str, ArraySpec],
+        group_attrs: Mapping[str, Mapping[str, Any]],
+        options: WriteOptions,
+    ) -> None: ...
+
+    @abstractmethod
+    def signature(self) -> Any:
+        """JSON data that differs whenever the sinks would write different bytes."""
+
+    @abstractmethod
+    def create(self) -> None:
+        """Make ready for the sinks, keeping what they have written. No reader opens this."""
+
+    @abstractmethod
+    def written(self) -> Mapping[str, Source]:
+        """What the sinks have written, readable before `seal`, so that it can be verified."""
+
+    @abstractmethod
+    def seal(self) -> None:
+        """Write the headers or metadata that let readers open the target."""

@@ -1,0 +1,76 @@
+"""The reading side of every format."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from draster._regions.box import Box, Grid, Shape
+from draster._storage.metadata import Metadata
+
+
+class Traffic(NamedTuple):
+    """What moving one box costs: uncompressed bytes, and separate reads or writes."""
+
+    nbytes: int
+    requests: int
+
+
+class Source(ABC):
+    """An array that can be read box by box, from several threads at once.
+
+    A source pickles small, holding paths and not handles, and keeps no file open between reads.
+    """
+
+    label: str  # names it in messages; never holds a secret
+    shape: Shape
+    dtype: np.dtype[Any]
+    chunks: Shape  # the stored unit, at least 1 on each axis; the whole array if it has none
+    metadata: Metadata = Metadata()
+
+    # Set if the user's array is the stored one transposed by these axes, as in Fortran order.
+    # `metadata` describes the user's array; everything else describes the stored one.
+    axes: Shape | None = None
+    ranged: bool = False  # part of a chunk can be read without the rest
+    compressed: bool = False
+    remote: bool = False
+    locations: tuple[str, ...] = ()  # absolute paths or URLs, which no target may touch
+
+    @abstractmethod
+    def read(self, box: Box, out: np.ndarray) -> None:
+        """Fill the C-contiguous `out` with a non-empty `box`. Errors name the file."""
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """A digest that changes when the stored values do. Raises if they cannot be reached."""
+
+    def probe(self) -> None:  # noqa: B027
+        """Raise, quickly, if this process cannot reach the source."""
+
+    def overhead_bytes(self, box_bytes: int) -> int:
+        """The most memory that `read` uses besides `out`, for a box of up to `box_bytes`."""
+        return 2 * math.prod(self.chunks) * self.dtype.itemsize
+
+    def traffic(self, box: Box) -> Traffic:
+        """What `read(box)` costs, by arithmetic alone: the planner asks thousands of times."""
+        count = math.prod(map(len, Grid(self.shape, self.chunks).spans(box)))
+        return Traffic(count * math.prod(self.chunks) * self.dtype.itemsize, count)
+
+    def reshaped(self, shape: Shape) -> Source | None:
+        """The same bytes under another shape, if they lie in one row-major run."""
+        return None
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What one file or store holds. A lone array has the name ""; nested names hold "/"."""
+
+    format: str
+    arrays: Mapping[str, Source]
+    # The attributes of each group by its path; the root's path is "".
+    group_attrs: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
