@@ -23,6 +23,15 @@ def c_strides(shape: Sequence[int], item: int = 1) -> Shape:
     return tuple(reversed(strides))
 
 
+def contiguous_cell(shape: Sequence[int], items: int) -> Shape:
+    """The largest cell of at most `items` elements that is one run of a row-major array."""
+    cell = []
+    for extent in reversed(shape):
+        cell.append(max(1, min(extent, items)))
+        items //= cell[-1]
+    return tuple(reversed(cell))
+
+
 class Box(NamedTuple):
     start: Shape
     stop: Shape
@@ -80,6 +89,9 @@ class Grid(NamedTuple):
             number, i = divmod(number, count)
             position.append(i)
         return tuple(reversed(position))
+
+    def boxes(self) -> Iterator[Box]:
+        return map(self.box, itertools.product(*map(range, self.counts)))
 
     def spans(self, box: Box) -> list[range]:
         """For each axis, the cells that a non-empty `box` touches."""

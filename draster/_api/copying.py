@@ -1,0 +1,91 @@
+"""The two raw ways to copy: between strided views, and by lists of regions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from draster._api.kinds import common_device, from_buffer, is_lazy, lazy_result, to_buffer, to_expr
+from draster._expr import build, ops
+from draster._expr.materialize import materialize
+from draster._kernels import Kernels, kernels_for
+from draster._regions.region import Copy, Region, checked, covers
+from draster._storage.memory import device_of
+
+
+def copyto(dst: Any, src: Any, casting: Any = "same_kind") -> None:
+    """`dst[...] = src`, with broadcasting. The two may overlap."""
+    if is_lazy(dst) or not hasattr(dst, "__dlpack__"):
+        raise TypeError(f"copyto writes into an array in memory, not a {type(dst).__name__}")
+    target = to_buffer(dst)
+    device = device_of(target)
+    if device == "cpu" and not target.flags.writeable:
+        raise ValueError("assignment destination is read-only")
+    if is_lazy(src):
+        src = lazy_result(to_expr(src), []).compute(device=device)
+    source = src if isinstance(src, int | float | complex) else to_buffer(src)
+    if getattr(source, "dtype", None) != target.dtype:
+        np.copyto(target, source, casting=casting)  # a conversion, not a move
+        return
+    kernels = kernels_for(common_device([target, source]))
+    if np.may_share_memory(target, source):
+        source = kernels.contiguous(source)
+    if source.shape != target.shape:
+        while source.ndim > target.ndim and source.shape[0] == 1:
+            source = source[0, ...]
+        source = np.broadcast_to(source, target.shape)
+    kernels.copy(target, source)
+
+
+def raster(
+    sources: Sequence[Any], regions: Sequence[Region], shape: Sequence[int], fill_value: Any = 0
+) -> Any:
+    """Build an array of `shape` from regions of the sources, which share one dtype.
+
+    Later regions win, and what none covers is `fill_value`. A region that leaves its array, or
+    writes an element twice, raises ValueError.
+    """
+    if not isinstance(sources, list | tuple):
+        raise TypeError("`sources` must be a list of arrays")
+    if not sources:
+        raise ValueError("raster needs at least one source, to know the dtype")
+    shape = ops.as_shape(shape)
+    build.check_shape(shape)
+    lazy = any(map(is_lazy, sources))
+    arrays: list[Any] = list(map(to_expr if lazy else to_buffer, sources))
+    dtype = arrays[0].dtype
+    for number, array in enumerate(arrays):
+        if array.dtype != dtype:
+            raise TypeError(f"source {number} is {array.dtype} and source 0 is {dtype}")
+    copies = checked(regions, [array.size for array in arrays], math.prod(shape))
+    # Zero means zero bytes, also for strings, where assigning it would write "0".
+    fill = build.full((), None if type(fill_value) is int and not fill_value else fill_value, dtype)
+    if lazy:
+        return lazy_result(ops.overlay(arrays, copies, shape, fill), sources)
+
+    device = common_device(arrays)
+    kernels = kernels_for(device)
+    if covers(copies, math.prod(shape)):
+        out = np.empty_like(arrays[0], shape=shape, order="C")
+    else:
+        out = materialize(ops.broadcast_to(fill, shape), device)
+    if copies:
+        flat = [a if a.flags.c_contiguous else kernels.contiguous(a) for a in arrays]
+        kernels.run_table(_table(copies, flat, out, kernels), dtype.itemsize, ordered=True)
+    return from_buffer(out, sources[0])
+
+
+def _table(
+    copies: Sequence[Copy], sources: Sequence[Any], out: Any, kernels: Kernels
+) -> np.ndarray:
+    rank = max(len(copy.axes) for copy in copies)
+    offsets = np.array([(copy.src, copy.dst) for copy in copies], np.int64) * out.itemsize
+    offsets[:, 0] += np.array(list(map(kernels.address, sources)))[[c.origin for c in copies]]
+    offsets[:, 1] += kernels.address(out)
+    padded = [((0, 0, 1),) * (rank - len(copy.axes)) + copy.axes for copy in copies]
+    dst_strides, src_strides, size = np.array(padded, np.int64).reshape(len(copies), rank, 3).T
+    columns = [offsets, size.T, src_strides.T * out.itemsize, dst_strides.T * out.itemsize]
+    return np.ascontiguousarray(np.hstack(columns))

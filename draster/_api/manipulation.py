@@ -1,0 +1,196 @@
+"""The rearranging functions. Each returns the kind of array that it is given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from draster._api.kinds import apply, from_buffer, is_lazy, lazy_result, to_buffer, to_expr
+from draster._expr import ops, padding, patterns
+from draster._expr.nodes import Expr
+from draster._kernels import kernels_for
+from draster._storage.memory import device_of
+
+Axes = int | Sequence[int]
+
+
+def _copied(x: Any, view: Callable[[Any], Any], operation: Callable[[Expr], Expr]) -> Any:
+    """An operation that NumPy has as a view, which an eager call need only copy."""
+    if is_lazy(x):
+        return apply(operation, x)
+    buffer = to_buffer(x)
+    return from_buffer(kernels_for(device_of(buffer)).contiguous(view(buffer)), x)
+
+
+def _viewed(x: Any, view: Callable[[Any], Any], operation: Callable[[Expr], Expr]) -> Any:
+    return apply(operation, x) if is_lazy(x) else from_buffer(view(to_buffer(x)), x)
+
+
+def permute_dims(x: Any, /, axes: Sequence[int]) -> Any:
+    """Reorder the axes: axis `i` of the result is axis `axes[i]` of `x`."""
+    if type(x) is np.ndarray and not x.dtype.hasobject:  # small calls count microseconds
+        return kernels_for("cpu").contiguous(x.transpose(axes))
+    return _copied(x, lambda a: a.transpose(axes), lambda e: ops.permute_dims(e, axes))
+
+
+def matrix_transpose(x: Any, /) -> Any:
+    """Swap the last two axes."""
+    return _copied(x, lambda a: a.mT, ops.matrix_transpose)
+
+
+def moveaxis(x: Any, source: Axes, destination: Axes, /) -> Any:
+    """Move axes to new places, keeping the others in order."""
+    return _copied(
+        x,
+        lambda a: np.moveaxis(a, source, destination),
+        lambda e: ops.moveaxis(e, source, destination),
+    )
+
+
+def flip(x: Any, /, *, axis: Axes | None = None) -> Any:
+    """Reverse the given axes, or all of them."""
+    return _copied(x, lambda a: np.flip(a, axis) if a.ndim else a, lambda e: ops.flip(e, axis))
+
+
+def reshape(x: Any, /, shape: int | Sequence[int], *, copy: bool | None = None) -> Any:
+    """The same elements, in row-major order, under another shape. One extent may be -1.
+
+    An eager result is a view where one exists, unless `copy` is true.
+    """
+
+    def eager(array: Any) -> Any:
+        if not copy and array.flags.c_contiguous:
+            return array.reshape(shape)
+        if not copy:
+            # A host array with the same strides tells, without a copy, whether a view exists.
+            twin = np.lib.stride_tricks.as_strided(
+                np.empty(1, array.dtype), array.shape, array.strides
+            )
+            try:
+                twin.reshape(shape, copy=False)
+            except ValueError:
+                if copy is False:
+                    raise
+            else:
+                return array.reshape(shape)
+        return kernels_for(device_of(array)).contiguous(array).reshape(shape)
+
+    return _viewed(x, eager, lambda e: ops.reshape(e, shape))
+
+
+def squeeze(x: Any, /, axis: Axes | None = None) -> Any:
+    """Remove axes of length 1. An eager result is a view."""
+    return _viewed(x, lambda a: a.squeeze(axis), lambda e: ops.squeeze(e, axis))
+
+
+def expand_dims(x: Any, /, axis: Axes = 0) -> Any:
+    """Insert axes of length 1. An eager result is a view."""
+    return _viewed(x, lambda a: np.expand_dims(a, axis), lambda e: ops.expand_dims(e, axis))
+
+
+def broadcast_to(x: Any, /, shape: int | Sequence[int]) -> Any:
+    """Repeat `x` to fill `shape`. An eager result is a view."""
+    return _viewed(x, lambda a: np.broadcast_to(a, shape), lambda e: ops.broadcast_to(e, shape))
+
+
+def broadcast_arrays(*arrays: Any) -> tuple[Any, ...]:
+    """Broadcast the arrays to their common shape. Eager results are views."""
+    shape = np.broadcast_shapes(*map(np.shape, arrays))
+    return tuple(broadcast_to(x, shape) for x in arrays)
+
+
+def sliding_window_view(x: Any, window_shape: Axes, axis: Axes | None = None) -> Any:
+    """Every window of `window_shape`, on new last axes. An eager result is a read-only view."""
+    return _viewed(
+        x,
+        lambda a: np.lib.stride_tricks.sliding_window_view(a, window_shape, axis),  # type: ignore[call-overload]
+        lambda e: ops.sliding_window_view(e, window_shape, axis),
+    )
+
+
+def _joined(arrays: Sequence[Any], axis: int | None, *, stack: bool) -> Any:
+    if not isinstance(arrays, list | tuple):
+        arrays = [arrays[i] for i in range(np.shape(arrays)[0])]
+    if arrays and axis is not None and not is_lazy(arrays[0]):
+        kernels = kernels_for(device_of(to_buffer(arrays[0])))
+        if (joined := kernels.join(arrays, axis, stack=stack)) is not None:
+            return joined
+    operation: Callable[[Sequence[Expr], Any], Expr] = ops.stack if stack else ops.concat
+    return apply(lambda *exprs: operation(exprs, axis), *arrays)
+
+
+def concat(arrays: Sequence[Any], /, *, axis: int | None = 0) -> Any:
+    """Join arrays along an axis they have; with `axis=None`, flatten them first."""
+    return _joined(arrays, axis, stack=False)
+
+
+def stack(arrays: Sequence[Any], /, *, axis: int = 0) -> Any:
+    """Join arrays of one shape along a new axis."""
+    return _joined(arrays, axis, stack=True)
+
+
+def unstack(x: Any, /, *, axis: int = 0) -> tuple[Any, ...]:
+    """Split an array into its slices along an axis."""
+    if is_lazy(x):
+        return tuple(lazy_result(part, [x]) for part in ops.unstack(to_expr(x), axis))
+    buffer = to_buffer(x)
+    if buffer.ndim == 0:
+        raise ValueError("cannot unstack an array of 0 dimensions")
+    moved = kernels_for(device_of(buffer)).contiguous(np.moveaxis(buffer, axis, 0))
+    return tuple(from_buffer(moved[i, ...], x) for i in range(len(moved)))
+
+
+def block(arrays: Any) -> Any:
+    """Assemble an array from nested lists of blocks, as `numpy.block` does."""
+
+    def operation(*exprs: Expr) -> Expr:
+        remaining = iter(exprs)
+
+        def nest(item: Any) -> Any:
+            return list(map(nest, item)) if isinstance(item, list) else next(remaining)
+
+        return ops.block(nest(arrays))
+
+    return apply(operation, *ops.flattened(arrays))
+
+
+def roll(x: Any, /, shift: Axes, *, axis: Axes | None = None) -> Any:
+    """Shift elements along axes, wrapping around; with `axis=None`, along the flattened array."""
+    return apply(lambda e: ops.roll(e, shift, axis), x)
+
+
+def tile(x: Any, repetitions: Axes, /) -> Any:
+    """Repeat the whole array along each axis."""
+    return apply(lambda e: ops.tile(e, repetitions), x)
+
+
+def repeat(x: Any, repeats: Any, /, *, axis: int | None = None) -> Any:
+    """Repeat each element, by one count or by a count for each."""
+    return apply(lambda e: ops.repeat(e, _on_host(repeats), axis), x)
+
+
+def take(x: Any, indices: Any, /, *, axis: int | None = None) -> Any:
+    """The elements at `indices` along an axis. The indices are read at once."""
+    return apply(lambda e: ops.take(e, _on_host(indices), axis), x)
+
+
+def _on_host(indices: Any) -> Any:
+    if is_lazy(indices) or not hasattr(indices, "dtype"):
+        return indices
+    buffer = to_buffer(indices)
+    return buffer if device_of(buffer) == "cpu" else buffer.get()
+
+
+def pad(array: Any, pad_width: Any, mode: str = "constant", **kwargs: Any) -> Any:
+    """`numpy.pad`, in the modes constant, edge, reflect, symmetric and wrap."""
+    return apply(lambda e: padding.pad(e, pad_width, mode, kwargs), array)
+
+
+def rearrange(x: Any, pattern: str, /, **sizes: int) -> Any:
+    """Split, reorder, merge and repeat axes by an einops pattern, such as "t y x -> (y x) t".
+
+    `sizes` gives the lengths that the shape does not determine.
+    """
+    return apply(lambda e: patterns.rearrange(e, pattern, sizes), x)

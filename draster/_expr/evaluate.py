@@ -1,0 +1,134 @@
+"""Filling a buffer with one box of an expression, in bounded memory."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from draster._expr.blocks import Limits, blocks
+from draster._expr.nodes import Expr
+from draster._expr.tree import lower
+from draster._kernels import Device, kernels_for
+from draster._regions.box import Box, Shape, c_strides
+from draster._regions.piece import Piece
+from draster._storage.memory import MemorySource
+from draster._storage.source import Source
+
+_ROWS_LIKE_A_PIECE = 8  # a waiting piece holds about as much memory as this many rows
+
+
+class Buffer:
+    """Memory that is used again and again: fresh pages cost more than the copy into them."""
+
+    def __init__(self) -> None:
+        self._bytes = np.empty(0, np.uint8)
+
+    def array(self, shape: Shape, dtype: np.dtype[Any]) -> np.ndarray:
+        """An array with arbitrary contents, valid until the next call."""
+        nbytes = Box.whole(shape).size * dtype.itemsize
+        if nbytes + 64 > self._bytes.size:
+            del self._bytes  # first, so that the two never count together
+            self._bytes = np.empty(nbytes + 64, np.uint8)
+        return np.ndarray(shape, dtype, self._bytes, -self._bytes.ctypes.data % 64)
+
+
+class Evaluator:
+    """Streams source blocks through one buffer. For one thread at a time."""
+
+    device: Device = "cpu"
+
+    def __init__(self, limits: Limits, threads: int | None = 1) -> None:
+        self.limits, self.threads = limits, threads
+        self.kernels = kernels_for(self.device)
+        self._block = Buffer()
+
+    def empty(self, shape: Shape, dtype: np.dtype[Any]) -> Any:
+        """A new array on this evaluator's device."""
+        return np.empty(shape, dtype)
+
+    def fill(self, expr: Expr, box: Box, out: Any) -> None:
+        """`out[...] = expr[box]`, where `out` is any strided view on this device."""
+        if not out.nbytes:
+            return
+        waiting: dict[int, tuple[Source, list[Piece]]] = {}
+        rows = 0
+        table_rows = max(1, min(self.limits.max_rows // 4, 2**16))
+        for lowered in lower(expr, Piece.covering(box, out.strides), table_rows):
+            if lowered is not None:
+                source, piece = lowered
+                waiting.setdefault(id(source), (source, []))[1].append(piece)
+                rows += piece.rows + _ROWS_LIKE_A_PIECE
+            if lowered is None or rows > self.limits.max_rows:
+                self._flush(waiting, out)
+                rows = 0
+        self._flush(waiting, out)
+
+    def _flush(self, waiting: dict[int, tuple[Source, list[Piece]]], out: Any) -> None:
+        resident = []
+        while waiting:
+            source, pieces = waiting.pop(next(iter(waiting)))
+            if isinstance(source, MemorySource) and source.device == self.device:
+                resident.append((source.array, (0,) * len(source.shape), pieces))
+                continue
+            for box, inside in blocks(source, pieces, self.limits):
+                self.copy_block(source, box, inside, out)
+        self.copy_pieces(resident, out)
+
+    def copy_block(self, source: Source, box: Box, pieces: list[Piece], out: Any) -> None:
+        """Read `box`, which holds the pieces, and copy them into `out`."""
+        if out.flags.c_contiguous and _is_one_run(pieces, box, out.itemsize):
+            flat = out.reshape(-1).view(np.uint8)
+            source.read(box, np.ndarray(box.shape, source.dtype, flat, pieces[0].origin[0]))
+            return
+        block = self._block.array(box.shape, source.dtype)
+        source.read(box, block)
+        self.copy_pieces([(block, box.start, pieces)], out)
+
+    def copy_pieces(self, jobs: Sequence[tuple[Any, Shape, list[Piece]]], out: Any) -> None:
+        """Copy disjoint pieces out of arrays on this device, each given with its first index."""
+        dst_base = self.kernels.address(out)
+        rank = max([len(piece.loops) for _, _, pieces in jobs for piece in pieces], default=0)
+        table = []
+        for array, start, pieces in jobs:
+            strides = array.strides
+            src_base = self.kernels.address(array) - _dot(start, strides)
+            for origin, loops, shifts in pieces:
+                src, dst = src_base + _dot(origin[1:], strides), dst_base + origin[0]
+                size = [loop.size for loop in loops]
+                src_strides = [_dot(loop.step[1:], strides) for loop in loops]
+                dst_strides = [loop.step[0] for loop in loops]
+                if shifts is None:
+                    ones, zeros = [1] * (rank - len(loops)), [0] * (rank - len(loops))
+                    table.append(
+                        [src, dst, *ones, *size, *zeros, *src_strides, *zeros, *dst_strides]
+                    )
+                    continue
+                addresses = np.full(len(shifts), src, np.int64)
+                for column, stride in zip(shifts.T[1:], strides, strict=True):
+                    addresses += column * stride
+                self.kernels.gather(
+                    size,
+                    src_strides,
+                    dst_strides,
+                    addresses,
+                    shifts[:, 0] + dst,
+                    out.itemsize,
+                    self.threads,
+                )
+        if table:
+            self.kernels.run_table(np.array(table, np.int64), out.itemsize, threads=self.threads)
+
+
+def _dot(a: Sequence[int], b: Sequence[int]) -> int:
+    return sum(map(operator.mul, a, b))
+
+
+def _is_one_run(pieces: list[Piece], box: Box, itemsize: int) -> bool:
+    """Whether the block lands unchanged in one stretch of the destination."""
+    if len(pieces) > 1 or pieces[0].shifts is not None or pieces[0].volume != box.size:
+        return False
+    strides = c_strides(box.shape, itemsize)
+    return all(min(step) >= 0 and step[0] == _dot(step[1:], strides) for _, step in pieces[0].loops)

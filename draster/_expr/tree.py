@@ -1,0 +1,69 @@
+"""Whole-expression operations. None recurses: a chain built in a loop can be very deep."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Iterator
+
+from draster._expr.nodes import Expr, Leaf, Pulled
+from draster._regions.piece import Piece
+from draster._storage.source import Source
+
+
+def walk(expr: Expr) -> list[Expr]:
+    """Every node once, children before parents. Pickle this list to pickle a deep expression."""
+    nodes = {id(expr): expr}
+    pending = [expr]
+    while pending:
+        for child in pending.pop().children:
+            if id(child) not in nodes:
+                nodes[id(child)] = child
+                pending.append(child)
+    return sorted(nodes.values(), key=lambda node: node.height)
+
+
+def sources(expr: Expr) -> list[Source]:
+    found = {id(node.source): node.source for node in walk(expr) if isinstance(node, Leaf)}
+    return list(found.values())
+
+
+def rewrite(expr: Expr, substitute: Callable[[Expr], Expr | None]) -> Expr:
+    """`expr` with each node replaced by `substitute(node)`, unless that is None."""
+    new: dict[int, Expr] = {}
+    for node in walk(expr):
+        replacement = substitute(node)
+        if replacement is None:
+            children = tuple([new[id(child)] for child in node.children])
+            replacement = node if children == node.children else node.with_children(children)
+        new[id(node)] = replacement
+    return new[id(expr)]
+
+
+def replace(expr: Expr, old: Expr, new: Expr) -> Expr:
+    return rewrite(expr, lambda node: new if node is old else None)
+
+
+def fingerprint(expr: Expr) -> str:
+    """A digest that changes when the expression or a source does, in any process."""
+    digests: dict[int, str] = {}
+    for node in walk(expr):
+        children = [digests[id(child)] for child in node.children]
+        facts = (type(node).__name__, node.shape, str(node.dtype), node.signature(), children)
+        digests[id(node)] = hashlib.sha256(repr(facts).encode()).hexdigest()
+    return digests[id(expr)]
+
+
+def lower(expr: Expr, piece: Piece, max_rows: int) -> Iterator[tuple[Source, Piece] | None]:
+    """Pull `piece` down to the sources. What follows a None overwrites what precedes it."""
+    stack: list[Iterator[Pulled | None]] = [iter([(expr, piece)])]
+    while stack:
+        for pulled in stack[-1]:
+            if pulled is None:
+                yield None
+            elif isinstance(pulled[0], Leaf):
+                yield pulled[0].source, pulled[1]
+            else:
+                stack.append(pulled[0].pull(pulled[1], max_rows))
+                break
+        else:
+            stack.pop()

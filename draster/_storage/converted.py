@@ -1,0 +1,44 @@
+"""A source whose values change dtype as they are read."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from draster._regions.box import Box, ceil_div
+from draster._storage.source import Source, Traffic
+
+
+class ConvertedSource(Source):
+    """`inner`, cast as by `astype`. Subclasses override `convert` for other elementwise maps."""
+
+    def __init__(self, inner: Source, dtype: np.dtype[Any]) -> None:
+        self.inner = inner
+        self.dtype = dtype
+        self.label, self.shape, self.chunks = inner.label, inner.shape, inner.chunks
+        self.ranged, self.compressed, self.remote = inner.ranged, inner.compressed, inner.remote
+        self.locations = inner.locations
+
+    def convert(self, values: np.ndarray, out: np.ndarray) -> None:
+        # A block may hold values that the result leaves out, so their NaNs must not warn.
+        with np.errstate(all="ignore"):
+            np.copyto(out, values, casting="unsafe")
+
+    def read(self, box: Box, out: np.ndarray) -> None:
+        values = np.empty(box.shape, self.inner.dtype)
+        self.inner.read(box, values)
+        self.convert(values, out)
+
+    def fingerprint(self) -> str:
+        return f"{self.inner.fingerprint()} as {self.dtype!r}"
+
+    def probe(self) -> None:
+        self.inner.probe()
+
+    def overhead_bytes(self, box_bytes: int) -> int:
+        inner_bytes = ceil_div(box_bytes, max(1, self.dtype.itemsize)) * self.inner.dtype.itemsize
+        return inner_bytes + self.inner.overhead_bytes(inner_bytes)
+
+    def traffic(self, box: Box) -> Traffic:
+        return self.inner.traffic(box)

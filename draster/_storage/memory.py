@@ -1,0 +1,76 @@
+"""Arrays that are already in memory, on the host or on a GPU."""
+
+from __future__ import annotations
+
+import hashlib
+import mmap
+import os
+from typing import Any
+
+import numpy as np
+
+from draster._kernels import Device, kernels_for
+from draster._regions.box import Box, Grid, Shape, contiguous_cell
+from draster._storage.source import Source, Traffic
+
+_HASH_BLOCK_BYTES = 2**20
+
+
+def device_of(array: Any) -> Device:
+    return "cpu" if isinstance(array, np.ndarray) else "cuda"
+
+
+def check_dtype(dtype: np.dtype[Any]) -> None:
+    if dtype.hasobject:
+        raise TypeError(f"dtype {dtype} holds references; draster moves fixed-size items only")
+
+
+class MemorySource(Source):
+    """A NumPy or CuPy array. Kernels on its own device address it directly, without `read`."""
+
+    label = "an array in memory"
+    ranged = True
+
+    def __init__(self, array: Any) -> None:
+        check_dtype(array.dtype)
+        self.array = array
+        self.device = device_of(array)
+        self.shape = array.shape
+        self.dtype = array.dtype
+        self.chunks = tuple([extent or 1 for extent in array.shape])
+
+    @property
+    def locations(self) -> tuple[str, ...]:  # type: ignore[override]
+        """The file behind a view of a memory map."""
+        owner = self.array
+        while owner is not None and not isinstance(owner, mmap.mmap):
+            if filename := getattr(owner, "filename", None):
+                return (os.fspath(filename),)
+            owner = getattr(owner, "base", None)
+        return ()
+
+    def read(self, box: Box, out: np.ndarray) -> None:
+        part = self.array[(*box.slices, ...)]
+        if self.device == "cpu":
+            kernels_for("cpu").copy(out, part, threads=1)
+        else:
+            kernels_for(self.device).contiguous(part).get(out=out)
+
+    def fingerprint(self) -> str:
+        # Nothing but the values identifies an array in memory.
+        digest = hashlib.sha256(repr((self.shape, self.dtype)).encode())
+        items = max(1, _HASH_BLOCK_BYTES // max(1, self.dtype.itemsize))
+        for box in Grid(self.shape, contiguous_cell(self.shape, items)).boxes():
+            block = np.empty(box.shape, self.dtype)
+            self.read(box, block)
+            digest.update(block.reshape(-1).view(np.uint8).data)
+        return digest.hexdigest()
+
+    def overhead_bytes(self, box_bytes: int) -> int:
+        return 0
+
+    def traffic(self, box: Box) -> Traffic:
+        return Traffic(box.size * self.dtype.itemsize, 0)
+
+    def reshaped(self, shape: Shape) -> Source | None:
+        return MemorySource(self.array.reshape(shape)) if self.array.flags.c_contiguous else None
