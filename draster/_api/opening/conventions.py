@@ -1,0 +1,63 @@
+"""Which variables describe which, by the CF conventions."""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Iterable, Iterator, Mapping
+
+from draster._storage.metadata import Metadata
+
+_BOUNDS = ("bounds", "climatology")
+_REFERENCES = (*_BOUNDS, "coordinates", "grid_mapping", "formula_terms", "cell_measures")
+
+Variables = Mapping[str, Metadata]
+
+
+def resolve(variables: Variables, user: str, name: str) -> str | None:
+    """The variable that `user` means by `name`: the one in its own group, else in a parent's."""
+    group = posixpath.dirname(user)
+    while (path := posixpath.normpath(posixpath.join(group, name)).lstrip("/")) not in variables:
+        if not group:
+            return None
+        group = posixpath.dirname(group)
+    return path
+
+
+def _referred(variables: Variables, user: str, keys: Iterable[str]) -> Iterator[str]:
+    for key in keys:
+        text = variables[user].attrs.get(key)
+        for word in text.split() if isinstance(text, str) else ():
+            if path := resolve(variables, user, word.removesuffix(":")):
+                yield path
+
+
+def dimension_coordinates(variables: Variables, user: str) -> Iterator[str]:
+    for dim in filter(None, variables[user].dims or ()):
+        path = resolve(variables, user, dim)
+        if path and variables[path].dims == (dim,):
+            yield path
+
+
+def coordinates(variables: Variables, user: str) -> list[str]:
+    """The variables that place `user`'s values: its coordinates, bounds and projection."""
+    return [*dimension_coordinates(variables, user), *_referred(variables, user, _REFERENCES)]
+
+
+def with_coordinates(variables: Variables, names: Iterable[str]) -> list[str]:
+    """`names` and all that describes them, in the order of `variables`."""
+    found, waiting = set(), list(names)
+    while waiting:
+        if (name := waiting.pop()) not in found:
+            found.add(name)
+            waiting += coordinates(variables, name)
+    return [name for name in variables if name in found]
+
+
+def data_variables(variables: Variables) -> list[str]:
+    described = {name for user in variables for name in coordinates(variables, user)}
+    return [name for name in variables if name not in described]
+
+
+def bounded_by(variables: Variables) -> dict[str, str]:
+    """For each variable of cell bounds, the coordinate whose units it shares."""
+    return {name: user for user in variables for name in _referred(variables, user, _BOUNDS)}

@@ -1,0 +1,86 @@
+"""CF time units, such as "hours since 1900-01-01", and one unit that several can share."""
+
+from __future__ import annotations
+
+import datetime
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from draster._extras import require
+
+_UNIT_NANOSECONDS = {  # coarsest first
+    "days": 86_400 * 10**9,
+    "hours": 3_600 * 10**9,
+    "minutes": 60 * 10**9,
+    "seconds": 10**9,
+    "milliseconds": 10**6,
+    "microseconds": 10**3,
+    "nanoseconds": 1,
+}
+_SPELLINGS = {
+    **{spelling: name for name in _UNIT_NANOSECONDS for spelling in (name, name[:-1])},
+    **dict.fromkeys(["hr", "hrs", "h"], "hours"),
+    **dict.fromkeys(["min", "mins"], "minutes"),
+    **dict.fromkeys(["sec", "secs", "s"], "seconds"),
+    **dict.fromkeys(["msec", "msecs", "ms"], "milliseconds"),
+    "d": "days",
+}
+_CALENDARS = {"gregorian": "standard", "365_day": "noleap", "366_day": "all_leap"}
+_FIRST_GREGORIAN_YEAR = 1583
+_SINCE = re.compile(r"\s+since\s+", re.IGNORECASE)
+
+
+class Conversion(NamedTuple):
+    factor: int
+    shift: int
+
+
+def is_date(units: Any) -> bool:
+    return isinstance(units, str) and _SINCE.search(units) is not None
+
+
+def calendar_name(calendar: Any) -> str:
+    name = str(calendar or "standard").lower()
+    return _CALENDARS.get(name, name)
+
+
+def calendars_agree(units: Sequence[Any], calendars: Sequence[str]) -> bool:
+    """The standard and proleptic calendars differ only before the Gregorian reform."""
+    if set(calendars) != {"standard", "proleptic_gregorian"}:
+        return len(set(calendars)) == 1
+    years = [re.match(r"\d{4}\b", _SINCE.split(str(text))[-1]) for text in set(units)]
+    return all(year and int(year[0]) >= _FIRST_GREGORIAN_YEAR for year in years)
+
+
+def common_units(units: Sequence[Any], calendar: str) -> tuple[str, list[Conversion]] | None:
+    """The coarsest units, from the first epoch, into which each converts by whole numbers.
+
+    None unless all are dates, or all durations, in units of a fixed length.
+    """
+    parts = {text: _SINCE.split(str(text).strip(), maxsplit=1) for text in dict.fromkeys(units)}
+    names = {text: _SPELLINGS.get(part[0].lower(), "") for text, part in parts.items()}
+    if not all(names.values()) or len(set(map(len, parts.values()))) > 1:
+        return None
+    steps = {text: _UNIT_NANOSECONDS[name] for text, name in names.items()}
+    shifts = dict.fromkeys(parts, 0)
+    epoch = parts[units[0]][1:]
+    if epoch:
+        cftime = require("cftime", "hdf5", "Joining files with different time units")
+        try:
+            dates = {
+                text: cftime.num2date(0, f"seconds since {part[1]}", calendar)
+                for text, part in parts.items()
+            }
+        except (ValueError, TypeError):
+            return None
+        tick = datetime.timedelta(microseconds=1)
+        shifts = {text: 1000 * ((date - dates[units[0]]) // tick) for text, date in dates.items()}
+    lengths = [*steps.values(), *shifts.values()]
+    name, step = next(
+        (name, step)
+        for name, step in _UNIT_NANOSECONDS.items()
+        if not any(n % step for n in lengths)
+    )
+    conversions = [Conversion(steps[text] // step, shifts[text] // step) for text in units]
+    return " since ".join([name, *epoch]), conversions

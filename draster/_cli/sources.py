@@ -1,0 +1,76 @@
+"""The arguments and options that say what to open, shared by `copy` and `info`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import click
+
+from draster._api.opening.locations import natural_order
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+def parse_extents(text: str) -> tuple[int, ...]:
+    """A shape as people type it: "512,32,32", "512x32x32", "(512, 32, 32)" or "512 32 32"."""
+    words = re.split(r"\s*[,xX\N{MULTIPLICATION SIGN}]\s*|\s+", text.strip(" ()[]").rstrip(", "))
+    try:
+        return tuple(map(int, words))
+    except ValueError:
+        raise ValueError(f"{text!r} is not a list of whole numbers, such as 512,32,32") from None
+
+
+def parse_axis(text: str) -> int | str:
+    """An axis's number, or a dimension's name."""
+    return int(text) if re.fullmatch(r"\s*[-+]?\d+\s*", text) else text.strip()
+
+
+def source_options(command: Command) -> Command:
+    options = [
+        click.option(
+            "--name",
+            "names",
+            multiple=True,
+            metavar="VAR",
+            help="Take only this array, with its coordinates. May be repeated or hold wildcards.",
+        ),
+        click.option(
+            "--concat",
+            type=parse_axis,
+            metavar="AXIS|DIM",
+            help="Join the files along this axis, instead of stacking them on a new one.",
+        ),
+        click.option("--dtype", metavar="TYPE", help="For raw binary files: uint16, '>f4', ..."),
+        click.option(
+            "--shape",
+            type=parse_extents,
+            metavar="N,N,...",
+            help="For raw binary files: the shape of each. One extent may be -1.",
+        ),
+        click.option(
+            "--offset",
+            type=click.IntRange(min=0),
+            default=0,
+            metavar="BYTES",
+            help="For raw binary files: the length of a header to skip.",
+        ),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def typed_sources(sources: Sequence[str]) -> str | list[str]:
+    """The sources in the order typed, unless a shell has put numbered files in text order."""
+    if len(sources) == 1:
+        return sources[0]
+    typed, natural = list(sources), natural_order(sources)
+    numbered = len({re.sub(r"\d+", "0", source).lower() for source in typed}) == 1
+    # Shells sort by code point or, in most locales, by letters and digits alone.
+    by_locale = sorted(typed, key=lambda source: re.sub(r"[\W_]", "", source).lower())
+    if numbered and typed != natural and len(typed) > 2 and typed in (sorted(typed), by_locale):
+        click.echo("Note: taking the files in order of their numbers, 2 before 10.", err=True)
+        return natural
+    return typed

@@ -1,0 +1,8 @@
+"""Text from users' files, made safe to print."""
+
+from __future__ import annotations
+
+
+def printable(line: str) -> str:
+    """`line` with its control codes spelled out, so that a terminal shows and never obeys them."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in line)

@@ -1,0 +1,44 @@
+"""Files of bare items, whose dtype and shape the user knows."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (teaches NumPy the names "bfloat16" and "float8_...")
+import numpy as np
+
+from draster._regions.box import Shape
+from draster._storage.memory import check_dtype
+from draster._storage.metadata import Metadata
+from draster._storage.source import Contents
+from draster._storage.stored_file import StoredFile
+
+
+def open_binary(file: StoredFile, dtype: Any, shape: Shape, offset: int) -> Contents:
+    """The items must fill the file from `offset` on: a wrong guess rarely does.
+
+    One extent of `shape` may be -1, for as many as the file holds.
+    """
+    dtype = np.dtype(dtype)
+    check_dtype(dtype)
+    if dtype.itemsize == 0 or dtype.subdtype:
+        raise TypeError(f"dtype {dtype} is not the type of one item of a fixed size")
+    if min(shape, default=0) < -1 or shape.count(-1) > 1:
+        raise ValueError(f"the shape {shape} can have one -1 and no other negative extent")
+    if not 0 <= offset <= file.size_bytes:
+        raise ValueError(
+            f"offset {offset} is outside the {file.size_bytes:,} bytes of {file.location}"
+        )
+
+    data_bytes = file.size_bytes - offset
+    known_bytes = math.prod(extent for extent in shape if extent != -1) * dtype.itemsize
+    if -1 in shape and known_bytes and data_bytes % known_bytes == 0:
+        shape = tuple(data_bytes // known_bytes if extent == -1 else extent for extent in shape)
+    elif -1 in shape or data_bytes != known_bytes:
+        raise ValueError(
+            f"{file.location} has {data_bytes:,} bytes{f' after offset {offset}' * bool(offset)}, "
+            f"but {dtype} of shape {shape} takes {'a multiple of ' * (-1 in shape)}"
+            f"{known_bytes:,}; check the dtype and shape, or give the header's length as offset"
+        )
+    return Contents("raw binary", {"": file.raw(offset, shape, dtype, Metadata())})

@@ -1,0 +1,114 @@
+"""Chunks that wait, encoded, for the one process that may put them into an HDF5 file.
+
+Each box that is written becomes one file, named by its corners: its chunks in row-major order,
+then the length of each as a little-endian int64.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from draster._regions.box import Box, Grid, Shape
+from draster._storage.folder import Folder, not_found
+from draster._storage.hdf5 import filters
+from draster._storage.pieces import copy, part_of
+from draster._storage.runs import as_bytes
+from draster._storage.sink import Sink
+from draster._storage.source import Source, Traffic, digest
+from draster._storage.stored_file import MERGED_READ_BYTES, StoredFile
+
+_LENGTH = np.dtype("<i8")
+_KEY = re.compile(r"box(-\d+)*")
+
+
+class StagedSink(Sink):
+    def __init__(
+        self, folder: Folder, shape: Shape, dtype: np.dtype[Any], chunks: Shape, level: int | None
+    ) -> None:
+        self.folder, self.level = folder, level
+        self.shape, self.dtype, self.unit = shape, dtype, chunks
+
+    def write(self, box: Box, data: np.ndarray) -> None:
+        key = "-".join(["box", *map(str, box.start + box.stop)])
+        self.folder.write(key, self._encoded(box, data))
+
+    def _encoded(self, box: Box, data: np.ndarray) -> Iterator[bytes | memoryview]:
+        grid, lengths = Grid(self.shape, self.unit), []
+        chunk = np.empty(self.unit, self.dtype)
+        for position in grid.touching(box):
+            cell = grid.box(position)
+            if cell.shape != self.unit:  # HDF5 stores a chunk at the edge whole
+                as_bytes(chunk)[:] = 0
+            copy(part_of(chunk, Box.whole(cell.shape)), part_of(data, cell.relative_to(box.start)))
+            part = as_bytes(chunk).data if self.level is None else filters.encode(chunk, self.level)
+            lengths.append(len(part))
+            yield part
+        yield np.array(lengths, _LENGTH).tobytes()
+
+    def overhead_bytes(self, box_bytes: int) -> int:
+        chunk_bytes = math.prod(self.unit) * self.dtype.itemsize
+        return 5 * chunk_bytes + 48 * (box_bytes // chunk_bytes) + 2**20
+
+    def traffic(self, box: Box) -> Traffic:
+        return Traffic(box.size * self.dtype.itemsize, 1)
+
+    def staged(self) -> list[tuple[Box, str]]:
+        """The boxes that are written so far, in order, and their files."""
+        boxes, rank = [], len(self.shape)
+        for key in filter(_KEY.fullmatch, self.folder.keys()):
+            corners = tuple(map(int, key.split("-")[1:]))
+            boxes.append((Box(corners[:rank], corners[rank:]), key))
+        return sorted(boxes)
+
+    def chunks_in(self, box: Box, key: str, wanted: Box) -> Iterator[tuple[Box, memoryview]]:
+        """The encoded chunks of one staged box that touch `wanted`, a part of it."""
+        grid, file = Grid(self.shape, self.unit), StoredFile.of(self.folder, key)
+        spans = grid.spans(box)
+        table_bytes = math.prod(map(len, spans)) * _LENGTH.itemsize
+        (table,) = file.read_ranges([(file.size_bytes - table_bytes, table_bytes)])
+        lengths = np.frombuffer(table, _LENGTH)
+        ranges = np.stack([lengths.cumsum() - lengths, lengths], -1).reshape(*map(len, spans), 2)
+        pairs = zip(grid.spans(wanted), spans, strict=True)
+        ranges = ranges[tuple(slice(w.start - s.start, w.stop - s.start) for w, s in pairs)]
+        stored = file.read_ranges(ranges.reshape(-1, 2).tolist())
+        return zip(map(grid.box, grid.touching(wanted)), stored, strict=True)
+
+    def decoded(self, data: Any) -> np.ndarray:
+        if self.level is not None:
+            itemsize = self.dtype.itemsize
+            pipeline = [filters.Filter(filters.SHUFFLE, ()), filters.Filter(filters.DEFLATE, ())]
+            data = filters.decode(data, pipeline, 0, math.prod(self.unit) * itemsize, itemsize)
+        return np.frombuffer(data, self.dtype).reshape(self.unit)
+
+
+class StagedSource(Source):
+    """What a `StagedSink` has written by the time of the first read."""
+
+    def __init__(self, sink: StagedSink) -> None:
+        self.sink, self.label = sink, sink.folder.location
+        self.shape, self.dtype, self.chunks = sink.shape, sink.dtype, sink.unit
+        self._staged: list[tuple[Box, str]] = []
+
+    def read(self, box: Box, out: np.ndarray) -> None:
+        self._staged = self._staged or self.sink.staged()
+        missing = set(Grid(self.shape, self.chunks).touching(box))
+        for staged, key in self._staged:
+            if (wanted := staged.intersect(box)).size:
+                missing.difference_update(Grid(self.shape, self.chunks).touching(wanted))
+                for cell, data in self.sink.chunks_in(staged, key, wanted):
+                    part = cell.intersect(box)
+                    values = part_of(self.sink.decoded(data), part.relative_to(cell.start))
+                    part_of(out, part.relative_to(box.start))[...] = values
+        if missing:
+            raise not_found(f"chunk {min(missing)} in {self.label}")
+
+    def fingerprint(self) -> str:
+        return digest(self.label, self.shape, self.dtype)
+
+    def overhead_bytes(self, box_bytes: int) -> int:
+        return 3 * math.prod(self.chunks) * self.dtype.itemsize + MERGED_READ_BYTES

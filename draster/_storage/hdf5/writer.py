@@ -1,0 +1,171 @@
+"""Writing HDF5 and NetCDF 4 from many processes, although the library allows only one.
+
+A plain dataset has its room set aside and is filled by byte range. Chunks and text are staged
+beside the file, and `seal` puts them in. The file's structure is written only by `seal`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import h5py
+import numpy as np
+
+from draster._regions.box import Box, Grid, contiguous_cell
+from draster._storage.folder import Folder, checked_key
+from draster._storage.hdf5.layout import LIBVER, Dataset, clashing_dimension, lay_out
+from draster._storage.hdf5.staged import StagedSink, StagedSource
+from draster._storage.local import flush, naming
+from draster._storage.pieces import part_of
+from draster._storage.raw import RawSink, RawSource, allocate, check_byte_writes
+from draster._storage.sink import ArraySpec, Sink, WriteOptions, Writer
+from draster._storage.source import Source, digest
+
+_LONE_NAME = "data"
+_DEFAULT_LEVEL = 4
+_MAX_CHUNK_BYTES = 2**32 - 1
+_TEXT_CHUNK_ITEMS = 4096
+_NETCDF_DTYPES = {"S1", "f4", "f8", *(f"{kind}{n}" for kind in "iu" for n in (1, 2, 4, 8))}
+
+
+class Hdf5Writer(Writer):
+    netcdf = False
+
+    def __init__(
+        self,
+        folder: Folder,
+        name: str,
+        arrays: Mapping[str, ArraySpec],
+        group_attrs: Mapping[str, Mapping[str, Any]],
+        options: WriteOptions,
+    ) -> None:
+        check_byte_writes(folder, name)
+        _check_options(name, options)
+        self.folder, self.name, self.entries = folder, name, (name,)
+        self.staging = folder.child(f"{name}.chunks")
+        self.datasets = datasets = {
+            checked_key(key or _LONE_NAME): _dataset(key or _LONE_NAME, spec, options, self.netcdf)
+            for key, spec in arrays.items()
+        }
+        clash = clashing_dimension(datasets)
+        if clash and self.netcdf:
+            raise ValueError(f"NetCDF needs one length for the dimension {clash!r}; use .h5")
+        # A data set whose axes all have names is worth making NetCDF, whatever the suffix.
+        dims = [dim for dataset in datasets.values() for dim in dataset.dims]
+        netcdf = self.netcdf or (bool(dims) and all(dims) and not clash and "" not in arrays)
+        if netcdf and (bad := [dim for dim in dims if "/" in str(dim)]):
+            raise ValueError(f"the dimension name {bad[0]!r} cannot hold a '/' in {name}")
+        self.layout = lay_out(datasets, group_attrs, netcdf=netcdf)
+        self.sinks = {key: self._sink(key or _LONE_NAME, i) for i, key in enumerate(arrays)}
+
+    def _sink(self, name: str, number: int) -> Sink:
+        shape, dtype, *_, chunks, level = self.datasets[name]
+        if dtype.kind == "U":
+            chunks = contiguous_cell(shape, _TEXT_CHUNK_ITEMS)
+        if chunks is not None:
+            return StagedSink(self.staging.child(str(number)), shape, dtype, chunks, level)
+        return RawSink(self.folder, self.name, self.layout.offsets[name] or 0, shape, dtype)
+
+    def signature(self) -> Any:
+        facts = [(name, d.shape, d.dtype, d.chunks, d.level) for name, d in self.datasets.items()]
+        return {"format": "hdf5", "layout": digest(facts, self.layout.offsets)}
+
+    def create(self) -> None:
+        allocate(self.folder, self.name, self.layout.size_bytes)
+        self._write([(0, bytes(8))])  # takes away the signature that a cut-off `seal` wrote
+
+    def written(self) -> Mapping[str, Source]:
+        sources: dict[str, Source] = {}
+        for name, sink in self.sinks.items():
+            if isinstance(sink, StagedSink):
+                sources[name] = StagedSource(sink)
+            elif isinstance(sink, RawSink):
+                where = self.folder, self.name, sink.offset, sink.shape, sink.dtype
+                sources[name] = RawSource(*where, size_bytes=self.layout.size_bytes)
+        return sources
+
+    def seal(self) -> None:
+        """Starts from the bare structure each time, so the staged chunks are left in place."""
+        allocate(self.folder, self.name, self.layout.size_bytes)
+        self._write(self.layout.writes)
+        path = self.folder.locate(self.name)
+        with naming(path), h5py.File(path, "r+", libver=LIBVER, locking=False) as hdf5:
+            for name, sink in self.sinks.items():
+                if isinstance(sink, StagedSink) and math.prod(sink.shape):
+                    _assemble(sink, hdf5[self.layout.paths[name or _LONE_NAME]])
+        if self.folder.sync:
+            flush([path])
+
+    def _write(self, writes: list[tuple[int, bytes]]) -> None:
+        path = self.folder.locate(self.name)
+        with naming(path), open(path, "r+b") as file:
+            for offset, data in writes:
+                file.seek(offset)
+                file.write(data)
+
+
+class NetcdfWriter(Hdf5Writer):
+    netcdf = True
+
+
+def _check_options(name: str, options: WriteOptions) -> None:
+    if options.shards_given or options.shard_files is not None:
+        raise ValueError(f"{name} is HDF5, which has no shards; leave that option out")
+    if options.zarr_format is not None:
+        raise ValueError(f"{name} is HDF5, which has no zarr_format; leave that option out")
+    if options.compressor not in (None, "none", "gzip"):
+        raise ValueError(
+            f"HDF5 readers need a plugin for {options.compressor}; "
+            f"give {name} the compressor 'gzip' or 'none'"
+        )
+
+
+def _dataset(name: str, spec: ArraySpec, options: WriteOptions, netcdf: bool) -> Dataset:
+    metadata, dtype, attrs = spec.metadata, spec.dtype, dict(spec.metadata.attrs)
+    if netcdf and dtype.kind != "U" and dtype.str[1:] not in _NETCDF_DTYPES:
+        raise TypeError(f"NetCDF has no type for {dtype}, the dtype of {name!r}; use .zarr")
+    if dtype.kind != "U" and not _has_type(dtype):
+        raise TypeError(f"HDF5 has no type for {dtype}, the dtype of {name!r}; use .zarr")
+    if attrs.get("_FillValue") is not None and dtype.kind in "iuf":
+        attrs["_FillValue"] = dtype.type(attrs["_FillValue"])
+    dims = metadata.dims or (None,) * len(spec.shape)
+    if netcdf:
+        dims = tuple(dim or f"{name.rpartition('/')[2]}_dim_{i}" for i, dim in enumerate(dims))
+
+    # Whatever compressed the source, deflate is the one method that every reader has.
+    carried = metadata.compressor
+    level = None
+    if carried and carried.name == "gzip" and options.compressor != "none":
+        level = min(max(carried.settings.get("level", _DEFAULT_LEVEL), 1), 9)
+    elif (options.compressor or (carried.name if carried else "none")) != "none":
+        level = _DEFAULT_LEVEL
+    chunks = None
+    if (level or options.chunks_given) and spec.shape and all(spec.shape) and dtype.kind != "U":
+        chunks = tuple(map(min, spec.chunks, spec.shape))
+        if math.prod(chunks) * dtype.itemsize > _MAX_CHUNK_BYTES:
+            raise ValueError(f"chunks of {chunks} for {name!r} exceed HDF5's limit of 4 GiB")
+    fill_value = attrs.get("_FillValue", None if netcdf else metadata.fill_value)
+    return Dataset(spec.shape, dtype, dims, attrs, fill_value, chunks, (chunks and level) or None)
+
+
+def _has_type(dtype: np.dtype[Any]) -> bool:
+    if dtype.names is not None:
+        return all(_has_type(dtype[name].base) for name in dtype.names)
+    return dtype.kind in "biufcSV" and dtype.isbuiltin != 2  # 2 is a type from another package
+
+
+def _assemble(sink: StagedSink, dataset: h5py.Dataset) -> None:
+    grid = Grid(sink.shape, sink.unit)
+    placed = np.zeros(grid.counts, bool)
+    for box, key in sink.staged():
+        placed[tuple(slice(span.start, span.stop) for span in grid.spans(box))] = True
+        for cell, data in sink.chunks_in(box, key, box):
+            if sink.dtype.kind == "U":
+                text = part_of(sink.decoded(data), Box.whole(cell.shape))
+                dataset[cell.slices] = text.astype(object)
+            else:
+                dataset.id.write_direct_chunk(cell.start, data)
+    if not placed.all():
+        raise OSError(f"chunks of {dataset.name} are missing from {sink.folder.location}")

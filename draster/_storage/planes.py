@@ -1,0 +1,85 @@
+"""Uncompressed planes at scattered offsets: NetCDF 3's records and TIFF's pages."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from draster._regions.box import Box, Shape, c_strides
+from draster._storage.metadata import Metadata
+from draster._storage.pieces import read_overhead_bytes, read_traffic
+from draster._storage.source import Traffic
+from draster._storage.stored_file import MERGED_READ_BYTES, FileSource, StoredFile
+
+_SMALL_PLANE_BYTES = 8 * 2**10  # read whole, and together with their neighbours
+_SWAP_ITEMS = 2**16
+
+
+def split_box(box: Box, outer_shape: Shape) -> tuple[Iterator[int], Box]:
+    """The row-major numbers of the planes that `box` touches, and its part of each."""
+    rank = len(outer_shape)
+    axes = zip(box.start, box.stop, c_strides(outer_shape), strict=False)
+    steps = [range(start * stride, stop * stride, stride) for start, stop, stride in axes]
+    return map(sum, itertools.product(*steps)), Box(box.start[rank:], box.stop[rank:])
+
+
+class PlanesSource(FileSource):
+    """Values come out in the machine's byte order: the stored one is the format's affair."""
+
+    ranged = True
+
+    def __init__(
+        self,
+        file: StoredFile,
+        name: str,
+        offsets: Sequence[int],
+        outer_shape: Shape,
+        plane_shape: Shape,
+        stored_dtype: np.dtype[Any],
+        metadata: Metadata,
+    ) -> None:
+        dtype = stored_dtype.newbyteorder("=")
+        super().__init__(file, name, outer_shape + plane_shape, dtype, metadata)
+        self.offsets, self.outer_shape, self.plane_shape = offsets, outer_shape, plane_shape
+        self.swapped = not stored_dtype.isnative
+        if offsets and self._plane_bytes:
+            last = offsets[-1] if isinstance(offsets, range) else max(offsets)
+            file.require_bytes(last + self._plane_bytes)
+
+    @property
+    def _plane_bytes(self) -> int:
+        return math.prod(self.plane_shape) * self.dtype.itemsize
+
+    def read(self, box: Box, out: np.ndarray) -> None:
+        numbers, part = split_box(box, self.outer_shape)
+        planes = out.reshape(-1, *part.shape)
+        if self._plane_bytes <= _SMALL_PLANE_BYTES:
+            ranges = ((self.offsets[number], self._plane_bytes) for number in numbers)
+            for i, data in enumerate(self.file.read_ranges(ranges)):
+                planes[i] = np.frombuffer(data, self.dtype).reshape(self.plane_shape)[part.slices]
+        else:
+            parts = ((self.offsets[number], part, planes[i]) for i, number in enumerate(numbers))
+            self.file.read_boxes(self.plane_shape, parts)
+        if self.swapped:
+            # A cast is vectorised and lets go of the GIL, unlike `byteswap`.
+            flat = out.reshape(-1)
+            for start in range(0, flat.size, _SWAP_ITEMS):
+                block = flat[start : start + _SWAP_ITEMS]
+                block[...] = block.view(self.dtype.newbyteorder())
+
+    def overhead_bytes(self, box_bytes: int) -> int:
+        reading_bytes = read_overhead_bytes(self.file.folder, box_bytes, self.dtype.itemsize)
+        return max(reading_bytes, 2 * MERGED_READ_BYTES)
+
+    def traffic(self, box: Box) -> Traffic:
+        rank = len(self.outer_shape)
+        count = math.prod(box.shape[:rank])
+        if self._plane_bytes <= _SMALL_PLANE_BYTES:
+            return Traffic(count * self._plane_bytes, 1 + count // 16)
+        strides = c_strides(self.plane_shape, self.dtype.itemsize)
+        each = read_traffic(self.file.folder, box.shape[rank:], strides, self.dtype.itemsize)
+        return Traffic(count * each.nbytes, count * each.requests)

@@ -1,0 +1,75 @@
+"""The tensors of one safetensors file, or of the shards that an index lists."""
+
+from __future__ import annotations
+
+import json
+import math
+from typing import Any
+
+from draster._limits import MAX_HEADER_BYTES
+from draster._storage.folder import checked_key
+from draster._storage.metadata import Metadata
+from draster._storage.raw import checked_shape
+from draster._storage.safetensors import DTYPES, LENGTH_BYTES, METADATA
+from draster._storage.source import Contents, Source
+from draster._storage.stored_file import StoredFile
+
+
+def open_safetensors(file: StoredFile) -> Contents:
+    (length,) = file.read_ranges([(0, LENGTH_BYTES)])
+    header_bytes = int.from_bytes(length, "little")
+    header = _json_object(file, LENGTH_BYTES, header_bytes)
+    attrs = header.pop(METADATA, None) or {}
+    with file.naming_errors(ValueError, TypeError):
+        start = LENGTH_BYTES + header_bytes
+        arrays = {name: _tensor(file, name, entry, start) for name, entry in header.items()}
+        return Contents("safetensors", arrays, {"": dict(attrs)})
+
+
+def open_index(file: StoredFile) -> Contents:
+    weight_map = _json_object(file, 0, file.size_bytes).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(k, str) for k in weight_map.values()):
+        raise ValueError(f"{file.location} is no safetensors index: it has no weight_map")
+    with file.naming_errors(ValueError):
+        keys = [checked_key(key) for key in dict.fromkeys(weight_map.values())]
+    shards = {key: open_safetensors(StoredFile.of(file.folder, key)) for key in keys}
+
+    arrays: dict[str, Source] = {}
+    for name, key in weight_map.items():
+        if name not in shards[key].arrays:
+            raise ValueError(f"{file.location} lists {name!r} in {key}, which does not hold it")
+        arrays[name] = shards[key].arrays[name]
+    attrs: dict[str, Any] = {}
+    for shard in shards.values():
+        attrs = {**shard.group_attrs[""], **attrs}
+        arrays |= {name: source for name, source in shard.arrays.items() if name not in arrays}
+    for source in arrays.values():
+        source.locations += (file.location,)
+    return Contents("sharded safetensors", arrays, {"": attrs})
+
+
+def _json_object(file: StoredFile, offset: int, nbytes: int) -> dict[str, Any]:
+    if nbytes > MAX_HEADER_BYTES:
+        raise ValueError(
+            f"{file.location} has a header of {nbytes:,} bytes; "
+            f"the limit is {MAX_HEADER_BYTES >> 20} MiB"
+        )
+    (text,) = file.read_ranges([(offset, nbytes)])
+    try:
+        value = json.loads(bytes(text))
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{file.location} is corrupt: its JSON does not parse ({error})") from None
+    if not isinstance(value, dict):
+        raise ValueError(f"{file.location} is corrupt: its JSON is not an object")
+    return value
+
+
+def _tensor(file: StoredFile, name: str, entry: Any, data_offset: int) -> Source:
+    match entry:
+        case {"dtype": str(code), "shape": shape, "data_offsets": [int(start), int(stop)]}:
+            if code not in DTYPES:
+                raise ValueError(f"{name!r} has the type {code}, which draster cannot move")
+            shape = checked_shape(shape, file.location)
+            if start >= 0 and stop - start == math.prod(shape) * DTYPES[code].itemsize:
+                return file.raw(data_offset + start, shape, DTYPES[code], Metadata())
+    raise ValueError(f"its header is corrupt at {name!r}")

@@ -1,0 +1,167 @@
+"""One file of a format that holds arrays at offsets, and the base of those arrays' sources."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+from collections.abc import Iterable, Iterator
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+
+from draster._regions.box import Box, Shape, c_strides
+from draster._storage import pieces
+from draster._storage.folder import Folder, Span, not_found, open_parent
+from draster._storage.metadata import Metadata
+from draster._storage.raw import RawSource, checked_shape
+from draster._storage.runs import byte_offset
+from draster._storage.source import Source, digest
+
+MERGED_READ_BYTES = 2**19  # neighbouring ranges are read together up to this size
+_MERGED_GAP_BYTES = 2**12
+_REMOTE_BUFFER_BYTES = 2**16
+
+
+class StoredFile(NamedTuple):
+    """A file as it was when it was opened."""
+
+    folder: Folder
+    key: str
+    size_bytes: int
+    version: str
+
+    @classmethod
+    def of(cls, folder: Folder, key: str) -> StoredFile:
+        return cls(folder, key, *folder.require(key))
+
+    @classmethod
+    def at(cls, path: str) -> StoredFile:
+        return cls.of(*open_parent(path))
+
+    @property
+    def location(self) -> str:
+        return self.folder.locate(self.key)
+
+    def require_bytes(self, needed_bytes: int) -> None:
+        if self.size_bytes < needed_bytes:
+            raise ValueError(
+                f"{self.location} is truncated: it has {self.size_bytes:,} bytes, "
+                f"and its data ends at {needed_bytes:,}"
+            )
+
+    def check_unchanged(self) -> None:
+        """Offsets that were read from a header hold only for that version of the file."""
+        if self.folder.require(self.key) != (self.size_bytes, self.version):
+            raise OSError(f"{self.location} has changed since it was opened; open it again")
+
+    @contextlib.contextmanager
+    def naming_errors(self, *kinds: type[Exception]) -> Iterator[None]:
+        """Put the file's name in the message of a library's errors."""
+        try:
+            yield
+        except kinds as error:
+            if self.location in str(error) or isinstance(error, MemoryError | ImportError):
+                raise
+            kind = OSError if isinstance(error, OSError) else ValueError
+            raise kind(f"cannot read {self.location}: {error}") from error
+
+    def stream(self) -> BinaryIO:
+        if self.folder.remote:
+            return io.BufferedReader(_RemoteStream(self), _REMOTE_BUFFER_BYTES)
+        return open(self.location, "rb")
+
+    def for_library(self) -> contextlib.AbstractContextManager[Any]:
+        """Its path, or where it has none a stream."""
+        return self.stream() if self.folder.remote else contextlib.nullcontext(self.location)
+
+    def raw(self, offset: int, shape: Shape, dtype: np.dtype[Any], metadata: Metadata) -> RawSource:
+        where = self.folder, self.key, offset
+        return RawSource(*where, shape, dtype, metadata=metadata, size_bytes=self.size_bytes)
+
+    def read_boxes(self, shape: Shape, parts: Iterable[tuple[int, Box, np.ndarray]]) -> None:
+        """For each offset, fill the view from the box of the array of `shape` that lies there."""
+        wanted = []
+        for offset, box, out in parts:
+            strides = c_strides(shape, out.itemsize)
+            wanted.append(pieces.Piece(self.key, offset + byte_offset(box, strides), strides, out))
+        pieces.read_all_pieces(self.folder, wanted, sum(piece.out.nbytes for piece in wanted))
+
+    def read_ranges(self, ranges: Iterable[tuple[int, int]]) -> Iterator[memoryview]:
+        """The bytes of each `(offset, length)` in turn."""
+        for group in _neighbours(ranges):
+            start, stop = group[0][0], sum(group[-1])
+            self.require_bytes(stop)
+            (data,) = self.folder.read_many([Span(self.key, start, stop)])
+            if data is None:
+                raise not_found(self.location)
+            if len(data) != stop - start:
+                raise ValueError(f"{self.location} is truncated: it ends before its data does")
+            view = memoryview(data)
+            for offset, length in group:
+                yield view[offset - start : offset - start + length]
+
+
+def _neighbours(ranges: Iterable[tuple[int, int]]) -> Iterator[list[tuple[int, int]]]:
+    group: list[tuple[int, int]] = []
+    for offset, length in ranges:
+        if group and not (
+            0 <= offset - sum(group[-1]) <= _MERGED_GAP_BYTES
+            and offset + length - group[0][0] <= MERGED_READ_BYTES
+        ):
+            yield group
+            group = []
+        group.append((offset, length))
+    if group:
+        yield group
+
+
+class _RemoteStream(io.RawIOBase):
+    def __init__(self, file: StoredFile) -> None:
+        self._file, self._position = file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._file.size_bytes)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")
+        length = max(0, min(len(view), self._file.size_bytes - self._position))
+        if length:
+            (view[:length],) = self._file.read_ranges([(self._position, length)])
+        self._position += length
+        return length
+
+
+class FileSource(Source):
+    """The array `name` of a file, and perhaps of others that the file refers to."""
+
+    other_files: tuple[StoredFile, ...] = ()
+
+    def __init__(
+        self, file: StoredFile, name: str, shape: Shape, dtype: np.dtype[Any], metadata: Metadata
+    ) -> None:
+        self.file, self.name, self.dtype, self.metadata = file, name, dtype, metadata
+        self.label = file.location
+        self.locations = (self.label,)
+        self.remote = file.folder.remote
+        self.shape = checked_shape(shape, self.label)
+        self.chunks = tuple([extent or 1 for extent in self.shape])
+
+    def add_files(self, files: Iterable[StoredFile]) -> None:
+        self.other_files = tuple(file for file in files if file.location != self.label)
+        self.locations += tuple(file.location for file in self.other_files)
+
+    def fingerprint(self) -> str:
+        self.probe()
+        files = [(f.location, f.size_bytes, f.version) for f in (self.file, *self.other_files)]
+        return digest(files, self.name, self.shape, self.dtype)
+
+    def probe(self) -> None:
+        for file in (self.file, *self.other_files):
+            file.check_unchanged()
