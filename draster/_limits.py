@@ -2,5 +2,7 @@
 
 MAX_RANK = 64  # NumPy's own
 MAX_HEADER_BYTES = 100 * 2**20
+MAX_NPY_HEADER_BYTES = 2**20  # parsed as Python, which takes a hundred times its size
+MAX_GROUP_DEPTH = 32
 MAX_PATTERN_LENGTH = 4096
 MAX_ELEMENTS = 2**62  # leaves room to add two offsets in an int64

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -19,6 +20,11 @@ class Traffic(NamedTuple):
 
     nbytes: int
     requests: int
+
+
+def digest(*facts: object) -> str:
+    """A fingerprint of values whose `repr` is the same in every process."""
+    return hashlib.blake2b(repr(facts).encode(), digest_size=16).hexdigest()
 
 
 class Source(ABC):

@@ -1,0 +1,137 @@
+"""NumPy's `.npy` files."""
+
+from __future__ import annotations
+
+import ast
+import math
+import struct
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.lib import format as npy_format
+
+from draster._limits import MAX_NPY_HEADER_BYTES
+from draster._regions.box import Shape
+from draster._storage.folder import Folder
+from draster._storage.raw import RawSink, RawSource, allocate, checked_shape, write_at
+from draster._storage.sink import ArraySpec, WriteOptions, Writer
+from draster._storage.source import Contents, Source
+from draster._storage.stored_file import StoredFile
+
+# For each major version: how the header's length is stored, and the header's encoding.
+_VERSIONS = {1: ("<H", "latin1"), 2: ("<I", "latin1"), 3: ("<I", "utf8")}
+_MAGIC_BYTES = npy_format.MAGIC_LEN
+_FIRST_READ_BYTES = 4096
+
+
+def open_npy(file: StoredFile) -> Contents:
+    folder, key, size_bytes, _ = file
+    label = file.location
+    text, offset = _read_header(folder, key, size_bytes)
+    try:
+        header = ast.literal_eval(text)
+        dtype = npy_format.descr_to_dtype(header["descr"])
+        shape, fortran = header["shape"], header["fortran_order"]
+    except (SyntaxError, ValueError, TypeError, LookupError, RecursionError, MemoryError):
+        raise ValueError(f"{label} is corrupt: its .npy header cannot be read") from None
+    if dtype.hasobject:
+        raise TypeError(f"{label} holds Python objects; only fixed-size dtypes can be rearranged")
+    shape, axes = checked_shape(shape, label), None
+    if fortran and len(shape) > 1:
+        shape, axes = shape[::-1], tuple(reversed(range(len(shape))))
+    source = RawSource(folder, key, offset, shape, dtype, axes=axes, size_bytes=size_bytes)
+    return Contents("npy", {"": source})
+
+
+def _read_header(folder: Folder, key: str, size_bytes: int) -> tuple[str, int]:
+    """The header's text, and where the data starts. NumPy has no public reader for version 3."""
+    label = folder.locate(key)
+    head = folder.read(key, 0, _FIRST_READ_BYTES) or b""
+    if len(head) < _MAGIC_BYTES + 4:
+        raise ValueError(f"{label} is truncated: it ends inside its header")
+    version = head[_MAGIC_BYTES - 2]
+    if version not in _VERSIONS:
+        raise ValueError(f"{label} is corrupt, or in the unknown .npy version {version}")
+    length_format, encoding = _VERSIONS[version]
+    (header_bytes,) = struct.unpack_from(length_format, head, _MAGIC_BYTES)
+    if header_bytes > MAX_NPY_HEADER_BYTES:
+        raise ValueError(
+            f"{label} states a header of {header_bytes:,} bytes; "
+            f"the limit is {MAX_NPY_HEADER_BYTES:,}"
+        )
+    start = _MAGIC_BYTES + struct.calcsize(length_format)
+    stop = start + header_bytes
+    if stop > size_bytes:
+        raise ValueError(f"{label} is truncated: it ends inside its header")
+    if stop > len(head):
+        head = folder.read(key, 0, stop) or b""
+    return head[start:stop].decode(encoding, "replace"), stop
+
+
+def _has_type(dtype: np.dtype[Any]) -> bool:
+    if dtype.names is not None:
+        return all(_has_type(dtype[name].base) for name in dtype.names)
+    return not dtype.hasobject and dtype.isbuiltin != 2  # 2 is a type from another package
+
+
+def _header(shape: Shape, dtype: np.dtype[Any]) -> bytes:
+    descr = dtype.descr if dtype.names is not None else dtype.str
+    text = f"{{'descr': {descr!r}, 'fortran_order': False, 'shape': {shape!r}, }}"
+    version = 3 if not text.isascii() else 1 if len(text) < 65_000 else 2
+    length_format, encoding = _VERSIONS[version]
+    body = text.encode(encoding)
+    start = _MAGIC_BYTES + struct.calcsize(length_format)
+    body += b" " * (-(start + len(body) + 1) % npy_format.ARRAY_ALIGN) + b"\n"
+    return npy_format.magic(version, 0) + struct.pack(length_format, len(body)) + body
+
+
+class NpyWriter(Writer):
+    """The header goes in last: until then the file starts with zeros, and nothing opens it."""
+
+    def __init__(
+        self,
+        folder: Folder,
+        name: str,
+        arrays: Mapping[str, ArraySpec],
+        group_attrs: Mapping[str, Mapping[str, Any]],
+        options: WriteOptions,
+    ) -> None:
+        if len(arrays) != 1:
+            raise ValueError(
+                f"a .npy file holds one array, not {len(arrays)}: pick one, or store them as .zarr"
+            )
+        refused = {
+            "chunks": options.chunks_given,
+            "shards": options.shards_given or options.shard_files is not None,
+            "compressor": options.compressor not in (None, "none"),
+            "zarr_format": options.zarr_format is not None,
+        }
+        for option, given in refused.items():
+            if given:
+                raise ValueError(f"a .npy file has no {option}: leave it out, or store as .zarr")
+        ((array_name, spec),) = arrays.items()
+        if not _has_type(spec.dtype):
+            raise TypeError(
+                f"the .npy format has no {spec.dtype} type: store it as .zarr or .safetensors"
+            )
+        self.folder, self.name, self.entries = folder, name, (name,)
+        self.header = _header(tuple(map(int, spec.shape)), spec.dtype)
+        self.size_bytes = len(self.header) + math.prod(spec.shape) * spec.dtype.itemsize
+        self.sinks = {array_name: RawSink(folder, name, len(self.header), spec.shape, spec.dtype)}
+
+    def signature(self) -> Any:
+        return {"format": "npy", "header": self.header.decode("latin1")}
+
+    def create(self) -> None:
+        allocate(self.folder, self.name, self.size_bytes)
+
+    def written(self) -> Mapping[str, Source]:
+        where = self.folder, self.name, len(self.header)
+        return {
+            name: RawSource(*where, sink.shape, sink.dtype, size_bytes=self.size_bytes)
+            for name, sink in self.sinks.items()
+        }
+
+    def seal(self) -> None:
+        write_at(self.folder, self.name, 0, self.header)

@@ -1,0 +1,168 @@
+"""A row-major array that lies uncompressed at some offset of one file."""
+
+from __future__ import annotations
+
+import copy
+import math
+import os
+from typing import Any
+
+import numpy as np
+
+from draster._limits import MAX_ELEMENTS, MAX_RANK
+from draster._regions.box import Box, Shape, c_strides
+from draster._storage import pieces
+from draster._storage.folder import Folder
+from draster._storage.local import flush, make_folders, naming
+from draster._storage.metadata import Metadata
+from draster._storage.runs import Runs, as_bytes, byte_offset, find_runs, transfer
+from draster._storage.sink import Sink
+from draster._storage.source import Source, Traffic, digest
+
+
+def checked_shape(shape: Any, label: str) -> Shape:
+    """The shape that a file's header states, if it is one and is within the limits."""
+    if not isinstance(shape, list | tuple) or not all(
+        isinstance(n, int | np.integer) and not isinstance(n, bool) and n >= 0 for n in shape
+    ):
+        raise ValueError(f"{label} is corrupt: {shape!r:.80} is not a shape")
+    if len(shape) > MAX_RANK:
+        raise ValueError(f"{label} has {len(shape)} axes; the limit is {MAX_RANK}")
+    shape = tuple(map(int, shape))
+    if math.prod(filter(None, shape)) > MAX_ELEMENTS:
+        raise ValueError(f"{label} has the shape {shape!r:.200}; the limit is 2**62 items")
+    return shape
+
+
+def check_byte_writes(folder: Folder, name: str) -> None:
+    """Refuse a single-file target where parts of a file cannot be written."""
+    if folder.remote:
+        raise ValueError(
+            f"cannot write {name} to an object store, which takes only whole files: "
+            "store it as .zarr, or write it locally and upload it"
+        )
+
+
+class RawSource(Source):
+    """`size_bytes` is the file's size, for a caller that knows it: then nothing is touched."""
+
+    ranged = True
+
+    def __init__(
+        self,
+        folder: Folder,
+        key: str,
+        offset: int,
+        shape: Shape,
+        dtype: np.dtype[Any],
+        *,
+        metadata: Metadata = Metadata(),  # noqa: B008
+        axes: Shape | None = None,
+        size_bytes: int | None = None,
+    ) -> None:
+        self.folder, self.key, self.offset = folder, key, int(offset)
+        self.label = folder.locate(key)
+        self.locations = (self.label,)
+        self.remote = folder.remote
+        self.dtype = np.dtype(dtype)
+        self.metadata, self.axes = metadata, axes
+        self._set_shape(checked_shape(shape, self.label))
+        self._check_size(folder.require(key).size_bytes if size_bytes is None else size_bytes)
+
+    def _set_shape(self, shape: Shape) -> None:
+        self.shape = shape
+        self.chunks = tuple([max(n, 1) for n in shape])
+        self.strides = c_strides(shape, self.dtype.itemsize)
+
+    def _check_size(self, size_bytes: int) -> None:
+        needed_bytes = self.offset + math.prod(self.shape) * self.dtype.itemsize
+        if self.offset < 0 or size_bytes < needed_bytes:
+            raise ValueError(
+                f"{self.label} is truncated: it has {size_bytes:,} bytes, "
+                f"and {self.dtype} of shape {self.shape} needs {needed_bytes:,}"
+            )
+
+    def read(self, box: Box, out: np.ndarray) -> None:
+        if out.nbytes:
+            offset = self.offset + byte_offset(box, self.strides)
+            piece = pieces.Piece(self.key, offset, self.strides, out)
+            pieces.read_all_pieces(self.folder, [piece], out.nbytes)
+
+    def fingerprint(self) -> str:
+        stat = self.folder.require(self.key)
+        return digest(self.label, stat, self.offset, self.shape, self.dtype, self.axes)
+
+    def probe(self) -> None:
+        self._check_size(self.folder.require(self.key).size_bytes)
+
+    def overhead_bytes(self, box_bytes: int) -> int:
+        return pieces.read_overhead_bytes(self.folder, box_bytes, self.dtype.itemsize)
+
+    def traffic(self, box: Box) -> Traffic:
+        return pieces.read_traffic(self.folder, box.shape, self.strides, self.dtype.itemsize)
+
+    def reshaped(self, shape: Shape) -> Source:
+        source = copy.copy(self)
+        source._set_shape(tuple(shape))
+        source.metadata, source.axes = Metadata(), None
+        return source
+
+
+class RawSink(Sink):
+    """Writes into a file that `allocate` has made."""
+
+    def __init__(
+        self, folder: Folder, key: str, offset: int, shape: Shape, dtype: np.dtype[Any]
+    ) -> None:
+        check_byte_writes(folder, key)
+        self.path, self.sync, self.offset = folder.locate(key), folder.sync, offset
+        self.shape, self.dtype = tuple(shape), np.dtype(dtype)
+        self.unit = (1,) * len(shape)
+        self.strides = c_strides(shape, self.dtype.itemsize)
+
+    def _runs(self, box: Box) -> Runs:
+        offset = self.offset + byte_offset(box, self.strides)
+        return find_runs(box.shape, self.strides, self.dtype.itemsize, offset, 0)
+
+    def write(self, box: Box, data: np.ndarray) -> None:
+        if data.nbytes:
+            _write_runs(self.path, self._runs(box), as_bytes(data), self.sync)
+
+    def overhead_bytes(self, box_bytes: int) -> int:
+        return 0
+
+    def traffic(self, box: Box) -> Traffic:
+        runs = self._runs(box)
+        return Traffic(runs.total_bytes, runs.number)
+
+
+def allocate(folder: Folder, key: str, size_bytes: int) -> None:
+    """Make a local file of `size_bytes` for raw sinks, keeping what it already holds."""
+    path = folder.locate(key)
+    changed = make_folders(os.path.dirname(path))
+    fd = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+    try:
+        with naming(path):
+            os.ftruncate(fd, size_bytes)
+    finally:
+        os.close(fd)
+    if folder.sync:
+        flush([path, os.path.dirname(path), *changed])
+
+
+def write_at(folder: Folder, key: str, offset: int, data: bytes) -> None:
+    """Write a header into a file that `allocate` has made."""
+    runs = Runs(offset, len(data), (), ())
+    _write_runs(folder.locate(key), runs, np.frombuffer(data, np.uint8), folder.sync)
+
+
+def _write_runs(path: str, runs: Runs, data: np.ndarray, sync: bool) -> None:
+    fd = os.open(path, os.O_WRONLY)
+    try:
+        with naming(path):
+            if not transfer(fd, runs, data, write=True):
+                raise OSError(f"{path} takes no more data")
+            if sync:
+                os.fsync(fd)
+    finally:
+        os.close(fd)

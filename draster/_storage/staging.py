@@ -1,0 +1,87 @@
+"""Where a target is built, and how it then appears, whole or not at all."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from draster._storage.folder import Folder, Location, StorageOptions, is_url
+
+WORK_SUFFIX = ".draster-work"
+# Names in the work folder that are ours. The rest belong to the job.
+LOCK, NEW = "lock", "new"
+
+
+class Staging:
+    """Gives the kind that suits the target. Making one touches nothing.
+
+    A job takes the `lock`, calls `check`, writes and seals its target as `name` in `folder`,
+    records that it has, and calls `publish` and `finish`. Those two may be repeated after a kill.
+    """
+
+    target: str  # its absolute path or URL, with no secret in it
+    work: Folder  # beside the target
+    folder: Folder
+    name: str
+    overwrite: bool
+
+    def __new__(cls, target: Location = "", **options: Any) -> Staging:
+        if cls is not Staging:
+            return super().__new__(cls)
+        if is_url(target):
+            from draster._storage.staging_remote import RemoteStaging
+
+            return super().__new__(RemoteStaging)
+        from draster._storage.staging_local import LocalStaging
+
+        return super().__new__(LocalStaging)
+
+    def __init__(
+        self,
+        target: Location,
+        *,
+        overwrite: bool = False,
+        sync: bool = True,
+        storage_options: StorageOptions = None,
+    ) -> None:
+        self.overwrite = overwrite
+
+    def check(self, entries: Sequence[str], source_locations: Iterable[str]) -> None:
+        """Refuse a target that exists, that overlaps a source, or that cannot be written."""
+        raise NotImplementedError
+
+    def lock(self) -> AbstractContextManager[None]:
+        """Refuses a second live job. A work folder that is left empty is removed on exit."""
+        raise NotImplementedError
+
+    def publish(self, entries: Sequence[str]) -> None:
+        raise NotImplementedError
+
+    def discard(self) -> None:
+        """Drop all that an earlier job left, but for the lock."""
+        raise NotImplementedError
+
+    def finish(self) -> None:
+        """Remove the work folder: its subfolders first, and its own files, the journal, last."""
+        raise NotImplementedError
+
+    def _exists_error(self, location: str) -> FileExistsError:
+        return FileExistsError(
+            f"{location} exists already; to replace it, use overwrite=True (--overwrite)"
+        )
+
+    def _foreign_error(self, location: str) -> FileExistsError:
+        return FileExistsError(
+            f"{location} is a folder that holds no Zarr array or group, "
+            "so it is not overwritten: remove it, or choose another target"
+        )
+
+    def _overlap_error(self, target: str, relation: str, source: str) -> ValueError:
+        return ValueError(
+            f"the target {target} {relation} the source {source}, "
+            "and sources are never changed: choose another target"
+        )
+
+    def _busy_error(self, holder: str) -> BlockingIOError:
+        return BlockingIOError(f"another job{holder and f' ({holder})'} is writing {self.target}")

@@ -1,0 +1,231 @@
+"""Staging on a file system: the target is built in the work folder, and renamed into place.
+
+The work folder holds `new/NAME` while it is built, `swap/NAME/INODE` while it is exchanged with
+an old target, and `old/NAME` where the old one has to be moved aside first.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import os
+import socket
+from collections.abc import Iterable, Iterator, Sequence
+
+from draster._storage.folder import Location, StorageOptions, checked_key, local_path
+from draster._storage.local import (
+    LocalFolder,
+    flush,
+    libc_function,
+    make_folders,
+    nearest_existing,
+    remove_path,
+)
+from draster._storage.staging import LOCK, NEW, WORK_SUFFIX, Staging
+from draster._storage.zarr import MARKERS
+
+_SWAP, _OLD, _TEMP = "swap", "old", "temp"
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # Linux's; macOS gives RENAME_SWAP the same number
+
+
+class LocalStaging(Staging):
+    work: LocalFolder
+
+    def __init__(
+        self,
+        target: Location,
+        *,
+        overwrite: bool = False,
+        sync: bool = True,
+        storage_options: StorageOptions = None,
+    ) -> None:
+        self.overwrite = overwrite
+        # Through any link, so that two names for one target share a lock and a file system.
+        self.target = os.path.realpath(local_path(target))
+        parent, self.name = os.path.split(self.target)
+        self.parent = LocalFolder(parent, sync)
+        work = self.target + WORK_SUFFIX
+        self.work = LocalFolder(work, sync, temp=f"{work}/{_TEMP}")
+        self.folder = self.work.child(NEW)
+
+    def check(self, entries: Sequence[str], source_locations: Iterable[str]) -> None:
+        paths = [self.parent.locate(checked_key(entry)) for entry in entries]
+        self._check_apart(paths, [path for path in set(source_locations) if os.path.isabs(path)])
+        self.parent.check_writable()
+        for path in filter(os.path.lexists, paths):
+            if not self.overwrite:
+                raise self._exists_error(path)
+            names = os.listdir(path) if os.path.isdir(path) else []
+            if names and not any(marker in names for marker in MARKERS):
+                raise self._foreign_error(path)
+
+    def _check_apart(self, paths: list[str], sources: list[str]) -> None:
+        """Files are compared by identity, which sees through links of both kinds."""
+        same = {_identity(path): path for path in paths if os.path.exists(path)}
+        above = set(map(_identity, _ancestors(nearest_existing(self.parent.location))))
+        folders = {key: path for key, path in same.items() if os.path.isdir(path)}
+        if self.work.exists():
+            folders[_identity(self.work.location)] = self.work.location
+        cleared: set[str] = set()
+        for source in filter(os.path.exists, sources):
+            identity = _identity(source)
+            if identity in same:
+                raise self._overlap_error(same[identity], "is", source)
+            if identity in above:
+                raise self._overlap_error(self.target, "lies inside", source)
+            for path in {source, os.path.realpath(source)} if folders else ():
+                for folder in _ancestors(os.path.dirname(path)):
+                    if folder in cleared:
+                        break
+                    if (identity := _identity(folder)) in folders:
+                        raise self._overlap_error(folders[identity], "contains", source)
+                    cleared.add(folder)
+
+    @contextlib.contextmanager
+    def lock(self) -> Iterator[None]:
+        self.parent.check_writable()
+        fd = self._acquire()
+        try:
+            yield
+        finally:
+            try:
+                if _is_at(fd, self.work.locate(LOCK)) and self._is_idle():
+                    self._remove_work()
+            finally:
+                # A forked child shares the lock, so closing alone might not release it.
+                with contextlib.suppress(OSError):
+                    fcntl.flock(fd, fcntl.LOCK_UN)
+                os.close(fd)
+
+    def _is_idle(self) -> bool:
+        return all(key == LOCK for key, _ in self.work.scan())
+
+    def _acquire(self) -> int:
+        path = self.work.locate(LOCK)
+        while True:
+            self.work.make()
+            try:
+                fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+            except FileNotFoundError:
+                if os.path.islink(self.work.location):
+                    raise
+                continue
+            try:
+                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                holder = os.read(fd, 200).decode(errors="replace").strip()
+                os.close(fd)
+                raise self._busy_error(holder if holder.isprintable() else "") from None
+            except OSError as error:
+                # Some cluster file systems are mounted without locks.
+                if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                    os.close(fd)
+                    raise
+            if _is_at(fd, path):
+                holder = f"process {os.getpid()} on {socket.gethostname()}"
+                with contextlib.suppress(OSError):  # a full disk must not bar a rerun
+                    os.write(fd, holder.ljust(200).encode())
+                return fd
+            os.close(fd)  # its holder finished and removed it just now
+
+    def publish(self, entries: Sequence[str]) -> None:
+        index = entries[-1]
+        if len(entries) > 1 and self.overwrite and os.path.lexists(self.folder.locate(index)):
+            # The old index must not lead to a mixture of old and new files.
+            self._set_aside(index)
+        for entry in entries:
+            self._publish_entry(entry)
+
+    def _publish_entry(self, entry: str) -> None:
+        staged, path = self.folder.locate(entry), self.parent.locate(entry)
+        swap = self.work.locate(f"{_SWAP}/{entry}")
+        if os.path.lexists(staged):
+            exists = os.path.lexists(path)
+            if exists and not self.overwrite:
+                raise self._exists_error(path)
+            if exists and (os.path.isdir(staged) or os.path.isdir(path)):
+                # Named by its inode, so that a rerun can tell whether the exchange took place.
+                self._move(staged, f"{swap}/{os.lstat(staged).st_ino}")
+            else:
+                self._move(staged, path)
+        for name in os.listdir(swap) if os.path.isdir(swap) else ():
+            waiting = f"{swap}/{name}"
+            if name == str(os.lstat(waiting).st_ino) and not _exchange(waiting, path):
+                self._move(waiting, staged)  # file systems that cannot exchange may renumber
+                self._set_aside(entry)
+                self._move(staged, path)
+        if not os.path.lexists(path):
+            raise FileNotFoundError(
+                f"{path} was removed before its job had finished: "
+                f"remove {self.work.location} too, and run the job again"
+            )
+        if self.work.sync:
+            flush([self.parent.location])
+
+    def _set_aside(self, entry: str) -> None:
+        if os.path.lexists(path := self.parent.locate(entry)):
+            remove_path(old := self.work.locate(f"{_OLD}/{entry}"))
+            self._move(path, old)
+
+    def _move(self, src: str, dst: str) -> None:
+        changed = [] if os.path.isdir(folder := os.path.dirname(dst)) else make_folders(folder)
+        os.replace(src, dst)
+        if self.work.sync:
+            flush([*changed, folder, os.path.dirname(src)])
+
+    def discard(self) -> None:
+        # A job that was killed between two renames has left the old target aside.
+        old = self.work.locate(f"{_OLD}/{self.name}")
+        if os.path.isdir(old) and not os.path.lexists(self.target):
+            self._move(old, self.target)
+        # The job's own records go first: none may outlive the data that it vouches for.
+        names = self._names()
+        for name in sorted(names, key=lambda name: os.path.isdir(self.work.locate(name))):
+            remove_path(self.work.locate(name))
+        if self.work.sync and names:
+            flush([self.work.location])
+
+    def finish(self) -> None:
+        for name in sorted(self._names(), key=lambda name: os.path.isfile(self.work.locate(name))):
+            remove_path(self.work.locate(name))
+        self._remove_work()
+
+    def _names(self) -> list[str]:
+        names = os.listdir(self.work.location) if self.work.exists() else []
+        return [name for name in names if name != LOCK]
+
+    def _remove_work(self) -> None:
+        for name in self._names():
+            remove_path(self.work.locate(name))
+        self.work.delete([LOCK])
+        with contextlib.suppress(OSError):  # the next job may have moved in already
+            os.rmdir(self.work.location)
+
+
+def _identity(path: str) -> tuple[int, int]:
+    status = os.stat(path)
+    return status.st_dev, status.st_ino
+
+
+def _is_at(fd: int, path: str) -> bool:
+    try:
+        return os.path.samestat(os.fstat(fd), os.stat(path))
+    except FileNotFoundError:
+        return False
+
+
+def _ancestors(path: str) -> Iterator[str]:
+    """`path` and each folder above it."""
+    yield path
+    while path != (path := os.path.dirname(path)):
+        yield path
+
+
+def _exchange(first: str, second: str) -> bool:
+    """Swap two paths in one step. False where the system cannot."""
+    a, b = os.fsencode(first), os.fsencode(second)
+    if rename := libc_function("renameat2"):
+        return rename(_AT_FDCWD, a, _AT_FDCWD, b, _RENAME_EXCHANGE) == 0
+    rename = libc_function("renamex_np")
+    return rename is not None and rename(a, b, _RENAME_EXCHANGE) == 0

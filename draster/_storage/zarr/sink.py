@@ -1,0 +1,134 @@
+"""Writing whole chunks or shards of a Zarr array."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from draster._regions.box import Box, Grid
+from draster._storage import pieces
+from draster._storage.folder import Folder, Parts
+from draster._storage.sink import Sink
+from draster._storage.source import Traffic
+from draster._storage.zarr.cells import cells
+from draster._storage.zarr.layout import NO_CHUNK, Layout, Sharding
+
+_REMOTE_AHEAD_BYTES = 2**24
+
+
+class ZarrSink(Sink):
+    """In a `new` array, chunks that hold only the fill value are left out, as zarr-python does."""
+
+    def __init__(self, folder: Folder, layout: Layout, *, new: bool) -> None:
+        self.folder, self.layout, self.new = folder, layout, new
+        self.shape, self.dtype, self.unit = layout.shape, layout.dtype, layout.file_shape
+        self.remote = folder.remote
+        self._file_bytes = math.prod(self.unit) * self.dtype.itemsize
+
+    def write(self, box: Box, data: np.ndarray) -> None:
+        if not data.size:
+            return
+        for start, stop, unit, extent in zip(*box, self.unit, self.shape, strict=True):
+            if start % unit or (stop % unit and stop != extent):
+                raise ValueError(f"{box} is not made of whole chunks of {self.unit}")
+        emptied: list[str] = []
+        self.folder.write_many(self._files(box, data, emptied), self._ahead(data.nbytes))
+        self.folder.delete(emptied)
+
+    def _files(self, box: Box, data: np.ndarray, emptied: list[str]) -> Iterator[tuple[str, Parts]]:
+        layout = self.layout
+        buffer = np.empty(self._buffer_bytes(), np.uint8)
+        for cell in cells(box, self.unit):
+            key, src = layout.key(cell.position), data[cell.in_box]
+            parts: Parts | None
+            if layout.sharding is None:
+                parts = self._chunk(src, buffer)
+            else:
+                parts = None if self._left_out(src) else self._shard(src, layout.sharding, buffer)
+            if parts is not None:
+                yield key, parts
+            elif not self.new:
+                emptied.append(key)
+
+    def _shard(self, src: np.ndarray, sharding: Sharding, buffer: np.ndarray) -> Parts:
+        index = np.full((*sharding.counts, 2), NO_CHUNK, "<u8")
+
+        def chunks(offset: int) -> Iterator[bytes | memoryview]:
+            for cell in cells(Box.whole(src.shape), self.layout.chunks):
+                start = offset
+                for part in self._chunk(src[cell.in_box], buffer) or ():
+                    offset += len(part)
+                    yield part
+                if offset > start:
+                    index[cell.position] = start, offset - start
+
+        if sharding.index_first:
+            held = list(map(bytes, chunks(sharding.index_bytes)))
+            yield sharding.index_chain.encode(index)
+            yield from held
+        else:
+            yield from chunks(0)
+            yield sharding.index_chain.encode(index)
+
+    def _chunk(self, src: np.ndarray, buffer: np.ndarray) -> Parts | None:
+        """The stored bytes of one chunk, or None to leave it out."""
+        if self._left_out(src):
+            return None
+        layout = self.layout
+        src, shape = src.transpose(layout.order), layout.in_stored_order(layout.chunks)
+        if layout.chain.raw:
+            if src.shape == shape:
+                return pieces.packed([src], buffer)
+            blocks = pieces.row_blocks(shape, buffer.nbytes // src.itemsize)
+            return (self._padded(src, block, buffer).data for block in blocks)
+        if src.shape != shape or not src.flags.c_contiguous:
+            src = self._padded(src, Box.whole(shape), buffer).view(self.dtype).reshape(shape)
+        encoded = layout.chain.encode(src)
+        return None if encoded is None else [encoded]
+
+    def _padded(self, src: np.ndarray, block: Box, buffer: np.ndarray) -> np.ndarray:
+        """The bytes of a block of the chunk that starts with `src` and ends with fill."""
+        dst = np.ndarray(block.shape, self.dtype, buffer)
+        src = pieces.part_of(src, block)
+        if src.shape != dst.shape:
+            pieces.copy(dst, np.broadcast_to(self.layout.fill, dst.shape))
+        if src.size:
+            pieces.copy(pieces.part_of(dst, Box.whole(src.shape)), src)
+        return buffer[: dst.nbytes]
+
+    def _left_out(self, src: np.ndarray) -> bool:
+        if not self.new or self.layout.fill_value is None:
+            return False
+        fill = self.layout.fill.tobytes()
+        if any(src[(corner,) * src.ndim + (...,)].tobytes() != fill for corner in (0, -1)):
+            return False
+        word = np.dtype(f"u{math.gcd(src.itemsize, 8)}")
+        words, fill_words = src[..., None].view(word), np.frombuffer(fill, word)
+        blocks: Iterable[Box] = pieces.row_blocks(src.shape, max(2**16 // src.itemsize, 1))
+        return all((words[block.slices] == fill_words).all() for block in blocks)
+
+    def _buffer_bytes(self) -> int:
+        chunk_bytes = self.layout.chunk_bytes
+        if self.layout.chain.raw:
+            return pieces.buffer_bytes(chunk_bytes, self.dtype.itemsize)
+        return chunk_bytes
+
+    def _ahead(self, box_bytes: int) -> int:
+        files = min(box_bytes, _REMOTE_AHEAD_BYTES) // max(self._file_bytes, 1)
+        return min(max(files, 1), pieces.MAX_IN_FLIGHT)
+
+    def overhead_bytes(self, box_bytes: int) -> int:
+        layout, sharding = self.layout, self.layout.sharding
+        items = math.prod(layout.chunks)
+        total = self._buffer_bytes()
+        total += layout.chain.overhead_bytes(layout.chunk_bytes, items, encoding=True)
+        if sharding is not None:
+            total += 3 * sharding.index_bytes + sharding.index_first * self._file_bytes
+        return total + self._ahead(box_bytes) * self.folder.write_overhead_bytes(self._file_bytes)
+
+    def traffic(self, box: Box) -> Traffic:
+        chunks = math.prod(map(len, self.layout.grid.spans(box)))
+        files = math.prod(map(len, Grid(self.shape, self.unit).spans(box)))
+        return Traffic(chunks * self.layout.chunk_bytes, files)

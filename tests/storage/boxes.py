@@ -1,0 +1,62 @@
+"""Driving sources and writers the way the runner does."""
+
+import pickle
+
+import numpy as np
+
+from draster._regions.box import Box, Grid
+from draster._storage.folder import open_parent
+from draster._storage.formats import writer_for
+from draster._storage.metadata import Metadata
+from draster._storage.sink import ArraySpec, WriteOptions
+from tests.support import assert_same
+
+
+def read(source, box=None):
+    box = box or Box.whole(source.shape)
+    out = np.full(box.size * source.dtype.itemsize, 0xA5, np.uint8)
+    out = np.ndarray(box.shape, source.dtype, out)
+    if box.size:
+        source.read(box, out)
+    return out
+
+
+def random_box(rng, shape):
+    starts = [int(rng.integers(n)) for n in shape]
+    stops = [int(rng.integers(a, n)) + 1 for a, n in zip(starts, shape, strict=True)]
+    return Box(tuple(starts), tuple(stops))
+
+
+def assert_reads(source, expected, boxes=8):
+    """The whole array and random boxes of it, after a trip through pickle."""
+    source = pickle.loads(pickle.dumps(source))
+    if source.axes is not None:
+        expected = expected.transpose(np.argsort(source.axes))
+    assert_same(read(source), expected)
+    rng = np.random.default_rng(0)
+    for _ in range(boxes if expected.size else 0):
+        box = random_box(rng, source.shape)
+        assert_same(read(source, box), expected[(*box.slices, ...)])
+        assert source.traffic(box).nbytes >= box.size * source.dtype.itemsize
+
+
+def fill(sink, data):
+    sink = pickle.loads(pickle.dumps(sink))
+    for box in Grid(data.shape, tuple(2 * n for n in sink.unit)).boxes():
+        sink.write(box, data[(*box.slices, ...)].copy())
+
+
+def make_writer(path, data, *, chunks=None, shards=None, metadata=None, **options):
+    chunks = chunks or tuple(max(n // 2, 1) for n in data.shape)
+    spec = ArraySpec(data.shape, data.dtype, metadata or Metadata(), chunks, shards)
+    options = WriteOptions(shards_given=shards is not None, **options)
+    return writer_for(path)(*open_parent(path, sync=False), {"": spec}, {}, options)
+
+
+def write(path, data, **options):
+    writer = make_writer(path, data, **options)
+    writer.create()
+    fill(writer.sinks[""], data)
+    assert_reads(writer.written()[""], data, boxes=0)
+    writer.seal()
+    return path

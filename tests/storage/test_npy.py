@@ -1,0 +1,140 @@
+import struct
+import tracemalloc
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from draster._regions.box import Box
+from draster._storage.formats import open_contents
+from tests.storage.boxes import assert_reads, make_writer, read, write
+from tests.support import arange, assert_same
+
+PADDED = np.dtype([("a", "u1"), ("b", ">f8", (2,))], align=True)
+DTYPES = ["u1", "<i2", ">f4", "c16", "M8[ns]", "S5", ">U3", "i2,>f8", PADDED, [("温度", "i4")]]
+
+
+def opened(path):
+    return open_contents(path).arrays[""]
+
+
+@pytest.mark.filterwarnings("ignore:Stored array in format")
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("order", "CF")
+def test_reads_and_writes_what_numpy_does(tmp_path, dtype, order):
+    data = np.zeros((5, 6, 7), dtype, order)
+    data[...] = arange(5, 6, 7)
+    np.save(tmp_path / "a.npy", data)
+    source = opened(tmp_path / "a.npy")
+    assert np.array_equal(read(source).transpose(source.axes or (0, 1, 2)), data)
+    if data.dtype != PADDED:
+        assert_reads(source, data)
+        assert_same(np.load(write(tmp_path / "b.npy", data)), data)
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (3, 0, 2), (1,) * 32])
+def test_scalars_and_empty_arrays(tmp_path, shape):
+    data = arange(*shape) + 5
+    path = write(tmp_path / "a.npy", np.asarray(data))
+    assert_same(np.load(path), data)
+    assert_reads(opened(path), np.asarray(data))
+
+
+@pytest.mark.parametrize("shape", [(300, 5000), (40, 30, 1100), (9, 200_000), (100_000, 3)])
+def test_boxes_of_long_and_short_runs(tmp_path, shape):
+    data = arange(*shape)
+    np.save(tmp_path / "a.npy", data)
+    source = opened(tmp_path / "a.npy")
+    assert_reads(source, data, boxes=30)
+    column = Box((0,) * len(shape), (*shape[:-1], 1))
+    assert_same(read(source, column), data[..., :1])
+    assert_reads(source.reshaped((data.size // 10, 10)), data.reshape(-1, 10))
+
+
+def test_a_column_is_read_within_the_stated_overhead(tmp_path):
+    np.save(tmp_path / "a.npy", arange(40_000, 100))
+    source, box = opened(tmp_path / "a.npy"), Box((0, 7), (40_000, 9))
+    out = read(source, box)
+    tracemalloc.start()
+    source.read(box, out)
+    _, peak_bytes = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak_bytes < source.overhead_bytes(out.nbytes) + 2**16 < 2**19
+
+
+def test_many_runs_are_written_in_place(tmp_path):
+    data = arange(200, 60)
+    writer = make_writer(tmp_path / "a.npy", data)
+    writer.create()
+    for start in (40, 0, 20):
+        box = Box((0, start), (200, start + 20))
+        writer.sinks[""].write(box, data[box.slices].copy())
+        writer.create()
+        with pytest.raises(ValueError, match="pickled"):
+            np.load(tmp_path / "a.npy")
+    writer.seal()
+    assert_same(np.load(tmp_path / "a.npy"), data)
+
+
+@pytest.mark.parametrize("keep_bytes", [3, 9, 40, 128, 4000])
+def test_a_truncated_file_is_refused_by_name(tmp_path, keep_bytes):
+    np.save(path := tmp_path / "cut.npy", arange(1000))
+    path.write_bytes(path.read_bytes()[:keep_bytes])
+    with pytest.raises(ValueError, match=r"cut\.npy is truncated"):
+        opened(path)
+
+
+def test_a_file_that_shrinks_after_opening_is_an_error(tmp_path):
+    np.save(path := tmp_path / "cut.npy", arange(100, 2000))
+    source = opened(path)
+    path.write_bytes(path.read_bytes()[:400_000])
+    with pytest.raises(ValueError, match=r"cut\.npy is truncated"):
+        read(source, Box((0, 0), (100, 10)))
+
+
+def npy_bytes(header, stated_bytes=None):
+    return b"\x93NUMPY\x02\x00" + struct.pack("<I", stated_bytes or len(header)) + header.encode()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (npy_bytes("{}", 2**32 - 1), "the limit is"),
+        (npy_bytes("{}", 2**19), "truncated"),
+        (npy_bytes("{'descr': 'u1'"), "corrupt"),
+        (npy_bytes("[" * 5000), "corrupt"),
+        *[
+            (npy_bytes(f"{{'descr': 'u1', 'fortran_order': False, 'shape': {shape}}}"), message)
+            for shape, message in [
+                ((2**20, 2**20), "truncated"),
+                ((2**40, 2**40), "the limit is"),
+                ((-1,), "not a shape"),
+                ((1,) * 65, "the limit is 64"),
+            ]
+        ],
+    ],
+    ids=range(8),
+)
+def test_a_lying_header_allocates_nothing(tmp_path, content, message):
+    (tmp_path / "a.npy").write_bytes(content)
+    with pytest.raises(ValueError, match=message):
+        opened(tmp_path / "a.npy")
+
+
+def test_objects_are_refused(tmp_path):
+    np.save(tmp_path / "a.npy", np.array([{}, 1]))
+    with pytest.raises(TypeError, match="Python objects"):
+        opened(tmp_path / "a.npy")
+
+
+@pytest.mark.parametrize(
+    "dtype", [ml_dtypes.bfloat16, ml_dtypes.float8_e5m2, [("w", ml_dtypes.bfloat16)]]
+)
+def test_types_that_the_format_lacks_are_refused(tmp_path, dtype):
+    with pytest.raises(TypeError, match=r"\.npy format has no .*float"):
+        make_writer(tmp_path / "a.npy", np.zeros(3, dtype))
+
+
+def test_options_of_other_formats_are_refused(tmp_path):
+    with pytest.raises(ValueError, match="has no compressor"):
+        make_writer(tmp_path / "a.npy", arange(3), compressor="zstd")

@@ -1,0 +1,81 @@
+"""Groups against xarray."""
+
+import numpy as np
+import pytest
+import xarray as xr
+import zarr
+
+from draster._storage.folder import open_parent
+from draster._storage.formats import open_contents
+from draster._storage.metadata import Metadata
+from draster._storage.sink import ArraySpec, WriteOptions
+from draster._storage.zarr.writer import ZarrWriter
+from tests.storage.boxes import fill, read
+from tests.support import arange
+
+pytestmark = pytest.mark.filterwarnings("ignore:::zarr")
+
+
+def climate():
+    warmth = arange(3, 4, dtype="f4")
+    warmth[1, 1] = np.nan
+    dataset = xr.Dataset(
+        {
+            "warmth": (("time", "site"), warmth, {"units": "K", "more": {"a": [1, 2]}}),
+            "packed": (("time", "site"), warmth),
+            "count": (("time", "site"), arange(3, 4)),
+            "height": ((), 2.0),
+        },
+        coords={
+            "time": np.arange(3).astype("M8[D]").astype("M8[ns]"),
+            "site": np.array(["a", "bb", "", "Zürich"], object),
+        },
+        attrs={"title": "test"},
+    )
+    dataset.warmth.encoding = {"_FillValue": -999.0}
+    dataset.packed.encoding = {"dtype": "i2", "scale_factor": 0.5, "_FillValue": -1}
+    return xr.DataTree.from_dict({"/": dataset, "/a/b": dataset, "/c": xr.Dataset(attrs={"n": 1})})
+
+
+@pytest.mark.parametrize("target_format", [2, 3])
+@pytest.mark.parametrize("source_format", [2, 3])
+def test_xarray_opens_a_copy_as_it_does_the_source(tmp_path, source_format, target_format):
+    climate().to_zarr(tmp_path / "a.zarr", zarr_format=source_format)
+    contents = open_contents(tmp_path / "a.zarr")
+    specs = {
+        name: ArraySpec(source.shape, source.dtype, source.metadata, (2,) * len(source.shape), None)
+        for name, source in contents.arrays.items()
+    }
+    options = WriteOptions(zarr_format=target_format)
+    where = open_parent(tmp_path / "b.zarr", sync=False)
+    writer = ZarrWriter(*where, specs, contents.group_attrs, options)
+    for name, source in contents.arrays.items():
+        fill(writer.sinks[name], read(source))
+    with pytest.raises(FileNotFoundError):
+        zarr.open(tmp_path / "b.zarr", mode="r")
+    writer.seal()
+    expected = xr.open_datatree(tmp_path / "a.zarr", engine="zarr")
+    for consolidated in (True, False):
+        copied = xr.open_datatree(tmp_path / "b.zarr", engine="zarr", consolidated=consolidated)
+        xr.testing.assert_identical(copied, expected)
+        assert copied["count"].dtype == "i4"
+        assert copied["warmth"].encoding["_FillValue"] == -999
+
+
+@pytest.mark.parametrize(
+    "names", [["../x"], ["/x"], ["a/../../x"], ["a//b"], ["zarr.json"], ["a", "a/b"], ["", "a"]]
+)
+def test_names_cannot_leave_the_target_or_clash(tmp_path, names):
+    specs = dict.fromkeys(names, ArraySpec((2,), np.dtype("i4"), Metadata(), (2,), None))
+    with pytest.raises(ValueError, match="cannot"):
+        ZarrWriter(*open_parent(tmp_path / "a.zarr"), specs, {}, WriteOptions())
+
+
+def test_one_unreadable_array_does_not_block_the_others(tmp_path):
+    group = zarr.create_group(tmp_path)
+    group.create_array("good", data=arange(3))
+    group.create_array("blobs", shape=(2,), dtype="variable_length_bytes")
+    arrays = open_contents(tmp_path).arrays
+    assert read(arrays["good"]).tolist() == [0, 1, 2]
+    with pytest.raises(TypeError, match="blobs holds items of varying length"):
+        arrays["blobs"]
