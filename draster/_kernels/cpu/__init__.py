@@ -1,5 +1,128 @@
-"""The CPU back end."""
+"""The CPU back end.
 
-from ..reference import address, contiguous, copy, gather, join, run_table
+A small region is copied by one compiled call (`direct`). A large one gets a `program`, which
+`tiled` runs on several threads. `dispatch` chooses, and `native` loads the compiled code.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .. import Int64s
+from . import dispatch
+from .dispatch import DIRECT_MOVES
+from .layout import ARRAY_DATA, NO_LIMIT
+from .native import library
 
 __all__ = ["address", "contiguous", "copy", "gather", "join", "run_table"]
+
+_word_at = ctypes.c_int64.from_address
+_FEW_ARRAYS = 8  # up to here, a copy for each costs less than a table
+
+
+def address(array: np.ndarray) -> int:
+    if isinstance(array, np.ndarray):
+        return _word_at(id(array) + 8 * ARRAY_DATA).value
+    raise TypeError(f"expected a NumPy array, not {type(array).__name__}")
+
+
+def copy(dst: np.ndarray, src: np.ndarray, threads: int | None = None) -> None:
+    # Compiled code reads the array objects themselves, and checks nothing.
+    if not (isinstance(dst, np.ndarray) and isinstance(src, np.ndarray)):
+        raise TypeError("expected two NumPy arrays")
+    if dst.shape != src.shape or dst.itemsize != src.itemsize:
+        raise ValueError("expected two arrays of one shape and item size")
+    if library().copy_views(dst, src, src.itemsize, DIRECT_MOVES):
+        _copy_large(dst, src, threads)
+
+
+def contiguous(src: np.ndarray, threads: int | None = None) -> np.ndarray:
+    if not isinstance(src, np.ndarray):
+        raise TypeError(f"expected a NumPy array, not {type(src).__name__}")
+    dst = np.empty(src.shape, src.dtype)
+    if library().copy_views(dst, src, src.itemsize, DIRECT_MOVES):
+        _copy_large(dst, src, threads)
+    return dst
+
+
+def _copy_large(dst: np.ndarray, src: np.ndarray, threads: int | None) -> None:
+    region = (src.shape, src.strides, dst.strides)
+    if dispatch.worth_planning(region, src.itemsize, 1):
+        dispatch.copy_tiled(region, src.itemsize, address(src), address(dst), threads)
+    else:
+        library().copy_views(dst, src, src.itemsize, NO_LIMIT)
+
+
+def join(arrays: Sequence[Any], axis: int, *, stack: bool) -> np.ndarray | None:
+    arrays = tuple(arrays)
+    if not arrays or type(first := arrays[0]) is not np.ndarray or first.dtype.hasobject:
+        return None
+    rank, count = first.ndim, len(arrays)
+    if not -rank - stack <= axis < rank + stack:
+        return None
+    axis %= rank + stack
+    table = np.empty((count, 2 + 3 * rank), np.int64)
+    unlike = library().describe(arrays, count, address(table))
+    if unlike < 0 or (unlike & 2 and any(array.dtype != first.dtype for array in arrays)):
+        return None
+    shape, sizes = list(first.shape), table[:, 2 : 2 + rank]
+    if unlike & 1:
+        misfits = sizes != sizes[0]
+        if not stack:
+            misfits[:, axis] = False
+        if misfits.any():
+            return None
+    if stack:
+        shape.insert(axis, count)
+    else:
+        shape[axis] = int(sizes[:, axis].sum()) if unlike & 1 else count * shape[axis]
+    out = np.empty(shape, first.dtype)
+    if not out.nbytes:
+        return out
+    strides, start = list(out.strides), address(out)
+    step = strides.pop(axis) if stack else strides[axis]
+    if unlike & 1:
+        lengths = np.ones(count, np.int64) if stack else sizes[:, axis]
+        table[:, 1] = start + (np.cumsum(lengths) - lengths) * step
+        table[:, 2 + 2 * rank :] = strides
+        dispatch.copy_disjoint(table, out.itemsize, None)
+    else:
+        step *= 1 if stack else first.shape[axis]
+        targets = np.arange(start, start + count * step, step)
+        region = (first.shape, first.strides, tuple(strides))
+        dispatch.copy_many(region, out.itemsize, table[:, 0].copy(), targets, None)
+    return out
+
+
+def run_table(
+    table: Int64s, itemsize: int, *, ordered: bool = False, threads: int | None = None
+) -> None:
+    table = np.ascontiguousarray(table, np.int64)
+    if not (len(table) and itemsize):
+        return
+    if ordered or len(table) == 1:
+        dispatch.copy_in_order(table, itemsize, threads)
+    else:
+        dispatch.copy_disjoint(table, itemsize, threads)
+
+
+def gather(
+    size: Sequence[int],
+    src_strides: Sequence[int],
+    dst_strides: Sequence[int],
+    src_addresses: Int64s,
+    dst_addresses: Int64s,
+    itemsize: int,
+    threads: int | None = None,
+) -> None:
+    sources = np.ascontiguousarray(src_addresses, np.int64).ravel()
+    targets = np.ascontiguousarray(dst_addresses, np.int64).ravel()
+    if len(sources) != len(targets):
+        raise ValueError("expected as many source addresses as destination addresses")
+    if len(sources) and itemsize and all(size):
+        region = (tuple(map(int, size)), tuple(map(int, src_strides)), tuple(map(int, dst_strides)))
+        dispatch.copy_many(region, itemsize, sources, targets, threads)

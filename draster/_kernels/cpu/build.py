@@ -1,0 +1,108 @@
+"""Compile the kernels with Numba into one object file that needs only the C library."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import llvmlite.binding as llvm
+import numba
+
+from . import direct, entries, tiled
+
+KERNELS = (
+    direct.copy_region,
+    entries.copy_views,
+    entries.run_rows,
+    entries.move_runs,
+    entries.describe,
+    entries.launch,
+    tiled.run_tiles,
+)
+_LINKED_LATER = ("copy_region", "look_up", "memcpy", "memset")
+
+_LIBC = """
+declare ptr @memcpy(ptr, ptr, i64)
+declare ptr @memset(ptr, i32, i64)
+define i64 @draster_memcpy(i64 %dst, i64 %src, i64 %n) alwaysinline {
+  %d = inttoptr i64 %dst to ptr
+  %s = inttoptr i64 %src to ptr
+  call ptr @memcpy(ptr %d, ptr %s, i64 %n)
+  ret i64 0
+}
+define i64 @draster_memset(i64 %dst, i64 %byte, i64 %n) alwaysinline {
+  %d = inttoptr i64 %dst to ptr
+  %b = trunc i64 %byte to i32
+  call ptr @memset(ptr %d, i32 %b, i64 %n)
+  ret i64 0
+}
+"""
+
+
+def lower() -> list[str]:
+    """Numba's LLVM IR for each kernel. It names no processor's instructions."""
+    for name in _LINKED_LATER:
+        llvm.add_symbol(f"draster_{name}", 1)  # Numba links a copy of its own, which never runs
+    modules = []
+    for kernel in KERNELS:
+        signature = numba.int64(*[numba.int64] * len(inspect.signature(kernel).parameters))
+        compiled = numba.cfunc(signature, error_model="numpy")(kernel)
+        name = f"draster_{kernel.__name__}"
+        modules.append(compiled.inspect_llvm().replace(compiled.native_name, name))
+    return modules
+
+
+def link(modules: list[str], machine: Any, features: str) -> Any:
+    """One optimised module for the target `machine`."""
+    linked = llvm.parse_assembly(_LIBC + _look_up(machine.triple, features))
+    linked.triple, linked.data_layout = machine.triple, str(machine.target_data)
+    for text in modules:
+        module = llvm.parse_assembly(text)
+        module.triple, module.data_layout = linked.triple, linked.data_layout
+        linked.link_in(module)
+    exported = {f"draster_{kernel.__name__}" for kernel in KERNELS}
+    for value in (*linked.functions, *linked.global_variables):
+        if not value.is_declaration and value.name not in exported:
+            value.linkage = "internal"
+    options = llvm.create_pipeline_tuning_options(speed_level=1)
+    options.loop_unrolling = options.loop_vectorization = options.loop_interleaving = False
+    builder = llvm.create_pass_builder(machine, options)
+    builder.getModulePassManager().run(linked, builder)
+    return linked
+
+
+def target_machine(triple: str, cpu: str, features: str) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    target = llvm.Target.from_triple(triple)
+    return target.create_target_machine(cpu, features, opt=1, codemodel="jitdefault", jit=True)
+
+
+def build(triple: str, cpu: str, features: str) -> bytes:
+    machine = target_machine(triple, cpu, features)
+    return machine.emit_object(link(lower(), machine, features))
+
+
+def _look_up(triple: str, features: str) -> str:
+    """`vectors.look_up`: LLVM has no portable shuffle by a run-time mask."""
+    lane = "<16 x i8>"
+    start = f"define {lane} @draster_look_up({lane} %lane, {lane} %picks) alwaysinline {{"
+    if triple.startswith(("aarch64", "arm64")):
+        name = "llvm.aarch64.neon.tbl1.v16i8"
+    elif "+ssse3" in features.split(","):
+        name = "llvm.x86.ssse3.pshuf.b.128"
+    else:
+        lines = [start, f"%out0 = freeze {lane} zeroinitializer"]
+        for k in range(16):
+            lines += [
+                f"%pick{k} = extractelement {lane} %picks, i32 {k}",
+                f"%used{k} = icmp sge i8 %pick{k}, 0",
+                f"%at{k} = and i8 %pick{k}, 15",
+                f"%found{k} = extractelement {lane} %lane, i8 %at{k}",
+                f"%byte{k} = select i1 %used{k}, i8 %found{k}, i8 0",
+                f"%out{k + 1} = insertelement {lane} %out{k}, i8 %byte{k}, i32 {k}",
+            ]
+        return "\n".join([*lines, f"ret {lane} %out16", "}"])
+    call = f"%out = call {lane} @{name}({lane} %lane, {lane} %picks)"
+    declaration = f"declare {lane} @{name}({lane}, {lane})"
+    return "\n".join([declaration, start, call, f"ret {lane} %out", "}"])

@@ -1,0 +1,176 @@
+"""The kernel for small regions, which needs no program: normal form, then plane by plane."""
+
+from __future__ import annotations
+
+from draster._limits import MAX_RANK
+
+from . import vectors
+from .emit import Code, Int, Variable, inline, words
+from .layout import LANE_BYTES, TRANSPOSE_ITEMSIZES
+
+_AXIS_BYTES = 32  # size, src stride, dst stride, position
+_SHORT_LOOP = 8
+_FILL_BYTES = 32
+
+
+def copy_region(
+    src: int,
+    dst: int,
+    rank: int,
+    size: int,
+    src_strides: int,
+    dst_strides: int,
+    run: int,
+    most: int,
+) -> int:
+    """Copy a region of `run`-byte items, unless that takes over `most` moves: then return 1."""
+    axes = _new_axes()
+    end = axes
+    items = 1
+    for k in range(rank):
+        items *= words(size)[k]
+        end = _insert_axis(axes, end, words(size)[k], words(src_strides)[k], words(dst_strides)[k])
+    if items * run == 0:
+        return 0
+    return _copy_planes(src, dst, items * run, axes, _merge_axes(axes, end, run), most)
+
+
+@inline
+def _new_axes(code: Code) -> Int:
+    """Room for the axes, innermost first, behind one for the bytes of an item."""
+    return code.stack((MAX_RANK + 3) * _AXIS_BYTES // 8) + _AXIS_BYTES
+
+
+def _set_axis(code: Code, axis: Int, size: Int | int, src: Int | int, dst: Int | int) -> None:
+    axis[0], axis[1], axis[2], axis[3] = size, src, dst, 0
+
+
+def _copy_axis(code: Code, src: Int, dst: Int) -> None:
+    code.store(dst, code.load(src, _AXIS_BYTES))
+
+
+@inline
+def _insert_axis(code: Code, axes: Int, end: Int, size: Int, src: Int, dst: Int) -> Int:
+    """Keep the axes longer than 1 in order of destination stride. Return their new end."""
+    # More axes than MAX_RANK cannot all be longer than 1, unless the region is empty.
+    keep = (size > 1) & (end < axes + MAX_RANK * _AXIS_BYTES)
+    with code.when(keep):
+        place = Variable(code, end)
+        with code.loop(axes, end, _AXIS_BYTES):
+            before = place.get() - _AXIS_BYTES
+            with code.when(code.abs(before[2]) > code.abs(dst)):
+                _copy_axis(code, before, place.get())
+                place.set(before)
+        _set_axis(code, place.get(), size, src, dst)
+    return end + code.select(keep, _AXIS_BYTES, 0)
+
+
+@inline
+def _merge_axes(code: Code, axes: Int, end: Int, itemsize: Int) -> Int:
+    """Join axes that are contiguous on both sides, and leave at least two beside the item's."""
+    last = Variable(code, axes - _AXIS_BYTES)
+    _set_axis(code, last.get(), itemsize, 1, 1)
+    with code.loop(axes, end, _AXIS_BYTES) as axis:
+        size, src, dst = last.get().words(3)
+        with code.either(axis[1].equals(size * src) & axis[2].equals(size * dst)) as (join, keep):
+            with join:
+                last.get()[0] = size * axis[0]
+            with keep:
+                last.set(last.get() + _AXIS_BYTES)
+                _copy_axis(code, axis, last.get())
+    for spare in (1, 2):
+        _set_axis(code, last.get() + spare * _AXIS_BYTES, 1, 0, 0)
+    return last.get() + _AXIS_BYTES
+
+
+@inline
+def _copy_planes(
+    code: Code, src: Int, dst: Int, nbytes: Int, axes: Int, end: Int, most: Int
+) -> Int:
+    run, second, outer = (axes - _AXIS_BYTES)[0], axes + _AXIS_BYTES, axes + 2 * _AXIS_BYTES
+    planes = Variable(code, 1)
+    with code.loop(outer, end, _AXIS_BYTES) as axis:
+        with code.when(axis[1].equals(run)):  # the source's inner axis belongs in the plane
+            displaced = code.load(second, _AXIS_BYTES)
+            _copy_axis(code, axis, second)
+            code.store(axis, displaced)
+        planes.set(planes.get() * axis[0])
+    plane = _Plane(code, run, axes.words(3), second.words(3))
+    declined = nbytes > most * plane.move_bytes
+    src_at, dst_at = Variable(code, src), Variable(code, dst)
+    with code.loop(0, code.select(declined, 0, planes.get())):
+        plane.copy(src_at.get(), dst_at.get())
+        stop = Variable(code, end)
+        with code.loop(outer, end, _AXIS_BYTES) as axis, code.when(axis < stop.get()):
+            wraps = (axis[3] + 1).equals(axis[0])
+            step = code.select(wraps, axis[3] * -1, 1)
+            axis[3] += step
+            src_at.set(src_at.get() + step * axis[1])
+            dst_at.set(dst_at.get() + step * axis[2])
+            stop.set(code.select(wraps, end, axis))
+    return code.select(declined, 1, 0)
+
+
+class _Plane:
+    """Two axes of `run`-byte items, each as (size, src stride, dst stride)."""
+
+    def __init__(self, code: Code, run: Int, inner: list[Int], outer: list[Int]) -> None:
+        self.code, self.run, self.inner, self.outer = code, run, inner, outer
+        vectorised = (run <= 8) & (run & (run - 1)).equals(0) & inner[2].equals(run)
+        self.transposes = vectorised & outer[1].equals(run)
+        self.transposes &= code.min(inner[0], outer[0]) * run >= LANE_BYTES
+        self.fills = vectorised & inner[1].equals(0) & (inner[0] * run >= _FILL_BYTES)
+        # What one move carries; a long run counts as several.
+        self.move_bytes = code.select(self.transposes | self.fills, LANE_BYTES, code.min(run, 64))
+
+    def copy(self, src: Int, dst: Int) -> None:
+        code, sizes = self.code, TRANSPOSE_ITEMSIZES
+        with code.either(self.transposes | self.fills) as (vectorised, plain):
+            with vectorised:
+                for number in code.first_of(self.run.equals(size) for size in sizes):
+                    with code.either(self.fills) as (fill, transpose):
+                        with fill:
+                            self._fill(src, dst, sizes[number])
+                        with transpose:
+                            self._transpose(src, dst, sizes[number])
+            with plain:
+                self._move(src, dst)
+
+    def _transpose(self, src: Int, dst: Int, itemsize: int) -> None:
+        code, side = self.code, LANE_BYTES // itemsize
+        (width, src_pitch, _), (height, _, dst_pitch) = self.inner, self.outer
+        with code.loop(0, height, side) as y, code.loop(0, width, side) as x:
+            y, x = code.min(y, height - side), code.min(x, width - side)  # edge squares overlap
+            loads = [src + x * src_pitch + y * itemsize]
+            for _ in range(side - 1):
+                loads.append(loads[-1] + src_pitch)
+            target = dst + y * dst_pitch + x * itemsize
+            for column in vectors.transpose(code, loads, itemsize):
+                code.store(target, column)
+                target += dst_pitch
+
+    def _fill(self, src: Int, dst: Int, itemsize: int) -> None:
+        code, nbytes = self.code, self.inner[0] * itemsize
+        with code.loop(0, self.outer[0]) as y:
+            item = code.view(code.load(src + y * self.outer[1], itemsize), itemsize)
+            repeated = code.shuffle(item, item, [0] * (_FILL_BYTES // itemsize))
+            with code.loop(0, nbytes, _FILL_BYTES) as x:
+                code.store(dst + y * self.outer[2] + code.min(x, nbytes - _FILL_BYTES), repeated)
+
+    def _move(self, src: Int, dst: Int) -> None:
+        code = self.code
+        swap = (self.inner[0] < _SHORT_LOOP) & (self.inner[0] < self.outer[0]) & (self.run < 16)
+        pairs = list(zip(self.inner, self.outer, strict=True))
+        width, src_step, dst_step = (code.select(swap, b, a) for a, b in pairs)
+        height, src_pitch, dst_pitch = (code.select(swap, a, b) for a, b in pairs)
+        with code.loop(0, height) as y:
+            src_row, dst_row = src + y * src_pitch, dst + y * dst_pitch
+            with code.either((self.run <= 16) & (self.run & (self.run - 1)).equals(0)) as branches:
+                exact, sizes = branches[0], (1, 2, 4, 8, 16)
+                with exact:
+                    for number in code.first_of(self.run.equals(size) for size in sizes):
+                        with code.loop(0, width) as x:
+                            item = code.load(src_row + x * src_step, sizes[number])
+                            code.store(dst_row + x * dst_step, item)
+                with branches[1], code.loop(0, width) as x:
+                    vectors.move(code, src_row + x * src_step, dst_row + x * dst_step, self.run)

@@ -1,0 +1,131 @@
+"""The other functions that Python calls. Every argument is an integer or an address."""
+
+from __future__ import annotations
+
+from . import vectors
+from .emit import Code, Int, Variable, inline, words
+from .layout import (
+    ARGUMENTS,
+    ARRAY_DATA,
+    ARRAY_DTYPE,
+    ARRAY_NDIM,
+    ARRAY_SHAPE,
+    ARRAY_STRIDES,
+    FIRST,
+    JOB_WORDS,
+    OBJECT_TYPE,
+    STOP,
+    THREAD,
+    TUPLE_ITEMS,
+)
+
+_C_INT = 0xFFFFFFFF  # the low half of a word: only little-endian processors are supported
+_PREFETCH_DISTANCE = 16
+
+
+@inline
+def _copy_region(code: Code, *arguments: Int) -> Int:
+    return code.call_c("draster_copy_region", *arguments)
+
+
+def copy_views(dst_array: int, src_array: int, itemsize: int, most: int) -> int:
+    """`copy_region` between two NumPy arrays of one shape."""
+    dst, src = words(dst_array), words(src_array)
+    rank, size = src[ARRAY_NDIM] & _C_INT, src[ARRAY_SHAPE]
+    src_strides, dst_strides = src[ARRAY_STRIDES], dst[ARRAY_STRIDES]
+    return _copy_region(
+        src[ARRAY_DATA], dst[ARRAY_DATA], rank, size, src_strides, dst_strides, itemsize, most
+    )
+
+
+def run_rows(job_address: int) -> int:
+    """`copy_region` for rows of a table. Arguments: table, rank, item size, most, declined.
+
+    Each row's result goes in the list `declined`. Without a list, the first row declined stops
+    the job. Returns the row it stopped at.
+    """
+    job = words(job_address)
+    rank, itemsize, most = job[ARGUMENTS + 1], job[ARGUMENTS + 2], job[ARGUMENTS + 3]
+    for number in range(job[FIRST], job[STOP]):
+        row = job[ARGUMENTS] + number * (16 + 24 * rank)
+        size, src, dst = row + 16, words(row)[0], words(row)[1]
+        declined = _copy_region(
+            src, dst, rank, size, size + 8 * rank, size + 16 * rank, itemsize, most
+        )
+        if job[ARGUMENTS + 4]:
+            words(job[ARGUMENTS + 4])[number] = declined
+        elif declined:
+            return number
+    return job[STOP]
+
+
+def move_runs(job_address: int) -> int:
+    """Copy one run at each pair of addresses. Arguments: sources, targets, bytes in a run."""
+    return _move_runs(job_address)
+
+
+@inline
+def _move_runs(code: Code, job: Int) -> None:
+    sources, targets, nbytes = (job + 8 * ARGUMENTS).words(3)
+    first, stop = job[FIRST], job[STOP]
+    for width in vectors.size_classes(code, nbytes):
+        with code.loop(first, stop) as k:
+            ahead = code.min(k + _PREFETCH_DISTANCE, stop - 1)
+            code.prefetch(sources[ahead])
+            code.prefetch(targets[ahead])
+            vectors.move_in_class(code, sources[k], targets[k], nbytes, width)
+
+
+def describe(arrays: int, count: int, table: int) -> int:
+    """Fill in `src_address`, `size` and `src_strides` of a region table from a tuple of arrays.
+
+    Returns -1 if an object's type or rank is not the first's. Otherwise bit 0 says that shapes
+    or strides differ, and bit 1 that the dtypes are not all the same object.
+    """
+    return _describe(arrays + 8 * TUPLE_ITEMS, count, table)
+
+
+@inline
+def _describe(code: Code, arrays: Int, count: Int, table: Int) -> Int:
+    first = arrays[0]
+    rank = first[ARRAY_NDIM] & _C_INT
+    result = Variable(code, 0)
+    with code.loop(0, count) as number:
+        array, row = arrays[number], table + number * (rank * 24 + 16)
+        same_type = array[OBJECT_TYPE].equals(first[OBJECT_TYPE])
+        fits = same_type & (code.select(same_type, array, first)[ARRAY_NDIM] & _C_INT).equals(rank)
+        result.set(result.get() | code.select(fits, 0, -1))
+        with code.when(fits):
+            row[0] = array[ARRAY_DATA]
+            other_dtype = array[ARRAY_DTYPE].differs(first[ARRAY_DTYPE])
+            result.set(result.get() | code.select(other_dtype, 2, 0))
+            with code.loop(0, rank) as k:
+                size, stride = array[ARRAY_SHAPE][k], array[ARRAY_STRIDES][k]
+                row[k + 2], row[k + rank + 2] = size, stride
+                unlike = size.differs(table[k + 2]) | stride.differs(table[k + rank + 2])
+                result.set(result.get() | code.select(unlike, 1, 0))
+    return result.get()
+
+
+def launch(kernel: int, jobs: int, count: int) -> int:
+    """Run `kernel` on each job, all at once, and wait for them.
+
+    Threads live for one call. That costs tens of microseconds, and leaves nothing to go wrong
+    after a fork, between callers, or when an interrupt frees the buffers.
+    """
+    return _launch(kernel, jobs, count)
+
+
+@inline
+def _launch(code: Code, kernel: Int, jobs: Int, count: Int) -> None:
+    step = 8 * JOB_WORDS
+    with code.loop(jobs + step, jobs + count * step, step) as job:
+        error = code.call_c("pthread_create", job + 8 * THREAD, 0, kernel, job) & _C_INT
+        with code.when(error.differs(0)):
+            job[THREAD] = 0
+    with code.loop(jobs, jobs + count * step, step) as job:
+        with code.either(job[THREAD].equals(0)) as (here, elsewhere):
+            with here:
+                code.call_address(kernel, job)
+            with elsewhere:
+                code.call_c("pthread_join", job[THREAD], 0)

@@ -1,0 +1,63 @@
+"""Leaves: the innermost loops, which rearrange one block in the first-level cache.
+
+A leaf is driven by tables of byte offsets (see `leaf_tables`), so one compiled loop serves any
+shape, and a block may span several short axes.
+"""
+
+from __future__ import annotations
+
+from functools import reduce
+from typing import Any
+
+from . import vectors
+from .emit import Code, Int
+from .layout import INNER, LANE_BYTES, LEAF, LEAVES, OUTER
+
+
+def rows(code: Code, program: Int, table: int, row_words: int) -> Any:
+    """Loop over the addresses of the rows of one of the program's tables."""
+    start = program + program[table]
+    return code.loop(start, start + program[table + 1] * (8 * row_words), 8 * row_words)
+
+
+def run_leaf(code: Code, program: Int, src: Int, dst: Int) -> None:
+    leaf = program[LEAF]
+    for number in code.first_of(leaf.equals(number) for number in range(len(LEAVES))):
+        kind, size = LEAVES[number]
+        if kind == "move":
+            _move(code, program, src, dst, size)
+        elif kind == "shuffle":
+            _shuffle(code, program, src, dst, size)
+        else:
+            _transpose(code, program, src, dst, size, lanes=1 if kind == "transpose" else 2)
+
+
+def _move(code: Code, program: Int, src: Int, dst: Int, width: int) -> None:
+    with rows(code, program, INNER, 2) as row:
+        code.store(dst + row[1], code.load(src + row[0], width))
+
+
+def _transpose(code: Code, program: Int, src: Int, dst: Int, itemsize: int, lanes: int) -> None:
+    side = LANE_BYTES // itemsize
+    with (
+        rows(code, program, OUTER, 1 + lanes * side) as outer,
+        rows(code, program, INNER, 1 + side) as inner,
+    ):
+        src_corner, dst_corner = src + inner[0], dst + outer[0]
+        loads = [src_corner + outer[1 + k] for k in range(lanes * side)]
+        for k, column in enumerate(vectors.transpose(code, loads, itemsize)):
+            code.store(dst_corner + inner[1 + k], column)
+
+
+def _shuffle(code: Code, program: Int, src: Int, dst: Int, loads: int) -> None:
+    with rows(code, program, OUTER, 1 + 3 * loads) as outer:
+        target = dst + outer[0]
+        windows = [src + outer[1 + k] for k in range(loads)]
+        picks = [code.load(outer + 8 * (1 + loads + 2 * k), LANE_BYTES) for k in range(loads)]
+        with rows(code, program, INNER, 2) as repeat:
+            shift = repeat[0]
+            parts = [
+                vectors.look_up(code, code.load(window + shift, LANE_BYTES), pick)
+                for window, pick in zip(windows, picks, strict=True)
+            ]
+            code.store(target + repeat[1], reduce(code.builder.or_, parts))

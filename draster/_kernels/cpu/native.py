@@ -1,0 +1,140 @@
+"""Load the compiled kernels, building them once for each machine.
+
+Numba runs in a child process and only on a cold cache. It takes a second and over 100 MiB that a
+process never gets back, which would not fit a small memory budget.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import fcntl
+import functools
+import hashlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+
+# SciPy is hidden because Numba would import its linear algebra. Leaving by `_exit` skips a slow
+# teardown. Anything that an import prints goes to stderr, not into the object file.
+_BUILD = """
+import gc, os, sys
+gc.disable()
+out = os.fdopen(os.dup(1), "wb")
+os.dup2(2, 1)
+sys.path[:] = sys.argv[4:]
+sys.modules["scipy"] = None
+from draster._kernels.cpu.build import build
+out.write(build(*sys.argv[1:4]))
+out.flush()
+os._exit(0)
+"""
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+class Library:
+    """The kernels of one object file. Calls release the GIL, apart from `describe`."""
+
+    def __init__(self, object_code: bytes) -> None:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine()
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(object_code))
+        self._engine.finalize_object()
+        word, array = ctypes.c_int64, ctypes.py_object
+        self.copy_views = self._bind("copy_views", array, array, word, word)
+        self.run_rows = self._bind("run_rows", ctypes.c_void_p)
+        self.move_runs = self._bind("move_runs", ctypes.c_void_p)
+        self.run_tiles = self._bind("run_tiles", ctypes.c_void_p)
+        self.launch = self._bind("launch", ctypes.c_void_p, ctypes.c_void_p, word)
+        self.describe = self._bind("describe", array, word, word, prototype=ctypes.PYFUNCTYPE)
+
+    def _bind(self, name: str, *arguments: Any, prototype: Any = ctypes.CFUNCTYPE) -> Any:
+        address = self._engine.get_function_address(f"draster_{name}")
+        return prototype(ctypes.c_int64, *arguments)(address)
+
+
+_kept: list[Library] = []  # threads that race to load each get their own, and none is unmapped
+
+
+@functools.cache
+def library() -> Library:
+    _kept.append(loaded := Library(_object_code(host())))
+    return loaded
+
+
+def host() -> tuple[str, str, str]:
+    """This processor's triple, name and features."""
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # LLVM cannot list them on every system; the name then implies them
+        features = ""
+    return llvm.get_process_triple(), llvm.get_host_cpu_name(), features
+
+
+def compile_for(target: tuple[str, str, str]) -> bytes:
+    settings = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
+    settings |= {"NUMBA_OPT": "0", "OPENBLAS_NUM_THREADS": "1"}  # `build.link` optimises
+    path = [str(Path(__file__).parents[3]), *map(str, sys.path)]
+    command = [sys.executable, "-P", "-c", _BUILD, *target, *path]
+    child = subprocess.run(command, env=settings, stdin=subprocess.DEVNULL, capture_output=True)
+    if child.returncode or not child.stdout:
+        reason = child.stderr.decode(errors="replace").strip() or f"status {child.returncode}"
+        raise RuntimeError(f"could not compile the CPU kernels: {reason}")
+    return child.stdout
+
+
+def _object_code(target: tuple[str, str, str]) -> bytes:
+    path = _cache_path(target)
+    if cached := _read(path):
+        return cached
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # without a writable cache, each process compiles
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            lock = stack.enter_context(path.with_suffix(".lock").open("w"))
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)  # a forked child shares the lock
+        if cached := _read(path):
+            return cached
+        code = compile_for(target)
+        with contextlib.suppress(OSError):
+            path.write_bytes(hashlib.sha256(code).digest() + code)
+        return code
+
+
+def _cache_path(target: tuple[str, str, str]) -> Path:
+    key = hashlib.sha256(
+        repr((target, llvmlite.__version__, sys.implementation.cache_tag)).encode()
+    )
+    key.update(sys.abiflags.encode())
+    for name in (
+        "build",
+        "direct",
+        "emit",
+        "entries",
+        "layout",
+        "leaves",
+        "streaming",
+        "tiled",
+        "vectors",
+    ):
+        key.update(Path(__file__).with_name(f"{name}.py").read_bytes())
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    folder = Path(os.environ.get("NUMBA_CACHE_DIR") or home, "draster")
+    return folder / f"kernels-{key.hexdigest()[:32]}.bin"
+
+
+def _read(path: Path) -> bytes | None:
+    """The cached code, unless it is missing, half written or damaged."""
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return None
+    digest, code = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
+    return code if hashlib.sha256(code).digest() == digest else None

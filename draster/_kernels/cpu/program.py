@@ -1,0 +1,209 @@
+"""Turn a region's shape into a program: the tables that `tiled.run_tiles` follows.
+
+A program is data, not code, and holds no addresses: nothing is compiled for a shape.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .. import Int64s
+from . import layout as at
+from .layout import LANE_BYTES, LINE_BYTES
+from .leaf_tables import NO_ROWS, choose_leaf, offsets
+from .tiling import Axis, Box, Geometry, normal_form, volume
+
+_STREAMED_RUN_BYTES = 512  # shorter runs have too many part lines
+_WAY_BYTES = 4096  # addresses this far apart compete for one set of a first-level cache
+_WAYS = 8
+LEAF_PART = 0.4
+STAGE_WAYS = 8
+
+
+class Program(NamedTuple):
+    words: Int64s
+    address: int
+    tiles: int
+    scratch_bytes: int
+
+
+def make_program(region: Sequence[Axis], itemsize: int, *, stream: bool) -> Program:
+    """`stream` says that the destination is too large to stay in the cache."""
+    axes, src_shift, dst_shift = normal_form(region, itemsize)
+    geometry = Geometry(axes)
+    block = geometry.block()
+    writer = _Writer(geometry, block, geometry.tile(block))
+    writer.header[at.ORIGIN], writer.header[at.ORIGIN + 1] = src_shift, dst_shift
+    return writer.write(stream)
+
+
+class _Writer:
+    def __init__(self, geometry: Geometry, block: Box, tile: Box) -> None:
+        self.geometry, self.block, self.tile = geometry, block, tile
+        self.header = [0] * at.HEADER_WORDS
+        self.tables: dict[int, Int64s] = {}
+        self.scratch_bytes = 0
+        self.src, self.dst, self.source = ([axis[k] for axis in geometry.axes] for k in (1, 2, 3))
+
+    def write(self, stream: bool) -> Program:
+        geometry, block = self.geometry, self.block
+        output = self._choose_output(stream)
+        written = self.dst if output == at.DIRECT else self._buffer_block()
+        staged = any(self.source) or _crowded(self.src, block, self._src_span(block)[0], STAGE_WAYS)
+        read = self._stage_tile() if staged else self.src
+        leaf = choose_leaf(geometry, block, _columns(read, written), staged=staged)
+        if leaf is None:
+            read = self._stage_tile()
+            leaf = choose_leaf(geometry, block, _columns(read, written), staged=True)
+        assert leaf is not None
+        self.header[at.LEAF], self.header[at.OUTPUT] = leaf.number, output
+        self.tables |= {at.OUTER: leaf.outer, at.INNER: leaf.inner}
+        self._list_blocks(read, output)
+        self._list_lines(output)
+        self._list_loops()
+        return self._assemble()
+
+    def _choose_output(self, stream: bool) -> int:
+        geometry, block = self.geometry, self.block
+        chain = geometry.dst_chain(block)
+        if volume(block, chain) < LINE_BYTES:
+            return at.DIRECT
+        longest = volume(geometry.sizes, geometry.dst_chain(geometry.sizes))
+        if stream and longest >= _STREAMED_RUN_BYTES:
+            return at.STREAMED
+        return at.BUFFERED if _crowded(self.dst, block, chain, _WAYS) else at.DIRECT
+
+    def _reserve(self, nbytes: int) -> int:
+        """Space in scratch, with a line of slack after it for vectors that read too far."""
+        start = self.scratch_bytes
+        self.scratch_bytes += nbytes + -nbytes % LINE_BYTES + LINE_BYTES
+        return start
+
+    def _buffer_block(self) -> list[int]:
+        """Lay a block out at the start of scratch, and return its strides there."""
+        chain = self.geometry.dst_chain(self.block)
+        run = volume(self.block, chain)
+        pitch = run + -run % (2 * LANE_BYTES)
+        strides, nbytes = _pack(self.dst, self.block, chain, pitch)
+        self._reserve(nbytes)
+        self.header[at.RUN_BYTES], self.header[at.PITCH_BYTES] = run, pitch
+        return strides
+
+    def _src_span(self, box: Box) -> tuple[list[int], int, int]:
+        """The axes of a source run of `box`, its lowest offset and its length."""
+        chain, span = self.geometry.src_span(box)
+        return chain, sum(min(0, (box[k] - 1) * self.src[k]) for k in chain), span
+
+    def _src_rows(self, chain: list[int]) -> list[int]:
+        """The axes that step from one source run to another."""
+        return [k for k, step in enumerate(self.src) if k not in chain and (step or self.source[k])]
+
+    def _stage_tile(self) -> list[int]:
+        """Lay a tile's source out in scratch, and return its strides there."""
+        chain, lowest, span = self._src_span(self.tile)
+        rows = self._src_rows(chain)
+        odd_lines = (-(-span // LINE_BYTES) | 1) * LINE_BYTES  # so that rows use every cache set
+        kept = [k for k in range(len(self.tile)) if k not in rows]
+        strides, nbytes = _pack(self.src, self.tile, kept, odd_lines if span > LINE_BYTES else span)
+        self._reserve(0)
+        self.header[at.STAGED_AT] = self._reserve(nbytes) - lowest
+        self.header[at.STAGED_BYTES] = span
+        runs = offsets(_columns(self.src, self.source, strides), self.tile, rows)
+        self.tables[at.STAGED_RUNS] = runs + np.array([lowest, 0, lowest])
+        return strides
+
+    def _list_blocks(self, read: list[int], output: int) -> None:
+        geometry, block, tile = self.geometry, self.block, self.tile
+        chain = geometry.dst_chain(block)
+        # Blocks that continue each other's runs share slots, and come in the destination's order.
+        shared = list(chain)
+        for k in geometry.dst_chain(tile)[len(chain) :]:
+            if block[k] > 1:
+                break
+            shared.append(k)
+        slots, nbytes = _pack([0] * len(tile), tile, shared, at.SLOT_BYTES)
+        if output == at.STREAMED:
+            self.header[at.SLOTS] = nbytes // at.SLOT_BYTES
+            self.header[at.SLOTS_AT] = self._reserve(nbytes)
+        apart = [
+            k for k in dict.fromkeys(geometry.src_order + geometry.dst_order) if k not in shared
+        ]
+        self.tables[at.BLOCKS] = offsets(
+            _columns(read, self.dst, slots), tile, apart + shared, block
+        )
+        if output != at.DIRECT:
+            rows = geometry.dst_order[len(chain) :]
+            self.tables[at.RUNS] = offsets(_columns(self.dst, slots), block, rows)
+
+    def _list_lines(self, output: int) -> None:
+        """What to prefetch, shared out evenly over the work on the tile before."""
+        geometry, tile, blocks = self.geometry, self.tile, len(self.tables[at.BLOCKS])
+        chain, lowest, span = self._src_span(tile)
+        runs = offsets(_columns(self.src, self.source), tile, self._src_rows(chain))
+        self.tables[at.SRC_LINES] = lines = _lines(runs[:, 0] + lowest, span)
+        if any(self.source):
+            self.tables[at.LINE_SOURCES] = np.repeat(runs[:, 1], len(lines) // len(runs))
+            self.header[at.LINES_AT] = self._reserve(lines.nbytes)
+        share, block_runs = -(-len(lines) // blocks), len(self.tables.get(at.RUNS, NO_ROWS))
+        run_share = round(share * (1 - LEAF_PART) / block_runs) if block_runs else 0
+        self.header[at.RUN_SHARE] = run_share
+        self.header[at.LEAF_SHARE] = max(0, share - run_share * block_runs)
+        chain = geometry.dst_chain(tile)
+        if output == at.STREAMED:
+            lines = offsets(_columns(self.dst), tile, geometry.dst_order[len(chain) :])
+            self.header[at.TILE_RUN_BYTES] = volume(tile, chain)
+        else:
+            rows = [k for k in geometry.dst_order[len(chain) :] if self.dst[k] > LINE_BYTES]
+            span = 1 + sum((tile[k] - 1) * self.dst[k] for k in geometry.dst_order if k not in rows)
+            lines = _lines(offsets(_columns(self.dst), tile, rows)[:, 0], span)
+        self.tables[at.DST_LINES] = lines
+        self.header[at.DST_SHARE] = -(-len(lines) // blocks)
+
+    def _list_loops(self) -> None:
+        loops = []
+        for k in self.geometry.loop_order(self.tile):
+            size, *strides = self.geometry.axes[k]
+            loops.append([-(-size // self.tile[k]), self.tile[k], size - self.tile[k], *strides])
+        self.tables[at.LOOPS] = np.array(loops, np.int64)
+        self.header[at.TILES] = math.prod(loop[0] for loop in loops)
+
+    def _assemble(self) -> Program:
+        position = 8 * at.HEADER_WORDS
+        for field, table in self.tables.items():
+            self.header[field], self.header[field + 1] = position, len(table)
+            position += table.nbytes
+        words = np.concatenate([self.header, *self.tables.values()], axis=None, dtype=np.int64)
+        return Program(words, words.ctypes.data, self.header[at.TILES], self.scratch_bytes)
+
+
+def _columns(*strides: list[int]) -> Int64s:
+    return np.array(strides, np.int64).T
+
+
+def _pack(strides: list[int], box: Box, kept: list[int], pitch: int) -> tuple[list[int], int]:
+    """Strides that put runs of `box` over the axes `kept` `pitch` apart, and the bytes used."""
+    packed = list(strides)
+    for k, extent in enumerate(box):
+        if k not in kept:
+            packed[k] = pitch
+            pitch *= extent
+    return packed, pitch
+
+
+def _lines(run_starts: Int64s, nbytes: int) -> Int64s:
+    """An offset in each line that the runs touch, however they are aligned."""
+    within = np.minimum(np.arange(0, nbytes + LINE_BYTES - 1, LINE_BYTES), nbytes - 1)
+    return (run_starts[:, None] + within).ravel()
+
+
+def _crowded(strides: list[int], block: Box, chain: list[int], ways: int) -> bool:
+    """Whether a block's runs would evict each other before they are used up."""
+    if block[0] >= LINE_BYTES:
+        return False
+    rows = [k for k, stride in enumerate(strides) if stride and k not in chain]
+    sets = offsets(_columns(strides), block, rows)[:, 0] % _WAY_BYTES // LINE_BYTES
+    return bool(np.bincount(sets).max() > ways)

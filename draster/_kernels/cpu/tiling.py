@@ -1,0 +1,210 @@
+"""Cut a region into tiles, and tiles into blocks. Geometry only.
+
+A *tile* is what is prefetched at once: it has long runs in the source, and fits the second-level
+cache. A *block* is what is rearranged and written at once: it has runs of a few lines in the
+destination, and fits the first. Both are boxes, so they span as many short axes as they need. All
+have one shape: the last along an axis steps back to overlap its neighbour.
+
+`python -m benchmarks.kernels` set the constants.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .layout import LANE_BYTES, LINE_BYTES, TRANSPOSE_ITEMSIZES
+
+DST_RUN_BYTES = 256
+BLOCK_SRC_RUN_BYTES = 16
+BLOCK_BYTES = 1024
+SRC_RUN_BYTES = 1024
+MIN_TILE_BYTES = 8192
+MAX_TILE_BYTES = 32768
+SWEEP_BYTES = 8192
+WHOLE_RUN_BYTES = 1024
+
+Box = list[int]  # an extent for each axis
+
+
+class Axis(NamedTuple):
+    size: int
+    src: int
+    dst: int
+    source: int = 0  # 1 on an axis that steps through a list of sources, whose `src` is 0
+
+
+def normal_form(axes: Sequence[Axis], itemsize: int) -> tuple[list[Axis], int, int]:
+    """The same copy on the fewest axes, and how far its start moves in source and destination.
+
+    The axes come innermost in the destination first, and go forwards there. Axis 0 counts the
+    bytes that are contiguous on both sides.
+    """
+    merged = [Axis(itemsize, 1, 1)]
+    src_shift = dst_shift = 0
+    for axis in sorted((a for a in axes if a.size > 1), key=lambda a: abs(a.dst)):
+        if axis.dst < 0:
+            src_shift += (axis.size - 1) * axis.src
+            dst_shift += (axis.size - 1) * axis.dst
+            axis = Axis(axis.size, -axis.src, -axis.dst)
+        size, src, dst, source = merged[-1]
+        if axis[1:] == (size * src, size * dst, 0) and not source:
+            merged[-1] = Axis(size * axis.size, src, dst)
+        else:
+            merged.append(axis)
+    return merged, src_shift, dst_shift
+
+
+class Geometry:
+    """How a region in normal form lies in memory. A *chain* lists axes, innermost first."""
+
+    def __init__(self, axes: list[Axis]) -> None:
+        self.axes = axes
+        self.sizes = [axis.size for axis in axes]
+        self.dst_order = list(range(len(axes)))
+        moving = [k for k in self.dst_order if axes[k].src]
+        self.src_order = sorted(moving, key=lambda k: (k > 0, abs(axes[k].src)))
+
+    def dst_chain(self, box: Box) -> list[int]:
+        """The axes of a contiguous run of `box` in the destination."""
+        return contiguous_chain(box, [axis.dst for axis in self.axes], self.dst_order)
+
+    def src_chain(self, box: Box) -> list[int]:
+        return contiguous_chain(box, [axis.src for axis in self.axes], self.src_order)
+
+    def src_span(self, box: Box) -> tuple[list[int], int]:
+        """The axes and the bytes of a source run of `box`, counting gaps of under a line in."""
+        chain, span = [], 1
+        for k in self.src_order:
+            stride = abs(self.axes[k].src)
+            if stride >= span + LINE_BYTES:
+                break
+            chain.append(k)
+            span += (box[k] - 1) * stride
+        return chain, span
+
+    def transposed_groups(self, box: Box) -> tuple[list[int], list[int]] | None:
+        """Disjoint axes of `box` that hold a lane's worth of adjacent items in dst and in src."""
+        if self.sizes[0] not in TRANSPOSE_ITEMSIZES:
+            return None
+        dst_chain, src_chain = self.dst_chain(box), self.src_chain(box)
+        needed = next(
+            (
+                src_chain[1 : count + 1]
+                for count in range(1, len(src_chain))
+                if volume(box, src_chain[: count + 1]) >= LANE_BYTES
+            ),
+            None,
+        )
+        if needed is None:
+            return None
+        across = _until(dst_chain[1:], needed)
+        if volume(box, [0, *across]) < LANE_BYTES:
+            return None
+        return across, _until(src_chain[1:], across)
+
+    def block(self) -> Box:
+        block = [1] * len(self.axes)
+        dst_chain = self.dst_chain(self.sizes)
+        if self.sizes[0] <= WHOLE_RUN_BYTES:
+            block[0] = self.sizes[0]
+        self._grow(
+            block,
+            dst_chain,
+            DST_RUN_BYTES if block[0] > 1 or self.sizes[0] == 1 else BLOCK_BYTES,
+            LINE_BYTES // 2,
+        )
+        self._grow(block, self.src_span(self.sizes)[0], BLOCK_SRC_RUN_BYTES, LANE_BYTES)
+        # Without a vector's worth in the destination, each item costs a row of the leaf's table.
+        wanted = BLOCK_BYTES if len(dst_chain) > 1 else min(BLOCK_BYTES, 256 * self.sizes[0])
+        for chain in (self.src_span(self.sizes)[0], self.dst_order):
+            others = math.prod(block) // volume(block, chain)
+            if 2 * math.prod(block) <= wanted:
+                self._grow(block, chain, wanted // others, LANE_BYTES, whole_chain=True)
+        return block
+
+    def tile(self, block: Box) -> Box:
+        tile = list(block)
+        span_chain = self.src_span(self.sizes)[0]
+        for k in span_chain:
+            factor = min(SRC_RUN_BYTES / self._src_run(tile), MAX_TILE_BYTES / math.prod(tile))
+            if not self._repeat(tile, k, factor):
+                break
+        for k in self.dst_order:
+            if not self._repeat(tile, k, MIN_TILE_BYTES / math.prod(tile)):
+                break
+        return tile
+
+    def loop_order(self, tile: Box) -> list[int]:
+        """Innermost first: on along the destination's runs until they are long, then the source's."""
+        sweep = []
+        for k in self.dst_chain(self.sizes):
+            if self.axes[k].dst < SWEEP_BYTES:
+                sweep.append(k)
+        order = dict.fromkeys([*sweep, *self.src_order, *self.dst_order])
+        return [k for k in order if tile[k] < self.sizes[k]]
+
+    def _src_run(self, box: Box) -> int:
+        return self.src_span(box)[1]
+
+    def _grow(
+        self, box: Box, chain: list[int], nbytes: int, quantum: int, whole_chain: bool = False
+    ) -> None:
+        """Extend `box` along `chain` until those axes hold about `nbytes`, and a lane at least."""
+        inner = 1
+        for position, k in enumerate(chain):
+            held = inner * (volume(box, chain[position + 1 :]) if whole_chain else 1)
+            wanted = nbytes / held
+            if inner >= LANE_BYTES and wanted < 1.4:
+                return
+            if box[k] < self.sizes[k] and (box[k] < wanted / 1.4 or box[k] * inner < LANE_BYTES):
+                least = max(box[k], -(-LANE_BYTES // inner))
+                step = quantum // math.gcd(quantum, inner)
+                box[k] = _extent(self.sizes[k], wanted, least, step, inner, quantum)
+            if box[k] < self.sizes[k]:
+                return
+            inner *= box[k]
+
+    def _repeat(self, box: Box, k: int, factor: float) -> bool:
+        """Extend `box` by about `factor` along axis `k`. Say whether that took the whole axis."""
+        if factor >= 1.4:
+            count = _extent(-(-self.sizes[k] // box[k]), factor, 1, 1, 1, 1)
+            box[k] = min(self.sizes[k], box[k] * count)
+        return box[k] == self.sizes[k]
+
+
+def contiguous_chain(box: Box, strides: list[int], order: list[int]) -> list[int]:
+    chain, run = [], 1
+    for k in order:
+        if abs(strides[k]) != run:
+            break
+        chain.append(k)
+        run *= box[k]
+    return chain
+
+
+def volume(box: Box, axes: Sequence[int]) -> int:
+    return math.prod([box[k] for k in axes])
+
+
+def _until(chain: list[int], taken: list[int]) -> list[int]:
+    return chain[: next((at for at, k in enumerate(chain) if k in taken), len(chain))]
+
+
+def _extent(size: int, wanted: float, least: int, step: int, inner: int, quantum: int) -> int:
+    """An extent near `wanted` that repeats little work: pieces of `size` overlap, and so do the
+    vectors of `quantum` bytes within a piece. Multiples of `step` hold whole vectors."""
+    if size <= max(wanted, least):
+        return size
+    pieces = int(size / wanted)
+    even = [-(-size // count) for count in range(max(1, pieces - 2), pieces + 4)]
+    near = [*even, int(wanted), int(wanted) + 1]
+    candidates = {min(size, max(least, e)) for n in near for e in (n, n + -n % step, n - n % step)}
+
+    def cost(extent: int) -> float:
+        overlap = -(-size // extent) * extent / size
+        padding = -(extent * inner) % quantum / (extent * inner)
+        return overlap + 0.3 * padding + 0.1 * math.log2(extent / wanted) ** 2
+
+    return min(sorted(candidates), key=cost)

@@ -1,0 +1,81 @@
+"""The vector building blocks, in portable LLVM that becomes AVX2, AVX-512 or NEON."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from llvmlite import ir
+
+from .emit import I8, Code, Int, Vector
+from .layout import LANE_BYTES, LINE_BYTES
+
+_LIBC_BYTES = 1024  # from here up, the C library's copy is worth its call
+
+
+def transpose(code: Code, rows: Sequence[Int], itemsize: int) -> list[Vector]:
+    """Load a lane at each address in `rows`, and return the columns.
+
+    There are as many rows as a lane has items, or twice that for columns two lanes long. Each
+    round interleaves row `k` with row `k + side / 2`, and log2(side) rounds transpose.
+    """
+    side = LANE_BYTES // itemsize
+    half = side // 2
+    vectors = [code.view(code.load(row, LANE_BYTES), itemsize) for row in rows]
+    if len(rows) > side:
+        pairs = zip(vectors[:side], vectors[side:], strict=True)
+        vectors = [code.shuffle(a, b, range(2 * side)) for a, b in pairs]
+    low = [
+        lane + item + operand
+        for lane in range(0, len(rows), side)
+        for item in range(half)
+        for operand in (0, len(rows))
+    ]
+    high = [pick + half for pick in low]
+    for _ in range(half.bit_length()):
+        pairs = zip(vectors[:half], vectors[half:], strict=True)
+        vectors = [code.shuffle(a, b, picks) for a, b in pairs for picks in (low, high)]
+    return vectors
+
+
+def look_up(code: Code, lane: Vector, picks: Vector) -> Vector:
+    """`lane[picks]` for picks known only at run time, and zero where a pick is 0x80."""
+    return code.call("draster_look_up", lane.type, lane, picks)
+
+
+def splice(code: Code, head: Vector, tail: Vector, head_bytes: Int) -> Vector:
+    """A line with the first `head_bytes` of `head` and the rest of `tail`."""
+    builder = code.builder
+    positions = ir.Constant(head.type, list(range(LINE_BYTES)))
+    edge = code.splat(builder.trunc(head_bytes.value, I8), LINE_BYTES)
+    return builder.select(builder.icmp_signed("<", positions, edge), head, tail)
+
+
+def size_classes(code: Code, nbytes: Int) -> Iterator[int]:
+    """Branch on the largest power of two, up to a line, that `nbytes` reaches."""
+    widths = (64, 32, 16, 8, 4, 2, 1)
+    for number in code.first_of(nbytes >= width for width in widths):
+        yield widths[number]
+
+
+def move_in_class(code: Code, src: Int, dst: Int, nbytes: Int, width: int) -> None:
+    """Copy exactly `nbytes` of the size class `width`. The last move overlaps the one before."""
+    last = nbytes - width
+    if width == LINE_BYTES:
+        with code.either(nbytes >= _LIBC_BYTES) as (long, short):
+            with long:
+                code.call_c("draster_memcpy", dst, src, nbytes)
+            with short, code.loop(0, last, width) as at:
+                code.store(dst + at, code.load(src + at, width))
+    elif width > 1:
+        code.store(dst, code.load(src, width))
+    code.store(dst + last, code.load(src + last, width))
+
+
+def move(code: Code, src: Int, dst: Int, nbytes: Int) -> None:
+    """Copy any number of bytes, touching no others."""
+    for width in size_classes(code, nbytes):
+        move_in_class(code, src, dst, nbytes, width)
+
+
+def move_part_of_line(code: Code, src: Int, dst: Int, nbytes: Int) -> None:
+    move(code, src, dst, nbytes & (LINE_BYTES - 1))  # the mask lets LLVM drop the long class
