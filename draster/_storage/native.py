@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numba
 import numpy as np
 from numba import types
 
 _TRANSFER = types.intp(types.intc, types.intp, types.intp, types.int64)
-_pread = types.ExternalFunction("pread", _TRANSFER)
-_pwrite = types.ExternalFunction("pwrite", _TRANSFER)
+_pread: Any = types.ExternalFunction("pread", _TRANSFER)
+_pwrite: Any = types.ExternalFunction("pwrite", _TRANSFER)
 
 
 @numba.njit(nogil=True, cache=True)

@@ -6,7 +6,7 @@ import itertools
 import math
 import os
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -43,7 +43,8 @@ def copy(dst: np.ndarray, src: np.ndarray) -> None:
 
 def part_of(array: np.ndarray, box: Box) -> np.ndarray:
     """A view of `box`, at rank 0 too."""
-    return array[(*box.slices, ...)]
+    index: Any = (*box.slices, ...)
+    return array[index]
 
 
 def buffer_bytes(box_bytes: int, itemsize: int) -> int:

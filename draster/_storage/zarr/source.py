@@ -118,7 +118,7 @@ class ZarrSource(Source):
                 buffer = np.empty(stored_shape, self.dtype)
             with _blaming(self.folder, span.key):
                 layout.chain.decode(data, buffer)
-            src = buffer[(*map(cell.in_cell.__getitem__, layout.order), ...)]
+            src = buffer[tuple([cell.in_cell[axis] for axis in layout.order]) or ...]
             if self.dtype.hasobject:
                 dst[...] = src
             else:
