@@ -18,10 +18,9 @@ from .dispatch import DIRECT_MOVES
 from .layout import ARRAY_DATA, NO_LIMIT
 from .native import library
 
-__all__ = ["address", "contiguous", "copy", "gather", "join", "run_table"]
+__all__ = ["address", "contiguous", "copy", "copy_padded", "gather", "join", "run_table"]
 
 _word_at = ctypes.c_int64.from_address
-_FEW_ARRAYS = 8  # up to here, a copy for each costs less than a table
 
 
 def address(array: np.ndarray) -> int:
@@ -55,6 +54,25 @@ def _copy_large(dst: np.ndarray, src: np.ndarray, threads: int | None) -> None:
         dispatch.copy_tiled(region, src.itemsize, address(src), address(dst), threads)
     else:
         library().copy_views(dst, src, src.itemsize, NO_LIMIT)
+
+
+def copy_padded(dst: np.ndarray, src: np.ndarray) -> None:
+    """Like `copy`, for a `src` shorter on the last axis: the rest of `dst` becomes zero.
+
+    Both are written together, where a copy and a fill would each sweep all of `dst`.
+    """
+    count, lanes = src.shape[-1], dst.shape[-1]
+    if dst.shape[:-1] != src.shape[:-1] or dst.itemsize != src.itemsize or count > lanes:
+        raise ValueError("expected a source that fits its destination")
+    region = (src.shape[:-1], src.strides[:-1], dst.strides[:-1])
+    step = dst.strides[-1]
+    if dst.nbytes and step > 0 and dispatch.worth_planning(region, src.itemsize, lanes):
+        sources = np.zeros(lanes, np.int64)
+        sources[:count] = address(src) + np.arange(count) * src.strides[-1]
+        dispatch.copy_interleaved(region, src.itemsize, sources, address(dst), step, None)
+    else:
+        copy(dst[..., :count], src)
+        copy(dst[..., count:], np.broadcast_to(np.zeros((), dst.dtype), dst[..., count:].shape))
 
 
 def join(arrays: Sequence[Any], axis: int, *, stack: bool) -> np.ndarray | None:

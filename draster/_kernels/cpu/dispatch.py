@@ -13,7 +13,7 @@ import numpy as np
 
 from .. import Int64s
 from ..cores import usable_cores
-from .layout import ARGUMENTS, JOB_WORDS, LINE_BYTES, NO_LIMIT
+from .layout import ARGUMENTS, JOB_WORDS, LANE_BYTES, LINE_BYTES, NO_LIMIT
 from .native import library
 from .program import Program, make_program
 from .tiling import Axis
@@ -23,7 +23,7 @@ DIRECT_MOVES = 8192  # a region of more is worth a program
 THREAD_BYTES = 2**20  # the least work that pays for starting a thread
 STREAM_BYTES = 2**24  # a destination that spans this much does not stay in the cache
 PLANNING_MOVES = 2**17  # as slow as making a program
-_LANE_BYTES = 16
+_PAGE_BYTES = 4096  # a shorter run is copied as it is
 _ADJACENT_BYTES = 256  # regions this close in the destination are written together
 
 Region = tuple[Sequence[int], Sequence[int], Sequence[int]]  # size, src and dst strides
@@ -69,7 +69,7 @@ def _sightings(region: Region, itemsize: int) -> list[int]:
 def worth_planning(region: Region, itemsize: int, count: int) -> bool:
     """Whether the items moved in this shape, now and lately, pay for making its program."""
     moved = _sightings(region, itemsize)
-    moved[0] += count * math.prod(region[0]) * -(-itemsize // _LANE_BYTES)
+    moved[0] += count * math.prod(region[0]) * -(-itemsize // LANE_BYTES)
     return moved[0] >= PLANNING_MOVES
 
 
@@ -128,9 +128,6 @@ def copy_many(
         span = _dst_span(region) + int(targets.max() - targets.min())
         program = _program(region, itemsize, None, span >= STREAM_BYTES)
         _run(program, count, sources.ctypes.data, targets.ctypes.data, workers)
-
-
-_PAGE_BYTES = 4096
 
 
 def _is_one_run(region: Region, itemsize: int) -> bool:

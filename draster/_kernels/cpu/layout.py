@@ -1,34 +1,37 @@
 """The int64 records that Python writes and compiled code reads."""
 
+from typing import Any
+
 LINE_BYTES = 64  # a cache line
 LANE_BYTES = 16  # what one shuffle instruction permutes, on x86 and on ARM
 
-# A program's header. A table is two words: its byte offset in the program, then its row count.
+# A program's header. Names that end in _AT are offsets into a thread's scratch.
 LEAF = 0  # which leaf rearranges a block
 OUTPUT = 1  # DIRECT, BUFFERED or STREAMED
 TILES = 2  # in one region
-RUN_BYTES = 3  # of each of a block's runs in the destination
-PITCH_BYTES = 4  # between those runs in scratch
-STAGED_BYTES = 5  # of each source run copied to scratch first, or 0 to read in place
-STAGED_AT = 6  # offsets into a thread's scratch, which starts with the block
-SLOTS_AT = 7
-LINES_AT = 8
-SLOTS = 9
-LEAF_SHARE = 10  # source lines to prefetch before each block,
-RUN_SHARE = 11  # and before each run that is written out
-DST_SHARE = 12  # destination lines to prefetch before each block
-LOOPS = 13  # over tiles: count, extent, last start, src stride, dst stride, source number stride
-BLOCKS = 15  # of a tile: src, dst, slot
-RUNS = 17  # of a block: dst, slot
-STAGED_RUNS = 19  # of a tile: src, source number, scratch
-SRC_LINES = 21  # of a tile: src
-LINE_SOURCES = 23  # the source number of each of those lines, if there are several sources
-DST_LINES = 25  # of a tile: dst
-OUTER = 27  # the leaf's own two tables
-INNER = 29
-ORIGIN = 31  # where the first tile starts: src, dst
-TILE_RUN_BYTES = 33  # of each of a tile's runs in the destination, if they are streamed
-HEADER_WORDS = 34
+ORIGIN = 3  # two words, where the first tile starts: src, dst
+RUN_BYTES = 5  # of each of a block's runs in the destination
+PITCH_BYTES = 6  # between those runs at the start of scratch
+TILE_RUN_BYTES = 7  # of each of a tile's runs in the destination, if they are streamed
+STAGED_BYTES = 8  # of each piece of source that is copied to scratch, or 0 to read in place
+STAGED_AT = 9  # two words: tiles take turns
+LINES_AT = 11
+SLOTS_AT = 12
+SLOTS = 13
+LEAF_SHARE = 14  # source lines to prefetch before each block,
+RUN_SHARE = 15  # and before each run that is written out
+DST_SHARE = 16  # destination lines to prefetch before each block
+# Then its tables, as two words each: the byte offset in the program, and the number of rows.
+LOOPS = 17  # over tiles: count, extent, last start, src stride, dst stride, source number stride
+BLOCKS = 19  # of a tile: src, dst, slot
+RUNS = 21  # of a block: dst, slot
+STAGED_PIECES = 23  # of a tile: src, source number, scratch
+SRC_LINES = 25  # of a tile: src
+LINE_SOURCES = 27  # the source number of each of those lines, if there are several sources
+DST_LINES = 29  # of a tile: dst
+OUTER = 31  # the leaf's own two tables
+INNER = 33
+HEADER_WORDS = 35
 
 DIRECT = 0  # the leaf writes to the destination
 BUFFERED = 1  # it writes to scratch, and runs are copied from there
@@ -39,7 +42,9 @@ SLOT_BYTES = 72  # a run's last line's worth of bytes, then the address where th
 MOVE_WIDTHS = (1, 2, 4, 8, 16, 32)
 TRANSPOSE_ITEMSIZES = (1, 2, 4, 8)
 SHUFFLE_LOADS = (1, 2, 3, 4, 6, 8, 12, 16)
-LEAVES = (
+ZIPS = ((1, 4), (1, 8), (2, 4))  # item size, channels: those too many for a quick shuffle
+LEAVES: tuple[tuple[str, Any], ...] = (
+    *((kind, case) for kind in ("zip", "unzip") for case in ZIPS),
     *(("move", width) for width in MOVE_WIDTHS),
     *(("transpose", itemsize) for itemsize in TRANSPOSE_ITEMSIZES),
     *(("wide transpose", itemsize) for itemsize in TRANSPOSE_ITEMSIZES),

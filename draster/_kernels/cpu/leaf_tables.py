@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import Int64s
-from .layout import LANE_BYTES, LEAVES, MOVE_WIDTHS, SHUFFLE_LOADS
+from .layout import LANE_BYTES, LEAVES, MOVE_WIDTHS, SHUFFLE_LOADS, ZIPS
 from .tiling import Box, Geometry, contiguous_chain, volume
 
 NO_ROWS = np.empty((0, 1), np.int64)
@@ -50,6 +50,8 @@ def choose_leaf(geometry: Geometry, block: Box, strides: Int64s, *, staged: bool
     """
     if groups := geometry.transposed_groups(block):
         return _transpose(block, strides, *groups)
+    if leaf := _zip(geometry, block, strides):
+        return leaf
     if block[0] < LANE_BYTES and volume(block, geometry.dst_chain(block)) >= LANE_BYTES:
         return _shuffle(block, strides, staged)
     return _move(block, strides)
@@ -84,6 +86,28 @@ def _windows(items: Int64s, count: int) -> Int64s:
     """For each `count` adjacent items: column 0 of the first, then column 1 of all."""
     first = starts(len(items), count)[:, None]
     return np.concatenate([items[first, 0], items[first + np.arange(count), 1]], axis=1)
+
+
+def _zip(geometry: Geometry, block: Box, strides: Int64s) -> Leaf | None:
+    """Planes to or from a few interleaved channels.
+
+    Outer rows are `src, dst` for the lanes of a lane's worth of pixels, inner rows for the repeats.
+    """
+    itemsize, side = block[0], LANE_BYTES // block[0]
+    chains = geometry.src_chain(block), geometry.dst_chain(block)
+    for kind, packed in (("unzip", 0), ("zip", 1)):
+        if len(chains[packed]) < 3 or chains[1 - packed][1:2] != chains[packed][2:3]:
+            continue
+        channel, pixel = chains[packed][1:3]
+        case = (itemsize, block[channel])
+        if case in ZIPS and block[pixel] >= side and min(strides[[channel, pixel], 0]) >= 0:
+            lanes = np.arange(block[channel])[:, None] * strides[channel]
+            lanes[:, packed] *= side
+            period = [1] * len(block)
+            period[0], period[channel], period[pixel] = *case, side
+            repeats = offsets(strides, block, range(len(block)), period)
+            return Leaf(LEAVES.index((kind, case)), lanes, repeats)
+    return None
 
 
 def _shuffle(block: Box, strides: Int64s, staged: bool) -> Leaf | None:

@@ -28,6 +28,8 @@ def run_leaf(code: Code, program: Int, src: Int, dst: Int) -> None:
             _move(code, program, src, dst, size)
         elif kind == "shuffle":
             _shuffle(code, program, src, dst, size)
+        elif kind in ("zip", "unzip"):
+            _zip(code, program, src, dst, *size, unzip=kind == "unzip")
         else:
             _transpose(code, program, src, dst, size, lanes=1 if kind == "transpose" else 2)
 
@@ -47,6 +49,18 @@ def _transpose(code: Code, program: Int, src: Int, dst: Int, itemsize: int, lane
         loads = [src_corner + outer[1 + k] for k in range(lanes * side)]
         for k, column in enumerate(vectors.transpose(code, loads, itemsize)):
             code.store(dst_corner + inner[1 + k], column)
+
+
+def _zip(
+    code: Code, program: Int, src: Int, dst: Int, itemsize: int, channels: int, unzip: bool
+) -> None:
+    lanes = (program + program[OUTER]).words(2 * channels)
+    with rows(code, program, INNER, 2) as repeat:
+        src, dst = src + repeat[0], dst + repeat[1]
+        loaded = vectors.load_lanes(code, [src + offset for offset in lanes[::2]], itemsize)
+        zipped = vectors.interleave(code, loaded, LANE_BYTES // itemsize if unzip else channels)
+        for offset, lane in zip(lanes[1::2], zipped, strict=True):
+            code.store(dst + offset, lane)
 
 
 def _shuffle(code: Code, program: Int, src: Int, dst: Int, loads: int) -> None:

@@ -14,14 +14,15 @@ import numpy as np
 from .. import Int64s
 from . import layout as at
 from .layout import LANE_BYTES, LINE_BYTES
-from .leaf_tables import NO_ROWS, choose_leaf, offsets
+from .leaf_tables import NO_ROWS, choose_leaf, offsets, starts
 from .tiling import Axis, Box, Geometry, normal_form, volume
 
 _STREAMED_RUN_BYTES = 512  # shorter runs have too many part lines
 _WAY_BYTES = 4096  # addresses this far apart compete for one set of a first-level cache
 _WAYS = 8
-LEAF_PART = 0.4
-STAGE_WAYS = 8
+LEAF_PART = 0.3
+PIECE_BYTES = 960
+STAGE_WAYS = 16
 
 
 class Program(NamedTuple):
@@ -110,10 +111,14 @@ class _Writer:
         kept = [k for k in range(len(self.tile)) if k not in rows]
         strides, nbytes = _pack(self.src, self.tile, kept, odd_lines if span > LINE_BYTES else span)
         self._reserve(0)
-        self.header[at.STAGED_AT] = self._reserve(nbytes) - lowest
-        self.header[at.STAGED_BYTES] = span
+        for turn in (0, 1):
+            self.header[at.STAGED_AT + turn] = self._reserve(nbytes) - lowest
+        self.header[at.STAGED_BYTES] = piece = (
+            -(-span // -(-span // PIECE_BYTES)) if span % LINE_BYTES else min(span, PIECE_BYTES)
+        )
         runs = offsets(_columns(self.src, self.source, strides), self.tile, rows)
-        self.tables[at.STAGED_RUNS] = runs + np.array([lowest, 0, lowest])
+        within = (lowest + starts(span, piece))[:, None] * np.array([1, 0, 1])
+        self.tables[at.STAGED_PIECES] = (runs[:, None] + within).reshape(-1, 3)
         return strides
 
     def _list_blocks(self, read: list[int], output: int) -> None:

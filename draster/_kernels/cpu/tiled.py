@@ -12,29 +12,32 @@ from .emit import Code, Int, Variable, inline, words
 from .layout import ARGUMENTS, FIRST, SCRATCH, STOP
 from .leaves import rows, run_leaf
 
-# The words of a tile's place: offset in the source, address in the destination, and address of
-# its first source in the list of sources.
-_SRC, _DST, _SOURCES = range(3)
+# The words of a tile's place: offset in the source, address in the destination, address of its
+# first source in the list of sources, and address of the buffer where it may be staged.
+_SRC, _DST, _SOURCES, _STAGE = range(4)
+_LEAD_LINES = 32  # how far prefetching runs ahead of staging
 
 
 def run_tiles(job_address: int) -> int:
     """Arguments: the program, and the lists of source and destination addresses."""
     job = words(job_address)
     program, sources, targets = job[ARGUMENTS], job[ARGUMENTS + 1], job[ARGUMENTS + 2]
-    scratch, stop = job[SCRATCH], job[STOP]
-    here, ahead = _new_place(), _new_place()
+    first, stop, scratch = job[FIRST], job[STOP], job[SCRATCH]
+    here, ahead = _new_place(program, scratch, 0), _new_place(program, scratch, 1)
     _open_slots(program, scratch)
-    for tile in range(job[FIRST] - 1, stop):
+    for tile in range(first, stop + 1):
         here, ahead = ahead, here
-        _locate(program, sources, targets, min(tile + 1, stop - 1), ahead)
-        if tile >= job[FIRST]:
-            _run_tile(program, scratch, _stage(program, scratch, here), here, ahead)
+        _locate(program, sources, targets, tile - (tile == stop), ahead)
+        _run_tile(program, scratch, here, ahead, int(tile > first), int(tile < stop))
     return _close_slots(program, scratch)
 
 
 @inline
-def _new_place(code: Code) -> Int:
-    return code.stack(3)
+def _new_place(code: Code, program: Int, scratch: Int, number: Int) -> Int:
+    place = code.stack(4)
+    place[_SRC], place[_DST], place[_SOURCES] = 0, 0, place
+    place[_STAGE] = scratch + program[number + at.STAGED_AT]
+    return place
 
 
 @inline
@@ -53,19 +56,17 @@ def _locate(code: Code, program: Int, sources: Int, targets: Int, tile: Int, pla
         place[_SOURCES] += start * source_stride * 8
 
 
-@inline
-def _stage(code: Code, program: Int, scratch: Int, place: Int) -> Int:
-    """Copy the tile's source to scratch if the program says so. Return where to read it."""
-    nbytes, staged = program[at.STAGED_BYTES], scratch + program[at.STAGED_AT]
-    sources, offset = place[_SOURCES], place[_SRC]
-    with rows(code, program, at.STAGED_RUNS, 3) as run:
-        source, dst = sources[run[1]], staged + run[2]
+def _stage(code: Code, program: Int, place: Int, first: Int, stop: Int) -> None:
+    """Copy some pieces of a tile's source to scratch."""
+    nbytes, pieces = program[at.STAGED_BYTES], program + program[at.STAGED_PIECES]
+    sources, offset, buffer = place[_SOURCES], place[_SRC], place[_STAGE]
+    with code.loop(pieces + first * 24, pieces + stop * 24, 24) as piece:
+        source, dst = sources[piece[1]], buffer + piece[2]
         with code.either(source.equals(0)) as (zeros, data):
             with zeros:
                 code.call_c("draster_memset", dst, 0, nbytes)
             with data:
-                vectors.move(code, source + offset + run[0], dst, nbytes)
-    return code.select(nbytes > 0, staged, sources[0] + offset)
+                vectors.move(code, source + offset + piece[0], dst, nbytes)
 
 
 class _Prefetcher:
@@ -82,46 +83,69 @@ class _Prefetcher:
             code.prefetch(self._base + entry[0])
 
 
-def _source_prefetcher(code: Code, program: Int, scratch: Int, place: Int) -> _Prefetcher:
+def _source_prefetcher(code: Code, program: Int, scratch: Int, place: Int, on: Int) -> _Prefetcher:
     lines, listed = program + program[at.SRC_LINES], scratch + program[at.LINES_AT]
     numbers, sources = program + program[at.LINE_SOURCES], place[_SOURCES]
-    with code.loop(0, program[at.LINE_SOURCES + 1]) as k:
+    with code.loop(0, program[at.LINE_SOURCES + 1] * on) as k:
         source = sources[numbers[k]]
         listed[k] = code.select(source.equals(0), scratch - place[_SRC], source + lines[k])
     several = program[at.LINE_SOURCES + 1] > 0
     base = place[_SRC] + code.select(several, 0, sources[0])
-    return _Prefetcher(code, base, code.select(several, listed, lines), program[at.SRC_LINES + 1])
+    table = code.select(several, listed, lines)
+    return _Prefetcher(code, base, table, program[at.SRC_LINES + 1] * on)
 
 
 @inline
-def _run_tile(code: Code, program: Int, scratch: Int, src: Int, here: Int, ahead: Int) -> None:
-    src_lines = _source_prefetcher(code, program, scratch, ahead)
+def _run_tile(
+    code: Code, program: Int, scratch: Int, here: Int, ahead: Int, has_here: Int, has_ahead: Int
+) -> None:
+    """Write the tile `here`, while fetching the tile `ahead`."""
+    src_lines = _source_prefetcher(code, program, scratch, ahead, has_ahead)
     # Streamed runs need only the part lines at their ends, and only where they are not continued.
     tile_run, advance = program[at.TILE_RUN_BYTES], ahead[_DST] - here[_DST]
     dst_table = program + program[at.DST_LINES]
-    count = code.select((advance > 0) & (advance <= tile_run), 0, program[at.DST_LINES + 1])
-    dst_lines = _Prefetcher(code, ahead[_DST], dst_table, count)
-    run_ends = _Prefetcher(
-        code, here[_DST] + tile_run - 1, dst_table, code.select(tile_run > 0, count, 0)
-    )
-    output, nbytes, pitch = program[at.OUTPUT], program[at.RUN_BYTES], program[at.PITCH_BYTES]
-    run_share = program[at.RUN_SHARE]
-    with rows(code, program, at.BLOCKS, 3) as block:
-        dst, slots = here[_DST] + block[1], scratch + program[at.SLOTS_AT] + block[2]
+    dst_count = code.select((advance > 0) & (advance <= tile_run), 0, program[at.DST_LINES + 1])
+    dst_lines = _Prefetcher(code, ahead[_DST], dst_table, dst_count * has_ahead)
+    ends_count = code.select(tile_run > 0, dst_count, 0)
+    run_ends = _Prefetcher(code, here[_DST] + tile_run - 1, dst_table, ends_count * has_here)
+
+    staged, pieces = program[at.STAGED_BYTES] > 0, program[at.STAGED_PIECES + 1] * has_ahead
+    src = code.select(staged, here[_STAGE], here[_SOURCES][0] + here[_SRC])
+    src_lines.advance(code.select(staged, _LEAD_LINES, 0))
+    blocks = code.select(has_here > 0, program[at.BLOCKS + 1], 1)
+    due, stop = Variable(code, 0), Variable(code, 0)
+    share = (pieces * 2**32 + blocks - 1) // blocks  # in fixed point
+    with code.loop(0, blocks) as number:
         src_lines.advance(program[at.LEAF_SHARE])
-        with code.when(count > 0):
+        with code.when(dst_count > 0):
             dst_lines.advance(program[at.DST_SHARE])
             run_ends.advance(program[at.DST_SHARE])
-        run_leaf(code, program, src + block[0], code.select(output.equals(at.DIRECT), dst, scratch))
-        buffered = Variable(code, scratch)
-        with rows(code, program, at.RUNS, 2) as run:
-            src_lines.advance(run_share)
-            with code.either(output.equals(at.STREAMED)) as (streamed, cached):
-                with streamed:
-                    streaming.stream_run(code, buffered.get(), dst + run[0], nbytes, slots + run[1])
-                with cached:
-                    vectors.move(code, buffered.get(), dst + run[0], nbytes)
-            buffered.set(buffered.get() + pitch)
+        with code.when(has_here > 0):
+            block = program + program[at.BLOCKS] + number * 24
+            _run_block(code, program, scratch, src, here[_DST], block, src_lines)
+        with code.when(staged):
+            first = stop.get()
+            due.set(due.get() + share)
+            stop.set(due.get() // 2**32)
+            _stage(code, program, ahead, first, stop.get())
+
+
+def _run_block(
+    code: Code, program: Int, scratch: Int, src: Int, dst: Int, block: Int, src_lines: _Prefetcher
+) -> None:
+    src, dst, slots = src + block[0], dst + block[1], scratch + program[at.SLOTS_AT] + block[2]
+    output = program[at.OUTPUT]
+    run_leaf(code, program, src, code.select(output.equals(at.DIRECT), dst, scratch))
+    nbytes, pitch, share = program[at.RUN_BYTES], program[at.PITCH_BYTES], program[at.RUN_SHARE]
+    buffered = Variable(code, scratch)
+    with rows(code, program, at.RUNS, 2) as run:
+        src_lines.advance(share)
+        with code.either(output.equals(at.STREAMED)) as (streamed, cached):
+            with streamed:
+                streaming.stream_run(code, buffered.get(), dst + run[0], nbytes, slots + run[1])
+            with cached:
+                vectors.move(code, buffered.get(), dst + run[0], nbytes)
+        buffered.set(buffered.get() + pitch)
 
 
 @inline

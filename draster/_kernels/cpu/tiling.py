@@ -16,14 +16,14 @@ from typing import NamedTuple
 
 from .layout import LANE_BYTES, LINE_BYTES, TRANSPOSE_ITEMSIZES
 
-DST_RUN_BYTES = 256
-BLOCK_SRC_RUN_BYTES = 16
-BLOCK_BYTES = 1024
-SRC_RUN_BYTES = 1024
-MIN_TILE_BYTES = 8192
-MAX_TILE_BYTES = 32768
-SWEEP_BYTES = 8192
-WHOLE_RUN_BYTES = 1024
+DST_RUN_BYTES = 256  # of a block
+WHOLE_ROW_BYTES = 768  # a destination row up to this long is not cut
+BLOCK_BYTES = 1536  # the least that hides the cost of a block
+SRC_RUN_BYTES = 2048  # of a tile
+MIN_TILE_BYTES = 2**14
+MAX_TILE_BYTES = 2**16
+SWEEP_BYTES = 2048  # of a destination run, over successive tiles
+_NEAR = 1.4  # a size within this factor of its goal is left alone
 
 Box = list[int]  # an extent for each axis
 
@@ -105,23 +105,25 @@ class Geometry:
         return across, _until(src_chain[1:], across)
 
     def block(self) -> Box:
-        block = [1] * len(self.axes)
-        dst_chain = self.dst_chain(self.sizes)
-        if self.sizes[0] <= WHOLE_RUN_BYTES:
-            block[0] = self.sizes[0]
-        self._grow(
-            block,
-            dst_chain,
-            DST_RUN_BYTES if block[0] > 1 or self.sizes[0] == 1 else BLOCK_BYTES,
-            LINE_BYTES // 2,
-        )
-        self._grow(block, self.src_span(self.sizes)[0], BLOCK_SRC_RUN_BYTES, LANE_BYTES)
+        sizes, block = self.sizes, [1] * len(self.axes)
+        dst_chain, (src_chain, _) = self.dst_chain(sizes), self.src_span(sizes)
+        if sizes[0] > BLOCK_BYTES:
+            self._grow(block, [0], BLOCK_BYTES, LINE_BYTES)
+            return block
+        # Rows that are whole join up along the source's inner axis, into one long run.
+        row = _until(dst_chain, self.src_order[1:2])
+        whole = len(row) if volume(sizes, row) <= WHOLE_ROW_BYTES and row != dst_chain else 1
+        block[:whole] = sizes[:whole]
+        self._grow(block, dst_chain, DST_RUN_BYTES, 2 * LANE_BYTES)
+        if len(src_chain) > 1 and sizes[src_chain[1]] * sizes[0] <= LINE_BYTES:
+            block[src_chain[1]] = sizes[src_chain[1]]
+        self._grow(block, src_chain, LANE_BYTES, LANE_BYTES)
         # Without a vector's worth in the destination, each item costs a row of the leaf's table.
-        wanted = BLOCK_BYTES if len(dst_chain) > 1 else min(BLOCK_BYTES, 256 * self.sizes[0])
-        for chain in (self.src_span(self.sizes)[0], self.dst_order):
-            others = math.prod(block) // volume(block, chain)
-            if 2 * math.prod(block) <= wanted:
-                self._grow(block, chain, wanted // others, LANE_BYTES, whole_chain=True)
+        goal = BLOCK_BYTES if len(dst_chain) > 1 else min(BLOCK_BYTES, 256 * sizes[0])
+        for chain in (src_chain, self.dst_order):
+            if 2 * math.prod(block) <= goal:
+                others = math.prod(block) // volume(block, chain)
+                self._grow(block, chain, goal // others, LANE_BYTES, whole_chain=True)
         return block
 
     def tile(self, block: Box) -> Box:
@@ -156,9 +158,9 @@ class Geometry:
         for position, k in enumerate(chain):
             held = inner * (volume(box, chain[position + 1 :]) if whole_chain else 1)
             wanted = nbytes / held
-            if inner >= LANE_BYTES and wanted < 1.4:
+            if inner >= LANE_BYTES and wanted < _NEAR:
                 return
-            if box[k] < self.sizes[k] and (box[k] < wanted / 1.4 or box[k] * inner < LANE_BYTES):
+            if box[k] < self.sizes[k] and (box[k] < wanted / _NEAR or box[k] * inner < LANE_BYTES):
                 least = max(box[k], -(-LANE_BYTES // inner))
                 step = quantum // math.gcd(quantum, inner)
                 box[k] = _extent(self.sizes[k], wanted, least, step, inner, quantum)
@@ -168,7 +170,7 @@ class Geometry:
 
     def _repeat(self, box: Box, k: int, factor: float) -> bool:
         """Extend `box` by about `factor` along axis `k`. Say whether that took the whole axis."""
-        if factor >= 1.4:
+        if factor >= _NEAR:
             count = _extent(-(-self.sizes[k] // box[k]), factor, 1, 1, 1, 1)
             box[k] = min(self.sizes[k], box[k] * count)
         return box[k] == self.sizes[k]

@@ -15,23 +15,35 @@ _LIBC_BYTES = 1024  # from here up, the C library's copy is worth its call
 def transpose(code: Code, rows: Sequence[Int], itemsize: int) -> list[Vector]:
     """Load a lane at each address in `rows`, and return the columns.
 
-    There are as many rows as a lane has items, or twice that for columns two lanes long. Each
-    round interleaves row `k` with row `k + side / 2`, and log2(side) rounds transpose.
+    There are as many rows as a lane has items, or twice that for columns two lanes long.
     """
     side = LANE_BYTES // itemsize
-    half = side // 2
-    vectors = [code.view(code.load(row, LANE_BYTES), itemsize) for row in rows]
+    vectors = load_lanes(code, rows, itemsize)
     if len(rows) > side:
         pairs = zip(vectors[:side], vectors[side:], strict=True)
         vectors = [code.shuffle(a, b, range(2 * side)) for a, b in pairs]
+    return interleave(code, vectors, side)
+
+
+def load_lanes(code: Code, addresses: Sequence[Int], itemsize: int) -> list[Vector]:
+    return [code.view(code.load(address, LANE_BYTES), itemsize) for address in addresses]
+
+
+def interleave(code: Code, vectors: list[Vector], rows: int) -> list[Vector]:
+    """Take the vectors, lane by lane, as a matrix of `rows` rows, and transpose it.
+
+    A round riffles the first half of the items into the second, and log2(rows) rounds do it.
+    """
+    half, count = len(vectors) // 2, vectors[0].type.count
+    side = 8 * LANE_BYTES // vectors[0].type.element.width
     low = [
         lane + item + operand
-        for lane in range(0, len(rows), side)
-        for item in range(half)
-        for operand in (0, len(rows))
+        for lane in range(0, count, side)
+        for item in range(side // 2)
+        for operand in (0, count)
     ]
-    high = [pick + half for pick in low]
-    for _ in range(half.bit_length()):
+    high = [pick + side // 2 for pick in low]
+    for _ in range(rows.bit_length() - 1):
         pairs = zip(vectors[:half], vectors[half:], strict=True)
         vectors = [code.shuffle(a, b, picks) for a, b in pairs for picks in (low, high)]
     return vectors
