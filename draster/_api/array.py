@@ -1,49 +1,100 @@
-"""The lazy array: a handle on an immutable expression."""
+"""The lazy array: a handle on an immutable expression.
+
+Most of the namespace is built on this class, so its methods import the namespace when called.
+"""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+import importlib
+import operator
+import sys
+from collections.abc import Iterator, Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from draster._expr import indexing, ops
+from draster._api import display, dlpack, values
+from draster._api.operators import Operators
+from draster._expr import build, indexing, ops
+from draster._expr.materialize import device_of
 from draster._expr.nodes import Expr
 from draster._expr.tree import walk
 
 if TYPE_CHECKING:
     import dask.array
 
+    from draster._api.formulas import Formula
 
-class Array:
+API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
+_XARRAY_PATCHES = "draster._xarray.patches"
+
+
+class Array(Operators):
     """A lazy array. Rearranging it reads nothing; `compute` and `draster.store` do the work.
 
-    Make one with `draster.asarray` or `draster.open`.
+    Make one with `draster.asarray` or `draster.open`. Assigning to it changes this array alone,
+    never its source nor the arrays made from it.
     """
 
     __module__ = "draster"
+    __hash__ = None  # type: ignore[assignment]
+
+    _formula: Formula | None = None  # how the values follow, elementwise, from another array's
+    _unshared: Any = None  # the memory behind the expression, while nothing else can see it
 
     def __init__(self, expr: Expr, /) -> None:
-        self._expr = expr
+        if not isinstance(expr, Expr):
+            raise TypeError("make a draster.Array with draster.asarray or draster.open")
+        self._node = expr
+        # xarray has no hook that runs when it is given an array, and is only touched once used.
+        if _XARRAY_PATCHES not in sys.modules and hasattr(sys.modules.get("xarray"), "Dataset"):
+            importlib.import_module(_XARRAY_PATCHES)
+
+    @property
+    def _expr(self) -> Expr:
+        self._unshared = None
+        return self._node
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._expr.shape
+        return self._node.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self._expr.dtype
+        return self._node.dtype
 
     @property
     def ndim(self) -> int:
-        return self._expr.ndim
+        return self._node.ndim
 
     @property
     def size(self) -> int:
-        return self._expr.size
+        return self._node.size
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
 
     @property
     def nbytes(self) -> int:
-        return self._expr.nbytes
+        return self._node.nbytes
+
+    @property
+    def device(self) -> str:
+        """Where the data is: "cpu", which includes storage, or "cuda"."""
+        return device_of(self._node)
+
+    @property
+    def chunks(self) -> tuple[tuple[int, ...], ...]:
+        """For each axis the lengths of its chunks, as dask gives them. They follow the source's."""
+        cell = self._node.metadata.chunks or self.shape
+        return tuple(
+            (c,) * (n // c) + (n % c,) * bool(n % c) if n else (0,)
+            for n, c in zip(self.shape, cell, strict=True)
+        )
+
+    # Rearranging
 
     @property
     def T(self) -> Array:
@@ -53,17 +104,118 @@ class Array:
     def mT(self) -> Array:
         return Array(ops.matrix_transpose(self._expr))
 
-    @property
-    def chunks(self) -> tuple[tuple[int, ...], ...]:
-        """For each axis the lengths of its chunks, as dask gives them. They follow the source's."""
-        cell = self._expr.metadata.chunks or self.shape
-        return tuple(
-            (c,) * (n // c) + (n % c,) * bool(n % c) if n else (0,)
-            for n, c in zip(self.shape, cell, strict=True)
-        )
+    def __getitem__(self, key: Any, /) -> Array:
+        from draster._api.kinds import key_on_host
 
-    def __getitem__(self, key: Any) -> Array:
-        return Array(indexing.index(self._expr, key))
+        return Array(indexing.index(self._expr, key_on_host(key)))
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("len() of a 0-d array")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Array]:
+        return map(self.copy().__getitem__, range(len(self)))
+
+    def transpose(self, *axes: int | Sequence[int] | None) -> Array:
+        order: Any = axes[0] if len(axes) == 1 else axes or None
+        return self.T if order is None else Array(ops.permute_dims(self._expr, order))
+
+    def reshape(self, *shape: int | Sequence[int], order: str = "C") -> Array:
+        extents = ops.as_shape(shape[0] if len(shape) == 1 else shape)
+        if order == "F":
+            return self.T.reshape(extents[::-1]).T
+        if order not in ("C", "A"):
+            raise ValueError(f"order must be 'C' or 'F', not {order!r}")
+        return Array(ops.reshape(self._expr, extents))
+
+    def ravel(self, order: str = "C") -> Array:
+        return self.reshape(-1, order="C" if order == "K" else order)
+
+    flatten = ravel
+
+    def squeeze(self, axis: int | Sequence[int] | None = None) -> Array:
+        return Array(ops.squeeze(self._expr, axis))
+
+    def swapaxes(self, axis1: int, axis2: int, /) -> Array:
+        first, second = np.lib.array_utils.normalize_axis_tuple(
+            (axis1, axis2), self.ndim, allow_duplicate=True
+        )
+        order = list(range(self.ndim))
+        order[first], order[second] = second, first
+        return self.transpose(order)
+
+    def astype(self, dtype: Any, *, casting: Any = "unsafe", copy: bool = True) -> Array:
+        """The values as `dtype`. The cast is lazy, and joins the fused pass."""
+        from draster._api.creation import astype
+
+        if not np.can_cast(self.dtype, dtype, casting):
+            raise TypeError(
+                f"cannot cast {self.dtype} to {np.dtype(dtype)} by the rule {casting!r}"
+            )
+        return astype(self, dtype, copy=copy)
+
+    def copy(self) -> Array:
+        """Another handle on the same values, so that assigning to one leaves the other alone."""
+        twin = Array(self._expr)
+        twin._formula = self._formula
+        return twin
+
+    __copy__ = copy
+
+    def __deepcopy__(self, memo: Any) -> Array:
+        return self.copy()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _from_nodes, (walk(self._expr),)
+
+    # Assigning
+
+    def __setitem__(self, key: Any, value: Any, /) -> None:
+        from draster._api.assignment import assign
+
+        assign(self, key, value)
+
+    def _become(self, result: Array) -> Self:
+        """Take the result of an in-place operator."""
+        if result.shape != self.shape:
+            raise ValueError(f"a result of shape {result.shape} cannot replace {self.shape}")
+        result = result.astype(self.dtype, casting="same_kind", copy=False)
+        self._node, self._formula, self._unshared = result._expr, result._formula, None
+        return self
+
+    # NumPy's methods that compute. They take NumPy's arguments.
+
+    @property
+    def real(self) -> Array:
+        return np.real(self) if self.dtype.kind == "c" else self.copy()  # type: ignore[return-value]
+
+    @property
+    def imag(self) -> Array:
+        return np.imag(self)  # type: ignore[return-value]
+
+    def all(self, axis: Any = None, **options: Any) -> Array:
+        return np.all(self, axis, **options)
+
+    def any(self, axis: Any = None, **options: Any) -> Array:
+        return np.any(self, axis, **options)
+
+    def max(self, axis: Any = None, **options: Any) -> Array:
+        return np.max(self, axis, **options)
+
+    def mean(self, axis: Any = None, **options: Any) -> Array:
+        return np.mean(self, axis, **options)
+
+    def min(self, axis: Any = None, **options: Any) -> Array:
+        return np.min(self, axis, **options)
+
+    def std(self, axis: Any = None, **options: Any) -> Array:
+        return np.std(self, axis, **options)
+
+    def sum(self, axis: Any = None, **options: Any) -> Array:
+        return np.sum(self, axis, **options)
+
+    # Getting the values
 
     def compute(
         self, *, memory: int | str | None = None, scheduler: Any = None, device: str | None = None
@@ -82,16 +234,117 @@ class Array:
 
         return to_dask(self._expr, chunks, device=device)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        if copy is False:
-            raise ValueError("a lazy array cannot become a NumPy array without a copy")
-        return np.asarray(self.compute(device="cpu"), dtype)
+    def to_device(self, device: str, /, *, stream: Any = None) -> Array:
+        """This array if it is on `device`; otherwise its values, moved there at once."""
+        from draster._api.creation import checked_device
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _from_nodes, (walk(self._expr),)
+        if stream is not None:
+            raise ValueError("`stream` is not supported: the copy runs on the current stream")
+        chosen = checked_device(device)
+        if chosen in (None, self.device):
+            return self
+        return Array(build.from_array(values.load(self._expr, "moving this array", chosen)))
+
+    def item(self) -> Any:
+        if self.size != 1:
+            raise ValueError("can only convert an array of size 1 to a Python scalar")
+        return values.load(self._node, "reading one value", "cpu").item()
+
+    def tolist(self) -> Any:
+        return values.load(self._node, "making a list of this array", "cpu").tolist()
+
+    def _scalar(self) -> Any:
+        if self.ndim:
+            raise TypeError("only 0-dimensional arrays can be converted to Python scalars")
+        return values.load(self._node, "reading one value", "cpu")[()]
+
+    def __bool__(self) -> bool:
+        if self.size != 1:
+            raise ValueError(
+                f"the truth value of an array of {self.size} elements is ambiguous; "
+                "use x.any() or x.all()"
+            )
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self._scalar())
+
+    def __float__(self) -> float:
+        return float(self._scalar())
+
+    def __complex__(self) -> complex:
+        return complex(self._scalar())
+
+    def __index__(self) -> int:
+        if self.dtype.kind not in "iu":
+            raise TypeError(f"an array of {self.dtype} cannot be used as an integer")
+        return operator.index(self._scalar())
+
+    # Other libraries' protocols
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
+        if api_version is not None and api_version not in API_VERSIONS:
+            raise ValueError(f"array API version {api_version!r} is not one of {API_VERSIONS}")
+        return sys.modules["draster"]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        expr = self._expr
+        if copy is False:
+            if not isinstance(view := values.view_of(expr), np.ndarray):
+                raise ValueError("this lazy array cannot become a NumPy array without a copy")
+            return np.asarray(view, dtype, copy=False)
+        if dtype is not None and np.dtype(dtype).kind in "biufc":
+            expr = build.astype(expr, np.dtype(dtype))
+        return np.asarray(values.load_copy(expr, "turning this array into NumPy", "cpu"), dtype)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        from draster._api.numpy_protocols import array_function
+
+        return array_function(function, types, args, kwargs)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        from draster._api.numpy_protocols import array_ufunc
+
+        return array_ufunc(ufunc, method, args, kwargs)
+
+    def __dlpack__(
+        self,
+        /,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        array = None if copy else values.view_of(self._expr)
+        # Importers mishandle reversed axes, and old ones cannot be told that memory is read-only.
+        writable = array is not None and getattr(array.flags, "writeable", True)
+        if array is None or min(array.strides, default=0) < 0 or not (writable or copy is False):
+            if copy is False:
+                raise BufferError("this lazy array cannot be exported without a copy")
+            array = values.load_copy(self._expr, "exporting this array")
+        options = {"max_version": max_version, "dl_device": dl_device, "copy": copy and None}
+        given = {name: value for name, value in options.items() if value is not None}
+        return dlpack.capsule(array, stream=stream, **given)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        if self.device == "cpu":
+            return dlpack.CPU, 0
+        return dlpack.CUDA, sys.modules["cupy"].cuda.get_device_id()
+
+    # Showing
 
     def __repr__(self) -> str:
-        return f"draster.Array(shape={self.shape}, dtype={self.dtype})"
+        return display.text(self._node)
+
+    def __format__(self, spec: str) -> str:
+        return format(self._scalar(), spec) if spec else repr(self)
+
+    def _repr_html_(self) -> str:
+        return display.table(self._node)
+
+    def _repr_inline_(self, max_width: int) -> str:
+        return display.inline(self._node)[:max_width]
 
 
 def _from_nodes(nodes: list[Expr]) -> Array:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from draster._api.dlpack import check_writable
 from draster._api.kinds import common_device, from_buffer, is_lazy, lazy_result, to_buffer, to_expr
 from draster._expr import build, ops
 from draster._expr.materialize import materialize
@@ -20,6 +21,7 @@ def copyto(dst: Any, src: Any, casting: Any = "same_kind") -> None:
     """`dst[...] = src`, with broadcasting. The two may overlap."""
     if is_lazy(dst) or not hasattr(dst, "__dlpack__"):
         raise TypeError(f"copyto writes into an array in memory, not a {type(dst).__name__}")
+    check_writable(dst)
     target = to_buffer(dst)
     device = device_of(target)
     if device == "cpu" and not target.flags.writeable:

@@ -1,13 +1,201 @@
-"""Making lazy arrays."""
+"""Making lazy arrays, and casting them."""
 
 from __future__ import annotations
 
-from typing import Any
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Literal
 
+import numpy as np
+
+from draster._api import values
 from draster._api.array import Array
-from draster._api.kinds import to_expr
+from draster._api.formulas import MAX_TERMS, Formula, Term
+from draster._api.kinds import apply, from_buffer, is_lazy, lazy_result, to_buffer, to_expr
+from draster._expr import build, ops
+from draster._expr.materialize import device_of
+from draster._expr.nodes import Expr
+from draster._kernels import Device
+
+Extents = int | Sequence[int]
 
 
-def asarray(obj: Any, /) -> Array:
-    """Wrap an in-memory, memory-mapped, Zarr, h5py, TensorStore or dask array. Reads nothing."""
-    return Array(to_expr(obj))
+def checked_device(device: Any) -> Device | None:
+    if device not in (None, "cpu", "cuda"):
+        raise ValueError(f"device must be 'cpu' or 'cuda', not {device!r}")
+    return device
+
+
+def asarray(
+    obj: Any, /, *, dtype: Any = None, device: str | None = None, copy: bool | None = None
+) -> Array:
+    """Wrap an in-memory, memory-mapped, Zarr, h5py, TensorStore or dask array. Reads nothing.
+
+    A wrapped array is read when the result is evaluated, so later changes to it show; with
+    `copy=True`, one in memory is copied now. Python scalars and lists are converted as by NumPy.
+    """
+    if not (is_lazy(obj) or hasattr(obj, "__dlpack_device__")):
+        obj, copy = np.asarray(obj, dtype, copy=copy), None
+    array = obj if isinstance(obj, Array) else Array(to_expr(obj))
+    cast = dtype is not None and array.dtype != dtype
+    if copy is False and (cast or checked_device(device) not in (None, array.device)):
+        raise ValueError("another dtype or device needs a copy, and copy=False forbids one")
+    if cast:
+        array = astype(array, dtype)
+    if copy:
+        expr = array._expr
+        if values.in_memory(expr) and values.fits(expr.nbytes):
+            expr = build.from_array(values.load_copy(expr, "copying")).with_metadata(expr.metadata)
+        array = Array(expr)
+    return array if device is None else array.to_device(device)
+
+
+def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = None) -> Array:
+    """Wrap any array that has `__dlpack__`, sharing its memory."""
+    if not hasattr(x, "__dlpack__"):
+        raise AttributeError(f"a {type(x).__name__} has no __dlpack__; try draster.asarray")
+    if copy is False and checked_device(device) not in (None, asarray(x).device):
+        raise BufferError("another device needs a copy, and copy=False forbids one")
+    return asarray(x if isinstance(x, Array) else to_buffer(x), device=device, copy=copy)
+
+
+def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: str | None = None) -> Any:
+    """The values as `dtype`. On a lazy array, the cast joins the fused pass."""
+    if not is_lazy(x):
+        buffer = to_buffer(x)
+        if checked_device(device) is not None:
+            buffer = values.load(
+                build.from_array(buffer), "moving this array", checked_device(device)
+            )
+        return from_buffer(buffer.astype(dtype, order="C" if copy else "K", copy=copy), x)
+    expr = to_expr(x)
+    if np.dtype(dtype).hasobject:
+        raise TypeError(f"dtype {np.dtype(dtype)} holds references; compute() the array first")
+    # NumPy completes a dtype such as `str` from the one that it casts.
+    complete = np.dtype(dtype)
+    if complete.kind in "SUVmM":
+        complete = np.empty(0, expr.dtype).astype(dtype).dtype
+    if complete == expr.dtype and isinstance(x, Array):
+        result = x.copy() if copy else x
+    elif device_of(expr) == "cuda" and values.in_memory(expr):
+        result = lazy_result(build.from_array(values.load(expr, "a cast").astype(complete)), [x])
+    else:
+        result = lazy_result(build.astype(expr, complete), [x])
+        if isinstance(result, Array):
+            base, term = getattr(x, "_formula", None) or Formula(expr)
+            if term.count() < MAX_TERMS:
+                result._formula = Formula(base, Term(np.astype, (term, complete)))
+    return result.to_device(device) if device and isinstance(result, Array) else result
+
+
+def _constant(shape: Extents, value: Any, dtype: Any, device: Any) -> Array:
+    """One value, which takes no memory however large the shape."""
+    item = np.zeros((), dtype) if value is None else np.full((), value, np.dtype(dtype))
+    return Array(ops.broadcast_to(asarray(item, device=device)._expr, shape))
+
+
+def zeros(shape: Extents, *, dtype: Any = None, device: str | None = None) -> Array:
+    """Zeros. Like every constant array, it takes no memory."""
+    return _constant(shape, None, dtype, device)
+
+
+def ones(shape: Extents, *, dtype: Any = None, device: str | None = None) -> Array:
+    """Ones. Like every constant array, it takes no memory."""
+    return _constant(shape, 1, dtype, device)
+
+
+def empty(shape: Extents, *, dtype: Any = None, device: str | None = None) -> Array:
+    """An array whose values are not to be relied on."""
+    return _constant(shape, None, dtype, device)
+
+
+def full(shape: Extents, fill_value: Any, *, dtype: Any = None, device: str | None = None) -> Array:
+    """One value, repeated. Like every constant array, it takes no memory."""
+    dtype = np.asarray(fill_value).dtype if dtype is None else dtype
+    return _constant(shape, fill_value, dtype, device)
+
+
+def _constant_like(x: Any, value: Any, dtype: Any, device: Any) -> Any:
+    def operation(expr: Expr) -> Expr:
+        kind = expr.dtype if dtype is None else dtype
+        constant = _constant(expr.shape, value, kind, device or device_of(expr))._expr
+        layout = dataclasses.replace(expr.metadata, attrs={}, fill_value=None, encoding={})
+        return constant.with_metadata(layout)
+
+    return apply(operation, x)
+
+
+def zeros_like(x: Any, /, *, dtype: Any = None, device: str | None = None) -> Any:
+    """Zeros, with the shape, dtype and kind of `x`."""
+    return _constant_like(x, None, dtype, device)
+
+
+def ones_like(x: Any, /, *, dtype: Any = None, device: str | None = None) -> Any:
+    """Ones, with the shape, dtype and kind of `x`."""
+    return _constant_like(x, 1, dtype, device)
+
+
+def empty_like(x: Any, /, *, dtype: Any = None, device: str | None = None) -> Any:
+    """An array with the shape, dtype and kind of `x`, whose values are not to be relied on."""
+    return _constant_like(x, None, dtype, device)
+
+
+def full_like(x: Any, /, fill_value: Any, *, dtype: Any = None, device: str | None = None) -> Any:
+    """One value, with the shape, dtype and kind of `x`."""
+    return _constant_like(x, fill_value, dtype, device)
+
+
+def arange(
+    start: float,
+    /,
+    stop: float | None = None,
+    step: float = 1,
+    *,
+    dtype: Any = None,
+    device: str | None = None,
+) -> Array:
+    """Values from `start` up to `stop`, `step` apart, in memory."""
+    return asarray(np.arange(start, stop, step, dtype=dtype), device=device)  # type: ignore[arg-type]
+
+
+def linspace(
+    start: complex,
+    stop: complex,
+    /,
+    num: int,
+    *,
+    dtype: Any = None,
+    device: str | None = None,
+    endpoint: bool = True,
+) -> Array:
+    """`num` evenly spaced values from `start` to `stop`, in memory."""
+    return asarray(np.linspace(start, stop, num, endpoint, dtype=dtype), device=device)
+
+
+def eye(
+    n_rows: int,
+    n_cols: int | None = None,
+    /,
+    *,
+    k: int = 0,
+    dtype: Any = None,
+    device: str | None = None,
+) -> Array:
+    """A matrix with ones on diagonal `k`, in memory."""
+    return asarray(np.eye(n_rows, n_cols, k, dtype), device=device)
+
+
+def meshgrid(*arrays: Any, indexing: Literal["xy", "ij"] = "xy") -> tuple[Any, ...]:
+    """Coordinate arrays from coordinate vectors. Each is of its vector's kind."""
+    if indexing not in ("xy", "ij"):
+        raise ValueError(f"indexing must be 'xy' or 'ij', not {indexing!r}")
+    axes = list(range(len(arrays)))
+    if indexing == "xy":
+        axes[:2] = axes[:2][::-1]
+    shape = [to_expr(arrays[number]).size for number in axes]
+
+    def spread(array: Any, axis: int) -> Any:
+        upright = [n if a == axis else 1 for a, n in enumerate(shape)]
+        return apply(lambda e: ops.broadcast_to(ops.reshape(e, upright), shape), array)
+
+    return tuple(map(spread, arrays, axes))

@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from draster._api.array import Array
+from draster._api.dlpack import export_array, import_array, is_instance
 from draster._expr import build
 from draster._expr.materialize import materialize
 from draster._expr.nodes import Expr
 from draster._storage.memory import check_dtype, device_of
-
-
-def is_instance(obj: Any, module: str, name: str) -> bool:
-    """`isinstance` that imports nothing: an object of a class implies that its module is loaded."""
-    return isinstance(obj, getattr(sys.modules.get(module), name, ()))
 
 
 def is_dask(obj: Any) -> bool:
@@ -42,14 +37,37 @@ def to_buffer(obj: Any) -> Any:
     if type(obj) is not np.ndarray and not is_instance(obj, "cupy", "ndarray"):
         if is_instance(obj, "numpy.ma", "MaskedArray"):
             raise TypeError("masked arrays are not supported: pass `.filled()`, or data and mask")
-        obj = np.asarray(obj)
+        obj = import_array(obj) if _is_foreign(obj) else np.asarray(obj)
     check_dtype(obj.dtype)
     return obj
 
 
 def from_buffer(result: Any, like: Any) -> Any:
     """A NumPy or CuPy result as the kind of array that `like` is."""
-    return result
+    return export_array(result, like) if _is_foreign(like) else result
+
+
+def _is_foreign(obj: Any) -> bool:
+    """Whether `obj` is another library's array, to be reached through DLPack."""
+    return (
+        not isinstance(obj, np.ndarray | Array)
+        and hasattr(obj, "__dlpack_device__")
+        and not is_instance(obj, "cupy", "ndarray")
+    )
+
+
+def on_host(indices: Any) -> Any:
+    """An array of indices of any kind as NumPy's, read now; anything else as it is."""
+    if is_lazy(indices):
+        return np.asarray(Array(to_expr(indices)))
+    if not hasattr(indices, "__dlpack_device__"):
+        return indices
+    buffer = to_buffer(indices)
+    return buffer if device_of(buffer) == "cpu" else buffer.get()
+
+
+def key_on_host(key: Any) -> tuple[Any, ...]:
+    return tuple(map(on_host, key if isinstance(key, tuple) else (key,)))
 
 
 def to_expr(obj: Any) -> Expr:

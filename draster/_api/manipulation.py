@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from draster._api.kinds import apply, from_buffer, is_lazy, lazy_result, to_buffer, to_expr
+from draster._api.kinds import apply, from_buffer, is_lazy, lazy_result, on_host, to_buffer, to_expr
 from draster._expr import ops, padding, patterns
 from draster._expr.nodes import Expr
 from draster._kernels import kernels_for
@@ -95,6 +95,11 @@ def broadcast_to(x: Any, /, shape: int | Sequence[int]) -> Any:
     return _viewed(x, lambda a: np.broadcast_to(a, shape), lambda e: ops.broadcast_to(e, shape))
 
 
+def broadcast_shapes(*shapes: Sequence[int]) -> tuple[int, ...]:
+    """The shape that arrays of these shapes broadcast to."""
+    return np.broadcast_shapes(*shapes)
+
+
 def broadcast_arrays(*arrays: Any) -> tuple[Any, ...]:
     """Broadcast the arrays to their common shape. Eager results are views."""
     shape = np.broadcast_shapes(*map(np.shape, arrays))
@@ -161,6 +166,16 @@ def roll(x: Any, /, shift: Axes, *, axis: Axes | None = None) -> Any:
     return apply(lambda e: ops.roll(e, shift, axis), x)
 
 
+def half_rolled(x: Any, axes: Axes | None, sign: int) -> Any:
+    """`fftshift`, or with a `sign` of -1 its inverse."""
+
+    def operation(e: Expr) -> Expr:
+        chosen = range(e.ndim) if axes is None else ops.as_shape(axes)
+        return ops.roll(e, [sign * (e.shape[axis] // 2) for axis in chosen], chosen)
+
+    return apply(operation, x)
+
+
 def tile(x: Any, repetitions: Axes, /) -> Any:
     """Repeat the whole array along each axis."""
     return apply(lambda e: ops.tile(e, repetitions), x)
@@ -168,19 +183,17 @@ def tile(x: Any, repetitions: Axes, /) -> Any:
 
 def repeat(x: Any, repeats: Any, /, *, axis: int | None = None) -> Any:
     """Repeat each element, by one count or by a count for each."""
-    return apply(lambda e: ops.repeat(e, _on_host(repeats), axis), x)
+    return apply(lambda e: ops.repeat(e, on_host(repeats), axis), x)
 
 
 def take(x: Any, indices: Any, /, *, axis: int | None = None) -> Any:
     """The elements at `indices` along an axis. The indices are read at once."""
-    return apply(lambda e: ops.take(e, _on_host(indices), axis), x)
+    return apply(lambda e: ops.take(e, on_host(indices), axis), x)
 
 
-def _on_host(indices: Any) -> Any:
-    if is_lazy(indices) or not hasattr(indices, "dtype"):
-        return indices
-    buffer = to_buffer(indices)
-    return buffer if device_of(buffer) == "cpu" else buffer.get()
+def take_along_axis(x: Any, indices: Any, /, *, axis: int = -1) -> Any:
+    """For each position on the other axes, the elements at its own `indices` along one."""
+    return apply(lambda e: ops.take_along_axis(e, on_host(indices), axis), x)
 
 
 def pad(array: Any, pad_width: Any, mode: str = "constant", **kwargs: Any) -> Any:

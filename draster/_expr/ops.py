@@ -285,6 +285,26 @@ def _integers(values: Any, what: str) -> np.ndarray:
     return array.astype(np.int64, copy=False)
 
 
+def take_along_axis(x: Expr, indices: Any, axis: int) -> Expr:
+    indices = _integers(indices, "indices")
+    if indices.ndim != x.ndim:
+        raise ValueError("`indices` and the array must have the same number of dimensions")
+    index: list[np.ndarray] = list(np.indices(x.shape, sparse=True))
+    index[normalize_axis_index(axis, x.ndim)] = indices
+    return gather(x, range(x.ndim), index)
+
+
+def diagonal(x: Expr, offset: int, axis1: int, axis2: int) -> Expr:
+    if x.ndim < 2:
+        raise ValueError(f"a diagonal needs at least 2 dimensions, not {x.ndim}")
+    x = moveaxis(x, (axis1, axis2), (-2, -1))
+    *batch, rows, columns = x.shape
+    row, column = max(0, -offset), max(0, offset)
+    length, start = max(0, min(rows - row, columns - column)), row * columns + column
+    positions = range(start, start + length * (columns + 1), columns + 1)
+    return build.narrow(build.reshape(x, (*batch, rows * columns)), len(batch), positions)
+
+
 def sliding_window_view(x: Expr, window_shape: Any, axis: Axes | None) -> Expr:
     window = as_shape(window_shape)
     if min(window, default=0) < 0:

@@ -1,0 +1,97 @@
+"""`x[key] = value`, which gives the handle a new expression. No source is ever written to."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from draster._api import values
+from draster._api.array import Array
+from draster._api.creation import asarray
+from draster._api.kinds import is_lazy, key_on_host, to_buffer, to_expr
+from draster._api.standard.elementwise import where
+from draster._expr import build, indexing, ops
+from draster._expr.nodes import Expr
+
+
+def assign(x: Array, key: Any, value: Any) -> None:
+    stored = not values.at_hand(x._node) or (is_lazy(value) and not values.at_hand(to_expr(value)))
+    if stored and (result := _lazily(x, key, value)) is not None:
+        x._become(result)
+        return
+    # Assignments in a row, with no read between them, share one copy.
+    key, target = key_on_host(key), x._unshared
+    if target is None:
+        target = values.load_copy(x._expr, "this assignment")
+    if is_lazy(value):
+        value = values.load(to_expr(value), "this assignment", x.device)  # type: ignore[arg-type]
+    target[key] = to_buffer(value) if hasattr(value, "__dlpack_device__") else value
+    x._node = build.from_array(target).with_metadata(x._node.metadata)
+    x._formula, x._unshared = None, target
+
+
+def _lazily(x: Array, key: Any, value: Any) -> Array | None:
+    if not is_lazy(value) and not hasattr(value, "__dlpack_device__"):
+        value = np.array(value, x.dtype)
+    # Copied, because a wrapped array would be read only when the result is evaluated.
+    patch = asarray(value, dtype=x.dtype, copy=not is_lazy(value) or None)
+    if getattr(key, "shape", None) == x.shape and key.dtype == bool and not patch.ndim:
+        return where(key if is_lazy(key) else asarray(key, copy=True), patch, x)
+    expr = _fused(x._expr, key_on_host(key), patch._expr)
+    return None if expr is None else Array(expr)
+
+
+def _fused(x: Expr, key: Any, value: Expr) -> Expr | None:
+    """The fused result, or None if the key has several arrays, or an array beside an integer."""
+    selected = indexing.index(x, key).shape
+    while value.ndim > len(selected) and value.shape[0] == 1:
+        value = ops.squeeze(value, 0)
+    value = ops.broadcast_to(value, selected)
+    if not value.size:
+        return x
+    positions = _outer_positions(x, key)
+    if positions is None:
+        return None
+    patch = build.reshape(value, tuple(map(len, positions)))
+    return _replaced(x, positions, patch, 0).with_metadata(x.metadata)
+
+
+def _outer_positions(x: Expr, key: Any) -> list[Any] | None:
+    """A range or a 1-d array for each axis, given a key that is known to be valid."""
+    entries = [entry for entry in key if entry is not None]
+    listed = [np.asarray(e) for e in entries if e is not ... and not isinstance(e, slice)]
+    arrays = [array for array in listed if array.ndim or array.dtype == bool]
+    if arrays and (len(listed) > 1 or arrays[0].ndim != 1):
+        return None
+    at = next((i for i, entry in enumerate(entries) if entry is ...), len(entries))
+    before, after = entries[:at], entries[at + 1 :]
+    entries = [*before, *[slice(None)] * (x.ndim - len(before) - len(after)), *after]
+    positions: list[Any] = []
+    for entry, extent in zip(entries, x.shape, strict=True):
+        if isinstance(entry, slice):
+            positions.append(range(extent)[entry])
+        elif arrays:
+            positions.append(np.arange(extent)[arrays[0]])
+        else:
+            start = operator.index(entry) % extent
+            positions.append(range(start, start + 1))
+    return positions
+
+
+def _replaced(x: Expr, positions: Sequence[Any], patch: Expr, axis: int) -> Expr:
+    """Replace along `axis` and the axes after it. On those before, `x` is already narrowed."""
+    if axis == x.ndim:
+        return patch
+    chosen, extent = positions[axis], x.shape[axis]
+    if isinstance(chosen, range) and (chosen.step == 1 or len(chosen) == 1):
+        start, stop = chosen[0], chosen[-1] + 1
+        middle = _replaced(build.narrow(x, axis, range(start, stop)), positions, patch, axis + 1)
+        before, after = (build.narrow(x, axis, r) for r in (range(start), range(stop, extent)))
+        return build.join([before, middle, after], axis)
+    middle = _replaced(ops.take(x, np.asarray(chosen), axis), positions, patch, axis + 1)
+    order = np.arange(extent)
+    order[np.asarray(chosen)] = extent + np.arange(len(chosen))
+    return ops.take(build.join([x, middle], axis), order, axis)

@@ -1,0 +1,206 @@
+"""Handing arithmetic to NumPy, CuPy or dask.array, by where the data is."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import importlib
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from draster._api import formulas, values
+from draster._api.array import Array
+from draster._api.formulas import Formula, Term
+from draster._api.kinds import common_device, from_buffer, is_dask, is_lazy, to_buffer, to_expr
+from draster._expr import build
+from draster._expr.materialize import device_of
+from draster._expr.nodes import Affine, Expr
+from draster._expr.tree import sources
+
+Finder = Callable[[str], Callable[..., Any]]  # a function, given "numpy", "cupy" or "dask.array"
+
+
+class Route(enum.Enum):
+    """What a function does with stored data. Data in memory always goes to NumPy or CuPy."""
+
+    FUSED = enum.auto()  # joins the fused pass if it has one array operand; else as DASK
+    DASK = enum.auto()
+    DASK_WHOLE_AXES = enum.auto()  # the axes that it works along are not cut into chunks
+    LOADED = enum.auto()  # dask.array lacks it: the operands are loaded, if they fit
+
+
+_TABLE = {
+    Route.FUSED: """
+        abs acos acosh add asin asinh atan atan2 atanh bitwise_and bitwise_invert
+        bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor ceil clip conj copysign cos
+        cosh divide equal exp expm1 floor floor_divide greater greater_equal hypot imag isfinite
+        isinf isnan less less_equal log log10 log1p log2 logaddexp logical_and logical_not
+        logical_or logical_xor maximum minimum multiply negative nextafter not_equal positive pow
+        real reciprocal remainder round sign signbit sin sinh sqrt square subtract tan tanh trunc
+        where""",
+    Route.DASK: """
+        all any argmax argmin count_nonzero cumulative_prod cumulative_sum diff isin matmul max
+        mean min prod std sum tensordot tril triu var vecdot linalg.outer linalg.vector_norm""",
+    Route.DASK_WHOLE_AXES: """
+        argsort sort fft.fft fft.fftn fft.hfft fft.ifft fft.ifftn fft.ihfft fft.irfft fft.irfftn
+        fft.rfft fft.rfftn""",
+    Route.LOADED: """
+        nonzero searchsorted unique_all unique_counts unique_inverse unique_values
+        linalg.cholesky linalg.cross linalg.det linalg.eig linalg.eigh linalg.eigvals
+        linalg.eigvalsh linalg.inv linalg.matrix_norm linalg.matrix_power linalg.matrix_rank
+        linalg.pinv linalg.qr linalg.slogdet linalg.solve linalg.svd linalg.svdvals""",
+}
+ROUTES = {name: route for route, names in _TABLE.items() for name in names.split()}
+
+
+@functools.cache
+def standard_function(name: str, library: str) -> Callable[..., Any]:
+    return operator.attrgetter(name)(importlib.import_module(f"array_api_compat.{library}"))
+
+
+def delegate(name: str, *args: Any, **options: Any) -> Any:
+    """Call the standard's function `name`, and return the kind of array that came in."""
+    return call(name, functools.partial(standard_function, name), ROUTES[name], args, options)
+
+
+def call(
+    name: str, find: Finder, route: Route, args: Sequence[Any], options: Mapping[str, Any]
+) -> Any:
+    arrays: list[Any] = []
+    _each_array(arrays.append, (*args, *options.values()))
+
+    def run(library: str, operand: Callable[[Any], Any], result: Callable[[Any], Any]) -> Any:
+        keywords = {key: _each_array(operand, value) for key, value in options.items()}
+        return _each_result(result, find(library)(*_each_array(operand, args), **keywords))
+
+    if not any(map(is_lazy, arrays)):
+        device = common_device(list(map(to_buffer, arrays)))
+        like = arrays[0] if arrays else None
+        return run(_LIBRARIES[device], to_buffer, lambda result: from_buffer(result, like))
+
+    exprs = {id(array): to_expr(array) for array in arrays if not is_dask(array)}
+    wrapped = any(is_lazy(array) and not is_dask(array) for array in arrays)
+    stored = any(map(is_dask, arrays)) or not all(map(values.at_hand, exprs.values()))
+    if stored and route is Route.FUSED and (fused := _fused(find, args, options)) is not None:
+        return fused
+    if stored and route is not Route.LOADED:
+        whole = _working_axes(options) if route is Route.DASK_WHOLE_AXES else ()
+        try:
+            return run("dask.array", lambda a: _as_dask(a, whole), _wrap if wrapped else _same)
+        except NotImplementedError:
+            pass
+
+    exprs |= {id(array): to_expr(array) for array in arrays if is_dask(array)}
+    if stored:
+        values.check_fits(sum([expr.nbytes for expr in exprs.values()]), name)
+    device = "cuda" if "cuda" in map(device_of, exprs.values()) else "cpu"
+
+    def loaded(array: Any) -> Any:
+        if not is_lazy(array) and device == "cpu":
+            return to_buffer(array)
+        return _read_only(values.load(exprs[id(array)], name, device))
+
+    return run(_LIBRARIES[device], loaded, _wrap if wrapped else _as_dask)
+
+
+_LIBRARIES = {"cpu": "numpy", "cuda": "cupy"}
+
+
+def _each_array(function: Callable[[Any], Any], value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)([_each_array(function, item) for item in value])
+    return function(value) if hasattr(value, "__dlpack_device__") or is_lazy(value) else value
+
+
+def _each_result(function: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        items = [_each_result(function, item) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    plain = hasattr(value, "shape") and isinstance(getattr(value, "dtype", None), np.dtype)
+    return function(value) if plain and not value.dtype.hasobject else value
+
+
+def _same(result: Any) -> Any:
+    return result
+
+
+def _wrap(result: Any) -> Array:
+    if is_dask(result) and math.isnan(result.size):
+        result = result.compute_chunk_sizes()
+    return Array(to_expr(result))
+
+
+def _read_only(array: Any) -> Any:
+    """So that a function that works in place fails, and changes no source."""
+    if isinstance(array, np.ndarray):
+        array = array.view()
+        array.flags.writeable = False
+    return array
+
+
+def _working_axes(options: Mapping[str, Any]) -> Sequence[int] | None:
+    """None stands for all of them."""
+    return options["axes"] if "axes" in options else (options["axis"],)
+
+
+def _as_dask(array: Any, whole_axes: Sequence[int] | None = ()) -> Any:
+    import dask.array
+
+    if not is_lazy(array):
+        return dask.array.asarray(to_buffer(array))
+    if whole_axes is None:
+        whole_axes = range(array.ndim)
+    whole = np.lib.array_utils.normalize_axis_tuple(whole_axes, array.ndim, allow_duplicate=True)
+    chunks = tuple([-1 if axis in whole else "auto" for axis in range(array.ndim)])
+    if is_dask(array):
+        return array.rechunk(chunks) if whole else array
+    return Array(to_expr(array)).to_dask(chunks if whole else "auto")
+
+
+def _fused(find: Finder, args: Sequence[Any], options: Mapping[str, Any]) -> Array | None:
+    """The result as a formula, if every operand is a constant or a formula of the same array."""
+    if any(
+        hasattr(value, "shape") and not isinstance(value, type | np.dtype)
+        for value in options.values()
+    ):
+        return None
+    operands, shapes, base = [], [], None
+    for arg in args:
+        if isinstance(arg, list | tuple) or is_dask(arg):
+            return None
+        if is_lazy(arg) or hasattr(arg, "__dlpack_device__"):
+            array = arg if isinstance(arg, Array) else Array(to_expr(arg))
+            shapes.append(array.shape)
+            if (arg := _constant(array._expr)) is None:
+                formula = array._formula or Formula(array._expr)
+                if base is not None and formula.base is not base:
+                    return None
+                base, arg = formula
+        operands.append(arg)
+    if base is None or np.broadcast_shapes(*shapes) != base.shape or not _read_by_draster(base):
+        return None
+    formula = Formula(base, Term(find("numpy"), tuple(operands), dict(options)))
+    if formula.term.count() > formulas.MAX_TERMS:
+        return None
+    result = Array(formulas.mapped(formula))
+    result._formula = formula
+    return result
+
+
+def _constant(expr: Expr) -> np.ndarray | None:
+    """The one value of an array in memory that repeats it."""
+    single = isinstance(expr, Affine) and expr.children[0].size == 1
+    single = expr.children[0] if single else expr
+    if single.size != 1 or not values.in_memory(single):
+        return None
+    return values.load_copy(build.reshape(single, ()), "a constant", "cpu")
+
+
+def _read_by_draster(expr: Expr) -> bool:
+    """Blocks that dask or a GPU holds are better mapped where they are."""
+    held = [getattr(values.origin_of(source), "array", None) for source in sources(expr)]
+    return device_of(expr) == "cpu" and not any(map(is_dask, held))

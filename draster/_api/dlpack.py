@@ -1,0 +1,114 @@
+"""Other libraries' arrays as NumPy or CuPy arrays, and back, sharing memory through DLPack.
+
+On a GPU the protocol orders the streams: each importer names its current stream, and the exporter
+makes that stream wait for its own.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from draster._extras import require
+from draster._kernels import kernels_for
+from draster._storage.memory import device_of
+
+CPU, CUDA, CUDA_PINNED, CUDA_MANAGED = 1, 2, 3, 13  # DLPack's device types
+
+
+def is_instance(obj: Any, module: str, name: str) -> bool:
+    """`isinstance` that imports nothing: an object of a class implies that its module is loaded."""
+    return isinstance(obj, getattr(sys.modules.get(module), name, ()))
+
+
+def import_array(obj: Any) -> Any:
+    """The memory of an object with `__dlpack__`, as a NumPy or CuPy array."""
+    if is_instance(obj, "torch", "Tensor"):
+        if obj.requires_grad:
+            raise TypeError(
+                "this tensor requires gradients, which draster does not track; "
+                "pass `tensor.detach()` to move its values alone"
+            )
+        # These two views are flags on the tensor, which DLPack does not carry.
+        obj = obj.resolve_conj().resolve_neg()
+    device_type, _ = obj.__dlpack_device__()
+    if device_type in (CPU, CUDA_PINNED):
+        library = np
+    elif device_type in (CUDA, CUDA_MANAGED):
+        library = require("cupy", "cuda13", "an array on the GPU")
+    else:
+        raise TypeError(f"only arrays on the CPU or a CUDA GPU are supported, not on {obj.device}")
+    dtype = _narrow_float(getattr(obj, "dtype", None))
+    if dtype is None:
+        return library.from_dlpack(obj)
+    if is_instance(obj, "torch", "Tensor"):
+        bits = getattr(sys.modules["torch"], _bits(dtype).name)
+    elif library is np:
+        return np.asarray(obj)  # JAX shares its buffer this way, whereas its `view` copies
+    else:
+        bits = _bits(dtype)
+    return library.from_dlpack(obj.view(bits)).view(dtype)
+
+
+def check_writable(obj: Any) -> None:
+    """Raise unless writing to `import_array(obj)` changes `obj`, and is allowed to."""
+    if is_instance(obj, "jax", "Array"):
+        raise ValueError("assignment destination is read-only: JAX arrays are immutable")
+    if is_instance(obj, "torch", "Tensor") and (obj.is_conj() or obj.is_neg()):
+        raise ValueError("cannot write into a conjugated or negated view of a tensor")
+
+
+def export_array(array: Any, like: Any) -> Any:
+    """A NumPy or CuPy array as an array of the library that made `like`."""
+    if isinstance(array, np.generic):
+        array = np.asarray(array)
+    dtype = _narrow_float(array.dtype)
+    if is_instance(like, "torch", "Tensor"):
+        torch = sys.modules["torch"]
+        if min(array.strides, default=0) < 0:
+            array = _copy(array)
+        if dtype is None:
+            return torch.from_dlpack(array)
+        return torch.from_dlpack(array.view(_bits(dtype))).view(getattr(torch, dtype.name))
+    if not hasattr(like, "__array_namespace__"):
+        return array
+    if not array.flags.c_contiguous or not getattr(array.flags, "writeable", True):
+        array = _copy(array)  # JAX imports neither
+    library = like.__array_namespace__()
+    if dtype is None:
+        return library.from_dlpack(array, device=like.device)
+    return library.from_dlpack(array.view(_bits(dtype)), device=like.device).view(dtype)
+
+
+def capsule(array: Any, **options: Any) -> Any:
+    """`array.__dlpack__`, for bfloat16 and float8 too, which only a tensor library can label."""
+    if _narrow_float(array.dtype) is None:
+        return array.__dlpack__(**options)
+    if "torch" in sys.modules:
+        return export_array(array, sys.modules["torch"].empty(0)).__dlpack__(**options)
+    if "jax" in sys.modules:
+        bits = sys.modules["jax"].dlpack.from_dlpack(_copy(array).view(_bits(array.dtype)))
+        return bits.view(array.dtype).__dlpack__(**options)
+    raise BufferError(f"{array.dtype} can be exported to PyTorch and JAX only")
+
+
+def _narrow_float(dtype: Any) -> np.dtype[Any] | None:
+    """ml_dtypes' type for a library's bfloat16 or float8, which NumPy's DLPack does not know."""
+    if isinstance(dtype, np.dtype):
+        return dtype if dtype.type.__module__ == "ml_dtypes" else None
+    name = str(dtype).rpartition(".")[2]
+    if not name.startswith(("bfloat16", "float8")):
+        return None
+    import ml_dtypes
+
+    return np.dtype(getattr(ml_dtypes, name))
+
+
+def _bits(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return np.dtype(f"i{dtype.itemsize}")
+
+
+def _copy(array: Any) -> Any:
+    return kernels_for(device_of(array)).contiguous(array)

@@ -1,0 +1,89 @@
+"""Elementwise functions of one stored array, which join its fused pass.
+
+Such a function commutes with moving values, so it is applied to each block as it is read, like a
+cast. An array remembers the formula that made it, so that `where(isnan(x), 0, x)` is still seen to
+be a function of `x` alone.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from draster._expr.nodes import Expr, Leaf
+from draster._expr.tree import rewrite
+from draster._storage.converted import ConvertedSource
+from draster._storage.memory import check_dtype
+from draster._storage.source import Source
+
+MAX_TERMS = 32  # shared terms are evaluated again, so a loop could double the work each round
+_RUN_ITEMS = 2**15  # a run's temporaries stay in cache
+_WIDEST_ITEM_BYTES = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Term:
+    """`function` of operands that are terms or scalars. With no function, the input itself."""
+
+    function: Callable[..., Any] | None = None
+    operands: tuple[Any, ...] = ()
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    def __call__(self, values: np.ndarray) -> Any:
+        if self.function is None:
+            return values
+        operands = [item(values) if isinstance(item, Term) else item for item in self.operands]
+        return self.function(*operands, **self.options)
+
+    def count(self) -> int:
+        return 1 + sum([item.count() for item in self.operands if isinstance(item, Term)])
+
+
+class Formula(NamedTuple):
+    base: Expr
+    term: Term = Term()
+
+
+def mapped(formula: Formula, dtype: np.dtype[Any] | None = None) -> Expr:
+    """The formula's value. Without `dtype`, it is tried on an empty array to find one."""
+    base, term = formula
+    if dtype is None:
+        dtype = term(np.empty(0, base.dtype)).dtype
+    check_dtype(dtype)
+    made: dict[int, Source] = {}
+
+    def convert(node: Expr) -> Expr | None:
+        if not isinstance(node, Leaf):
+            return None
+        if id(node.source) not in made:
+            made[id(node.source)] = _MappedSource(node.source, dtype, term)
+        return Leaf(made[id(node.source)], node.metadata)
+
+    # Units, packing and the fill value described the old values.
+    metadata = dataclasses.replace(base.metadata, attrs={}, fill_value=None, encoding={})
+    return rewrite(base, convert).with_metadata(metadata)
+
+
+class _MappedSource(ConvertedSource):
+    def __init__(self, inner: Source, dtype: np.dtype[Any], term: Term) -> None:
+        super().__init__(inner, dtype)
+        self.term = term
+
+    def convert(self, values: np.ndarray, out: np.ndarray) -> None:
+        src, dst = values.reshape(-1), out.reshape(-1)
+        with np.errstate(all="ignore"):  # a block may hold values that the result leaves out
+            for start in range(0, src.size, _RUN_ITEMS):
+                dst[start : start + _RUN_ITEMS] = self.term(src[start : start + _RUN_ITEMS])
+
+    def fingerprint(self) -> str:
+        from dask.base import tokenize
+
+        return f"{super().fingerprint()} by {tokenize(self.term)}"
+
+    def overhead_bytes(self, box_bytes: int) -> int:
+        items = min(_RUN_ITEMS, box_bytes // max(1, self.dtype.itemsize))
+        item_bytes = max(_WIDEST_ITEM_BYTES, self.dtype.itemsize, self.inner.dtype.itemsize)
+        return super().overhead_bytes(box_bytes) + self.term.count() * items * item_bytes

@@ -1,0 +1,84 @@
+"""NumPy's own functions on lazy arrays: `__array_function__` and `__array_ufunc__`."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from draster._api import numpy_moves
+from draster._api.array import Array
+from draster._api.delegation import Route, call
+from draster._api.kinds import is_lazy
+
+# NumPy's functions that are elementwise, though they are not ufuncs.
+_ELEMENTWISE = {np.around, np.clip, np.imag, np.isclose, np.nan_to_num, np.real, np.round, np.where}
+
+
+def array_function(
+    function: Callable[..., Any], types: Sequence[type], args: Any, kwargs: Mapping[str, Any]
+) -> Any:
+    if not all(map(_is_plain, types)):
+        return NotImplemented
+    kwargs = dict(kwargs)
+    if (out := kwargs.pop("out", None)) is not None:
+        return _written(out, array_function(function, types, args, kwargs))
+    if move := numpy_moves.MOVES.get(function):
+        return move(*args, **kwargs)
+    if function in _ELEMENTWISE and (function is not np.where or len(args) == 3):
+        route = Route.FUSED
+    else:
+        # For a function that it lacks, dask would load the operands however large they are.
+        route = Route.DASK if _in_dask(function) else Route.LOADED
+    return call(f"numpy.{function.__name__}", lambda library: function, route, args, kwargs)
+
+
+def array_ufunc(ufunc: np.ufunc, method: str, args: Any, kwargs: Mapping[str, Any]) -> Any:
+    kwargs = dict(kwargs)
+    outs = kwargs.pop("out", None) or ()
+    if not all(_is_plain(type(x)) for x in (*args, *outs) if hasattr(x, "__array_ufunc__")):
+        return NotImplemented
+    if method == "at":
+        raise TypeError(f"{ufunc.__name__}.at cannot change a lazy array; use x[key] = value")
+    mask = kwargs.pop("where", True) if outs and method == "__call__" else True
+    if method != "__call__" or "where" in kwargs or (ufunc.signature and ufunc is not np.matmul):
+        route = Route.LOADED
+    else:
+        route = Route.FUSED if ufunc.nout == 1 and not ufunc.signature else Route.DASK
+    function = ufunc if method == "__call__" else getattr(ufunc, method)
+    result = call(f"numpy.{ufunc.__name__}", lambda library: function, route, args, kwargs)
+    if not outs:
+        return result
+    if len(outs) == 1:
+        return _written(outs[0], result, mask)
+    return tuple(
+        r if o is None else _written(o, r, mask) for o, r in zip(outs, result, strict=True)
+    )
+
+
+def _is_plain(kind: type) -> bool:
+    """Whether arrays of this type are operands, and not wrappers with a protocol of their own."""
+    return (
+        issubclass(kind, Array | np.generic | np.memmap)
+        or kind is np.ndarray
+        or kind.__module__.partition(".")[0] in ("cupy", "dask")
+    )
+
+
+@functools.cache
+def _in_dask(function: Callable[..., Any]) -> bool:
+    return function.__module__ == "numpy" and hasattr(
+        importlib.import_module("dask.array"), function.__name__
+    )
+
+
+def _written(out: Any, result: Any, mask: Any = True) -> Any:
+    if isinstance(out, Array):
+        result = result if mask is True else np.where(mask, result, out)
+        return out._become(np.broadcast_to(numpy_moves.lazy(result), out.shape))  # type: ignore[arg-type]
+    result, mask = (np.asarray(x) if is_lazy(x) else x for x in (result, mask))
+    np.copyto(out, result, where=mask)
+    return out

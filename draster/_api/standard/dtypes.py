@@ -1,0 +1,80 @@
+"""The standard's dtypes, which are NumPy's, and the functions that describe them."""
+
+from __future__ import annotations
+
+import builtins
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from draster._api.kinds import is_lazy, to_buffer, to_expr
+
+bool = np.dtype("bool")
+int8 = np.dtype("int8")
+int16 = np.dtype("int16")
+int32 = np.dtype("int32")
+int64 = np.dtype("int64")
+uint8 = np.dtype("uint8")
+uint16 = np.dtype("uint16")
+uint32 = np.dtype("uint32")
+uint64 = np.dtype("uint64")
+float32 = np.dtype("float32")
+float64 = np.dtype("float64")
+complex64 = np.dtype("complex64")
+complex128 = np.dtype("complex128")
+
+STANDARD: tuple[np.dtype[Any], ...] = (
+    *(bool, int8, int16, int32, int64, uint8, uint16, uint32, uint64),
+    *(float32, float64, complex64, complex128),
+)
+
+
+class FloatInfo(NamedTuple):
+    bits: int
+    eps: float
+    max: float
+    min: float
+    smallest_normal: float
+    dtype: np.dtype[Any]
+
+
+def _dtype_of(item: Any) -> Any:
+    """An array's dtype; anything else as it is."""
+    if is_lazy(item):
+        return to_expr(item).dtype
+    if isinstance(item, np.ndarray):
+        return item.dtype
+    foreign = hasattr(item, "__dlpack_device__") and not isinstance(item, type)
+    return to_buffer(item).dtype if foreign else item
+
+
+def can_cast(from_: Any, to: Any, /) -> builtins.bool:
+    """Whether every value of one dtype is also a value of the other."""
+    return np.can_cast(_dtype_of(from_), to)
+
+
+def finfo(type: Any, /) -> FloatInfo:
+    """The limits of a floating-point dtype, bfloat16 and float8 included."""
+    import ml_dtypes
+
+    info = ml_dtypes.finfo(_dtype_of(type))
+    limits = map(float, (info.eps, info.max, info.min, info.smallest_normal))
+    return FloatInfo._make([info.bits, *limits, info.dtype])
+
+
+def iinfo(type: Any, /) -> np.iinfo[Any]:
+    """The limits of an integer dtype."""
+    return np.iinfo(_dtype_of(type))
+
+
+def isdtype(dtype: Any, kind: Any) -> builtins.bool:
+    """Whether `dtype` is a given dtype, or of a kind such as "integral", or one of a tuple."""
+    if isinstance(dtype, np.dtype) and dtype.name.startswith(("bfloat16", "float8")):
+        kinds = kind if isinstance(kind, tuple) else (kind,)
+        return any(np.isdtype(float32, k) if isinstance(k, str) else dtype == k for k in kinds)
+    return np.isdtype(dtype, kind)
+
+
+def result_type(*arrays_and_dtypes: Any) -> np.dtype[Any]:
+    """The dtype that arrays, dtypes and Python scalars promote to."""
+    return np.result_type(*map(_dtype_of, arrays_and_dtypes))

@@ -1,0 +1,96 @@
+"""The standard's statistical and utility functions."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from draster._api.delegation import delegate
+
+Axes = int | tuple[int, ...]
+
+
+def all(x: Any, /, *, axis: Axes | None = None, keepdims: bool = False) -> Any:
+    """Whether every element is true."""
+    return delegate("all", x, axis=axis, keepdims=keepdims)
+
+
+def any(x: Any, /, *, axis: Axes | None = None, keepdims: bool = False) -> Any:
+    """Whether some element is true."""
+    return delegate("any", x, axis=axis, keepdims=keepdims)
+
+
+def count_nonzero(x: Any, /, *, axis: Axes | None = None, keepdims: bool = False) -> Any:
+    """How many elements are not zero."""
+    return delegate("count_nonzero", x, axis=axis, keepdims=keepdims)
+
+
+def max(x: Any, /, *, axis: Axes | None = None, keepdims: bool = False) -> Any:
+    """The largest element."""
+    return delegate("max", x, axis=axis, keepdims=keepdims)
+
+
+def min(x: Any, /, *, axis: Axes | None = None, keepdims: bool = False) -> Any:
+    """The smallest element."""
+    return delegate("min", x, axis=axis, keepdims=keepdims)
+
+
+def mean(x: Any, /, *, axis: Axes | None = None, keepdims: bool = False) -> Any:
+    """The arithmetic mean."""
+    return delegate("mean", x, axis=axis, keepdims=keepdims)
+
+
+def sum(x: Any, /, *, axis: Axes | None = None, dtype: Any = None, keepdims: bool = False) -> Any:
+    """The sum of the elements."""
+    return delegate("sum", x, axis=axis, dtype=dtype, keepdims=keepdims)
+
+
+def prod(x: Any, /, *, axis: Axes | None = None, dtype: Any = None, keepdims: bool = False) -> Any:
+    """The product of the elements."""
+    return delegate("prod", x, axis=axis, dtype=dtype, keepdims=keepdims)
+
+
+def cumulative_sum(
+    x: Any, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
+) -> Any:
+    """The running sums along an axis."""
+    return delegate("cumulative_sum", x, axis=axis, dtype=dtype, include_initial=include_initial)
+
+
+def cumulative_prod(
+    x: Any, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
+) -> Any:
+    """The running products along an axis."""
+    return delegate("cumulative_prod", x, axis=axis, dtype=dtype, include_initial=include_initial)
+
+
+def std(
+    x: Any,
+    /,
+    *,
+    axis: Axes | None = None,
+    correction: float = 0.0,
+    keepdims: bool = False,
+    ddof: float | None = None,
+) -> Any:
+    """The standard deviation. `ddof` is NumPy's name for `correction`."""
+    return delegate("std", x, axis=axis, correction=ddof or correction, keepdims=keepdims)
+
+
+def var(
+    x: Any,
+    /,
+    *,
+    axis: Axes | None = None,
+    correction: float = 0.0,
+    keepdims: bool = False,
+    ddof: float | None = None,
+) -> Any:
+    """The variance. `ddof` is NumPy's name for `correction`."""
+    return delegate("var", x, axis=axis, correction=ddof or correction, keepdims=keepdims)
+
+
+def diff(x: Any, /, *, axis: int = -1, n: int = 1, prepend: Any = None, append: Any = None) -> Any:
+    """The differences between neighbours along an axis, taken `n` times."""
+    ends = {"prepend": prepend, "append": append}
+    given = {name: end for name, end in ends.items() if end is not None}
+    return delegate("diff", x, axis=axis, n=n, **given)

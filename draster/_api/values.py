@@ -1,0 +1,100 @@
+"""Getting at a lazy array's values, without a copy where they are already in memory."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from draster._errors import MemoryBudgetError
+from draster._expr.materialize import device_of, materialize
+from draster._expr.nodes import Affine, Expr, Leaf
+from draster._expr.tree import sources
+from draster._kernels import Device
+from draster._storage.converted import ConvertedSource
+from draster._storage.memory import MemorySource
+from draster._storage.source import Source
+
+_ALWAYS_FITS_BYTES = 16 * 2**20  # below this, asking the machine takes longer than the work
+
+
+def origin_of(source: Source) -> Source:
+    """The source under any casts and elementwise maps."""
+    while isinstance(source, ConvertedSource):
+        source = source.inner
+    return source
+
+
+def in_memory(expr: Expr) -> bool:
+    return all(isinstance(origin_of(source), MemorySource) for source in sources(expr))
+
+
+def fits(nbytes: int) -> bool:
+    if nbytes <= _ALWAYS_FITS_BYTES:
+        return True
+    from draster.scheduling.budget import default_memory
+
+    return nbytes <= default_memory()
+
+
+def at_hand(expr: Expr) -> bool:
+    """Whether the values are in memory, or can be. A broadcast may be larger than the machine."""
+    if isinstance(expr, Leaf) and isinstance(expr.source, MemorySource):
+        return True
+    return in_memory(expr) and fits(expr.nbytes)
+
+
+def check_fits(nbytes: int, purpose: str) -> None:
+    if not fits(nbytes):
+        from dask.utils import format_bytes
+
+        raise MemoryBudgetError(
+            f"{purpose} would load {format_bytes(nbytes)}, more than this machine can spare. "
+            "Write the array with draster.store(x, path), take a smaller part of it, or insist "
+            "with x.compute(memory=...)"
+        )
+
+
+def view_of(expr: Expr) -> Any | None:
+    """A NumPy or CuPy view with the value of `expr`, if its source's memory holds one."""
+    leaf = expr.children[0] if isinstance(expr, Affine) else expr
+    if not isinstance(leaf, Leaf) or not isinstance(leaf.source, MemorySource):
+        return None
+    array = leaf.source.array
+    if not isinstance(expr, Affine):
+        return array
+    first = array[(*[slice(i, i + 1) for i in expr.origin], ...)]
+    if expr.size == 1:
+        return first.reshape(expr.shape)
+    if not isinstance(array, np.ndarray):
+        return None
+    strides = [step and step * array.strides[axis] for axis, step in expr.moves]
+    moving = {axis for axis, step in expr.moves if step}
+    distinct = len(moving) == sum([extent > 1 for extent in expr.shape])
+    # as_strided goes through the array interface, which cannot name every dtype.
+    items = first.view(f"V{array.itemsize}")
+    view = np.lib.stride_tricks.as_strided(items, expr.shape, strides, writeable=distinct)
+    return view.view(array.dtype)
+
+
+def load(expr: Expr, purpose: str, device: Device | None = None) -> Any:
+    """The values, to be read only: they may be the source's own memory."""
+    view = view_of(expr)
+    if view is not None and device in (None, "cpu" if isinstance(view, np.ndarray) else "cuda"):
+        if expr.nbytes > _ALWAYS_FITS_BYTES and 0 in view.strides:
+            check_fits(expr.nbytes, purpose)
+        return view
+    return load_copy(expr, purpose, device)
+
+
+def load_copy(expr: Expr, purpose: str, device: Device | None = None) -> Any:
+    """The values in a new array. Raises rather than exhaust the machine's memory."""
+    home = device_of(expr)
+    device = device or home
+    if device == "cpu":
+        check_fits(expr.nbytes, purpose)
+    if device == home and in_memory(expr):
+        return materialize(expr, device)
+    from draster.scheduling.compute import compute
+
+    return compute(expr, memory=None, scheduler=None, device=device)

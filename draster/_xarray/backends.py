@@ -1,0 +1,82 @@
+"""The arrays that xarray has opened but not read, as expressions.
+
+Such an array is a stack of wrappers: selections and CF decoding over a backend's array. Where
+every layer is understood, draster reads the file itself. The layers are told by name, because they
+are internal to xarray: below one that is not known, xarray does the reading.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from xarray.core import indexing
+
+from draster._api.formulas import Formula, Term, mapped
+from draster._api.kinds import to_expr
+from draster._expr import build, ops
+from draster._expr.indexing import index
+from draster._expr.nodes import Expr
+from draster._regions.box import Box, Shape
+from draster._storage.source import Source, Traffic
+
+_TRANSPARENT = {"ImplicitToExplicitIndexingAdapter", "CopyOnWriteArray", "MemoryCachedArray"}
+_CASTS = {"NativeEndiannessArray", "BoolTypeArray", "BooleanTypeArray"}
+_DECODING_COPIES = 3  # of a block: as stored, masked and scaled
+
+
+def unwrapped(array: Any, chunks: Shape) -> Expr:
+    """`chunks` is taken for the file's own where xarray does the reading."""
+    return _peeled(array) or build.from_source(_BackendSource(array, chunks))
+
+
+def _peeled(array: Any) -> Expr | None:
+    layer = type(array).__name__
+    if array.dtype.hasobject:
+        return None
+    if layer == "ZarrArrayWrapper":
+        return to_expr(array.get_array())
+    if layer == "NumpyIndexingAdapter":
+        return to_expr(array.array)
+    known = layer in (*_TRANSPARENT, *_CASTS, "LazilyIndexedArray", "_ElementwiseFunctionArray")
+    inner = _peeled(array.array) if known else None
+    if inner is None or layer in _TRANSPARENT:
+        return inner
+    if layer in _CASTS:
+        return build.astype(inner, array.dtype)
+    if layer == "_ElementwiseFunctionArray":
+        return mapped(Formula(inner, Term(array.func, (Term(),))), array.dtype)
+    for axis, entry in reversed(list(enumerate(array.key.tuple))):
+        if isinstance(entry, np.ndarray):
+            inner = ops.take(inner, entry, axis)
+        else:
+            inner = index(inner, (*[slice(None)] * axis, entry))
+    return inner
+
+
+class _BackendSource(Source):
+    label = "a variable that xarray opened"
+    ranged = True  # so that no budget has to hold a whole chunk, whose size the user chose
+
+    def __init__(self, array: Any, chunks: Shape) -> None:
+        self.array, self.shape, self.dtype, self.chunks = array, array.shape, array.dtype, chunks
+
+    def read(self, box: Box, out: np.ndarray) -> None:
+        explicit = isinstance(self.array, indexing.ExplicitlyIndexed)
+        key = indexing.BasicIndexer(box.slices) if explicit else box.slices
+        out[...] = np.asarray(self.array[key])
+
+    def fingerprint(self) -> str:
+        from dask.base import tokenize
+
+        return tokenize(self.array)
+
+    def overhead_bytes(self, box_bytes: int) -> int:
+        return _DECODING_COPIES * box_bytes
+
+    def traffic(self, box: Box) -> Traffic:
+        if self.chunks != self.shape:
+            return super().traffic(box)
+        cut = [axis for axis, n in enumerate(box.shape) if n < self.shape[axis]]
+        return Traffic(box.size * self.dtype.itemsize, math.prod(box.shape[: max(cut, default=0)]))

@@ -1,0 +1,134 @@
+"""The array API standard's Fourier transform extension."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from draster._api.array import Array
+from draster._api.creation import asarray
+from draster._api.delegation import delegate
+from draster._api.manipulation import half_rolled
+
+__all__ = [
+    "fft",
+    "fftfreq",
+    "fftn",
+    "fftshift",
+    "hfft",
+    "ifft",
+    "ifftn",
+    "ifftshift",
+    "ihfft",
+    "irfft",
+    "irfftn",
+    "rfft",
+    "rfftfreq",
+    "rfftn",
+]
+
+_Norm = Literal["backward", "ortho", "forward"]
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+def fft(x: Any, /, *, n: int | None = None, axis: int = -1, norm: _Norm = "backward") -> Any:
+    """The discrete Fourier transform along an axis."""
+    return delegate("fft.fft", x, n=n, axis=axis, norm=norm)
+
+
+def ifft(x: Any, /, *, n: int | None = None, axis: int = -1, norm: _Norm = "backward") -> Any:
+    """The inverse of `fft`."""
+    return delegate("fft.ifft", x, n=n, axis=axis, norm=norm)
+
+
+def fftn(
+    x: Any,
+    /,
+    *,
+    s: Sequence[int] | None = None,
+    axes: Sequence[int] | None = None,
+    norm: _Norm = "backward",
+) -> Any:
+    """The discrete Fourier transform along several axes."""
+    return delegate("fft.fftn", x, s=s, axes=axes, norm=norm)
+
+
+def ifftn(
+    x: Any,
+    /,
+    *,
+    s: Sequence[int] | None = None,
+    axes: Sequence[int] | None = None,
+    norm: _Norm = "backward",
+) -> Any:
+    """The inverse of `fftn`."""
+    return delegate("fft.ifftn", x, s=s, axes=axes, norm=norm)
+
+
+def rfft(x: Any, /, *, n: int | None = None, axis: int = -1, norm: _Norm = "backward") -> Any:
+    """The transform of real values, without the negative frequencies."""
+    return delegate("fft.rfft", x, n=n, axis=axis, norm=norm)
+
+
+def irfft(x: Any, /, *, n: int | None = None, axis: int = -1, norm: _Norm = "backward") -> Any:
+    """The inverse of `rfft`."""
+    return delegate("fft.irfft", x, n=n, axis=axis, norm=norm)
+
+
+def rfftn(
+    x: Any,
+    /,
+    *,
+    s: Sequence[int] | None = None,
+    axes: Sequence[int] | None = None,
+    norm: _Norm = "backward",
+) -> Any:
+    """The transform of real values along several axes."""
+    return delegate("fft.rfftn", x, s=s, axes=axes, norm=norm)
+
+
+def irfftn(
+    x: Any,
+    /,
+    *,
+    s: Sequence[int] | None = None,
+    axes: Sequence[int] | None = None,
+    norm: _Norm = "backward",
+) -> Any:
+    """The inverse of `rfftn`."""
+    return delegate("fft.irfftn", x, s=s, axes=axes, norm=norm)
+
+
+def hfft(x: Any, /, *, n: int | None = None, axis: int = -1, norm: _Norm = "backward") -> Any:
+    """The transform of a signal with Hermitian symmetry."""
+    return delegate("fft.hfft", x, n=n, axis=axis, norm=norm)
+
+
+def ihfft(x: Any, /, *, n: int | None = None, axis: int = -1, norm: _Norm = "backward") -> Any:
+    """The inverse of `hfft`."""
+    return delegate("fft.ihfft", x, n=n, axis=axis, norm=norm)
+
+
+def fftfreq(n: int, /, *, d: float = 1.0, dtype: Any = None, device: str | None = None) -> Array:
+    """The frequencies of `fft`'s result, for `n` samples spaced by `d`."""
+    return asarray(np.fft.fftfreq(n, d), dtype=dtype, device=device)
+
+
+def rfftfreq(n: int, /, *, d: float = 1.0, dtype: Any = None, device: str | None = None) -> Array:
+    """The frequencies of `rfft`'s result, for `n` samples spaced by `d`."""
+    return asarray(np.fft.rfftfreq(n, d), dtype=dtype, device=device)
+
+
+def fftshift(x: Any, /, *, axes: int | Sequence[int] | None = None) -> Any:
+    """Roll the zero frequency to the centre. It moves values only, so it fuses."""
+    return half_rolled(x, axes, 1)
+
+
+def ifftshift(x: Any, /, *, axes: int | Sequence[int] | None = None) -> Any:
+    """The inverse of `fftshift`."""
+    return half_rolled(x, axes, -1)
