@@ -2,8 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
+import mmap
 import operator
+import sys
+import threading
 from collections.abc import Sequence
+from concurrent.futures import CancelledError
 from typing import Any
 
 import numpy as np
@@ -21,18 +27,29 @@ _ROWS_LIKE_A_PIECE = 8  # a waiting piece holds about as much memory as this man
 
 
 class Buffer:
-    """Memory that is used again and again: fresh pages cost more than the copy into them."""
+    """Memory that is used again and again: fresh pages cost more than the copy into them.
+
+    It is mapped directly, so that dropping it gives the pages back, which `malloc` may not.
+    """
 
     def __init__(self) -> None:
-        self._bytes = np.empty(0, np.uint8)
+        self._pages: mmap.mmap | None = None
 
     def array(self, shape: Shape, dtype: np.dtype[Any]) -> np.ndarray:
         """An array with arbitrary contents, valid until the next call."""
-        nbytes = Box.whole(shape).size * dtype.itemsize
-        if nbytes + 64 > self._bytes.size:
-            del self._bytes  # first, so that the two never count together
-            self._bytes = np.empty(nbytes + 64, np.uint8)
-        return np.ndarray(shape, dtype, self._bytes, -self._bytes.ctypes.data % 64)
+        nbytes = math.prod(shape) * dtype.itemsize
+        if self._pages is None or len(self._pages) < nbytes:
+            self._pages = None  # first, so that the two never count together
+            self._pages = mmap.mmap(-1, max(nbytes, 1), mmap.MAP_PRIVATE)
+            if nbytes >= 2**22 and sys.platform == "linux":
+                with contextlib.suppress(OSError):  # a kernel without huge pages
+                    self._pages.madvise(mmap.MADV_HUGEPAGE)
+        return np.ndarray(shape, dtype, self._pages)
+
+    def trim(self, nbytes: int) -> None:
+        """Hold no more than `nbytes`."""
+        if self._pages is not None and len(self._pages) > nbytes:
+            self._pages = None
 
 
 class Evaluator:
@@ -43,6 +60,7 @@ class Evaluator:
     def __init__(self, limits: Limits, threads: int | None = 1) -> None:
         self.limits, self.threads = limits, threads
         self.kernels = kernels_for(self.device)
+        self.stop = threading.Event()  # set by another thread to abandon the work
         self._block = Buffer()
 
     def empty(self, shape: Shape, dtype: np.dtype[Any]) -> Any:
@@ -74,6 +92,8 @@ class Evaluator:
                 resident.append((source.array, (0,) * len(source.shape), pieces))
                 continue
             for box, inside in blocks(source, pieces, self.limits):
+                if self.stop.is_set():
+                    raise CancelledError
                 self.copy_block(source, box, inside, out)
         self.copy_pieces(resident, out)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 from draster._expr import build
@@ -9,8 +11,9 @@ from draster._expr.blocks import Limits
 from draster._expr.estimate import tangle_to_cut
 from draster._expr.evaluate import Evaluator
 from draster._expr.nodes import Expr
-from draster._expr.tree import replace, sources
-from draster._kernels import Device
+from draster._expr.tree import node_at, path_to, replace, sources
+from draster._kernels import Device, kernels_for
+from draster._limits import MAX_ELEMENTS
 from draster._regions.box import Box
 from draster._storage.memory import MemorySource
 
@@ -23,6 +26,7 @@ def device_of(expr: Expr) -> Device:
 
 def evaluator_for(device: Device, limits: Limits, threads: int | None = 1) -> Evaluator:
     if device == "cuda":
+        kernels_for(device)
         raise NotImplementedError
     return Evaluator(limits, threads)
 
@@ -30,17 +34,36 @@ def evaluator_for(device: Device, limits: Limits, threads: int | None = 1) -> Ev
 def materialize(expr: Expr, device: Device) -> Any:
     """A new C-contiguous array with the value of `expr`, made by every core."""
     evaluator = evaluator_for(device, Limits(), threads=None)
-    # Each entry is a node of the one before it: as it stands there, and as simplified so far.
-    waiting = [(expr, expr)]
-    while True:
-        original, node = waiting[-1]
-        if node.height > 1 and (cut := tangle_to_cut(node, node.size, evaluator.limits)):
-            waiting.append((cut, cut))
-            continue
+
+    def evaluate(node: Expr) -> Any:
         out = evaluator.empty(node.shape, node.dtype)
         evaluator.fill(node, Box.whole(node.shape), out)
+        return out
+
+    return evaluate(untangled(expr, lambda node, _: build.from_array(evaluate(node))))
+
+
+def untangled(
+    expr: Expr,
+    settle: Callable[[Expr, tuple[int, ...]], Expr],
+    *,
+    items: int = MAX_ELEMENTS,
+    max_bytes: float = math.inf,
+) -> Expr:
+    """`expr` with each tangled node of up to `max_bytes` replaced by `settle(node, path)`.
+
+    Inner nodes are settled first. `items` is the size of the boxes that will be evaluated.
+    """
+    waiting: list[tuple[Expr, tuple[int, ...]]] = [(expr, ())]
+    while True:
+        node, path = waiting[-1]
+        cut = tangle_to_cut(node, items, Limits()) if node.height > 1 else None
+        if cut is not None and cut.nbytes <= max_bytes:
+            waiting.append((cut, path + path_to(node, cut)))
+            continue
         waiting.pop()
         if not waiting:
-            return out
-        outer_original, outer = waiting.pop()
-        waiting.append((outer_original, replace(outer, original, build.from_array(out))))
+            return node
+        outer, outer_path = waiting.pop()
+        original = node_at(outer, path[len(outer_path) :])
+        waiting.append((replace(outer, original, settle(node, path)), outer_path))

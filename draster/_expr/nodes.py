@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import bisect
 import copy
+import hashlib
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -67,7 +68,7 @@ class Expr:
         raise NotImplementedError
 
     def signature(self) -> Any:
-        """What sets this node apart from others of its kind with the same children and shape."""
+        """JSON data that sets it apart from others of its kind, children and shape."""
         return None
 
 
@@ -78,9 +79,6 @@ class Leaf(Expr):
     def __init__(self, source: Source, metadata: Metadata) -> None:
         self.source, self.metadata = source, metadata
         self.shape, self.dtype = source.shape, source.dtype
-
-    def signature(self) -> Any:
-        return self.source.fingerprint()
 
 
 class Move(NamedTuple):
@@ -233,7 +231,7 @@ class Take(Expr):
         yield self.children[0], pulled._replace(shifts=shifts)
 
     def signature(self) -> Any:
-        return self.indices.tobytes()
+        return hashlib.sha256(self.indices.data).hexdigest()
 
 
 class Overlay(Expr):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterator
+import json
+from collections.abc import Callable, Iterator, Sequence
 
 from draster._expr.nodes import Expr, Leaf, Pulled
 from draster._regions.piece import Piece
@@ -43,13 +44,35 @@ def replace(expr: Expr, old: Expr, new: Expr) -> Expr:
     return rewrite(expr, lambda node: new if node is old else None)
 
 
+def path_to(expr: Expr, node: Expr) -> tuple[int, ...]:
+    """Which child to take at each step from `expr` down to `node`."""
+    steps = {
+        id(child): (parent, number)
+        for parent in walk(expr)
+        for number, child in enumerate(parent.children)
+    }
+    path = []
+    while node is not expr:
+        node, number = steps[id(node)]
+        path.append(number)
+    return tuple(reversed(path))
+
+
+def node_at(expr: Expr, path: Sequence[int]) -> Expr:
+    for number in path:
+        expr = expr.children[number]
+    return expr
+
+
 def fingerprint(expr: Expr) -> str:
-    """A digest that changes when the expression or a source does, in any process."""
+    """A digest of what is done to `sources(expr)`, the same in any process."""
+    numbers = {id(source): number for number, source in enumerate(sources(expr))}
     digests: dict[int, str] = {}
     for node in walk(expr):
+        own = numbers[id(node.source)] if isinstance(node, Leaf) else node.signature()
         children = [digests[id(child)] for child in node.children]
-        facts = (type(node).__name__, node.shape, str(node.dtype), node.signature(), children)
-        digests[id(node)] = hashlib.sha256(repr(facts).encode()).hexdigest()
+        facts = (type(node).__name__, node.shape, str(node.dtype), own, children)
+        digests[id(node)] = hashlib.sha256(json.dumps(facts).encode()).hexdigest()
     return digests[id(expr)]
 
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
+import functools
 import importlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, Protocol, cast
 
 import numpy as np
@@ -61,6 +64,24 @@ class Kernels(Protocol):
         """Copy one region (of rank 0 for single items) at each pair of host-listed addresses."""
 
 
+_use_reference = contextvars.ContextVar("use_reference", default=False)
+
+
 def kernels_for(device: Device) -> Kernels:
     """The back end for `device`, imported on first use: Numba and CuPy load slowly."""
-    return cast(Kernels, importlib.import_module(f"{__name__}.{device}"))
+    return _back_end("reference" if _use_reference.get() and device == "cpu" else device)
+
+
+@contextlib.contextmanager
+def reference_kernels() -> Iterator[None]:
+    """Within this, the calling thread copies on the host with plain NumPy."""
+    token = _use_reference.set(True)
+    try:
+        yield
+    finally:
+        _use_reference.reset(token)
+
+
+@functools.cache
+def _back_end(name: str) -> Kernels:
+    return cast(Kernels, importlib.import_module(f"{__name__}.{name}"))

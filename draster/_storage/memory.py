@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import mmap
 import os
 from typing import Any
@@ -58,11 +57,14 @@ class MemorySource(Source):
 
     def fingerprint(self) -> str:
         # Nothing but the values identifies an array in memory.
-        digest = hashlib.sha256(repr((self.shape, self.dtype)).encode())
+        import xxhash
+
+        digest = xxhash.xxh3_128(repr((self.shape, self.dtype)).encode())
         items = max(1, _HASH_BLOCK_BYTES // max(1, self.dtype.itemsize))
         for box in Grid(self.shape, contiguous_cell(self.shape, items)).boxes():
-            block = np.empty(box.shape, self.dtype)
-            self.read(box, block)
+            block = self.array[(*box.slices, ...)]
+            if self.device != "cpu" or not block.flags.c_contiguous:
+                self.read(box, block := np.empty(box.shape, self.dtype))
             digest.update(block.reshape(-1).view(np.uint8).data)
         return digest.hexdigest()
 

@@ -27,6 +27,15 @@ class Intermediate:
         self.sink = _ScratchSink(folder, shape, dtype, slab, tile)
         self.source = _ScratchSource(folder, shape, dtype, slab, tile)
 
+    def stored(self) -> set[int]:
+        """The numbers of the slabs whose files exist."""
+        keys = set(self.sink.folder.keys())
+        files = self.sink._files(Box.whole(self.sink.shape))
+        return {number for number, (key, _) in enumerate(files) if key in keys}
+
+    def remove(self) -> None:
+        self.sink.folder.remove()
+
 
 class _Files:
     def __init__(

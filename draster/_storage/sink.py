@@ -28,6 +28,7 @@ class Sink(ABC):
     dtype: np.dtype[Any]
     unit: Shape  # boxes are whole multiples of this, or end at the array's edge
     remote: bool = False
+    takes_full_size: bool = True  # False where the space it will take cannot be known
 
     @abstractmethod
     def write(self, box: Box, data: np.ndarray) -> None:

@@ -31,6 +31,7 @@ class StagedSink(Sink):
         self, folder: Folder, shape: Shape, dtype: np.dtype[Any], chunks: Shape, level: int | None
     ) -> None:
         self.folder, self.level = folder, level
+        self.takes_full_size = level is None
         self.shape, self.dtype, self.unit = shape, dtype, chunks
 
     def write(self, box: Box, data: np.ndarray) -> None:

@@ -25,6 +25,7 @@ class ZarrSink(Sink):
         self.folder, self.layout, self.new = folder, layout, new
         self.shape, self.dtype, self.unit = layout.shape, layout.dtype, layout.file_shape
         self.remote = folder.remote
+        self.takes_full_size = layout.chain.raw
         self._file_bytes = math.prod(self.unit) * self.dtype.itemsize
 
     def write(self, box: Box, data: np.ndarray) -> None:

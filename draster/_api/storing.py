@@ -1,0 +1,267 @@
+"""`store` and `plan`: from a user's arguments to a job."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from draster._api.chunking import array_specs
+from draster._api.group import Group
+from draster._api.kinds import is_instance, to_expr
+from draster._expr import build
+from draster._expr.nodes import Expr
+from draster._regions.box import Box, Shape
+from draster._storage.folder import Location, StorageOptions, open_folder
+
+if TYPE_CHECKING:
+    from draster._storage.sink import Writer
+    from draster._storage.staging import Staging
+    from draster.scheduling.job import Report
+    from draster.scheduling.passes import Output
+    from draster.scheduling.plan import Plan
+
+_COMPRESSORS = ("zstd", "blosc", "gzip", "none")
+
+
+def store(
+    x: Any,
+    target: Location,
+    *,
+    chunks: Any = None,
+    shards: Any = None,
+    compressor: str | None = None,
+    zarr_format: int | None = None,
+    memory: int | str | None = None,
+    scheduler: Any = None,
+    device: str | None = None,
+    device_memory: int | str | None = None,
+    scratch: Location | None = None,
+    region: Any = None,
+    overwrite: bool = False,
+    sync: bool = True,
+    verify: bool = False,
+    progress: bool | None = None,
+    storage_options: StorageOptions = None,
+) -> Report:
+    """Write an array, a mapping of names to arrays or an xarray Dataset to `target`.
+
+    The target's suffix gives its format. It appears only once it is whole, and the same call
+    finishes a job that was stopped. The report has `seconds`, `tasks_run` and `tasks_skipped`.
+
+    chunks, shards
+        A tuple, or a dict by axis or dimension name; -1 is the whole axis.
+    compressor
+        "zstd", "blosc", "gzip" or "none". By default the source's, else "zstd" for Zarr.
+    zarr_format
+        2 or 3. By default the source's, else 3.
+    memory
+        The most that the job adds to each process that runs it, such as "512MiB".
+    scheduler
+        "threads", "synchronous", a `distributed.Client` or its address.
+    device, device_memory
+        "cpu" or "cuda", by default where the data is; and the budget on each GPU.
+    scratch
+        The folder or URL for intermediates. By default beside the target.
+    region
+        Slices, or a dict of them by dimension, of an existing Zarr array to write into.
+    overwrite
+        Replace a finished target, or another job's unfinished one.
+    sync
+        Publish nothing, and record nothing as done, before it is on disk.
+    verify
+        Read each slab back and compare it with the sources, using none of the kernels.
+    progress
+        Show a progress bar. By default on a terminal or in a notebook.
+    storage_options
+        The endpoint and credentials for a URL.
+    """
+    return plan(**locals()).run()
+
+
+def plan(
+    x: Any,
+    target: Location,
+    *,
+    chunks: Any = None,
+    shards: Any = None,
+    compressor: str | None = None,
+    zarr_format: int | None = None,
+    memory: int | str | None = None,
+    scheduler: Any = None,
+    device: str | None = None,
+    device_memory: int | str | None = None,
+    scratch: Location | None = None,
+    region: Any = None,
+    overwrite: bool = False,
+    sync: bool = True,
+    verify: bool = False,
+    progress: bool | None = None,
+    storage_options: StorageOptions = None,
+) -> Plan:
+    """How `store` would do the job, with the same arguments. Touches no data; `.run()` does it."""
+    from draster._storage.staging import Staging
+    from draster.scheduling.budget import choose_device, parse_size
+    from draster.scheduling.job import Job, scratch_name
+    from draster.scheduling.plan import Plan
+    from draster.scheduling.runners import runner_for
+
+    exprs, group_attrs = _contents(x)
+    memory = None if memory is None else parse_size(memory, "memory")
+    target = _location_of(target, region)
+    layout = {
+        "chunks": chunks,
+        "shards": shards,
+        "compressor": compressor,
+        "zarr_format": zarr_format,
+    }
+    # A region's array must exist, so there `overwrite` speaks only of an unfinished job.
+    staging = Staging(
+        target,
+        overwrite=overwrite or region is not None,
+        sync=sync,
+        storage_options=storage_options,
+    )
+    if region is None:
+        writer, outputs = _new_target(exprs, group_attrs, target, staging, memory, **layout)
+    elif given := [name for name, value in layout.items() if value is not None]:
+        raise ValueError(f"{given[0]} cannot be given with region: the existing array decides it")
+    elif list(exprs) != [""]:
+        raise ValueError("region is for one array, not for a group")
+    else:
+        writer, outputs = _region_target(exprs[""], region, target, staging, storage_options)
+
+    with runner_for(scheduler) as runner:
+        budget = dataclasses.replace(
+            runner.budget(memory),
+            device=choose_device(device, exprs.values()),
+            device_memory=None
+            if device_memory is None
+            else parse_size(device_memory, "device_memory"),
+        )
+    folder = staging.work.child("scratch")
+    if scratch is not None:
+        shared = open_folder(scratch, sync=sync, storage_options=storage_options)
+        folder = shared.child(scratch_name(staging))
+    return Plan(
+        Job(
+            inputs=list(exprs.values()),
+            outputs=outputs,
+            writer=writer,
+            staging=staging,
+            scratch=folder,
+            budget=budget,
+            scheduler=scheduler,
+            overwrite=overwrite,
+            verify=verify,
+            progress=progress,
+        )
+    )
+
+
+def _contents(x: Any) -> tuple[dict[str, Expr], Mapping[str, Mapping[str, Any]]]:
+    """The arrays by name, where a lone one is named "", and the attributes of their groups."""
+    if is_instance(x, "xarray", "Dataset") or is_instance(x, "xarray", "DataArray"):
+        from draster._api.xarray_group import group_from_dataset
+
+        x = group_from_dataset(x)
+    if isinstance(x, str | os.PathLike):
+        raise TypeError("the first argument is the array, and not its path: use draster.open")
+    if not isinstance(x, Mapping):
+        return {"": to_expr(x)}, {}
+    exprs = {}
+    group_attrs = dict(x._group_attrs) if isinstance(x, Group) else {}
+    for name, value in x.items():
+        if not isinstance(name, str) or not name:
+            raise ValueError(f"the name of an array must be text that is not empty, not {name!r}")
+        inner, inner_attrs = _contents(value)
+        exprs |= {f"{name}/{path}" if path else name: expr for path, expr in inner.items()}
+        group_attrs |= {f"{name}/{path}" if path else name: a for path, a in inner_attrs.items()}
+    return exprs, group_attrs
+
+
+def _location_of(target: Any, region: Any) -> Location:
+    if region is not None and is_instance(target, "zarr", "Array"):
+        if is_instance(target.store, "zarr.storage", "LocalStore") and not target.read_only:
+            return os.path.join(target.store.root, target.path)
+        raise TypeError("a Zarr array as the target must be writable and local; or give its URL")
+    if not isinstance(target, str | os.PathLike):
+        raise TypeError(f"the target must be a path or a URL, not a {type(target).__name__}")
+    return target
+
+
+def _new_target(
+    exprs: Mapping[str, Expr],
+    group_attrs: Mapping[str, Mapping[str, Any]],
+    target: Location,
+    staging: Staging,
+    memory: int | None,
+    *,
+    chunks: Any,
+    shards: Any,
+    compressor: Any,
+    zarr_format: Any,
+) -> tuple[Writer, list[Output]]:
+    from draster._storage.formats import writer_for
+    from draster._storage.sink import WriteOptions
+    from draster.scheduling.passes import Output
+
+    if compressor is not None:
+        compressor = str(compressor).strip().lower()
+        if compressor not in _COMPRESSORS:
+            raise ValueError(
+                f"compressor must be one of {', '.join(_COMPRESSORS)}, not {compressor!r}"
+            )
+    shard_files = None
+    if isinstance(shards, int | str) and staging.name.lower().endswith(".index.json"):
+        shard_files, shards = shards, None
+    options = WriteOptions(
+        chunks is not None, shards is not None, compressor, zarr_format, shard_files
+    )
+    specs = array_specs(exprs, chunks, shards, memory)
+    writer = writer_for(target)(staging.folder, staging.name, specs, group_attrs, options)
+    outputs = [Output(name, e, writer.sinks[name], Box.whole(e.shape)) for name, e in exprs.items()]
+    return writer, outputs
+
+
+def _region_target(
+    expr: Expr, region: Any, target: Location, staging: Staging, storage_options: StorageOptions
+) -> tuple[Writer, list[Output]]:
+    """A chunk that the region covers in part is rewritten whole, by one task, with its old rest."""
+    from draster._storage.region import RegionWriter
+    from draster._storage.zarr.reader import open_region
+    from draster.scheduling.passes import Output
+
+    source, sink = open_region(
+        target, sync=staging.work.sync, storage_options=storage_options, work=staging.work
+    )
+    old = build.from_source(source)
+    box = _region_box(region, old.shape, old.metadata.dims)
+    if box.shape != expr.shape:
+        raise ValueError(f"the region has shape {box.shape}, and the array to store {expr.shape}")
+    if not np.can_cast(expr.dtype, old.dtype):
+        raise TypeError(
+            f"storing {expr.dtype} in an array of {old.dtype} could lose values; use astype first"
+        )
+    writer = RegionWriter(source, sink, box)
+    start = box.relative_to(writer.outer.start).start
+    widened = build.paste(build.crop(old, writer.outer), start, build.astype(expr, old.dtype))
+    return writer, [Output("", widened, writer.sinks[""], writer.outer)]
+
+
+def _region_box(region: Any, shape: Shape, dims: tuple[str | None, ...] | None) -> Box:
+    slices = [slice(None)] * len(shape)
+    if not isinstance(region, Mapping):
+        region = dict(enumerate(region if isinstance(region, tuple | list) else [region]))
+    for key, part in region.items():
+        axes = [a for a in range(len(shape)) if key in (a, a - len(shape), dims[a] if dims else a)]
+        if not axes:
+            raise ValueError(f"region names the axis {key!r}, which the target of {shape} lacks")
+        if not isinstance(part, slice) or part.step not in (None, 1):
+            raise ValueError(f"region must be made of slices with step 1, not {part!r}")
+        slices[axes[0]] = part
+    ranges = [range(extent)[part] for extent, part in zip(shape, slices, strict=True)]
+    return Box(tuple([r.start for r in ranges]), tuple([r.start + len(r) for r in ranges]))

@@ -1,0 +1,64 @@
+"""Writing into a box of an existing array."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from draster._regions.box import Box, ceil_div
+from draster._storage.sink import Sink, Writer
+from draster._storage.source import Source, Traffic
+
+
+class RegionWriter(Writer):
+    """Its one sink is `outer`: the region widened to whole chunks. There is nothing to publish."""
+
+    entries = ()
+
+    def __init__(self, source: Source, sink: Sink, region: Box) -> None:
+        self.region = region
+        self.outer = Box(
+            tuple([a - a % unit for a, unit in zip(region.start, sink.unit, strict=True)]),
+            tuple(
+                min(ceil_div(b, unit) * unit, extent)
+                for b, unit, extent in zip(region.stop, sink.unit, sink.shape, strict=True)
+            ),
+        )
+        self._source = source
+        self.sinks = {"": _BoxSink(sink, self.outer)}
+
+    def signature(self) -> Any:
+        return {"region": self.region, "shape": self._source.shape, "chunks": self._source.chunks}
+
+    def create(self) -> None:
+        """The array exists."""
+
+    def written(self) -> Mapping[str, Source]:
+        return {"": self._source}
+
+    def seal(self) -> None:
+        """Each chunk was replaced whole."""
+
+
+class _BoxSink(Sink):
+    def __init__(self, sink: Sink, box: Box) -> None:
+        self._sink, self._origin = sink, tuple(map(operator.neg, box.start))
+        self.shape, self.dtype, self.unit, self.remote = (
+            box.shape,
+            sink.dtype,
+            sink.unit,
+            sink.remote,
+        )
+        self.takes_full_size = False  # its chunks may replace others
+
+    def write(self, box: Box, data: np.ndarray) -> None:
+        self._sink.write(box.relative_to(self._origin), data)
+
+    def overhead_bytes(self, box_bytes: int) -> int:
+        return self._sink.overhead_bytes(box_bytes)
+
+    def traffic(self, box: Box) -> Traffic:
+        return self._sink.traffic(box.relative_to(self._origin))

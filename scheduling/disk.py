@@ -1,0 +1,43 @@
+"""The disk space that a job needs."""
+
+from __future__ import annotations
+
+import errno
+from collections.abc import Collection, Mapping, Sequence
+
+from draster._storage.folder import Folder
+from draster.scheduling.budget import format_size
+from draster.scheduling.passes import Pass
+
+
+def scratch_bytes(passes: Sequence[Pass]) -> int:
+    """The most at one time: an intermediate lives from its own pass to its last reader's."""
+    held = [0] * len(passes)
+    for number, sweep in enumerate(passes):
+        for during in range(number, number + sweep.reader + 1) if sweep.scratch else ():
+            held[during] += sweep.expr.nbytes
+    return max(held, default=0)
+
+
+def check_space(
+    passes: Sequence[Pass], done: Mapping[int, Collection[int]], target: Folder, scratch: Folder
+) -> None:
+    """Refuse a job that is sure to fill a disk. How well a target compresses cannot be known."""
+    for_target, for_scratch = 0, scratch_bytes(passes)
+    for number, sweep in enumerate(passes):
+        written = sweep.bytes_in(done.get(number, ()))
+        if sweep.scratch:
+            for_scratch = max(0, for_scratch - written)
+        elif sweep.sink.takes_full_size:
+            for_target += sweep.expr.nbytes - written
+    needs = [(target, for_target, "the target"), (scratch, for_scratch, "scratch files")]
+    if for_scratch and for_target and target.file_system() == scratch.file_system():
+        needs = [(target, for_target + for_scratch, "the target and scratch files")]
+    for folder, nbytes, what in needs:
+        free = folder.free_bytes() if nbytes else None
+        if free is not None and free < nbytes:
+            raise OSError(
+                errno.ENOSPC,
+                f"too little disk space at {folder.location}: {format_size(nbytes)} is needed "
+                f"for {what}, and {format_size(free)} is free",
+            )

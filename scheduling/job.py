@@ -1,0 +1,249 @@
+"""One job from start to finish: lock, resume, run the passes, seal, publish."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from draster._errors import MemoryBudgetError
+from draster._expr import build, tree
+from draster._expr.nodes import Expr
+from draster._storage.folder import Folder, open_folder
+from draster._storage.sink import Writer
+from draster._storage.source import Source, digest
+from draster._storage.staging import Staging
+from draster.scheduling.budget import Budget
+from draster.scheduling.disk import check_space
+from draster.scheduling.journal import Journal, Markers
+from draster.scheduling.passes import Output, Pass, Schedule, schedule
+from draster.scheduling.runners import Runner, runner_for
+from draster.scheduling.task import Outcome, Program, run_slab
+
+_BOOT_TIME_JITTER = 5  # seconds by which clock corrections may move the reported boot time
+
+
+@dataclass
+class Report:
+    """What a finished job did."""
+
+    seconds: float = 0.0
+    tasks_run: int = 0
+    tasks_skipped: int = 0  # finished by an earlier run
+
+
+@dataclass
+class Job:
+    inputs: Sequence[Expr]  # as the user gave them: what identifies the job
+    outputs: Sequence[Output]
+    writer: Writer
+    staging: Staging
+    scratch: Folder  # the job's own, which it removes
+    budget: Budget
+    scheduler: Any
+    overwrite: bool
+    verify: bool
+    progress: bool | None
+
+    def schedule(self, journal: Journal | None = None) -> Schedule:
+        routes = journal.routes if journal else None
+        return schedule(self.outputs, self.scratch, self.budget, verify=self.verify, routes=routes)
+
+    def run(self, planned: Schedule) -> Report:
+        started = time.perf_counter()
+        sources = [source for expr in self.inputs for source in tree.sources(expr)]
+        work = self.staging.work
+        if not work.exists():  # refuse what we can before making so much as a lock
+            self._check(sources)
+            check_space(planned.passes, {}, self.staging.folder, self.scratch)
+        states = [source.fingerprint() for source in sources]
+        with runner_for(self.scheduler) as runner, self.staging.lock():
+            journal, planned = self._begin(planned, sources, digest(states))
+            report = Report(tasks_skipped=sum([p.grid.size for p in planned.passes]))
+            if not journal.sealed:
+                try:
+                    self._write(runner, planned, sources, report)
+                    self._check_unchanged(sources, states)
+                except BaseException as error:
+                    self._abandon(error)
+                    raise
+                self.writer.seal()
+                journal.sealed = True
+                journal.save(work)
+            if self.writer.entries:
+                self.staging.publish(self.writer.entries)
+            self.scratch.remove()
+            self.staging.finish()
+        report.seconds = time.perf_counter() - started
+        return report
+
+    def _check(self, sources: Sequence[Source]) -> None:
+        locations = {location for source in sources for location in source.locations}
+        self.staging.check(self.writer.entries or [self.staging.name], locations)
+
+    def _begin(
+        self, planned: Schedule, sources: Sequence[Source], state: str
+    ) -> tuple[Journal, Schedule]:
+        """Take up the unfinished job in the work folder if it is this one, or else start anew."""
+        import psutil
+
+        work, markers = self.staging.work, Markers(self.staging.work)
+        layout = json.dumps(self.writer.signature(), sort_keys=True)
+        identity = digest(
+            layout, [o.name for o in self.outputs], [*map(tree.fingerprint, self.inputs)]
+        )
+        journal = Journal(identity, state, planned.routes, self.scratch.location)
+        earlier = None
+        try:
+            earlier = Journal.load(work)
+            if earlier is not None and (earlier.sealed or markers.done()):
+                self._check_same(earlier, journal)
+                planned, journal = self.schedule(earlier), earlier
+        except (FileExistsError, MemoryBudgetError, ValueError) as error:
+            if not self.overwrite:
+                error.add_note(
+                    "To drop that job and start again, use overwrite=True (--overwrite)."
+                )
+                raise
+        if journal.sealed:
+            return journal, planned
+
+        self._check(sources)
+        if earlier is not None and earlier.scratch != self.scratch.location:
+            self._remove_scratch_of(earlier)
+        boot = psutil.boot_time()
+        if journal is not earlier:
+            self.scratch.remove()
+            self.staging.discard()
+        elif abs((journal.unsynced_since_boot or boot) - boot) > _BOOT_TIME_JITTER:
+            markers.clear()
+            journal.unsynced_since_boot = None
+        if not work.sync and not work.remote:
+            journal.unsynced_since_boot = boot
+        journal.scratch = self.scratch.location
+        journal.save(work)
+        return journal, planned
+
+    def _check_same(self, earlier: Journal, journal: Journal) -> None:
+        if earlier.job != journal.job:
+            change = "the job has changed: it rearranges differently, or has other options"
+        elif earlier.sources != journal.sources:
+            change = "its sources have changed since"
+        else:
+            return
+        raise FileExistsError(f"{self.staging.target} was left unfinished, and {change}")
+
+    def _remove_scratch_of(self, earlier: Journal) -> None:
+        # The journal is only a file: remove nothing but a folder named as we name ours.
+        if earlier.scratch.startswith("/") and earlier.scratch.endswith(scratch_name(self.staging)):
+            open_folder(earlier.scratch).remove()
+
+    def _write(
+        self, runner: Runner, planned: Schedule, sources: Sequence[Source], report: Report
+    ) -> None:
+        from dask.task_spec import Task
+        from tqdm.auto import tqdm
+
+        passes, markers = planned.passes, Markers(self.staging.work)
+        done = self._still_done(passes, markers)
+        check_space(passes, done, self.staging.folder, self.scratch)
+        staged = any(sweep.scratch for sweep in passes)
+        runner.probe(sources, [self.staging.work, *[self.scratch] * staged])
+        self.writer.create()
+        if self.verify:
+            written = self.writer.written()
+            ends = {
+                o.name: build.crop(build.from_source(written[o.name]), o.box) for o in self.outputs
+            }
+            for sweep in passes:
+                staged_in = sweep.scratch and build.from_source(sweep.scratch.source)
+                sweep.written = staged_in or ends[sweep.name]
+        skipped = {} if self.verify else done
+
+        program = Program(passes, markers, self.budget, planned.slots)
+        reference, shared = runner.share(program, "draster-plan")
+        token = uuid.uuid4().hex  # so that no scheduler takes an earlier run's result for ours
+        with tqdm(
+            total=sum([sweep.expr.nbytes for sweep in passes]),
+            initial=sum([passes[n].bytes_in(slabs) for n, slabs in skipped.items()]),
+            disable=None if self.progress is None else not self.progress,
+            delay=0 if self.progress else 0.5,
+            unit="B",
+            unit_scale=True,
+            unit_divisor=1024,
+        ) as bar:
+
+            def finished(key: Any, outcome: Outcome) -> None:
+                report.tasks_run += outcome.written
+                report.tasks_skipped -= outcome.written
+                bar.update(outcome.nbytes)
+
+            for phase in _phases(passes):
+                slabs = (
+                    (number, slab)
+                    for number in phase
+                    for slab in range(passes[number].grid.size)
+                    if slab not in skipped.get(number, ())
+                )
+                while batch := list(itertools.islice(slabs, runner.max_tasks)):
+                    graph = {}
+                    for number, slab in batch:
+                        action = "stage" if passes[number].scratch else "store"
+                        key = (f"draster-{action}-{token}", number, slab)
+                        graph[key] = Task(key, run_slab, reference, number, slab)
+                    runner.run(
+                        {**shared, **graph},
+                        list(graph),
+                        finished,
+                        slots=planned.slots,
+                        stop=program.stop,
+                    )
+                for number, sweep in enumerate(passes):
+                    if sweep.scratch and number + sweep.reader in phase:
+                        sweep.scratch.remove()
+
+    def _still_done(self, passes: Sequence[Pass], markers: Markers) -> dict[int, set[int]]:
+        """The finished slabs, less those whose scratch files are needed and have been lost."""
+        done = markers.done()
+        for number in sorted(done, reverse=True):
+            sweep = passes[number]
+            reader = number + sweep.reader
+            unread = len(done.get(reader, ())) < passes[reader].grid.size
+            if sweep.scratch and (unread or self.verify):
+                lost = done[number] - sweep.scratch.stored()
+                markers.forget(number, lost)
+                done[number] -= lost
+        return done
+
+    def _check_unchanged(self, sources: Sequence[Source], states: Sequence[str]) -> None:
+        for source, state in zip(sources, states, strict=True):
+            if source.locations and source.fingerprint() != state:
+                Markers(self.staging.work).clear()
+                raise OSError(f"{source.label} changed while it was read; nothing was published")
+
+    def _abandon(self, error: BaseException) -> None:
+        """Keep what a second run can use, and nothing else."""
+        if self.staging.work.remote or Markers(self.staging.work).done():
+            error.add_note(
+                f"The job is unfinished. Run it again to go on from where it stopped, "
+                f"or delete {self.staging.work.location} to drop it."
+            )
+        else:
+            self.scratch.remove()
+            self.staging.finish()
+
+
+def scratch_name(staging: Staging) -> str:
+    """Of the job's own folder inside a scratch folder that other jobs may share."""
+    return f"draster-scratch-{digest(staging.target)[:16]}"
+
+
+def _phases(passes: Sequence[Pass]) -> Iterator[Sequence[int]]:
+    """Groups of passes that can run together. Staged arrays take turns, to share the scratch."""
+    staged = {sweep.name for sweep in passes if sweep.scratch}
+    yield [number for number, sweep in enumerate(passes) if sweep.name not in staged]
+    yield from ([number] for number, sweep in enumerate(passes) if sweep.name in staged)

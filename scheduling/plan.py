@@ -1,0 +1,57 @@
+"""The plan that users see: a job's figures, before it runs."""
+
+from __future__ import annotations
+
+import collections
+
+from draster.scheduling.budget import format_size
+from draster.scheduling.disk import scratch_bytes
+from draster.scheduling.job import Job, Report
+
+
+class Plan:
+    """How `draster.store` would do a job. Make one with `draster.plan`.
+
+    `passes` is the most that any array takes. `memory_bytes` is for each process. The other
+    sizes count uncompressed bytes, intermediates included; `read_bytes` is an estimate.
+    """
+
+    __module__ = "draster"
+
+    def __init__(self, job: Job, /) -> None:
+        self._job = job
+        self._schedule = job.schedule()
+        passes = self._schedule.passes
+        self.passes: int = max(collections.Counter(p.name for p in passes).values(), default=0)
+        self.tasks: int = sum([p.grid.size for p in passes])
+        busy = min(self._schedule.slots, self.tasks) * max(
+            [p.task_bytes for p in passes], default=0
+        )
+        self.memory_bytes: int = min(job.budget.memory, busy + job.budget.reserve_bytes)
+        self.read_bytes: int = sum([p.read_bytes() for p in passes])
+        self.written_bytes: int = sum([p.expr.nbytes for p in passes])
+        self.scratch_bytes: int = scratch_bytes(passes)
+
+    def run(self) -> Report:
+        """Do the job, or finish it if an earlier run was stopped."""
+        return self._job.run(self._schedule)
+
+    def _rows(self) -> list[tuple[str, str]]:
+        budget, passes = self._job.budget, self._schedule.passes
+        tasks = f"{self.tasks:,}, {self._schedule.slots} at a time"
+        if budget.processes > 1:
+            tasks += f" in each of {budget.processes} processes"
+        rows = [
+            ("passes", str(self.passes)),
+            ("tasks", tasks),
+            ("memory", f"{format_size(self.memory_bytes)} of {format_size(budget.memory)}"),
+            ("read", format_size(self.read_bytes)),
+            ("written", format_size(self.written_bytes)),
+            ("scratch", format_size(self.scratch_bytes)),
+        ]
+        if len(self._job.outputs) != 1:
+            return [("arrays", str(len(self._job.outputs))), *rows]
+        return [*rows, ("slabs", ", then ".join(str(p.slab) for p in passes))]
+
+    def __repr__(self) -> str:
+        return "\n".join(f"{name:<9}{value}" for name, value in self._rows())

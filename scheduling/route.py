@@ -1,0 +1,204 @@
+"""Choosing a route for one array: its slabs, and the intermediates on the way, if any.
+
+One pass reads a source chunk once for every slab that needs a part of it. Where that is too
+often, a node of the expression is first written to scratch in slabs that suit the source, and
+read back in slabs that suit the target. With slabs of M bytes, a corner turn of N bytes then
+moves in pieces of M * M / N; where even those are too small, further intermediates go between.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from draster._expr.blocks import Limits
+from draster._expr.estimate import estimate
+from draster._expr.materialize import untangled
+from draster._expr.nodes import Affine, Expr, Leaf, Reshape
+from draster._expr.tree import path_to, replace
+from draster._regions.box import Box, Grid, Shape, ceil_div
+from draster._storage.folder import Folder
+from draster._storage.scratch import Intermediate
+from draster._storage.sink import Sink
+from draster._storage.source import Source, Traffic
+from draster.scheduling.budget import TaskMemory
+from draster.scheduling.slabs import WRITE_COST, SlabSearch, samples
+
+_LEAST_STAGED_COST = 2 + 2 * WRITE_COST + 2  # for each byte: two reads, two writes and overheads
+_STAGING_GAIN = 0.85  # an intermediate takes disk space, so it must win clearly
+_MAX_CANDIDATES = 3
+_MAX_INTERMEDIATES = 6
+
+
+class Stop(NamedTuple):
+    """The node at `path` is written to scratch in slabs of `slab`."""
+
+    path: tuple[int, ...]
+    slab: Shape
+
+
+class Route(NamedTuple):
+    """Plain data. The stops are in the order in which they run; each sees the earlier ones."""
+
+    stops: tuple[Stop, ...]
+    slab: Shape
+
+
+class _Priced(NamedTuple):
+    cost: float
+    route: Route
+
+
+@dataclass
+class Router:
+    scratch: Folder
+    task_bytes: int
+    workers: int
+    request_cost: int
+    verify: bool
+
+    def route(self, expr: Expr, sink: Sink) -> Route:
+        if expr.size and not self._can_stage(expr, sink):
+            return Route((), self._search(expr, sink).best().slab)
+        stops: list[Stop] = []
+
+        def settle(node: Expr, path: tuple[int, ...]) -> Expr:
+            inner = self._cheapest(node, None).route
+            stops.extend(Stop(path + stop.path, stop.slab) for stop in inner.stops)
+            stops.append(Stop(path, inner.slab))
+            return self._stand_in(node, inner.slab)
+
+        items = self.task_bytes // 2 // max(1, expr.dtype.itemsize)
+        last = self._cheapest(untangled(expr, settle, items=items), sink).route
+        return Route((*stops, *last.stops), last.slab)
+
+    def _can_stage(self, expr: Expr, sink: Sink) -> bool:
+        """Whether the budget has room for the buffers that scratch files are streamed through."""
+        staged = self._stand_in(expr, expr.shape)
+        ends = [
+            (expr, self._scratch_sink(expr)),
+            (staged, self._scratch_sink(expr)),
+            (staged, sink),
+        ]
+        needs = [TaskMemory(*end, verify=self.verify).least_bytes() for end in ends]
+        return max(needs) <= self.task_bytes
+
+    def _scratch_sink(self, expr: Expr) -> Sink:
+        ones = (1,) * expr.ndim
+        return Intermediate(self.scratch, expr.shape, expr.dtype, ones, ones).sink
+
+    def _cheapest(self, expr: Expr, sink: Sink | None) -> _Priced:
+        """Into `sink`, or else into an intermediate."""
+        cost, slab = self._search(expr, sink).best()
+        best = _Priced(cost * _STAGING_GAIN, Route((), slab))
+        if math.prod(slab) < expr.size:
+            for node in _candidates(expr):
+                if best.cost > _LEAST_STAGED_COST * (expr.nbytes + node.nbytes) / 2:
+                    best = min(best, self._staged(expr, node, sink))
+        return best
+
+    def _staged(self, expr: Expr, node: Expr, sink: Sink | None) -> _Priced:
+        """The best route with intermediates at `node`. Each end is fitted to the other."""
+
+        def reader(written: Shape) -> tuple[SlabSearch, Callable[[Shape], Shape]]:
+            leaf = self._stand_in(node, written)
+            upper = replace(expr, node, leaf)
+            return self._search(upper, sink), lambda slab: footprint(upper, slab, leaf.source)
+
+        search, tile_of = reader(node.shape)
+        cost, first = self._search(node, None, tile_of(search.unit)).best()
+        search, tile_of = reader(first)
+        last = search.best().slab
+        tile = tile_of(last)
+        path = path_to(expr, node)
+
+        best = _Priced(math.inf, Route((), last))
+        for count in range(1, _MAX_INTERMEDIATES + 1):
+            slabs = [_between(first, tile, step / count) for step in range(count)]
+            cost, source = 0.0, node
+            for slab, next_slab in zip(slabs, [*slabs[1:], tile], strict=True):
+                writer = self._search(source, None, next_slab)
+                cost += writer.cost(slab) if math.prod(slab) <= writer.max_items else math.inf
+                source = self._stand_in(node, slab)
+            cost += reader(slabs[-1])[0].cost(last)
+            if cost >= best.cost * _STAGING_GAIN:
+                break
+            best = _Priced(cost, Route(tuple(Stop(path, slab) for slab in slabs), last))
+        return best
+
+    def _search(self, expr: Expr, sink: Sink | None, tile: Shape | None = None) -> SlabSearch:
+        """For a pass into `sink`, or else into an intermediate that is read in tiles."""
+        into = sink or self._scratch_sink(expr)
+        memory = TaskMemory(expr, into, verify=self.verify)
+        limits = memory.limits(self.task_bytes, self.request_cost)
+
+        def write_cost(box: Box) -> float:
+            if sink is not None:
+                traffic = sink.traffic(box)
+            else:  # with the requests of the pass that reads it, so that the slab grows for them
+                pieces = math.prod(map(ceil_div, box.shape, tile or box.shape))
+                traffic = Traffic(box.size * expr.dtype.itemsize, pieces)
+            return limits.price(traffic, remote=into.remote) + (WRITE_COST - 1) * traffic.nbytes
+
+        max_items = memory.max_items(self.task_bytes, limits)
+        return SlabSearch(expr, memory.unit, max_items, limits, self.workers, write_cost)
+
+    def _stand_in(self, node: Expr, slab: Shape) -> Leaf:
+        return Leaf(UntiledIntermediate(self.scratch, node, slab), node.metadata)
+
+
+class UntiledIntermediate(Source):
+    """An intermediate whose tiles are yet to be cut to fit its reader. Only for planning."""
+
+    ranged = True
+
+    def __init__(self, scratch: Folder, node: Expr, slab: Shape) -> None:
+        self.shape, self.dtype, self.chunks = node.shape, node.dtype, slab
+        self.remote = scratch.remote
+        self._real = Intermediate(scratch, node.shape, node.dtype, slab, node.shape).source
+
+    def overhead_bytes(self, box_bytes: int) -> int:
+        return self._real.overhead_bytes(box_bytes)
+
+    def traffic(self, box: Box) -> Traffic:
+        files = math.prod(map(len, Grid(self.shape, self.chunks).spans(box)))
+        return Traffic(box.size * self.dtype.itemsize, files)
+
+    def read(self, box: Box, out: np.ndarray) -> None:
+        raise TypeError("a stand-in holds no values")
+
+    def fingerprint(self) -> str:
+        raise TypeError("a stand-in holds no values")
+
+
+def footprint(expr: Expr, slab: Shape, source: Source) -> Shape:
+    """The shape of the part of `source` that a typical slab of `expr` reads."""
+    for box in samples(Grid(expr.shape, slab)):
+        if found := estimate(expr, box, Limits()).footprints.get(id(source)):
+            return found.shape
+    return source.shape
+
+
+def _candidates(expr: Expr) -> list[Expr]:
+    """Nodes worth staging: where the chain of views from the root ends, and around reshapes.
+
+    The root's tiles fit the target's slabs exactly; further down, source chunks are still boxes.
+    """
+    chain = [expr]
+    while len(chain[-1].children) == 1:
+        chain.append(chain[-1].children[0])
+    below_reshapes = [node.children[0] for node in chain if isinstance(node, Reshape)]
+    views = [node for node in chain if isinstance(node, Affine)]
+    nodes = {id(node): node for node in (chain[-1], expr, *views[-1:], *below_reshapes[::-1])}
+    return [node for node in nodes.values() if node.size <= 4 * expr.size][:_MAX_CANDIDATES]
+
+
+def _between(first: Shape, last: Shape, share: float) -> Shape:
+    """Geometrically between two shapes: from (4, 900) to (400, 9), half way is (40, 90)."""
+    if not share:
+        return first
+    return tuple([max(1, int(a * (b / a) ** share)) for a, b in zip(first, last, strict=True)])

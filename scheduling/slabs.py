@@ -1,0 +1,125 @@
+"""Choosing the shape of one pass's slabs. Costs count bytes, as in `_expr/blocks.py`."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from draster._expr.blocks import Limits
+from draster._expr.estimate import estimate
+from draster._expr.nodes import Expr
+from draster._regions.box import Box, Grid, Shape, ceil_div, contiguous_cell
+
+# Relative to reading a byte from the page cache; set by benchmarks/out_of_core.py.
+WRITE_COST = 2.0
+_UNCACHED_COST = 0.5  # for each byte of a slab that outgrows the processor's cache
+_CACHE_BYTES = 8 * 2**20
+_TASK_COST = 4 * 2**20
+_MANY_TASKS_BYTES = 2**37  # beyond this, slabs grow with the array, to keep the graph small
+
+
+class Choice(NamedTuple):
+    cost: float
+    slab: Shape
+
+
+@dataclass
+class SlabSearch:
+    """Grows a slab from one write unit, always along the axis that lowers the cost most."""
+
+    expr: Expr
+    unit: Shape
+    max_items: int
+    limits: Limits
+    workers: int  # tasks that run at once, in all processes
+    write_cost: Callable[[Box], float]
+
+    def __post_init__(self) -> None:
+        self._costs: dict[Shape, float] = {}
+
+    def best(self) -> Choice:
+        shape = self.expr.shape
+        if self.expr.size <= self.max_items and self.expr.nbytes <= _TASK_COST:
+            whole = tuple([extent or 1 for extent in shape])
+            return Choice(self.cost(whole), whole)
+        # Growing by steps can miss the shapes that only pay once they are complete.
+        starts = [self.unit]
+        for cell in (self._aligned, self._contiguous(_CACHE_BYTES), self._contiguous(math.inf)):
+            if math.prod(cell) <= self.max_items:
+                starts.append(cell)
+        grown = [self._grown(self.unit), *[Choice(self.cost(cell), cell) for cell in starts[1:]]]
+        return self._grown(min(grown).slab)
+
+    def cost(self, slab: Shape) -> float:
+        """Of the whole pass, judged by sample slabs."""
+        if slab not in self._costs:
+            grid = Grid(self.expr.shape, slab)
+            boxes = samples(grid)
+            each = sum(
+                [estimate(self.expr, b, self.limits).cost + self.write_cost(b) for b in boxes]
+            )
+            work = grid.size * each / max(1, len(boxes))
+            if math.prod(slab) * self.expr.dtype.itemsize > _CACHE_BYTES:
+                work += _UNCACHED_COST * self.expr.nbytes
+            # Workers idle while the last slabs finish.
+            tasks = max(1, grid.size)
+            idle = max(1 + (self.workers - 1) / 2 / tasks, self.workers / tasks)
+            task_cost = _TASK_COST * max(1, self.expr.nbytes / _MANY_TASKS_BYTES)
+            self._costs[slab] = work * idle + grid.size * task_cost
+        return self._costs[slab]
+
+    @functools.cached_property
+    def _aligned(self) -> Shape:
+        """The smallest slab that is whole in both the target's chunks and the source's."""
+        chunks = self.expr.metadata.chunks or self.unit
+        return tuple(map(min, map(math.lcm, self.unit, chunks), self.expr.shape))
+
+    def _contiguous(self, nbytes: float) -> Shape:
+        items = int(min(self.max_items, nbytes / max(1, self.expr.dtype.itemsize)))
+        cell = contiguous_cell(self.expr.shape, items)
+        triples = zip(cell, self.unit, self.expr.shape, strict=True)
+        return tuple([c if c == n else max(u, c - c % u) for c, u, n in triples])
+
+    def _grown(self, slab: Shape) -> Choice:
+        best = Choice(self.cost(slab), slab)
+        setbacks = 0
+        while setbacks < 2 and (larger := list(self._larger(slab))):
+            slab = min(larger, key=functools.partial(self._slope, slab))
+            setbacks = 0 if self.cost(slab) < 0.99 * best.cost else setbacks + 1
+            best = min(best, Choice(self.cost(slab), slab))
+        return best
+
+    def _slope(self, slab: Shape, larger: Shape) -> float:
+        growth = math.prod(larger) / math.prod(slab)
+        return math.log(self.cost(larger) / self.cost(slab)) / math.log(growth)
+
+    def _larger(self, slab: Shape) -> Iterator[Shape]:
+        """For each axis, a next extent that cuts it evenly and one that follows its chunks."""
+        items = math.prod(slab)
+        room = self.max_items / items
+        factor = 16 if room > 2**14 else 4 if room > 2**6 else 2
+        for axis in reversed(range(len(slab))):
+            extent, unit, length = slab[axis], self.unit[axis], self.expr.shape[axis]
+            most = self.max_items // (items // extent)
+            reach = min(extent * factor, most)
+            if reach >= length:
+                extents = {length}
+            else:
+                even = ceil_div(length, ceil_div(length, reach - reach % unit))
+                aligned = self._aligned[axis]
+                extents = {ceil_div(even, unit) * unit, max(aligned, reach - reach % aligned)}
+            for new in sorted(extents):
+                if extent < new <= most:
+                    yield (*slab[:axis], min(new, length), *slab[axis + 1 :])
+
+
+def samples(grid: Grid) -> list[Box]:
+    """One or two slabs from inside the grid, away from its ragged edges."""
+    if not grid.size:
+        return []
+    middle = tuple([(count - 1) // 2 for count in grid.counts])
+    other = tuple([max(0, (count - 2) * 4 // 5) for count in grid.counts])
+    return [grid.box(position) for position in dict.fromkeys([middle, other])]

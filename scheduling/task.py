@@ -1,0 +1,112 @@
+"""What a worker does: fill one slab, write it, and record that it is done."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import queue
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from draster._expr.evaluate import Buffer, Evaluator
+from draster._expr.materialize import evaluator_for
+from draster._expr.nodes import Expr
+from draster._kernels import reference_kernels
+from draster._regions.box import Box
+from draster.scheduling.budget import Budget
+from draster.scheduling.journal import Markers
+from draster.scheduling.passes import Pass
+
+
+class Outcome(NamedTuple):
+    nbytes: int
+    written: bool  # False if the slab was done already
+
+
+class Workspace:
+    """The buffers of one running task, kept for the next."""
+
+    def __init__(self, budget: Budget, stop: threading.Event) -> None:
+        self._budget, self._stop = budget, stop
+        self._slab = Buffer()
+        self._current: tuple[Pass, Evaluator] | None = None
+
+    def write(self, sweep: Pass, box: Box) -> None:
+        data = self._buffer(sweep, box)
+        self._evaluator(sweep).fill(sweep.expr, box, data)
+        sweep.sink.write(box, data)
+
+    def matches(self, sweep: Pass, box: Box) -> bool:
+        """Whether what was written equals the sources, when both are read with plain NumPy."""
+        assert sweep.written is not None
+        data = self._buffer(sweep, box)
+        self._current = None
+
+        def digest(expr: Expr) -> bytes:  # so that one slab buffer serves for both
+            with reference_kernels():
+                Evaluator(sweep.limits).fill(expr, box, data)
+            return hashlib.sha256(data.reshape(-1).view(np.uint8).data).digest()
+
+        return digest(sweep.expr) == digest(sweep.written)
+
+    def _buffer(self, sweep: Pass, box: Box) -> np.ndarray:
+        self._slab.trim(sweep.slab_bytes)
+        return self._slab.array(box.shape, sweep.expr.dtype)
+
+    def _evaluator(self, sweep: Pass) -> Evaluator:
+        if self._current is None or self._current[0] is not sweep:
+            self._current = sweep, evaluator_for(self._budget.device, sweep.limits)
+            self._current[1].stop = self._stop
+        return self._current[1]
+
+
+@dataclass
+class Program:
+    """All that the tasks of a job share. Each worker receives it once."""
+
+    passes: list[Pass]
+    markers: Markers
+    budget: Budget
+    slots: int
+
+    def __post_init__(self) -> None:
+        self.stop = threading.Event()
+        # A task waits for a workspace, so the budget holds however many threads a worker has.
+        self._idle: queue.LifoQueue[Workspace] = queue.LifoQueue()
+        for _ in range(self.slots):
+            self._idle.put(Workspace(self.budget, self.stop))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Program, (self.passes, self.markers, self.budget, self.slots)
+
+    @contextlib.contextmanager
+    def workspace(self) -> Iterator[Workspace]:
+        workspace = self._idle.get()
+        try:
+            yield workspace
+        finally:
+            self._idle.put(workspace)
+
+
+def run_slab(program: Program, number: int, slab: int) -> Outcome:
+    """Slab `slab` of pass `number`. Safe to run again, even while the first run is under way."""
+    sweep, markers = program.passes[number], program.markers
+    box = sweep.box(slab)
+    needed = not markers.has(number, slab)
+    with program.workspace() as workspace:
+        if needed:
+            workspace.write(sweep, box)
+        if sweep.written is not None and not workspace.matches(sweep, box):
+            markers.forget(number, [slab])
+            where = ", ".join(f"{a}:{b}" for a, b in zip(*box, strict=True))
+            raise OSError(
+                f"verification failed: [{where}] of {sweep.name or 'the result'} differs from its "
+                "sources. Nothing was published; running the job again rewrites that part"
+            )
+    if needed:
+        markers.add(number, slab)
+    return Outcome(box.size * sweep.expr.dtype.itemsize, needed)
