@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import os
@@ -14,7 +15,7 @@ from draster._kernels import kernels_for
 from draster._regions.box import Box, Grid, Shape, c_strides
 from draster._storage.folder import Folder, Span, not_found
 from draster._storage.local import ABSENT, naming
-from draster._storage.runs import Runs, as_bytes, find_runs, transfer
+from draster._storage.runs import FEW_RUNS, Runs, as_bytes, find_runs, transfer
 from draster._storage.source import Traffic
 
 # Reading through a gap this long costs about as much as another request.
@@ -22,6 +23,7 @@ _LOCAL_GAP_BYTES = 2**12
 _REMOTE_GAP_BYTES = 2**20
 _BUFFER_BYTES = 2**19  # stays in a core's own cache between the read and the copy
 _MIN_BUFFER_BYTES = 2**10
+_BATCH_FILES = 64
 _REQUEST_BYTES = 2**23  # longer remote reads are cut up, to run side by side
 MAX_IN_FLIGHT = 32
 REMOTE_COPIES = 3  # of bytes in flight: the network's buffers, the joined body, and slack
@@ -71,13 +73,48 @@ def read_pieces(folder: Folder, pieces: Iterable[Piece], box_bytes: int) -> list
     """Fill each piece's `out`. Returns the pieces whose file does not exist."""
     if folder.remote:
         return _read_remote(folder, pieces, box_bytes)
-    return [piece for piece in pieces if not _read_local(folder, piece, box_bytes)]
+    missing = []
+    pieces = iter(pieces)
+    while batch := list(itertools.islice(pieces, _BATCH_FILES)):
+        rest = _read_single_runs(folder, batch) if len(batch) > FEW_RUNS else batch
+        missing += [piece for piece in rest if not _read_local(folder, piece, box_bytes)]
+    return missing
 
 
 def read_all_pieces(folder: Folder, pieces: Iterable[Piece], box_bytes: int) -> None:
     """Like `read_pieces`, for files that must exist."""
     for piece in read_pieces(folder, pieces, box_bytes):
         raise not_found(folder.locate(piece.key))
+
+
+def _read_single_runs(folder: Folder, pieces: list[Piece]) -> list[Piece]:
+    """Read the pieces that are one run on both sides, without the GIL. Returns the others."""
+    simple, others = [], []
+    for piece in pieces:
+        out = piece.out
+        whole = piece.file_bytes is not None and out.flags.c_contiguous
+        is_simple = whole and _is_one_run(out.shape, piece.strides, out.itemsize)
+        (simple if is_simple else others).append(piece)
+    if len(simple) <= FEW_RUNS:
+        return pieces
+    from draster._storage import native
+
+    address = kernels_for("cpu").address
+    paths = [os.fsencode(folder.locate(piece.key)) + b"\0" for piece in simple]
+    names = np.frombuffer(b"".join(paths), np.uint8)
+    starts = itertools.accumulate(map(len, paths), initial=address(names))
+    rows = [(next(starts), p.file_bytes, p.offset, p.out.nbytes, address(p.out)) for p in simple]
+    table, done = np.array(rows, np.int64), 0
+    while done < len(table):
+        flags = os.O_RDONLY | os.O_CLOEXEC
+        done += native.read_files(address(table[done]), len(table) - done, flags) + 1
+        others += simple[done - 1 : done]  # the one that stopped the loop, if any
+    return others
+
+
+@functools.lru_cache(maxsize=64)
+def _is_one_run(extents: Shape, strides: Shape, itemsize: int) -> bool:
+    return not find_runs(extents, strides, itemsize, 0, 0).counts
 
 
 def _read_local(folder: Folder, piece: Piece, box_bytes: int) -> bool:

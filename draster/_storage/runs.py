@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import os
 from collections.abc import Iterator
@@ -13,7 +12,7 @@ import numpy as np
 from draster._regions.box import Box, Shape
 
 # Python's own loop serves for few or long runs. Otherwise threads would fight over the GIL.
-_FEW_RUNS = 8
+FEW_RUNS = 8
 _LONG_RUN_BYTES = 2**19
 
 
@@ -34,8 +33,24 @@ class Runs(NamedTuple):
         return self.run_bytes * math.prod(self.counts)
 
     def offsets(self) -> Iterator[int]:
-        steps = [range(0, n * s, s) for n, s in zip(self.counts, self.strides, strict=True)]
-        return (self.offset + sum(index) for index in itertools.product(*steps))
+        for number in range(self.number):
+            offset = self.offset
+            for count, stride in zip(self.counts[::-1], self.strides[::-1], strict=True):
+                number, index = divmod(number, count)
+                offset += index * stride
+            yield offset
+
+    def rows(self) -> tuple[Runs, int, int]:
+        """The first run of each evenly spaced row of runs, and a row's count and stride."""
+        count, stride, axis = 1, 0, len(self.counts)
+        for extent, step in zip(self.counts[::-1], self.strides[::-1], strict=True):
+            if count == 1:
+                stride = step
+            elif extent > 1 and step != count * stride:
+                break
+            count, axis = count * extent, axis - 1
+        firsts = Runs(self.offset, self.run_bytes, self.counts[:axis], self.strides[:axis])
+        return firsts, count, stride
 
 
 def find_runs(extents: Shape, strides: Shape, itemsize: int, offset: int, gap_bytes: int) -> Runs:
@@ -65,22 +80,26 @@ def transfer(fd: int, runs: Runs, packed: np.ndarray, *, write: bool) -> bool:
     number, size = runs.number, runs.run_bytes
     if packed.nbytes < number * size:
         raise ValueError(f"{number} runs of {size} bytes do not fit in {packed.nbytes} bytes")
-    done = 0
-    if number > _FEW_RUNS and size < _LONG_RUN_BYTES:
-        from draster._storage.native import transfer_runs
+    if not runs.counts:
+        return _transfer_run(fd, runs.offset, packed.data[:size], write)
+    rows, count, stride = runs.rows()
+    for row, offset in enumerate(rows.offsets()):
+        memory, done = packed[row * count * size :], 0
+        if count > FEW_RUNS and size < _LONG_RUN_BYTES:
+            from draster._storage import native
 
-        loops = np.array([runs.counts, runs.strides], np.int64)
-        done = transfer_runs(fd, packed.ctypes.data, runs.offset, size, loops, write)
-        if done == number:
-            return True
-    # This also takes over where the native loop stopped, and so reports its error.
-    memory = packed.data
-    for offset in itertools.islice(runs.offsets(), done, None):
-        rest = memory[done * size : (done + 1) * size]
-        while rest:
-            moved = os.pwrite(fd, rest, offset) if write else os.preadv(fd, [rest], offset)
-            if not moved:
+            done = native.transfer(write, fd, memory.ctypes.data, offset, size, count, stride)
+        # This also takes over where the native loop stopped, and so reports its error.
+        for i in range(done, count):
+            if not _transfer_run(fd, offset + i * stride, memory.data[i * size :][:size], write):
                 return False
-            rest, offset = rest[moved:], offset + moved
-        done += 1
+    return True
+
+
+def _transfer_run(fd: int, offset: int, rest: memoryview, write: bool) -> bool:
+    while rest:
+        moved = os.pwrite(fd, rest, offset) if write else os.preadv(fd, [rest], offset)
+        if not moved:
+            return False
+        rest, offset = rest[moved:], offset + moved
     return True

@@ -1,0 +1,372 @@
+"""Object stores against a real S3 server, and reading from web servers. All are on loopback."""
+
+import functools
+import http.server
+import itertools
+import json
+import os
+import shutil
+import subprocess
+import sys
+import threading
+import traceback
+import uuid
+
+import numpy as np
+import pytest
+import xarray as xr
+import zarr
+
+import draster as dr
+from draster._storage import lease, remote
+from draster._storage.folder import open_folder
+from draster._storage.staging import Staging
+from draster._storage.staging_remote import RemoteStaging
+from tests import s3_server as server
+from tests.support import ROOT, arange, assert_same
+
+pytestmark = pytest.mark.filterwarnings("ignore:::zarr")
+
+DATA = arange(48, 32, 32) + 1
+NEW = DATA.transpose(1, 2, 0)
+OLD = -NEW[:9]
+
+
+@pytest.fixture(autouse=True)
+def no_cloud(monkeypatch, tmp_path):
+    for name in list(os.environ):
+        if name.startswith("AWS_") or name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+
+
+@pytest.fixture(scope="module")
+def port(tmp_path_factory):
+    if not shutil.which("weed"):
+        pytest.skip("needs SeaweedFS's `weed` on PATH: see .ci/install-s3")
+    with server.s3_server(tmp_path_factory.mktemp("s3")) as port:
+        yield port
+
+
+class Place:
+    """A prefix of its own for one test."""
+
+    def __init__(self, port):
+        self.port, self.prefix = port, uuid.uuid4().hex
+        self.options = server.storage_options(port)
+        self.files = server.reference_store(port, self.prefix)
+
+    def url(self, name):
+        return f"s3://{server.BUCKET}/{self.prefix}/{name}"
+
+    def store(self, name):
+        return zarr.storage.ObjectStore(server.reference_store(self.port, f"{self.prefix}/{name}"))
+
+    def values(self, name):
+        try:
+            return zarr.open_array(self.store(name), mode="r")[...]
+        except FileNotFoundError:
+            return None
+
+    def keys(self):
+        return [file["path"] for file in self.files.list().collect()]
+
+    def names(self):
+        return {key.partition("/")[0] for key in self.keys()}
+
+    def turn(self, reach=None, **options):
+        reach = reach or self.options
+        x = dr.permute_dims(dr.open(self.url("maps.zarr"), storage_options=reach), (1, 2, 0))
+        options = {"chunks": (8, 8, -1), "memory": "256KiB", **options}
+        return dr.plan(x, self.url("out.zarr"), storage_options=reach, **options)
+
+
+@pytest.fixture
+def place(port):
+    place = Place(port)
+    zarr.create_array(place.store("maps.zarr"), data=DATA, chunks=(2, 32, 32))
+    return place
+
+
+def test_source_target_and_scratch_on_s3(place):
+    plan = place.turn(scratch=place.url("scratch"), memory="128KiB", verify=True)
+    assert plan.passes == 2
+    plan.run()
+    assert_same(place.values("out.zarr"), NEW)
+    assert place.names() == {"maps.zarr", "out.zarr"}
+    with pytest.raises(FileExistsError, match="overwrite"):
+        place.turn().run()
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"compressors": None},
+        {"shards": (8, 32, 32)},
+        {"shards": (8, 32, 32), "compressors": None},
+        {"zarr_format": 2, "order": "F"},
+    ],
+    ids=str,
+)
+def test_reading_zarr(place, layout):
+    data = DATA.copy()
+    data[8:20] = 0
+    zarr.create_array(place.store("é 1#.zarr"), data=data, chunks=(4, 16, 32), **layout)
+    x = dr.open(place.url("é 1#.zarr/"), storage_options=place.options)
+    assert_same(x[3:40:2, 5:, 7:9].compute(), data[3:40:2, 5:, 7:9])
+
+
+def test_npy_is_read_by_range_and_not_written(place, tmp_path):
+    np.save(tmp_path / "a.npy", data := arange(4, 2**19))
+    place.files.put("a.npy", tmp_path / "a.npy")
+    with server.Relay(place.port) as relay:
+        x = dr.open(place.url("a.npy"), storage_options=server.storage_options(relay.port))
+        assert_same(x[:, 100:200].compute(), data[:, 100:200])
+        assert relay.received_bytes < data.nbytes // 100
+    with pytest.raises(ValueError, match="takes only whole files"):
+        dr.store(data, place.url("b.npy"), storage_options=place.options)
+
+
+def test_a_shard_larger_than_one_request(place):
+    data = arange(9, 2**19)
+    options = {"chunks": (1, -1), "shards": (-1, -1), "compressor": "none"}
+    dr.store(data, place.url("big.zarr"), storage_options=place.options, **options)
+    assert_same(place.values("big.zarr"), data)
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_groups(place, zarr_format):
+    dataset = xr.Dataset({"v": (("t", "y", "x"), DATA)}, {"t": np.arange(48.0)}, {"title": "maps"})
+    dataset.to_zarr(place.store("a.zarr"), consolidated=False, zarr_format=zarr_format)
+    for overwrite in (False, True):
+        group = dr.open_group(place.url("a.zarr"), storage_options=place.options)
+        dr.store(group, place.url("b.zarr"), storage_options=place.options, overwrite=overwrite)
+        copied = xr.open_zarr(place.store("b.zarr"), consolidated=True, chunks=None)
+        xr.testing.assert_identical(copied, dataset)
+    assert set(dr.open_group(place.url("b.zarr"), storage_options=place.options)) == {"t", "v"}
+
+
+def test_a_region(place):
+    region = (slice(3, 8), slice(None), slice(None))
+    dr.store(-DATA[3:8], place.url("maps.zarr"), region=region, storage_options=place.options)
+    assert_same(place.values("maps.zarr"), np.concatenate([DATA[:3], -DATA[3:8], DATA[8:]]))
+    assert place.names() == {"maps.zarr"}
+
+
+def test_targets_that_are_refused(place):
+    x = dr.open(place.url("maps.zarr"), storage_options=place.options)
+    place.files.put("papers.zarr/thesis.tex", b"words")
+    for name, kind, message in [
+        ("maps.zarr", ValueError, "is the source"),
+        ("maps.zarr/in.zarr", ValueError, "lies inside the source"),
+        ("papers.zarr", FileExistsError, "holds no Zarr array"),
+    ]:
+        with pytest.raises(kind, match=message):
+            dr.store(x, place.url(name), storage_options=place.options, overwrite=True)
+    assert place.names() == {"maps.zarr", "papers.zarr"}
+    with pytest.raises(FileNotFoundError, match=r"absent\.zarr"):
+        dr.open(place.url("absent.zarr"), storage_options=place.options)
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_an_outage_at_any_point(place, overwrite):
+    def reset():
+        place.files.delete([key for key in place.keys() if key.startswith("out.zarr")])
+        if overwrite:
+            zarr.create_array(place.store("out.zarr"), data=OLD, chunks=(1, 32, 48))
+
+    with server.Relay(place.port) as relay:
+        reach = {**server.storage_options(relay.port), "retries": 0}
+        reset()
+        plan = place.turn(reach, overwrite=overwrite)
+        relay.reset()
+        plan.run()
+        requests, skipped = relay.requests, 0
+        for allowed in [requests // 3, requests // 2, *range(requests - 5, requests - 50, -11)]:
+            reset()
+            relay.reset(allowed)
+            with pytest.raises(OSError, match="cannot reach s3://"):
+                plan.run()
+            relay.reset()
+            seen, staged = map(place.values, ["out.zarr", "out.zarr.draster-work/new/out.zarr"])
+            assert seen is None or np.array_equal(seen, NEW) or np.array_equal(seen, OLD)
+            if overwrite and seen is None:
+                assert_same(staged, NEW)
+            try:
+                skipped += place.turn(reach, overwrite=overwrite).run().tasks_skipped
+                assert place.names() == {"maps.zarr", "out.zarr"}
+            except FileExistsError:
+                assert seen is not None and not overwrite
+            assert_same(place.values("out.zarr"), NEW)
+            assert sum(key.startswith("out.zarr/") for key in place.keys()) == 4 * 4 + 1
+    assert skipped
+
+
+def test_a_short_outage_is_ridden_out(place):
+    with server.Relay(place.port) as relay:
+        plan = place.turn(server.storage_options(relay.port))
+        relay.reset(allowed=30)
+        threading.Timer(1, relay.reset).start()
+        plan.run()
+    assert_same(place.values("out.zarr"), NEW)
+
+
+def test_a_killed_command_resumes_at_once(place, tmp_path):
+    """Its credentials come from the environment."""
+    script = """if True:
+        import itertools, os, sys
+        from draster._cli import main
+        from draster.scheduling.journal import Markers
+        add, count = Markers.add, itertools.count()
+        Markers.add = lambda *args: os.kill(os.getpid(), 9) if next(count) > 2 else add(*args)
+        main()"""
+    environment = {
+        **os.environ,
+        "AWS_ENDPOINT_URL": place.options["endpoint_url"],
+        "AWS_REGION": server.REGION,
+        "AWS_ACCESS_KEY_ID": server.KEY,
+        "AWS_SECRET_ACCESS_KEY": server.SECRET,
+    }
+    words = [place.url("maps.zarr"), place.url("out.zarr"), "--pattern", "t y x -> y x t"]
+    command = [sys.executable, "-c", script, "copy", *words, "--chunks=8,8,-1", "--memory=256KiB"]
+    assert subprocess.run(command, env=environment, cwd=ROOT).returncode == -9
+    assert place.values("out.zarr") is None
+    report = place.turn().run()
+    assert report.tasks_skipped >= 2 and report.seconds < lease.EXPIRY_SECONDS
+    assert_same(place.values("out.zarr"), NEW)
+
+
+def test_a_second_job_is_refused_and_a_dead_one_expires(place, monkeypatch):
+    monkeypatch.setattr(lease, "RENEW_SECONDS", 0.05)
+    first = Staging(place.url("out.zarr"), storage_options=place.options)
+    with first.lock(), pytest.raises(OSError, match=f"another job .process {os.getpid()} "):
+        place.turn(overwrite=True).run()
+    assert place.names() == {"maps.zarr"}
+
+    monkeypatch.setattr(lease, "EXPIRY_SECONDS", 0.3)
+    place.files.put("out.zarr.draster-work/lock", json.dumps({"host": "far", "pid": 1}).encode())
+    place.turn().run()
+    assert place.names() == {"maps.zarr", "out.zarr"}
+
+
+def test_a_job_that_lost_its_lease_does_not_publish(place):
+    staging = Staging(place.url("out.zarr"), overwrite=True, storage_options=place.options)
+    with staging.lock():
+        staging.folder.write("out.zarr/zarr.json", [b"{}"])
+        place.files.put("out.zarr.draster-work/lock", b'{"job": "another"}')
+        with pytest.raises(OSError, match="another job"):
+            staging.publish(["out.zarr"])
+    assert "out.zarr" not in place.names()
+    assert "out.zarr.draster-work/lock" in place.keys()
+
+
+def whole_story(error):
+    """Every message in the chain of errors, the suppressed ones too."""
+    return "".join(traceback.format_exception_only(error)) + (
+        whole_story(error.__context__) if error.__context__ else ""
+    )
+
+
+def test_secrets_never_show(place, monkeypatch, caplog):
+    caplog.set_level(0)
+    plan = place.turn(scratch=place.url("scratch"), memory="128KiB")
+    shown = [
+        repr(plan),
+        plan._repr_html_(),
+        repr(open_folder(place.url("x"), storage_options=place.options).connection),
+    ]
+    with monkeypatch.context() as patch:
+        patch.setattr(remote.RemoteFolder, "remove", lambda folder: None)
+        patch.setattr(RemoteStaging, "finish", lambda staging: None)
+        shown.append(repr(plan.run()))
+    shown.append(bytes(place.files.get("out.zarr.draster-work/journal.json").bytes()).decode())
+    for wrong in ({"secret": "wrong-" + server.SECRET}, {"token": server.SECRET, "key": "nobody"}):
+        folder = open_folder(place.url("x"), storage_options={**place.options, **wrong})
+        for action in (folder.keys, lambda: folder.write("big", [bytes(2**23)])):  # noqa: B023
+            with pytest.raises(OSError, match="cannot reach") as caught:
+                action()
+            shown.append(whole_story(caught.value))
+    text = "".join([*shown, caplog.text, *place.keys()])
+    assert server.SECRET not in text and server.KEY not in text
+
+
+def test_the_usual_ways_to_give_credentials(place, tmp_path):
+    endpoint = place.options["endpoint_url"]
+    (tmp_path / ".aws").mkdir()
+    keys = f"aws_access_key_id={server.KEY}\naws_secret_access_key={server.SECRET}\n"
+    (tmp_path / ".aws/credentials").write_text(f"[default]\n{keys}[lab]\n{keys}")
+    where = {"endpoint_url": endpoint, "region_name": server.REGION}
+    for options in [
+        {"key": server.KEY, "secret": server.SECRET, "anon": False, "client_kwargs": where},
+        {"aws_access_key_id": server.KEY, "aws_secret_access_key": server.SECRET, **where},
+        {"profile": "lab", **where},
+        where,
+    ]:
+        assert dr.open(place.url("maps.zarr"), storage_options=options).shape == DATA.shape
+    with pytest.raises(PermissionError, match="check the credentials"):
+        dr.open(place.url("maps.zarr"), storage_options={"anon": True, **where})
+
+
+@pytest.mark.parametrize(
+    ("url", "options", "message"),
+    [
+        ("s3://bucket/a", {"secrett": "hidden"}, "no option 'secrett'"),
+        ("s3://bucket/a", {"secret": "hidden"}, "both key and secret"),
+        ("s3://bucket/a", {"endpoint_url": "127.0.0.1:1"}, "must start with http"),
+        ("s3://me:hidden@bucket/a", {}, "not in the URL"),
+        ("s3:///a", {}, "names no host or bucket"),
+        ("ftp://me:hidden@127.0.0.1/a", {}, "ftp:// is not supported"),
+    ],
+)
+def test_bad_urls_and_options_are_refused_without_a_request(url, options, message):
+    with pytest.raises(ValueError, match=message) as caught:
+        open_folder(url, storage_options=options)
+    assert "hidden" not in str(caught.value)
+
+
+class Pages(http.server.SimpleHTTPRequestHandler):
+    """Python's own server, which knows no ranges. `/private` needs a signed query."""
+
+    def send_head(self):
+        if self.path.startswith("/private") and not self.path.endswith("?signature=hidden"):
+            return self.send_error(403)
+        return super().send_head()
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def site(tmp_path):
+    handler = functools.partial(Pages, directory=tmp_path)
+    with http.server.ThreadingHTTPServer((server.HOST, 0), handler, False) as web:
+        web.request_queue_size = 128
+        web.server_bind()
+        web.server_activate()
+        threading.Thread(target=web.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"http://{server.HOST}:{web.server_port}"
+        web.shutdown()
+
+
+def test_reading_from_a_web_server(site, tmp_path):
+    np.save(tmp_path / "a b.npy", DATA)
+    zarr.create_array(tmp_path / "sharded", data=DATA, chunks=(4, 32, 32), shards=(24, 32, 32))
+    xr.Dataset({"v": (("t", "y", "x"), DATA)}).to_zarr(tmp_path / "group.zarr")
+    for path, name in [("a%20b.npy", None), ("sharded/", None), ("group.zarr", "v")]:
+        assert_same(dr.open(f"{site}/{path}", name)[20:30, 1].compute(), DATA[20:30, 1])
+    with pytest.raises(FileNotFoundError, match="absent"):
+        dr.open(f"{site}/absent.npy")
+    with pytest.raises(PermissionError, match="read-only"):
+        dr.store(DATA, f"{site}/out.zarr")
+
+
+def test_a_signed_url_is_used_but_not_shown(site, tmp_path):
+    np.save(tmp_path / "private.npy", DATA)
+    x = dr.open(f"{site}/private.npy?signature=hidden")
+    plan = dr.plan(x, tmp_path / "out.npy")
+    plan.run()
+    assert_same(np.load(tmp_path / "out.npy"), DATA)
+    with pytest.raises(PermissionError, match=r"private\.npy") as caught:
+        dr.open(f"{site.replace('//', '//me:hidden@')}/private.npy?signature=hidden2")
+    assert "hidden" not in "".join(itertools.chain(map(repr, (x, plan)), whole_story(caught.value)))
