@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from numpy import e, inf, nan, newaxis, pi
 
-from draster import fft, linalg
+from draster import fft, linalg, mnn
 from draster._api.array import Array
 from draster._api.copying import copyto, raster
 from draster._api.creation import (
@@ -281,6 +281,7 @@ __all__ = [
     "meshgrid",
     "min",
     "minimum",
+    "mnn",
     "moveaxis",
     "multiply",
     "nan",
