@@ -164,7 +164,7 @@ def plan(
 
 def _contents(x: Any) -> tuple[dict[str, Expr], Mapping[str, Mapping[str, Any]]]:
     """The arrays by name, where a lone one is named "", and the attributes of their groups."""
-    if is_instance(x, "xarray", "Dataset") or is_instance(x, "xarray", "DataArray"):
+    if any(is_instance(x, "xarray", kind) for kind in ("Dataset", "DataArray", "DataTree")):
         from draster._api.xarray_group import group_from_dataset
 
         x = group_from_dataset(x)

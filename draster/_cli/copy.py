@@ -11,40 +11,17 @@ from typing import Any
 import click
 
 import draster
-from draster._api.opening import open_any
-from draster._cli.sources import parse_axis, parse_extents, source_options, typed_sources
+from draster._api.array import Array
+from draster._api.group import Group
+from draster._api.opening import matching, pick, read_files
+from draster._cli.editing import rearranged, selected
+from draster._cli.parsing import parse_chunks, parse_selection, parse_shards, parse_sizes
+from draster._cli.sources import source_options, typed_sources
 from draster._cli.terminal import printable
+from draster._storage.folder import public_location
+from draster._storage.safetensors import INDEX_SUFFIX
 
 _PLAN_FIGURES = ("passes", "tasks", "memory_bytes", "read_bytes", "written_bytes", "scratch_bytes")
-
-
-def _pairs(text: str) -> dict[str, str]:
-    pairs = [part.partition("=") for part in text.split(",") if part.strip()]
-    if not all(name.strip() and value.strip() for name, _, value in pairs):
-        raise ValueError(f"{text!r} is not a list of NAME=VALUE")
-    return {name.strip(): value.strip() for name, _, value in pairs}
-
-
-def _chunks(text: str) -> Any:
-    if "=" in text:
-        return {parse_axis(name): int(value) for name, value in _pairs(text).items()}
-    return parse_extents(text)
-
-
-def _index(text: str) -> Any:
-    if text.strip() == "...":
-        return ...
-    if ":" not in text:
-        return int(text)
-    if text.count(":") > 2:
-        raise ValueError(f"{text!r} is not a slice")
-    return slice(*[int(part) if part.strip() else None for part in text.split(":")])
-
-
-def _selection(text: str) -> Any:
-    if "=" in text:
-        return {name: _index(value) for name, value in _pairs(text).items()}
-    return tuple(map(_index, text.strip(" []").split(",")))
 
 
 @click.command()
@@ -54,25 +31,36 @@ def _selection(text: str) -> Any:
 @click.option(
     "--size",
     "sizes",
-    type=_pairs,
+    type=parse_sizes,
     multiple=True,
     metavar="AXIS=N",
     help="The length of an axis of the pattern.",
 )
 @click.option(
     "--select",
-    type=_selection,
+    type=parse_selection,
     metavar="SLICES",
     help='What to take, before the pattern: "0:100,::2" or "time=0:100".',
+)
+@click.option(
+    "--apply-to",
+    multiple=True,
+    metavar="NAME",
+    help="Change only these arrays, and copy the rest. May be repeated or hold wildcards.",
 )
 @source_options
 @click.option(
     "--chunks",
-    type=_chunks,
+    type=parse_chunks,
     metavar="SHAPE",
     help="512,32,32 or time=-1,lat=32. -1 is a whole axis.",
 )
-@click.option("--shards", type=_chunks, metavar="SHAPE", help="Like --chunks, for Zarr 3 shards.")
+@click.option(
+    "--shards",
+    type=parse_shards,
+    metavar="SHAPE",
+    help="Like --chunks, for Zarr 3 shards. For a *.safetensors.index.json, 2 files or 5GB each.",
+)
 @click.option(
     "--compressor", metavar="NAME", help="zstd, blosc, gzip or none.  [default: the source's]"
 )
@@ -94,7 +82,7 @@ def _selection(text: str) -> Any:
 @click.option("--scratch", metavar="DIR", help="Where intermediates go.  [default: beside DST]")
 @click.option(
     "--region",
-    type=_selection,
+    type=parse_selection,
     metavar="SLICES",
     help="Write into this part of an existing Zarr array.",
 )
@@ -112,12 +100,6 @@ def _selection(text: str) -> Any:
 @click.option(
     "--progress/--no-progress", default=None, help="Show a progress bar.  [default: on a terminal]"
 )
-@click.option(
-    "--storage-options",
-    type=json.loads,
-    metavar="JSON",
-    help="The endpoint and credentials for URLs.",
-)
 @click.option("--dry-run", is_flag=True, help="Print the plan and write nothing.")
 @click.option("--json", "as_json", is_flag=True, help="Print the plan or report as JSON.")
 @click.option("--quiet", "-q", is_flag=True, help="Print nothing but errors.")
@@ -125,8 +107,9 @@ def copy(
     sources: Sequence[str],
     target: str,
     pattern: str | None,
-    sizes: Sequence[dict[str, str]],
+    sizes: Sequence[dict[str, int]],
     select: Any,
+    apply_to: Sequence[str],
     names: Sequence[str],
     concat: int | str | None,
     dtype: str | None,
@@ -146,21 +129,19 @@ def copy(
         raise click.UsageError("--workers starts a cluster, so it cannot go with --scheduler")
     if sizes and not pattern:
         raise click.UsageError("--size needs a --pattern")
-    x: Any = open_any(
-        typed_sources(sources),
-        names=names,
-        concat=concat,
-        storage_options=options["storage_options"],
-        dtype=dtype,
-        shape=shape,
-        offset=offset,
-    )
-    if select is not None:
-        x = x[select]
-    if pattern:
-        x = draster.rearrange(
-            x, pattern, **{k: int(v) for pairs in sizes for k, v in pairs.items()}
-        )
+    if apply_to and not pattern and select is None:
+        raise click.UsageError("--apply-to needs a --pattern or a --select")
+    suffixed = public_location(target).lower()
+    if suffixed.endswith(INDEX_SUFFIX) and isinstance(shards := options["shards"], tuple):
+        options["shards"] = shards[0] if len(shards) == 1 else shards
+
+    opened = read_files(typed_sources(sources), options["storage_options"], dtype, shape, offset)
+    x = pick(opened, names, concat, lone=suffixed.endswith(".npy") or options["region"] is not None)
+    if isinstance(x, Group) and names and len(x) == 1 and suffixed.endswith(".zarr"):
+        (only,) = x.values()
+        if only._expr.metadata.dims is None:  # xarray, which would need the group, cannot open it
+            x = only
+    x = _edited(x, apply_to, select, pattern, {k: n for some in sizes for k, n in some.items()})
     if quiet:
         options["progress"] = False
 
@@ -181,3 +162,24 @@ def copy(
         resumed = f", after {report.tasks_skipped:,} of an earlier run" * bool(report.tasks_skipped)
         summary = f"Wrote {plan._job.staging.target} in {report.seconds:.1f} s"
         click.echo(printable(f"{summary}: {report.tasks_run:,} tasks{resumed}."))
+
+
+def _edited(
+    x: Array | Group,
+    apply_to: Sequence[str],
+    selection: Any,
+    pattern: str | None,
+    sizes: dict[str, int],
+) -> Array | Group:
+    arrays = {"": x._expr} if isinstance(x, Array) else {name: a._expr for name, a in x.items()}
+    if apply_to:
+        if isinstance(x, Array):
+            raise ValueError("--apply-to picks among several arrays, and this job has only one")
+        arrays = {name: arrays[name] for name in matching(list(arrays), apply_to, "the source")}
+    if selection is not None:
+        arrays = selected(arrays, selection)
+    if pattern:
+        arrays = rearranged(arrays, pattern, sizes, every=bool(apply_to))
+    if isinstance(x, Array):
+        return Array(arrays[""])
+    return x | {name: Array(expr) for name, expr in arrays.items()}

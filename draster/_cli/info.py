@@ -12,7 +12,7 @@ import numpy as np
 from dask.utils import format_bytes
 
 from draster._api.array import Array
-from draster._api.opening import Opened, read_files, select
+from draster._api.opening import Opened, pick, read_files
 from draster._cli.sources import source_options, typed_sources
 from draster._cli.terminal import printable
 
@@ -30,13 +30,14 @@ def info(
     dtype: str | None,
     shape: tuple[int, ...] | None,
     offset: int,
+    storage_options: Any,
     as_json: bool,
 ) -> None:
     """Show the arrays in SRC, with their shapes, chunks and attributes.
 
     Several files are shown as `copy` would join them or, if they do not fit together, one by one.
     """
-    opened = read_files(typed_sources(sources), None, dtype, shape, offset)
+    opened = read_files(typed_sources(sources), storage_options, dtype, shape, offset)
     try:
         found = [_describe(opened, names, concat)]
     except (ValueError, TypeError) as error:
@@ -51,7 +52,7 @@ def info(
 
 
 def _describe(opened: Opened, names: tuple[str, ...], concat: int | str | None) -> dict[str, Any]:
-    data = select(opened, names, concat)
+    data = pick(opened, names, concat)
     if isinstance(data, Array):
         return _heading(opened) | _array(data._expr, data._expr.metadata)
     arrays = {name: _array(array._expr, array._expr.metadata) for name, array in data.items()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -9,22 +10,9 @@ from typing import Any, TypeVar
 import click
 
 from draster._api.opening.locations import natural_order
+from draster._cli.parsing import parse_axis, parse_extents
 
 Command = TypeVar("Command", bound=Callable[..., Any])
-
-
-def parse_extents(text: str) -> tuple[int, ...]:
-    """A shape as people type it: "512,32,32", "512x32x32", "(512, 32, 32)" or "512 32 32"."""
-    words = re.split(r"\s*[,xX\N{MULTIPLICATION SIGN}]\s*|\s+", text.strip(" ()[]").rstrip(", "))
-    try:
-        return tuple(map(int, words))
-    except ValueError:
-        raise ValueError(f"{text!r} is not a list of whole numbers, such as 512,32,32") from None
-
-
-def parse_axis(text: str) -> int | str:
-    """An axis's number, or a dimension's name."""
-    return int(text) if re.fullmatch(r"\s*[-+]?\d+\s*", text) else text.strip()
 
 
 def source_options(command: Command) -> Command:
@@ -55,6 +43,12 @@ def source_options(command: Command) -> Command:
             default=0,
             metavar="BYTES",
             help="For raw binary files: the length of a header to skip.",
+        ),
+        click.option(
+            "--storage-options",
+            type=json.loads,
+            metavar="JSON",
+            help="The endpoint and credentials for URLs.",
         ),
     ]
     for option in reversed(options):

@@ -60,9 +60,9 @@ class WriteOptions:
 
     chunks_given: bool = False
     shards_given: bool = False
-    shard_files: int | str | None = None  # a checkpoint's number of files, or the size of each
     compressor: str | None = None
     zarr_format: int | None = None
+    shard_files: int | str | None = None  # a checkpoint's number of files, or the size of each
 
 
 class Writer(ABC):

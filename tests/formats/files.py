@@ -6,9 +6,9 @@ from click.testing import CliRunner
 
 
 def draster(*arguments, fails=False):
-    from draster._cli import main
+    from draster._cli import commands
 
-    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    result = CliRunner().invoke(commands, list(map(str, arguments)), catch_exceptions=False)
     assert (result.exit_code != 0) == fails, result.output
     return result.stderr if fails else result.stdout
 

@@ -187,7 +187,7 @@ def test_several_processes_write_one_hdf5_file(tmp_path):
     big = arange(256, 64, 256)
     np.save(tmp_path / "in.npy", big)
     x = dr.open(tmp_path / "in.npy").T
-    options = {"n_workers": 2, "threads_per_worker": 1, "dashboard_address": None}
+    options = {"n_workers": 2, "threads_per_worker": 1, "dashboard_address": "127.0.0.1:0"}
     with Client(host="127.0.0.1", **options) as client:
         for name, more in {"plain.h5": {}, "zipped.h5": {"compressor": "gzip"}}.items():
             assert dr.store(x, tmp_path / name, scheduler=client, **more).tasks_run > 1

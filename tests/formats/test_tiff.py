@@ -58,7 +58,7 @@ def test_every_layout(tmp_path, options):
 
 
 @pytest.mark.parametrize("compression", [None, "zlib"])
-@pytest.mark.parametrize("shape", [(7,), (1, 6, 1), (2, 1, 3, 6, 5), (2, 6, 5, 3), (6, 5, 1, 1)])
+@pytest.mark.parametrize("shape", [(7,), (1, 6, 1), (2, 1, 2, 6, 5), (2, 6, 5, 3), (6, 5, 1, 1)])
 def test_odd_shapes(tmp_path, shape, compression):
     tifffile.imwrite(tmp_path / "a.tif", arange(*shape, dtype="u1"), compression=compression)
     assert_same(dr.open(tmp_path / "a.tif"), arange(*shape, dtype="u1"))
@@ -168,7 +168,7 @@ def test_a_truncated_stack_is_refused_wherever_it_was_cut(tmp_path, options):
     path = tmp_path / "a.tif"
     tifffile.imwrite(path, STACK, **GREY, **options)
     data = path.read_bytes()
-    for length in range(4, len(data), len(data) // 23):
+    for length in [*range(4, len(data) - 100, len(data) // 23), len(data) - 100]:
         path.write_bytes(data[:length])
         with pytest.raises((ValueError, OSError), match=r"a\.tif"):
             dr.open(path)

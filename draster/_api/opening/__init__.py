@@ -63,35 +63,27 @@ def open_group(
     return _group(opened.files, _checked_concat(concat))
 
 
-def open_any(
-    sources: Sources,
-    *,
-    names: Sequence[str] = (),
-    concat: int | str | None = None,
-    storage_options: StorageOptions = None,
-    dtype: Any = None,
-    shape: int | Sequence[int] | None = None,
-    offset: int = 0,
+def pick(
+    opened: Opened, names: Sequence[str], concat: int | str | None, *, lone: bool = False
 ) -> Array | Group:
-    """What the command line works on: an array where the files or `names` single one out.
+    """What the command line works on: a group if the files hold groups, unless `lone`.
 
     `names` may hold wildcards. A variable brings its coordinates with it.
     """
-    opened = read_files(sources, storage_options, dtype, shape, offset)
-    return select(opened, names, concat)
-
-
-def select(opened: Opened, names: Sequence[str], concat: int | str | None) -> Array | Group:
     files = opened.files
     if any("" in file.contents.arrays for file in files):
         return Array(_one_array(opened, names[0] if names else None, concat))
+    chosen = matching(_names(files), names, files[0].label)
+    if lone:
+        if len(chosen) > 1:
+            raise ValueError(f"the target holds one array, but --name picks {listed(chosen)}")
+        return Array(_one_array(opened, chosen[0] if chosen else None, concat))
     if not names:
         return _group(files, concat)
-    available = _names(files)
-    chosen = matching(available, names, files[0].label)
     picked = [file.only(_with_coordinates(file, chosen)) for file in files]
-    if len(chosen) == 1 and len(picked[0].contents.arrays) <= 1 and _is_bare(files, chosen[0]):
-        return Array(_one_array(opened, chosen[0], concat))
+    if len(chosen) == 1 and joining.parts_of(picked, chosen[0])[0].metadata.dims is None:
+        array = Array(_one_array(opened, chosen[0], concat))
+        return Group({chosen[0]: array}, joining.merged_group_attrs(picked))
     return _group(picked, concat)
 
 
@@ -161,12 +153,6 @@ def _with_coordinates(file: File, names: Sequence[str]) -> list[str]:
     return conventions.with_coordinates(file.variables, held)
 
 
-def _is_bare(files: Sequence[File], name: str) -> bool:
-    """Whether taking the array out of its group loses nothing."""
-    holder = next(file for file in files if name in file.contents.arrays)
-    return holder.contents.arrays[name].metadata.dims is None or not holder.contents.group_attrs
-
-
 def _check_types(files: Sequence[File]) -> None:
     for label, contents in files:
         for name, source in contents.arrays.items():
@@ -213,7 +199,11 @@ def _one_array(opened: Opened, name: str | None, concat: int | str | None) -> Ex
 
     # Files that share no data are the parts of one data set, such as a checkpoint's shards.
     others = [file for file in files if name not in file.contents.arrays]
-    data = set(conventions.data_variables(holders[0].variables)) if others else set()
+    variables = holders[0].variables if others else {}
+    rank = len(first.metadata.dims or ())
+    data = {
+        n for n in conventions.data_variables(variables) if len(variables[n].dims or ()) >= rank
+    }
     for file in others:
         if not name or "" in file.contents.arrays or data & file.contents.arrays.keys():
             wanted = f"the array {name!r}" if name else "a lone array"

@@ -37,7 +37,12 @@ class File(NamedTuple):
 
     def only(self, names: Sequence[str]) -> File:
         arrays = {name: self.contents.arrays[name] for name in names}
-        return self._replace(contents=dataclasses.replace(self.contents, arrays=arrays))
+        groups = {
+            path: attrs
+            for path, attrs in self.contents.group_attrs.items()
+            if not path or any(name.startswith(f"{path}/") for name in names)
+        }
+        return File(self.label, Contents(self.contents.format, arrays, groups))
 
 
 def listed(names: Any, most: int = 12) -> str:
@@ -111,7 +116,10 @@ def join_files(files: Sequence[File], concat: int | str | None) -> dict[str, Exp
         along = [name for name in names if files[0].contents.arrays[name].shape]
         joined = {name: join_parts(name, parts_of(files, name), concat) for name in along}
 
-    way_out = "to join them along a dimension, name it with concat (--concat)"
+    way_out = (
+        "to join them, give a dimension or an axis as concat (--concat); "
+        "to stack one array of each file, give its name (--name)"
+    )
     if concat is not None:
         way_out = (
             f"it does not lie along {concat!r}, so it must be the same in every file: put them on "

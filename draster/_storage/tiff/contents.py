@@ -19,6 +19,7 @@ from draster._storage.stored_file import StoredFile
 from draster._storage.tiff.attributes import image_attrs
 from draster._storage.tiff.source import Page, PagesSource, opened
 
+_DESCRIPTION = 270
 _UNNAMED_AXES = "IQ"  # tifffile's "sequence" and "other"
 _COMPRESSORS = {
     tifffile.COMPRESSION.ADOBE_DEFLATE: Compressor("gzip"),
@@ -60,11 +61,22 @@ def _check_last_page(tiff: tifffile.TiffFile) -> None:
         raise ValueError(f"it is truncated or corrupt after {count} pages")
 
 
+def _check_description(tiff: tifffile.TiffFile) -> None:
+    """tifffile skips a tag that is cut off, and OME's XML is often the last thing in a file."""
+    first, layout = tiff.pages.first, tiff.tiff
+    if _DESCRIPTION in first.tags:
+        return
+    tiff.filehandle.seek(first.offset)
+    (count,) = struct.unpack(layout.tagnoformat, tiff.filehandle.read(layout.tagnosize))
+    codes = np.frombuffer(tiff.filehandle.read(count * layout.tagsize), f"{tiff.byteorder}u2")
+    if _DESCRIPTION in codes[:: layout.tagsize // 2]:
+        raise ValueError("it is truncated or corrupt: its description is cut off")
+
+
 def _images(tiff: tifffile.TiffFile) -> list[_Image]:
     if not tiff.pages:
         return []
-    if not tiff.flags - {"uniform"}:
-        return _images_by_page(tiff)
+    _check_description(tiff)
     series = tiff.series
     kind = series[0].kind if series else "generic"
     if kind == "generic":
@@ -87,7 +99,17 @@ def _images(tiff: tifffile.TiffFile) -> list[_Image]:
         if len(pages) * pages[0].keyframe.size == len(images) * math.prod(first.shape):
             shape = (len(images), *first.shape)
             return [_Image(shape, "I" + first.axes, pages, None, kind, 0)]
+    if kind == "shaped" and len(images) > 1 and all(map(_is_batch, series)):
+        by_page = _images_by_page(tiff)
+        if len(by_page) == 1:  # written a few planes at a time
+            return by_page
     return images
+
+
+def _is_batch(series: tifffile.TiffPageSeries) -> bool:
+    return series.axes in (series.keyframe.axes, f"Q{series.keyframe.axes}") and not (
+        series.is_truncated
+    )
 
 
 def _spread(series: tifffile.TiffPageSeries) -> bool:

@@ -1,0 +1,180 @@
+"""`--select` and `--pattern`, on one array or across the variables of a group.
+
+A dimension is changed in every variable that has it, so coordinates stay with their data.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import posixpath
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from draster._api.opening import conventions
+from draster._api.opening.joining import listed
+from draster._expr import build, indexing
+from draster._expr.nodes import Expr
+from draster._expr.patterns import ELLIPSIS, Factor, Side, parse, rearrange
+
+Arrays = Mapping[str, Expr]
+Axis = int | str
+
+
+def selected(arrays: Arrays, selection: tuple[Any, ...] | Mapping[Axis, Any]) -> dict[str, Expr]:
+    """`selection` is an index, or has one entry for each of some axes or dimensions."""
+    if isinstance(selection, tuple):
+        dims = _main_dims(arrays, lambda x: True, "--select")
+        if dims is None or sum(entry is not ... for entry in selection) > len(dims):
+            return _each(arrays, lambda x: indexing.index(x, selection))
+        cut = selection.index(...) if ... in selection else len(selection)
+        ends = zip(reversed(dims), reversed(selection[cut + 1 :]), strict=False)
+        selection = dict(zip(dims, selection[:cut], strict=False)) | dict(ends)
+
+    known = dict.fromkeys(dim for x in arrays.values() for dim in x.metadata.dims or () if dim)
+    for axis in selection:
+        if isinstance(axis, str) and axis not in known:
+            raise ValueError(f"--select names {axis!r}, but the dimensions are {listed(known)}")
+        if isinstance(axis, int) and len(arrays) > 1 and known:
+            raise ValueError(f"--select must name the dimension of a group: {listed(known)}")
+
+    def select(x: Expr) -> Expr:
+        index = [selection.get(dim or "", slice(None)) for dim in _dims(x)]
+        for axis, entry in selection.items():
+            if isinstance(axis, int):
+                if not -x.ndim <= axis < x.ndim:
+                    raise ValueError(f"--select names axis {axis}, which shape {x.shape} lacks")
+                index[axis] = entry
+        whole = all(entry == slice(None) for entry in index)
+        return x if whole else indexing.index(x, tuple(index))
+
+    return _keeping_coordinates(arrays, _each(arrays, select))
+
+
+def rearranged(
+    arrays: Arrays, pattern: str, sizes: Mapping[str, int], *, every: bool
+) -> dict[str, Expr]:
+    """Arrays with no dimension names are skipped if their rank does not fit, unless `every`."""
+    try:
+        left, right = parse(pattern)
+    except ValueError as error:
+        raise ValueError(f"pattern {pattern!r}: {error}") from None
+    groups = [group for group in left if group != ELLIPSIS]
+
+    def fits(x: Expr) -> bool:
+        return x.ndim >= len(groups) if ELLIPSIS in left else x.ndim == len(groups)
+
+    known = {dim for x in arrays.values() for dim in x.metadata.dims or ()}
+    by_name = bool(groups) and all(len(group) == 1 and group[0] in known for group in groups)
+    if list(arrays) == [""]:
+        (x,) = arrays.values()
+        if by_name and fits(x) and _bound(left, _dims(x)) != {g[0]: g for g in groups}:
+            raise ValueError(
+                f"pattern {pattern!r} names the dimensions in another order than they have, "
+                f"which is {' '.join(dim or '?' for dim in _dims(x))}"
+            )
+        return {"": rearrange(x, pattern, sizes)}
+
+    if by_name:
+        bound = {str(group[0]): tuple(group) for group in groups}
+    elif dims := _main_dims(arrays, fits, "--pattern"):
+        bound = _bound(left, dims)
+    else:
+        every = every or not any(map(fits, arrays.values()))
+        return _each(arrays, lambda x: rearrange(x, pattern, sizes) if every or fits(x) else x)
+    if unknown := sizes.keys() - {factor for group in right for factor in group}:
+        raise ValueError(f"pattern {pattern!r} has no axis {min(unknown)!r} to give a size")
+    return _keeping_coordinates(arrays, _each(arrays, lambda x: _by_dims(x, bound, right, sizes)))
+
+
+def _dims(x: Expr) -> tuple[str | None, ...]:
+    return x.metadata.dims or (None,) * x.ndim
+
+
+def _each(arrays: Arrays, change: Callable[[Expr], Expr]) -> dict[str, Expr]:
+    changed = {}
+    for name, x in arrays.items():
+        try:
+            changed[name] = change(x)
+        except (ValueError, IndexError) as error:
+            if not name:
+                raise
+            hint = "" if x.metadata.dims else "; --apply-to picks the arrays to change"
+            raise ValueError(f"{name!r}: {error}{hint}") from None
+    return changed
+
+
+def _main_dims(arrays: Arrays, fits: Callable[[Expr], bool], option: str) -> Sequence[str] | None:
+    """The dimensions that an option means by position: those of the data of the highest rank."""
+    variables = {name: x.metadata for name, x in arrays.items()}
+    data = [arrays[name] for name in conventions.data_variables(variables) if fits(arrays[name])]
+    rank = max((x.ndim for x in data), default=0)
+    choices = list(dict.fromkeys(_dims(x) for x in data if x.ndim == rank))
+    if len(arrays) == 1 or not rank or not all(map(all, choices)):
+        return None
+    if len(choices) > 1:
+        raise ValueError(
+            f"{option} could mean the dimensions {choices[0]} or {choices[1]}; "
+            "name the dimensions in it, or pick variables with --name"
+        )
+    return list(map(str, choices[0]))
+
+
+def _bound(left: Side, dims: Sequence[Any]) -> dict[str, tuple[Factor, ...]]:
+    """The factors of each dimension, by position."""
+    cut = left.index(ELLIPSIS) if ELLIPSIS in left else len(left)
+    ends = zip(dims[len(dims) - len(left[cut + 1 :]) :], left[cut + 1 :], strict=True)
+    return {dim: tuple(group) for dim, group in [*zip(dims, left[:cut], strict=False), *ends]}
+
+
+def _by_dims(
+    x: Expr, bound: Mapping[str, tuple[Factor, ...]], right: Side, sizes: Mapping[str, int]
+) -> Expr:
+    """The part of the pattern that concerns the dimensions of `x`."""
+    dims = _dims(x)
+    named = [axis for axis, dim in enumerate(dims) if dim in bound]
+    if not named:
+        return x
+    left = [bound.get(dim or "", (f"_axis{axis}",)) for axis, dim in enumerate(dims)]
+    others = [left[axis] for axis in range(x.ndim) if axis not in named]
+    own = {factor for group in left for factor in group}
+    complete = len(named) == len(bound)  # only then does it gain the pattern's new axes
+
+    result: list[tuple[Factor, ...]] = []
+    for group in right:
+        if group == ELLIPSIS:
+            result += others
+            continue
+        factors = [
+            f for factor in group for f in (sum(others, ()) if factor == ELLIPSIS else [factor])
+        ]
+        kept = tuple(factor for factor in factors if complete or factor in own)
+        if kept or complete:
+            result.append(kept)
+    if not any(ELLIPSIS in group for group in right):
+        result = others[: named[0]] + result + others[named[0] :]
+    if sorted(result, key=str) == sorted(left, key=str) and len(set(left)) == len(left):
+        return build.permute(x, [left.index(group) for group in result])
+
+    def text(side: Sequence[tuple[Factor, ...]]) -> str:
+        return " ".join(f"({' '.join(map(str, group))})" for group in side)
+
+    used = {factor for group in result for factor in group}
+    lengths = {name: length for name, length in sizes.items() if name in used}
+    return rearrange(x, f"{text(left)} -> {text(result)}", lengths)
+
+
+def _keeping_coordinates(before: Arrays, after: dict[str, Expr]) -> dict[str, Expr]:
+    """A coordinate whose dimension is gone has to be named by its data, to remain one."""
+    old = {name: x.metadata for name, x in before.items()}
+    for name in conventions.data_variables(old):
+        lost = [
+            posixpath.basename(coordinate)
+            for coordinate in conventions.dimension_coordinates(old, name)
+            if posixpath.basename(coordinate) not in _dims(after[name])
+        ]
+        if lost:
+            metadata = after[name].metadata
+            words = [*str(metadata.attrs.get("coordinates", "")).split(), *lost]
+            attrs = {**metadata.attrs, "coordinates": " ".join(dict.fromkeys(words))}
+            after[name] = after[name].with_metadata(dataclasses.replace(metadata, attrs=attrs))
+    return after

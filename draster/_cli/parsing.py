@@ -1,0 +1,73 @@
+"""Shapes, selections and NAME=VALUE lists, as people type them."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+
+def parse_extents(text: str) -> tuple[int, ...]:
+    """Reads "512,32,32", "512x32x32", "(512, 32, 32)" and "512 32 32"."""
+    words = re.split(r"\s*[,xX\N{MULTIPLICATION SIGN}]\s*|\s+", text.strip(" ()[]").rstrip(", "))
+    try:
+        return tuple(map(int, words))
+    except ValueError:
+        raise ValueError(f"{text!r} is not a list of whole numbers, such as 512,32,32") from None
+
+
+def parse_axis(text: str) -> int | str:
+    """An axis's number, or a dimension's name."""
+    return int(text) if re.fullmatch(r"\s*[-+]?\d+\s*", text) else text.strip()
+
+
+def _pairs(text: str) -> dict[str, str]:
+    """Reads "a=1,b=2", "a = 1; b = 2" and "a=1 b=2"."""
+    parts = re.split(r"[,;]|(?<=[\d:])\s+(?=\w+\s*=)", text.strip(" {}"))
+    pairs: dict[str, str] = {}
+    for part in filter(str.strip, parts):
+        name, _, value = map(str.strip, part.partition("="))
+        if not (name and value):
+            raise ValueError(f"{part.strip()!r} is not of the form NAME=VALUE")
+        if name in pairs:
+            raise ValueError(f"{name!r} is given twice")
+        pairs[name] = value
+    return pairs
+
+
+def parse_sizes(text: str) -> dict[str, int]:
+    pairs = _pairs(text)
+    try:
+        return {name: int(value) for name, value in pairs.items()}
+    except ValueError:
+        raise ValueError(f"{text!r} must give whole numbers, such as z=40") from None
+
+
+def parse_chunks(text: str) -> Any:
+    if "=" in text:
+        return {parse_axis(name): length for name, length in parse_sizes(text).items()}
+    return None if text.strip().lower() == "auto" else parse_extents(text)
+
+
+def parse_shards(text: str) -> Any:
+    """Like chunks, or for a checkpoint the size of each file."""
+    is_size = re.fullmatch(r"\s*[\d.]+\s*([kmgt]i?b?|b)\s*", text, re.IGNORECASE)
+    return text if is_size else parse_chunks(text)
+
+
+def _index(text: str) -> Any:
+    if text.strip() in ("...", "…"):
+        return ...
+    try:
+        if ":" not in text:
+            return int(text)
+        return slice(*[int(part) if part.strip() else None for part in text.split(":")])
+    except (ValueError, TypeError):
+        raise ValueError(
+            f"{text.strip()!r} is no position or slice of positions, such as 3, 0:100 or ::2"
+        ) from None
+
+
+def parse_selection(text: str) -> Any:
+    if "=" in text:
+        return {parse_axis(name): _index(value) for name, value in _pairs(text).items()}
+    return tuple(map(_index, text.strip(" []").rstrip(", ").split(",")))

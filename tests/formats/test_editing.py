@@ -1,0 +1,110 @@
+"""--select, --pattern and --chunks across the variables of a group, and as people type them."""
+
+import numpy as np
+import pytest
+import xarray as xr
+import zarr
+
+from tests.formats.files import draster, month, write_netcdf
+from tests.support import arange, assert_same
+
+
+@pytest.fixture
+def source(tmp_path):
+    time = ("time",), np.arange(6.0), {"units": "days since 2000-01-01", "bounds": "edges"}
+    variables = month(days=6, time=time, edges=(("time", "two"), arange(6, 2, dtype="f8")))
+    return write_netcdf(tmp_path / "in.nc", variables, attrs={"title": "kept"})
+
+
+def copied(source, *options):
+    draster("copy", source, source.with_name("out.zarr"), "--no-sync", *options)
+    return xr.open_zarr(source.with_name("out.zarr"), chunks=None)
+
+
+@pytest.mark.parametrize(
+    ("typed", "selection"),
+    [
+        ("time=1:5,lon=::-2", {"time": slice(1, 5), "lon": slice(None, None, -2)}),
+        ("time = 1:5  lon = 1:", {"time": slice(1, 5), "lon": slice(1, None)}),
+        ("time=-1", {"time": -1}),
+        ("1:5,0", {"time": slice(1, 5), "lat": 0}),
+        ("[..., :2]", {"lon": slice(2)}),
+        ("lat=0:0", {"lat": slice(0)}),
+    ],
+)
+def test_a_selection_cuts_coordinates_with_their_data(source, typed, selection):
+    expected = xr.load_dataset(source).isel(selection)
+    xr.testing.assert_identical(copied(source, "--select", typed), expected)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "order"),
+    [
+        ("time lat lon -> lon lat time", ("lon", "lat", "time", ...)),
+        ("lon time lat -> lon lat time", ("lon", "lat", "time", ...)),
+        ("t y x -> x y t", ("lon", "lat", "time", ...)),
+        ("time ... -> ... time", (..., "time")),
+        ("lat lon -> lon lat", (..., "lon", "lat")),
+    ],
+)
+def test_a_pattern_transposes_every_variable(source, pattern, order):
+    expected = xr.load_dataset(source, decode_times=False).transpose(*order)
+    copied(source, "--pattern", pattern)
+    result = xr.open_zarr(source.with_name("out.zarr"), chunks=None, decode_times=False)
+    xr.testing.assert_identical(result, expected)
+
+
+def test_a_pattern_splits_a_dimension_and_its_coordinate(source):
+    result = copied(
+        source, "--pattern", "(week day) lat lon -> week day lat lon", "--size", "day=3"
+    )
+    expected = xr.load_dataset(source).coarsen(time=3).construct(time=("week", "day"))
+    xr.testing.assert_equal(result, expected)
+
+
+def test_a_pattern_merges_dimensions(source):
+    options = "--pattern", "time lat lon -> (lat lon) time", "--chunks", "lat_lon=3"
+    result = copied(source, *options)
+    assert (result.t.dims, result.land.dims) == (("lat_lon", "time"), ("lat_lon",))
+    assert_same(result.t, arange(6, 8, dtype="f4").T)
+    assert result.lon.values.tolist() == [0, 1, 2, 3]
+    assert result.t.encoding["chunks"] == (3, 6)
+
+
+def test_one_variable_goes_to_npy(source):
+    options = "--name", "t", "--select", "time=:2", "--pattern", "time lat lon -> lon lat time"
+    draster("copy", source, source.with_name("t.npy"), *options)
+    assert_same(np.load(source.with_name("t.npy")), arange(2, 2, 4, dtype="f4").T)
+
+
+@pytest.mark.parametrize(
+    ("target", "options", "message"),
+    [
+        ("o.zarr", ["--select", "day=1"], "names 'day', but the dimensions are 'time', 'lat'"),
+        ("o.zarr", ["--select", "time=2000-01-02"], "'2000-01-02' is no position"),
+        ("o.zarr", ["--select", "time=9"], "out of bounds"),
+        ("o.zarr", ["--select", "time=1,time=2"], "'time' is given twice"),
+        ("o.zarr", ["--chunks", "day=1"], "the dimensions are time, lat, lon"),
+        ("o.zarr", ["--chunks", "2,a"], "'2,a' is not a list of whole numbers"),
+        ("o.zarr", ["--pattern", "a b c d -> d c b a"], "the left side has 4 axes"),
+        ("o.zarr", ["--pattern", "t y x -> x y t", "--size", "q=2"], "no axis 'q'"),
+        ("o.zarr", ["--name", "T"], "no array 'T'; it has 'time'"),
+        ("o.npy", [], "--name"),
+        ("o.npy", ["--name", "t", "--pattern", "lon lat time -> time lat lon"], "is time lat lon"),
+    ],
+)
+def test_mistakes_are_explained(source, target, options, message):
+    assert message in draster("copy", source, source.with_name(target), *options, fails=True)
+    assert list(source.parent.iterdir()) == [source]
+
+
+@pytest.mark.parametrize(
+    ("chunks", "memory"),
+    [("2,3,-1", "512mb"), ("2x3x-1", "512 MiB"), ("(2, 3, 5)", "0.5G"), ("0=2 1=3", "1e9")],
+)
+def test_chunks_and_sizes_as_people_type_them(tmp_path, chunks, memory):
+    np.save(tmp_path / "in.npy", arange(4, 6, 5))
+    draster(
+        "copy", tmp_path / "in.npy", f"{tmp_path}/OUT.ZARR/", "--chunks", chunks, "--memory", memory
+    )
+    assert zarr.open_array(tmp_path / "OUT.ZARR").chunks == (2, 3, 5)
