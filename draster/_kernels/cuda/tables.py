@@ -1,0 +1,70 @@
+"""A table of regions in a few launches: the large ones by their own kernels, the rest together."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from .. import Int64s
+from ..cuda_plans.loops import MAX_LAUNCH_BYTES
+from ..cuda_plans.tables import THREADS, table_launch
+from .driver import cupy
+from .launching import copy_region, gather, kernel_of
+
+# Up to this many launches cost the host less than preparing and uploading a table.
+FEW_REGIONS = 6
+# Regions earn a launch of their own with this many bytes, and this share of the table's.
+LARGE_BYTES = 2**21
+LARGE_SHARE = 1 / 16
+
+
+def run_table(
+    table: Int64s, itemsize: int, *, ordered: bool = False, threads: int | None = None
+) -> None:
+    rank = (table.shape[1] - 2) // 3
+    if len(table) <= (FEW_REGIONS if ordered else 1):
+        _one_by_one(table, rank, itemsize)
+        return
+    region_bytes = table[:, 2 : 2 + rank].prod(axis=1) * itemsize
+    if not region_bytes.all():
+        table, region_bytes = table[region_bytes > 0], region_bytes[region_bytes > 0]
+    total_bytes = int(region_bytes.sum())
+    large_bytes = min(max(LARGE_BYTES, total_bytes * LARGE_SHARE), MAX_LAUNCH_BYTES)
+    if ordered:
+        start = 0
+        for row in np.flatnonzero(region_bytes >= large_bytes).tolist():
+            _together(table[start:row], rank, itemsize, ordered=True)
+            _one_by_one(table[row : row + 1], rank, itemsize)
+            start = row + 1
+        _together(table[start:], rank, itemsize, ordered=True)
+    elif total_bytes and (table[:, 2:] == table[0, 2:]).all():
+        _alike(table, rank, itemsize)
+    elif total_bytes >= large_bytes:
+        forms = np.ascontiguousarray(table[:, 2:]).view(f"V{24 * rank}").ravel()
+        form_of = np.unique(forms, return_inverse=True)[1]
+        is_large = np.bincount(form_of, region_bytes) >= large_bytes
+        for form in np.flatnonzero(is_large):
+            _alike(table[form_of == form], rank, itemsize)
+        _together(table[~is_large[form_of]], rank, itemsize, ordered=False)
+    else:
+        _together(table, rank, itemsize, ordered=False)
+
+
+def _one_by_one(table: Int64s, rank: int, itemsize: int) -> None:
+    for row in map(tuple, table.tolist()):
+        size, src_strides, dst_strides = (row[2 + k * rank :][:rank] for k in range(3))
+        copy_region(size, src_strides, dst_strides, itemsize, row[0], row[1])
+
+
+def _alike(table: Int64s, rank: int, itemsize: int) -> None:
+    size, src_strides, dst_strides = table[0, 2:].reshape(3, rank).tolist()
+    gather(size, src_strides, dst_strides, table[:, 0], table[:, 1], itemsize)
+
+
+def _together(table: Int64s, rank: int, itemsize: int, *, ordered: bool) -> None:
+    if len(table) <= FEW_REGIONS:
+        _one_by_one(table, rank, itemsize)
+        return
+    launch = table_launch(table, itemsize, ordered=ordered)
+    words = cupy.asarray(launch.words)
+    arguments = words.data.ptr, len(table), launch.rank
+    kernel_of(launch.variant)((launch.blocks,), (THREADS,), arguments)

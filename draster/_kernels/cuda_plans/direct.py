@@ -1,0 +1,50 @@
+"""Launches of the kernels that go from global memory to global memory."""
+
+from __future__ import annotations
+
+import struct
+
+from .loops import (
+    VECTOR_BYTES,
+    Launch,
+    Loops,
+    Variant,
+    ceil_div,
+    divisor,
+    pack_axes,
+)
+
+THREADS = 256
+UNITS_PER_THREAD = 4  # as in strided.cu
+SLOTS_PER_THREAD = 2  # as in runs.cu
+
+
+def strided_launch(loops: Loops) -> Launch:
+    units = loops.units
+    return Launch(
+        Variant("strided", (("UNIT", loops.unit_bytes),)),
+        ceil_div(units, THREADS * UNITS_PER_THREAD),
+        THREADS,
+        0,
+        struct.pack("<2I", units, len(loops.axes)) + pack_axes(loops.axes),
+        loops.src_offset,
+        loops.dst_offset,
+    )
+
+
+def runs_launch(loops: Loops) -> Launch:
+    """For loops whose first axis is contiguous in `dst`, and contiguous or constant in `src`."""
+    run, *outer = loops.axes
+    run_bytes = run.size * loops.unit_bytes
+    slots_per_run = ceil_div(run_bytes + VECTOR_BYTES - loops.unit_bytes, VECTOR_BYTES)
+    slots = loops.units // run.size * slots_per_run
+    return Launch(
+        Variant("runs", (("FILL", 0 if run.src else loops.unit_bytes),)),
+        ceil_div(slots, THREADS * SLOTS_PER_THREAD),
+        THREADS,
+        0,
+        struct.pack("<6I", slots, len(outer), *divisor(slots_per_run), run_bytes)
+        + pack_axes(outer),
+        loops.src_offset,
+        loops.dst_offset,
+    )

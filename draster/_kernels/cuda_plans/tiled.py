@@ -1,0 +1,257 @@
+"""Launches of the tiled kernel: how a tile lies in shared memory. tiled.cu explains the words."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .loops import (
+    SECTOR_BYTES,
+    VECTOR_BYTES,
+    Axis,
+    Launch,
+    Loops,
+    Variant,
+    alignment,
+    ceil_div,
+    divisor,
+    round_up,
+)
+
+MAX_SHARED_BYTES = 48 * 1024  # what any GPU gives a block unasked
+MAX_COLUMNS = 576  # each costs a table entry, so longer rows are folded
+BANKS_BYTES = 128
+ALIGNED, RAGGED, OVERLAPPED = range(3)
+TUNE = dict(threads=0, halo=3, width=None, staged=None, fold=256, order=1, swizzle=1, narrow=8)
+
+_HEADER = struct.Struct("<8Ii17I")
+_GRID_AXIS = struct.Struct("<5I4x2q")
+_TILE_AXIS = struct.Struct("<3Iiq")
+
+
+class TileAxis(NamedTuple):
+    size: int
+    pitch: int
+    stride: int
+
+
+class GridAxis(NamedTuple):
+    size: int
+    step: int
+    last: int
+    src: int
+    dst: int
+
+
+class Runs(NamedTuple):
+    """A tile as its source sees it."""
+
+    axes: list[TileAxis]
+    run_bytes: int
+    run_start: int
+    slots_per_run: int
+    pitches: list[int]  # of every axis of the tile
+    shared_bytes: int
+    alignment: int
+
+
+def tiled_launch(loops: Loops, extents: Sequence[int]) -> Launch | None:
+    """The launch for tiles of these extents, or None if one would not fit in shared memory."""
+    unit = loops.unit_bytes
+    tile, grid, overlapped = _cut(loops, extents)
+    src_bits, dst_bits = loops.src_bits, loops.dst_bits
+    for _, step, last, src, dst in grid:
+        src_bits |= step * src | last * src
+        dst_bits |= step * dst | last * dst
+    runs = _source_runs(tile, unit, src_bits)
+    column_axes, row_axes = _destination_matrix(tile, runs.pitches, unit, dst_bits)
+    columns, rows = _count(column_axes), _count(row_axes)
+    row_bytes = columns * unit
+    row_alignment = alignment(dst_bits, row_bytes, *[axis.stride for axis in row_axes])
+
+    together = _rows_together(column_axes, row_axes, unit, runs.alignment)
+    width = VECTOR_BYTES
+    if row_alignment >= max(TUNE["narrow"], 2 * unit) and not overlapped:
+        width = row_alignment
+    if TUNE["width"] and row_alignment >= TUNE["width"] >= unit and not overlapped:
+        width = TUNE["width"]
+    ends = OVERLAPPED if overlapped else ALIGNED if row_alignment >= width else RAGGED
+    staged = ends != ALIGNED and unit < 4
+    if TUNE["staged"] is not None and ends != ALIGNED and unit < 8:
+        staged = TUNE["staged"]
+    if not (staged or ends == ALIGNED):
+        together = 1
+
+    run_count = _count(runs.axes)
+    tables_place = round_up(runs.shared_bytes, BANKS_BYTES)
+    staging_place = round_up(
+        tables_place + 2 * round_up(columns, 16) + 10 * (run_count + rows), VECTOR_BYTES
+    )
+    # An odd number of vectors, so that neighbouring rows fall in different banks.
+    staging_pitch = round_up(row_bytes, VECTOR_BYTES) | VECTOR_BYTES
+    shared_bytes = staging_place + (rows * staging_pitch + VECTOR_BYTES) * staged
+    if shared_bytes > MAX_SHARED_BYTES:
+        return None
+
+    slots_per_row = ceil_div(row_bytes, width)
+    if not staged and row_bytes >= SECTOR_BYTES:
+        cut_bytes = SECTOR_BYTES if overlapped else width
+        slots_per_row = row_bytes // cut_bytes * cut_bytes // width
+    near_rows = 1
+    for axis in row_axes:
+        if abs(axis.pitch) < BANKS_BYTES:
+            near_rows *= axis.size
+    column_origin = -sum([min(0, (size - 1) * pitch) for size, pitch, _ in column_axes])
+    axes = runs.axes + row_axes + column_axes
+    header = _HEADER.pack(
+        len(grid),
+        len(runs.axes),
+        len(runs.axes) + len(row_axes),
+        len(axes),
+        run_count,
+        rows,
+        columns,
+        runs.run_bytes,
+        runs.run_start,
+        -runs.run_start - column_origin,
+        column_origin,
+        *_swizzle(column_axes, width // unit),
+        tables_place,
+        staging_place,
+        staging_pitch,
+        rows // together * slots_per_row,
+        *divisor(runs.slots_per_run),
+        *divisor(slots_per_row),
+        *divisor(near_rows // together),
+    )
+    if TUNE["order"] != "dst" and len(grid) > 2:
+        keep = TUNE["order"]
+        s = min(grid[keep:], key=lambda g: abs(g.src) * g.step)
+        if not (overlapped and keep == 0):
+            grid.remove(s)
+            grid.insert(keep, s)
+    packed_grid = b"".join([_GRID_AXIS.pack(*divisor(n), *rest) for n, *rest in grid])
+    packed_axes = b"".join([_TILE_AXIS.pack(*divisor(n), *rest) for n, *rest in axes])
+    constants = {"UNIT": unit, "WIDTH": width, "ROWS": together, "ENDS": ends, "STAGED": +staged}
+    return Launch(
+        Variant("tiled", tuple(constants.items())),
+        _count(grid),
+        TUNE["threads"]
+        or (128 if shared_bytes <= 11000 else 256 if shared_bytes <= 24000 else 384),
+        shared_bytes,
+        header
+        + packed_grid.ljust(30 * _GRID_AXIS.size, b"\0")
+        + packed_axes.ljust(32 * _TILE_AXIS.size, b"\0"),
+        loops.src_offset,
+        loops.dst_offset,
+    )
+
+
+def _count(axes: Sequence[TileAxis | GridAxis]) -> int:
+    return math.prod([axis.size for axis in axes])
+
+
+def _cut(loops: Loops, extents: Sequence[int]) -> tuple[list[Axis], list[GridAxis], bool]:
+    """The axes of one tile and of the grid, and whether tiles overlap along their rows.
+
+    A store that fills part of a sector makes the cache fetch the rest. So where rows are
+    unaligned, each tile reaches a sector into the next, and both store whole sectors only.
+    """
+    unit = loops.unit_bytes
+    ragged = alignment(loops.dst_bits, *[axis.dst for axis in loops.axes[1:]]) < VECTOR_BYTES
+    tile: list[Axis] = []
+    grid: list[GridAxis] = []
+    overlapped = False
+    row_bytes = unit
+    for (size, src, dst), extent in zip(loops.axes, extents, strict=True):
+        if extent < size:
+            count, step = ceil_div(size, extent), extent
+            if ragged and not grid and dst == row_bytes and TUNE["halo"]:
+                overlap = ceil_div(SECTOR_BYTES - unit, dst)
+                even = ceil_div(size - overlap, count)
+                if TUNE["halo"] * overlap <= even and (even + overlap) * dst <= MAX_COLUMNS * unit:
+                    step, extent, overlapped = even, even + overlap, True
+                    count = ceil_div(size - overlap, step)
+            grid.append(GridAxis(count, step, size - extent, src, dst))
+        if extent > 1:
+            tile.append(Axis(extent, src, dst))
+        row_bytes = row_bytes * size if dst == row_bytes else 0
+    return tile, grid, overlapped
+
+
+def _source_runs(tile: list[Axis], unit: int, bits: int) -> Runs:
+    """Axes join the run while they leave no gap of a sector; the others count runs.
+
+    A pitch equals its stride modulo 16, so a vector aligned in one memory is aligned in both.
+    """
+    run_bytes, run_start = unit, 0
+    across = []
+    for k in sorted(range(len(tile)), key=lambda k: abs(tile[k].src)):
+        size, src, _ = tile[k]
+        if abs(src) < run_bytes + SECTOR_BYTES:
+            run_bytes += (size - 1) * abs(src)
+            run_start += min(0, (size - 1) * src)
+        else:
+            across.append(k)
+            bits |= src
+    aligned_to = alignment(bits, run_start)
+    slack = VECTOR_BYTES - aligned_to  # keeps two runs out of one vector
+    pitches = [axis.src for axis in tile]
+    axes = []
+    span = run_bytes + slack
+    for k in sorted(across):
+        size, src, _ = tile[k]
+        pitches[k] = span + (src - span) % VECTOR_BYTES
+        axes.append(TileAxis(size, pitches[k], src))
+        span += (size - 1) * pitches[k]
+    slots_per_run = ceil_div(run_bytes + slack, VECTOR_BYTES)
+    return Runs(axes, run_bytes, run_start, slots_per_run, pitches, span, aligned_to)
+
+
+def _destination_matrix(
+    tile: list[Axis], pitches: list[int], unit: int, bits: int
+) -> tuple[list[TileAxis], list[TileAxis]]:
+    """The axes of the columns, which are contiguous in the destination, and of the rows."""
+    column_axes, row_axes = [], []
+    columns = 1
+    for (size, _, dst), pitch in zip(tile, pitches, strict=True):
+        part = size if dst == columns * unit else 1
+        if columns * part > MAX_COLUMNS:
+            parts = [n for n in range(1, MAX_COLUMNS // columns + 1) if size % n == 0]
+            short = [
+                n for n in parts if 64 <= n * columns <= TUNE["fold"] and (n * dst | bits) % 32 == 0
+            ]
+            part = max(short or parts, key=lambda n: (n * dst % VECTOR_BYTES == 0, n))
+        if part > 1:
+            column_axes.append(TileAxis(part, pitch, dst))
+            columns *= part
+        if part < size:
+            row_axes.append(TileAxis(size // part, pitch * part, dst * part))
+    row_axes.sort(key=lambda axis: abs(axis.pitch))
+    return column_axes, row_axes
+
+
+def _rows_together(
+    column_axes: list[TileAxis], row_axes: list[TileAxis], unit: int, runs_alignment: int
+) -> int:
+    """How many rows one aligned word of shared memory holds an item of."""
+    if unit >= 4 or not row_axes or row_axes[0].pitch != unit:
+        return 1
+    pitches = [axis.pitch for axis in row_axes[1:] + column_axes]
+    return 4 // unit if alignment(runs_alignment, row_axes[0].size * unit, *pitches) >= 4 else 1
+
+
+def _swizzle(column_axes: list[TileAxis], items: int) -> tuple[int, int]:
+    """The shift and mask that mix into a place the bits in which neighbouring threads differ."""
+    distance = 0
+    for size, pitch, _ in column_axes:
+        distance = items * pitch
+        if size > items:
+            break
+        items = ceil_div(items, size)
+    if distance % 32 or not distance or not TUNE["swizzle"]:
+        return 0, 0
+    lowest_bit = min(max((distance & -distance).bit_length() - 1, 7), 13)
+    return lowest_bit - 4, 0x00700070
