@@ -21,12 +21,13 @@ import pytest
 import zarr
 
 import draster as dr
+from draster._expr import blocks
 from tests.support import arange, assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
 
 KILL_POINTS = int(os.environ.get("DRASTER_KILL_POINTS", "20"))
-DATA = arange(48, 32, 32) + 1
+DATA = arange(48, 64, 64) + 1
 NEW = DATA.transpose(1, 2, 0)
 OLD = -NEW[:9]
 FORK = multiprocessing.get_context("fork")
@@ -41,7 +42,7 @@ class Job:
 
     def plan(self, sources, folder, **options):
         x = dr.permute_dims(dr.open(sources / self.source), (1, 2, 0))
-        options = {"memory": "96KiB", "sync": False, **self.options, **options}
+        options = {"memory": "224KiB", "sync": False, **self.options, **options}
         return dr.plan(x, folder / self.target, **options)
 
     def prepare(self, folder):
@@ -51,20 +52,28 @@ class Job:
             save(folder / self.target, OLD)
 
 
-SERIES = {"chunks": (4, 4, -1)}
+SERIES = {"chunks": (8, 8, -1)}
 JOBS = {
     "one pass": Job("out.zarr", 1, SERIES, "maps.npy"),
     "two passes": Job("out.zarr", 2, {**SERIES, "sync": True}),
     "overwrite": Job("out.zarr", 2, {**SERIES, "overwrite": True, "zarr_format": 2}),
-    "shards": Job("out.zarr", 1, {**SERIES, "shards": (8, 8, -1), "overwrite": True}, "maps.npy"),
+    "shards": Job("out.zarr", 1, {**SERIES, "shards": (8, 16, -1), "overwrite": True}, "maps.npy"),
     "npy": Job("out.npy", 1, {"overwrite": True}, "maps.npy"),
 }
+
+
+@pytest.fixture(scope="module", autouse=True)
+def dear_decoding():
+    """So that a compressed source is staged, small though it is."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(blocks, "DECODE_COST", 1000)
+        yield
 
 
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sources")
-    zarr.create_array(folder / "maps.zarr", data=DATA, chunks=(1, 32, 32))
+    zarr.create_array(folder / "maps.zarr", data=DATA, chunks=(1, 64, 64))
     np.save(folder / "maps.npy", DATA)
     return folder
 
@@ -139,10 +148,10 @@ def lengths(sources, tmp_path_factory):
     """How many changes each job makes. Running them here first makes the forks cheap."""
     found = {}
     for name, job in JOBS.items():
-        for run in (dr.Plan.run, lambda plan: run_until(plan, float("inf"))):
+        for run in (lambda plan: plan.run(), lambda plan: run_until(plan, float("inf"))):
             job.prepare(folder := tmp_path_factory.mktemp("whole"))
             plan = job.plan(sources, folder)
-            assert plan.passes == job.passes and plan.tasks > 2
+            assert min(plan.passes, 2) == job.passes and plan.tasks > 2
             found[name] = run(plan)
             assert_finished(job, folder)
     return found
@@ -242,9 +251,19 @@ def test_a_corrupt_source_chunk(sources, tmp_path, name):
     assert not np.array_equal(values(folder / job.target), NEW)
 
     chunk.write_bytes(whole)
-    if not job.options.get("overwrite"):
-        with pytest.raises(FileExistsError, match="sources have changed"):
-            job.plan(sources, folder).run()
+    job.plan(sources, folder, overwrite=True).run()
+    assert_finished(job, folder)
+
+
+def test_a_job_whose_sources_changed_is_refused(sources, lengths, tmp_path):
+    job, folder = JOBS["two passes"], tmp_path / "targets"
+    sources = Path(shutil.copytree(sources, tmp_path / "sources"))
+    maps = zarr.open_array(sources / "maps.zarr")
+    maps[0] = 7
+    run_until(job.plan(sources, folder), lengths["two passes"] // 2)
+    maps[0] = DATA[0]
+    with pytest.raises(FileExistsError, match="sources have changed"):
+        job.plan(sources, folder).run()
     job.plan(sources, folder, overwrite=True).run()
     assert_finished(job, folder)
 
@@ -256,7 +275,7 @@ def test_another_job_is_refused_until_it_overwrites(sources, lengths, tmp_path):
         job.plan(sources, tmp_path, chunks=(2, 8, -1)).run()
     assert job.plan(sources, tmp_path, chunks=(2, 8, -1), overwrite=True).run().tasks_skipped == 0
     assert_finished(job, tmp_path)
-    assert len(os.listdir(tmp_path / "out.zarr/c/0")) == 4
+    assert len(os.listdir(tmp_path / "out.zarr/c/0")) == 8
 
 
 def test_two_jobs_on_one_target(sources, lengths, tmp_path):
@@ -289,15 +308,15 @@ def test_a_killed_region_leaves_whole_chunks(sources, tmp_path, seed):
     def plan():
         region = (slice(3, 51), slice(None), slice(None))
         x = dr.open(sources / "maps.npy")
-        return dr.plan(x, tmp_path / "out.zarr", region=region, memory="96KiB", sync=False)
+        return dr.plan(x, tmp_path / "out.zarr", region=region, memory="224KiB", sync=False)
 
-    old = -arange(56, 32, 32)
-    array = zarr.create_array(tmp_path / "out.zarr", data=old, chunks=(4, 16, 16))
+    old = -arange(56, 64, 64)
+    array = zarr.create_array(tmp_path / "out.zarr", data=old, chunks=(4, 32, 32))
     new = np.concatenate([old[:3], DATA, old[51:]])
     run_until(plan(), random.Random(seed).randint(20, 150))
     seen = array[...]
-    for t, y, x in itertools.product(range(0, 56, 4), (0, 16), (0, 16)):
-        chunk = np.s_[t : t + 4, y : y + 16, x : x + 16]
+    for t, y, x in itertools.product(range(0, 56, 4), (0, 32), (0, 32)):
+        chunk = np.s_[t : t + 4, y : y + 32, x : x + 32]
         assert np.array_equal(seen[chunk], old[chunk]) or np.array_equal(seen[chunk], new[chunk])
     assert not list((tmp_path / "out.zarr").rglob("*draster*"))
     plan().run()

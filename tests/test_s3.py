@@ -18,6 +18,7 @@ import xarray as xr
 import zarr
 
 import draster as dr
+from draster._expr import blocks
 from draster._storage import lease, remote
 from draster._storage.folder import open_folder
 from draster._storage.staging import Staging
@@ -69,11 +70,11 @@ class Place:
         except FileNotFoundError:
             return None
 
-    def keys(self):
+    def listing(self):
         return [file["path"] for file in self.files.list().collect()]
 
     def names(self):
-        return {key.partition("/")[0] for key in self.keys()}
+        return {key.partition("/")[0] for key in self.listing()}
 
     def turn(self, reach=None, **options):
         reach = reach or self.options
@@ -89,11 +90,14 @@ def place(port):
     return place
 
 
-def test_source_target_and_scratch_on_s3(place):
-    plan = place.turn(scratch=place.url("scratch"), memory="128KiB", verify=True)
+def test_source_target_and_scratch_on_s3(place, monkeypatch):
+    monkeypatch.setattr(blocks, "DECODE_COST", 1000)  # so that so small a job is staged
+    data = arange(96, 128, 128)
+    zarr.create_array(place.store("maps.zarr"), data=data, chunks=(1, 128, 128), overwrite=True)
+    plan = place.turn(scratch=place.url("scratch"), memory="3MiB", chunks=(8, 16, -1), verify=True)
     assert plan.passes == 2
     plan.run()
-    assert_same(place.values("out.zarr"), NEW)
+    assert_same(place.values("out.zarr"), data.transpose(1, 2, 0))
     assert place.names() == {"maps.zarr", "out.zarr"}
     with pytest.raises(FileExistsError, match="overwrite"):
         place.turn().run()
@@ -172,7 +176,7 @@ def test_targets_that_are_refused(place):
 @pytest.mark.parametrize("overwrite", [False, True])
 def test_an_outage_at_any_point(place, overwrite):
     def reset():
-        place.files.delete([key for key in place.keys() if key.startswith("out.zarr")])
+        place.files.delete([key for key in place.listing() if key.startswith("out.zarr")])
         if overwrite:
             zarr.create_array(place.store("out.zarr"), data=OLD, chunks=(1, 32, 48))
 
@@ -199,7 +203,7 @@ def test_an_outage_at_any_point(place, overwrite):
             except FileExistsError:
                 assert seen is not None and not overwrite
             assert_same(place.values("out.zarr"), NEW)
-            assert sum(key.startswith("out.zarr/") for key in place.keys()) == 4 * 4 + 1
+            assert sum(key.startswith("out.zarr/") for key in place.listing()) == 4 * 4 + 1
     assert skipped
 
 
@@ -258,7 +262,7 @@ def test_a_job_that_lost_its_lease_does_not_publish(place):
         with pytest.raises(OSError, match="another job"):
             staging.publish(["out.zarr"])
     assert "out.zarr" not in place.names()
-    assert "out.zarr.draster-work/lock" in place.keys()
+    assert "out.zarr.draster-work/lock" in place.listing()
 
 
 def whole_story(error):
@@ -270,7 +274,7 @@ def whole_story(error):
 
 def test_secrets_never_show(place, monkeypatch, caplog):
     caplog.set_level(0)
-    plan = place.turn(scratch=place.url("scratch"), memory="128KiB")
+    plan = place.turn(scratch=place.url("scratch"))
     shown = [
         repr(plan),
         plan._repr_html_(),
@@ -287,7 +291,7 @@ def test_secrets_never_show(place, monkeypatch, caplog):
             with pytest.raises(OSError, match="cannot reach") as caught:
                 action()
             shown.append(whole_story(caught.value))
-    text = "".join([*shown, caplog.text, *place.keys()])
+    text = "".join([*shown, caplog.text, *place.listing()])
     assert server.SECRET not in text and server.KEY not in text
 
 

@@ -88,18 +88,17 @@ class Chain:
 
 def _context_bytes(config: Config, chunk_bytes: int, encoding: bool) -> int:
     """A compressor's tables, which it sizes by its input up to a cap that its level sets."""
-    name = config["id"]
+    name, level = config["id"], config.get("level", config.get("clevel", 0))
     if name == "lzma":
         return min(16 * chunk_bytes + 2**20, 2**26 * (11 if encoding else 1))
     if name == "bz2":
-        return min(16 * chunk_bytes, 2**23)
+        return min(8 * chunk_bytes, 2**23)
     if name == "blosc":
-        return min(8 * chunk_bytes, 2**25 if encoding and config.get("clevel", 5) > 5 else 2**23)
+        return min(2 * chunk_bytes, 2**25 if encoding and level > 5 else 2**23)
     if name != "zstd" or not encoding:
-        return min(2 * chunk_bytes, 2**19)
-    level = config.get("level", 0)
-    if level <= 4:
-        return min(8 * chunk_bytes, 3 * 2**20)
+        return min(chunk_bytes, 2**19)
+    if level <= 3:
+        return min(2 * chunk_bytes, 3 * 2**19)
     return min(20 * chunk_bytes, 2**20 * (12 if level <= 9 else 96 if level <= 19 else 720))
 
 
