@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import itertools
 import posixpath
@@ -16,6 +17,7 @@ from draster._api.opening.reconcile import BY_HAND, Part, reconcile, require_sam
 from draster._expr import build
 from draster._expr.nodes import Expr
 from draster._regions.box import Box, Grid, contiguous_cell
+from draster._storage.converted import ConvertedSource
 from draster._storage.metadata import Metadata
 from draster._storage.source import Contents, Source
 
@@ -76,15 +78,17 @@ def join_parts(name: str, parts: Sequence[Part], concat: int | str | None) -> Ex
             way_out = "they must have one shape" + " on every other axis" * (axis is not None)
             require_same([parts[0], part], f"the shape{of}", lambda part: part.shape, way_out)
 
-    parts = reconcile(name, parts)
-    leaves = []
-    for part in parts:
-        # One copy of the attributes serves every file, in memory and in a pickled plan.
-        source: Source | None = part.source
-        while source is not None:
-            source.metadata, source = part.metadata, getattr(source, "inner", None)
-        leaves.append(build.from_source(part.source))
+    leaves = [build.from_source(_sharing(p.source, p.metadata)) for p in reconcile(name, parts)]
     return build.join(leaves, axis or 0, stacked=axis is None)
+
+
+def _sharing(source: Source, metadata: Metadata) -> Source:
+    """One copy of the attributes serves every file, in memory and in a pickled plan."""
+    source = copy.copy(source)
+    source.metadata = metadata
+    if isinstance(source, ConvertedSource):
+        source.inner = _sharing(source.inner, metadata)
+    return source
 
 
 def axis_number(part: Part, concat: int | str) -> int:

@@ -76,9 +76,9 @@ def lay_out(
     paths = {name: _path(name, dataset, datasets, netcdf) for name, dataset in datasets.items()}
     recorder = _Recorder()
     with h5py.File(recorder, "w", libver=LIBVER, track_order=True) as hdf5:
+        made = {name: _create(hdf5, paths[name], d, netcdf) for name, d in datasets.items()}
         for path, attrs in group_attrs.items():
             write_attrs(_group(hdf5, path), attrs, netcdf=netcdf)
-        made = {name: _create(hdf5, paths[name], d, netcdf) for name, d in datasets.items()}
         if netcdf:
             _attach_dimensions(hdf5, datasets, made)
         else:
@@ -121,22 +121,28 @@ def _group(hdf5: h5py.File, path: str) -> h5py.Group:
 
 
 def _create(hdf5: h5py.File, path: str, dataset: Dataset, netcdf: bool) -> h5py.Dataset:
+    """By the low-level calls, as h5py's own drop the creation properties of a scalar."""
     text = dataset.dtype.kind == "U"
-    options: dict[str, Any] = {}
+    creation = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    creation.set_obj_track_times(False)
+    creation.set_attr_creation_order(h5py.h5p.CRT_ORDER_TRACKED | h5py.h5p.CRT_ORDER_INDEXED)
     if dataset.chunks is not None:
-        options["chunks"] = dataset.chunks
+        creation.set_chunk(dataset.chunks)
         if dataset.level is not None:
-            options |= {"compression": "gzip", "compression_opts": dataset.level, "shuffle": True}
+            creation.set_shuffle()
+            creation.set_deflate(dataset.level)
     elif not text:
-        creation = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
         creation.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
-        options |= {"dcpl": creation, "fill_time": "never"}
+        creation.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
     if dataset.fill_value is not None and dataset.dtype.kind in "biufc":
-        options["fillvalue"] = dataset.fill_value
+        creation.set_fill_value(np.asarray(dataset.fill_value, dataset.dtype))
     group, name = posixpath.split(path)
-    dtype = h5py.string_dtype() if text else dataset.dtype
-    made = _group(hdf5, group).create_dataset(
-        name, dataset.shape, dtype, track_order=True, track_times=False, **options
+    link = h5py.h5p.create(h5py.h5p.LINK_CREATE)
+    link.set_char_encoding(h5py.h5t.CSET_UTF8)
+    kind = h5py.h5t.py_create(h5py.string_dtype() if text else dataset.dtype, logical=True)
+    space = h5py.h5s.create_simple(dataset.shape)
+    made = h5py.Dataset(
+        h5py.h5d.create(_group(hdf5, group).id, name.encode(), kind, space, creation, lcpl=link)
     )
     write_attrs(made, dataset.attrs, netcdf=netcdf)
     return made

@@ -66,7 +66,9 @@ class Hdf5Writer(Writer):
             chunks = contiguous_cell(shape, _TEXT_CHUNK_ITEMS)
         if chunks is not None:
             return StagedSink(self.staging.child(str(number)), shape, dtype, chunks, level)
-        return RawSink(self.folder, self.name, self.layout.offsets[name] or 0, shape, dtype)
+        offset = self.layout.offsets[name]
+        assert offset or not math.prod(shape), f"HDF5 set no room aside for {name}"
+        return RawSink(self.folder, self.name, offset or 0, shape, dtype)
 
     def signature(self) -> Any:
         facts = [(name, d.shape, d.dtype, d.chunks, d.level) for name, d in self.datasets.items()]

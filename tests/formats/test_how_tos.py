@@ -1,0 +1,92 @@
+"""Runs every command and example of the how-tos, in order, on small files."""
+
+import re
+import shlex
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import tifffile
+import xarray as xr
+import zarr
+
+from tests.formats.files import draster, write_netcdf
+from tests.support import ROOT, arange, assert_same
+
+
+@pytest.fixture(autouse=True)
+def in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("era5", "scan", "stacks", "raw"):
+        (tmp_path / name).mkdir()
+
+
+def follow(page):
+    variables = {}
+    text = (ROOT / "docs" / page).read_text()
+    for language, code in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
+        if language == "python":
+            exec(code, variables)
+        else:
+            for program, *arguments in map(shlex.split, code.splitlines()):
+                assert program == "draster"
+                draster(*arguments)
+
+
+def test_climate():
+    t2m = arange(48, 40, 36, dtype="f4")
+    for day in (1, 2):
+        variables = {
+            "time": (("time",), np.arange(24), {"units": f"hours since 2020-01-0{day}"}),
+            "lat": (("lat",), np.arange(40.0)),
+            "lon": (("lon",), np.arange(36.0)),
+            "t2m": (("time", "lat", "lon"), t2m[24 * day - 24 : 24 * day], {"units": "K"}),
+        }
+        write_netcdf(f"era5/{day}.nc", variables, zlib=True)
+    follow("climate.md")
+
+    for store in ("era5.zarr", "series.zarr"):
+        assert_same(xr.open_zarr(store).t2m, t2m)
+        assert xr.open_zarr(store).t2m.encoding["chunks"] == (48, 32, 32)
+    assert_same(xr.load_dataset("first-day.nc").t2m, t2m[:24].transpose(1, 2, 0))
+    days = xr.open_zarr("days.zarr")
+    assert_same(days.t2m, t2m.reshape(2, 24, 40, 36))
+    assert days.coords["time"].values[1, 5] == np.datetime64("2020-01-02T05")
+    xr.testing.assert_identical(xr.load_dataset("t2m.h5"), xr.open_zarr("era5.zarr"))
+    assert_same(zarr.open_array("cut.zarr")[...], np.delete(t2m, 23, 0))
+
+
+def test_microscopy(tmp_path, capsys):
+    planes = arange(80, 12, 10, dtype="u2")
+    for number, plane in enumerate(planes):
+        options = {"imagej": True, "resolution": (2, 2), "metadata": {"unit": "\\u00B5m"}}
+        tifffile.imwrite(f"scan/{number}.tif", plane, **options)
+    raw = arange(2, 64, 48, dtype=">u2")
+    for number in range(2):
+        stack = planes[40 * number : 40 * number + 40]
+        tifffile.imwrite(f"stacks/{number}.ome.tif", stack, metadata={"axes": "ZYX"})
+        (tmp_path / f"raw/{number}.bin").write_bytes(bytes(512) + raw[number].tobytes())
+    follow("microscopy.md")
+
+    scan = zarr.open_array("scan.zarr")
+    assert_same(scan[...], planes.reshape(2, 40, 12, 10))
+    assert (scan.chunks, scan.metadata.dimension_names) == ((1, 40, 256, 256), tuple("tzyx"))
+    assert "{'y': 0.5, 'x': 0.5} {'y': 'µm', 'x': 'µm'}" in capsys.readouterr().out
+    assert_same(zarr.open_array("deep.zarr")[...], planes)
+    np.testing.assert_array_equal(zarr.open_array("raw.zarr")[...], raw)
+    assert_same(zarr.open_array("preview.zarr")[...], scan[:, :, ::2, ::2])
+
+
+def test_weights():
+    layer = "transformer.h.0.attn"
+    fused, rest = arange(4, 12, dtype="f4"), {"transformer.wte.weight": arange(9, 4, dtype="f4")}
+    safetensors.numpy.save_file({f"{layer}.c_attn.weight": fused, **rest}, "model.safetensors")
+    follow("weights.md")
+
+    split = {f"{layer}.{c}.weight": fused[:, 4 * i : 4 * i + 4].T for i, c in enumerate("qkv")}
+    for path, expected in {
+        "whole.safetensors": {f"{layer}.c_attn.weight": fused.T, **rest},
+        "split/model-00001-of-00001.safetensors": split | rest,
+        "fused.safetensors": {f"{layer}.c_attn.weight": fused, **split, **rest},
+    }.items():
+        np.testing.assert_equal(safetensors.numpy.load_file(path), expected)
