@@ -20,7 +20,8 @@ class Group(Mapping[str, Array]):
         self, arrays: Mapping[str, Array], group_attrs: Mapping[str, Mapping[str, Any]]
     ) -> None:
         self._arrays = dict(arrays)
-        self._group_attrs = {"": {}} | {path: dict(attrs) for path, attrs in group_attrs.items()}
+        self._group_attrs = {path: dict(attrs) for path, attrs in group_attrs.items()}
+        self._group_attrs.setdefault("", {})
 
     @property
     def attrs(self) -> dict[str, Any]:

@@ -130,7 +130,7 @@ class _VariableSource(Source):
         out[...] = conventions.encode_cf_variable(block.compute(), name=self.name).values
 
     def fingerprint(self) -> str:
-        held = self.variable._data
+        held: Any = self.variable._data
         if isinstance(held, Array):
             held = [node.signature() for node in walk(held._expr)]
         return tokenize(held, self.variable.attrs, self.variable.encoding)

@@ -13,7 +13,8 @@ import click
 import draster
 from draster._api.array import Array
 from draster._api.group import Group
-from draster._api.opening import matching, pick, read_files
+from draster._api.opening.files import read_files
+from draster._api.opening.picking import matching, pick
 from draster._cli.editing import rearranged, selected
 from draster._cli.parsing import parse_chunks, parse_selection, parse_shards, parse_sizes
 from draster._cli.sources import source_options, typed_sources

@@ -28,7 +28,7 @@ def selected(arrays: Arrays, selection: tuple[Any, ...] | Mapping[Axis, Any]) ->
             return _each(arrays, lambda x: indexing.index(x, selection))
         cut = selection.index(...) if ... in selection else len(selection)
         ends = zip(reversed(dims), reversed(selection[cut + 1 :]), strict=False)
-        selection = dict(zip(dims, selection[:cut], strict=False)) | dict(ends)
+        selection = dict([*zip(dims, selection[:cut], strict=False), *ends])
 
     known = dict.fromkeys(dim for x in arrays.values() for dim in x.metadata.dims or () if dim)
     for axis in selection:

@@ -12,7 +12,8 @@ import numpy as np
 from dask.utils import format_bytes
 
 from draster._api.array import Array
-from draster._api.opening import Opened, pick, read_files
+from draster._api.opening.files import Opened, read_files
+from draster._api.opening.picking import pick
 from draster._cli.sources import source_options, typed_sources
 from draster._cli.terminal import printable
 

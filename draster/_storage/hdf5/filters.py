@@ -27,7 +27,7 @@ def _transposed(data: Any, rows: int) -> np.ndarray:
 
 
 def _checked(data: Any) -> memoryview:
-    view = memoryview(data)
+    view: Any = memoryview(data)
     body, stored = view[:-_CHECKSUM_BYTES], view[-_CHECKSUM_BYTES:]
     if imagecodecs.h5checksum_fletcher32(body) != int.from_bytes(stored, "little"):
         raise ValueError("its checksum is wrong")
@@ -70,7 +70,7 @@ def decode(data: Any, filters: Sequence[Filter], skipped: int, nbytes: int, item
 
 def encode(chunk: np.ndarray, level: int) -> bytes:
     """A C-contiguous chunk, shuffled and then deflated."""
-    data = chunk.reshape(-1).view(np.uint8)
+    data: Any = chunk.reshape(-1).view(np.uint8)
     if chunk.itemsize > 1:
         data = _transposed(data, chunk.size)
     return bytes(imagecodecs.deflate_encode(data, level))

@@ -76,7 +76,7 @@ class StagedSink(Sink):
         ranges = np.stack([lengths.cumsum() - lengths, lengths], -1).reshape(*map(len, spans), 2)
         pairs = zip(grid.spans(wanted), spans, strict=True)
         ranges = ranges[tuple(slice(w.start - s.start, w.stop - s.start) for w, s in pairs)]
-        stored = file.read_ranges(ranges.reshape(-1, 2).tolist())
+        stored = file.read_ranges((at, n) for at, n in ranges.reshape(-1, 2).tolist())
         return zip(map(grid.box, grid.touching(wanted)), stored, strict=True)
 
     def decoded(self, data: Any) -> np.ndarray:

@@ -67,7 +67,7 @@ class Hdf5Writer(Writer):
         if chunks is not None:
             return StagedSink(self.staging.child(str(number)), shape, dtype, chunks, level)
         offset = self.layout.offsets[name]
-        assert offset or not math.prod(shape), f"HDF5 set no room aside for {name}"
+        assert offset or 0 in shape, f"HDF5 set no room aside for {name}"
         return RawSink(self.folder, self.name, offset or 0, shape, dtype)
 
     def signature(self) -> Any:
@@ -95,7 +95,7 @@ class Hdf5Writer(Writer):
         path = self.folder.locate(self.name)
         with naming(path), h5py.File(path, "r+", libver=LIBVER, locking=False) as hdf5:
             for name, sink in self.sinks.items():
-                if isinstance(sink, StagedSink) and math.prod(sink.shape):
+                if isinstance(sink, StagedSink) and all(sink.shape):
                     _assemble(sink, hdf5[self.layout.paths[name or _LONE_NAME]])
         if self.folder.sync:
             flush([path])

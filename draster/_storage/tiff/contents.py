@@ -95,7 +95,7 @@ def _images(tiff: tifffile.TiffFile) -> list[_Image]:
     first = images[0]
     if kind == "shaped" and len(images) > 1 and all(_alike(first, image) for image in images):
         # Written one call a plane, which makes each plane an image of its own.
-        pages = [page for one in series for page in one]
+        pages: list[Any] = [page for one in series for page in one]
         if len(pages) * pages[0].keyframe.size == len(images) * math.prod(first.shape):
             shape = (len(images), *first.shape)
             return [_Image(shape, "I" + first.axes, pages, None, kind, 0)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import json
 import struct
 from collections.abc import Mapping
@@ -50,7 +51,7 @@ class Chain:
         if data.dtype.kind not in "biufcO" or data.dtype.isbuiltin == 2:
             data = data.view(f"V{data.itemsize}")  # has a buffer, and tells Blosc the item size
         for codec in self._codecs:
-            data = codec.encode(data)
+            data = _encoder(codec)(data)
         return _memory(data)
 
     def decode(self, data: Any, out: np.ndarray) -> None:
@@ -84,6 +85,18 @@ class Chain:
             total += (2 if in_place else 4) * chunk_bytes
             total += _context_bytes(config, chunk_bytes, encoding)
         return total
+
+
+def _encoder(codec: Any) -> Any:
+    """libdeflate is several times faster than zlib. It comes with the formats that use gzip."""
+    if codec.codec_id == "gzip" and 1 <= codec.level <= 9 and _libdeflate():
+        return lambda data: _libdeflate().gzip_encode(_memory(data), codec.level)
+    return codec.encode
+
+
+@functools.cache
+def _libdeflate() -> Any:
+    return importlib.util.find_spec("imagecodecs") and importlib.import_module("imagecodecs")
 
 
 def _context_bytes(config: Config, chunk_bytes: int, encoding: bool) -> int:
