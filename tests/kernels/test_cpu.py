@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from draster._kernels import cpu, reference
-from draster._kernels.cpu import dispatch, layout
+from draster._kernels.cpu import dispatch, jobs, layout
 from draster._kernels.cpu.program import make_program
 from draster._kernels.cpu.tiling import Axis
 
@@ -22,15 +22,16 @@ NOISE = np.frombuffer(np.random.default_rng(0).bytes(2**22), np.uint8)
 @pytest.fixture(params=["direct", "tiled", "streamed", "default"])
 def route(request, monkeypatch):
     """Send regions of any size down one route."""
-    if request.param == "direct":
-        monkeypatch.setattr(dispatch, "PLANNING_MOVES", math.inf)
-    elif request.param != "default":
+    if request.param != "default":
         monkeypatch.setattr(cpu, "DIRECT_MOVES", 0)
         monkeypatch.setattr(dispatch, "DIRECT_MOVES", 0)
-        monkeypatch.setattr(dispatch, "PLANNING_MOVES", 0)
+        monkeypatch.setattr(
+            dispatch, "PLANNING_MOVES", math.inf if request.param == "direct" else 0
+        )
+        monkeypatch.setattr(dispatch, "NEEDS_THREADS", None)
     if request.param == "streamed":
-        monkeypatch.setattr(dispatch, "STREAM_BYTES", 0)
-    monkeypatch.setattr(dispatch, "THREAD_BYTES", 4096)
+        monkeypatch.setattr(dispatch, "CACHE_BYTES", 0)
+    monkeypatch.setattr(jobs, "THREAD_BYTES", 4096)
     return request.param
 
 

@@ -6,7 +6,6 @@ A small region is copied by one compiled call (`direct`). A large one gets a `pr
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,19 +13,11 @@ import numpy as np
 
 from .. import Int64s
 from . import dispatch
-from .dispatch import DIRECT_MOVES
-from .layout import ARRAY_DATA, NO_LIMIT
+from .dispatch import DIRECT_MOVES, shape_of
+from .jobs import address
 from .native import library
 
 __all__ = ["address", "contiguous", "copy", "copy_padded", "gather", "join", "run_table"]
-
-_word_at = ctypes.c_int64.from_address
-
-
-def address(array: np.ndarray) -> int:
-    if isinstance(array, np.ndarray):
-        return _word_at(id(array) + 8 * ARRAY_DATA).value
-    raise TypeError(f"expected a NumPy array, not {type(array).__name__}")
 
 
 def copy(dst: np.ndarray, src: np.ndarray, threads: int | None = None) -> None:
@@ -35,25 +26,22 @@ def copy(dst: np.ndarray, src: np.ndarray, threads: int | None = None) -> None:
         raise TypeError("expected two NumPy arrays")
     if dst.shape != src.shape or dst.itemsize != src.itemsize:
         raise ValueError("expected two arrays of one shape and item size")
-    if library().copy_views(dst, src, src.itemsize, DIRECT_MOVES):
-        _copy_large(dst, src, threads)
+    if need := library().copy_views(dst, src, src.itemsize, DIRECT_MOVES):
+        _copy_large(dst, src, need, threads)
 
 
 def contiguous(src: np.ndarray, threads: int | None = None) -> np.ndarray:
     if not isinstance(src, np.ndarray):
         raise TypeError(f"expected a NumPy array, not {type(src).__name__}")
     dst = np.empty(src.shape, src.dtype)
-    if library().copy_views(dst, src, src.itemsize, DIRECT_MOVES):
-        _copy_large(dst, src, threads)
+    if need := library().copy_views(dst, src, src.itemsize, DIRECT_MOVES):
+        _copy_large(dst, src, need, threads)
     return dst
 
 
-def _copy_large(dst: np.ndarray, src: np.ndarray, threads: int | None) -> None:
-    region = (src.shape, src.strides, dst.strides)
-    if dispatch.worth_planning(region, src.itemsize, 1):
-        dispatch.copy_tiled(region, src.itemsize, address(src), address(dst), threads)
-    else:
-        library().copy_views(dst, src, src.itemsize, NO_LIMIT)
+def _copy_large(dst: np.ndarray, src: np.ndarray, need: int, threads: int | None) -> None:
+    shape = shape_of(src.shape, src.strides, dst.strides, src.itemsize)
+    dispatch.copy_declined(shape, address(src), address(dst), need, threads)
 
 
 def copy_padded(dst: np.ndarray, src: np.ndarray) -> None:
@@ -64,12 +52,12 @@ def copy_padded(dst: np.ndarray, src: np.ndarray) -> None:
     count, lanes = src.shape[-1], dst.shape[-1]
     if dst.shape[:-1] != src.shape[:-1] or dst.itemsize != src.itemsize or count > lanes:
         raise ValueError("expected a source that fits its destination")
-    region = (src.shape[:-1], src.strides[:-1], dst.strides[:-1])
+    shape = shape_of(src.shape[:-1], src.strides[:-1], dst.strides[:-1], src.itemsize)
     step = dst.strides[-1]
-    if dst.nbytes and step > 0 and dispatch.worth_planning(region, src.itemsize, lanes):
+    if dst.nbytes and step > 0 and shape.worth_planning(lanes):
         sources = np.zeros(lanes, np.int64)
         sources[:count] = address(src) + np.arange(count) * src.strides[-1]
-        dispatch.copy_interleaved(region, src.itemsize, sources, address(dst), step, None)
+        dispatch.copy_interleaved(shape, sources, address(dst), step, None)
     else:
         copy(dst[..., :count], src)
         copy(dst[..., count:], np.broadcast_to(np.zeros((), dst.dtype), dst[..., count:].shape))
@@ -111,8 +99,8 @@ def join(arrays: Sequence[Any], axis: int, *, stack: bool) -> np.ndarray | None:
     else:
         step *= 1 if stack else first.shape[axis]
         targets = np.arange(start, start + count * step, step)
-        region = (first.shape, first.strides, tuple(strides))
-        dispatch.copy_many(region, out.itemsize, table[:, 0].copy(), targets, None)
+        each = shape_of(first.shape, first.strides, tuple(strides), out.itemsize)
+        dispatch.copy_many(each, table[:, 0].copy(), targets, None)
     return out
 
 
@@ -142,5 +130,5 @@ def gather(
     if len(sources) != len(targets):
         raise ValueError("expected as many source addresses as destination addresses")
     if len(sources) and itemsize and all(size):
-        region = (tuple(map(int, size)), tuple(map(int, src_strides)), tuple(map(int, dst_strides)))
-        dispatch.copy_many(region, itemsize, sources, targets, threads)
+        axes = (tuple(map(int, values)) for values in (size, src_strides, dst_strides))
+        dispatch.copy_many(shape_of(*axes, itemsize), sources, targets, threads)

@@ -8,7 +8,7 @@ from typing import Any
 import llvmlite.binding as llvm
 import numba
 
-from . import direct, entries, tiled
+from . import direct, entries, threads, tiled
 
 KERNELS = (
     direct.copy_region,
@@ -16,7 +16,8 @@ KERNELS = (
     entries.run_rows,
     entries.move_runs,
     entries.describe,
-    entries.launch,
+    threads.launch,
+    threads.work,
     tiled.run_tiles,
 )
 _LINKED_LATER = ("copy_region", "look_up", "memcpy", "memset")

@@ -6,11 +6,23 @@ from draster._limits import MAX_RANK
 
 from . import vectors
 from .emit import Code, Int, Variable, inline, words
-from .layout import LANE_BYTES, TRANSPOSE_ITEMSIZES
+from .layout import (
+    CACHE_BYTES,
+    COPIED,
+    LANE_BYTES,
+    LINE_BYTES,
+    NEEDS_PROGRAM,
+    NEEDS_THREADS,
+    TRANSPOSE_ITEMSIZES,
+)
 
 _AXIS_BYTES = 32  # size, src stride, dst stride, position
 _SHORT_LOOP = 8
 _FILL_BYTES = 32
+_UNROLL = 4
+_SUITED_BYTES = 256
+_CROWDED_BYTES = 1024  # rows a multiple of this apart evict each other from the cache
+_CACHED_ROWS = 2048  # more rows do not stay in the cache until their lines are used up
 
 
 def copy_region(
@@ -23,7 +35,10 @@ def copy_region(
     run: int,
     most: int,
 ) -> int:
-    """Copy a region of `run`-byte items, unless that takes over `most` moves: then return 1."""
+    """Copy a region of `run`-byte items, or return what it needs instead.
+
+    It may take `most` moves, or `most` times `_SUITED_BYTES` bytes if it suits this kernel.
+    """
     axes = _new_axes()
     end = axes
     items = 1
@@ -31,7 +46,7 @@ def copy_region(
         items *= words(size)[k]
         end = _insert_axis(axes, end, words(size)[k], words(src_strides)[k], words(dst_strides)[k])
     if items * run == 0:
-        return 0
+        return COPIED
     return _copy_planes(src, dst, items * run, axes, _merge_axes(axes, end, run), most)
 
 
@@ -96,19 +111,25 @@ def _copy_planes(
             code.store(axis, displaced)
         planes.set(planes.get() * axis[0])
     plane = _Plane(code, run, axes.words(3), second.words(3))
-    declined = nbytes > most * plane.move_bytes
+    reach = Variable(code, 0)
+    with code.loop(axes, end, _AXIS_BYTES) as axis:
+        steps = code.abs(axis[1]), code.abs(axis[2])
+        reach.set(reach.get() + (axis[0] - 1) * (steps[0] + steps[1]))
+    # In the cache, a program's tables and prefetches only get in the way of a good plain loop.
+    suited = plane.is_quick & (reach.get() + 2 * run < 2 * CACHE_BYTES)
+    declined = nbytes > most * code.select(suited, _SUITED_BYTES, plane.move_bytes)
     src_at, dst_at = Variable(code, src), Variable(code, dst)
     with code.loop(0, code.select(declined, 0, planes.get())):
         plane.copy(src_at.get(), dst_at.get())
-        stop = Variable(code, end)
-        with code.loop(outer, end, _AXIS_BYTES) as axis, code.when(axis < stop.get()):
-            wraps = (axis[3] + 1).equals(axis[0])
-            step = code.select(wraps, axis[3] * -1, 1)
-            axis[3] += step
-            src_at.set(src_at.get() + step * axis[1])
-            dst_at.set(dst_at.get() + step * axis[2])
-            stop.set(code.select(wraps, end, axis))
-    return code.select(declined, 1, 0)
+        with code.escapable() as escape, code.loop(outer, end, _AXIS_BYTES) as axis:
+            size, src_stride, dst_stride, position = axis.words(4)
+            step = code.select(position + 1 < size, 1, position * -1)
+            axis[3] = position + step
+            src_at.set(src_at.get() + step * src_stride)
+            dst_at.set(dst_at.get() + step * dst_stride)
+            with code.when(step > 0):
+                escape()
+    return code.select(declined, code.select(suited, NEEDS_THREADS, NEEDS_PROGRAM), COPIED)
 
 
 class _Plane:
@@ -120,8 +141,12 @@ class _Plane:
         self.transposes = vectorised & outer[1].equals(run)
         self.transposes &= code.min(inner[0], outer[0]) * run >= LANE_BYTES
         self.fills = vectorised & inner[1].equals(0) & (inner[0] * run >= _FILL_BYTES)
-        # What one move carries; a long run counts as several.
-        self.move_bytes = code.select(self.transposes | self.fills, LANE_BYTES, code.min(run, 64))
+        vectorised = self.transposes | self.fills
+        self.move_bytes = code.select(vectorised, LANE_BYTES, code.min(run, LINE_BYTES))
+        spread = (inner[1] & (_CROWDED_BYTES - 1)).differs(0) | (inner[0] <= _SHORT_LOOP)
+        stays = spread & ((inner[0] <= _CACHED_ROWS) | (code.abs(inner[1]) <= LINE_BYTES))
+        wide = self.transposes | (run >= 8)
+        self.is_quick = self.fills | (run >= LINE_BYTES) | (wide & stays)
 
     def copy(self, src: Int, dst: Int) -> None:
         code, sizes = self.code, TRANSPOSE_ITEMSIZES
@@ -158,19 +183,26 @@ class _Plane:
                 code.store(dst + y * self.outer[2] + code.min(x, nbytes - _FILL_BYTES), repeated)
 
     def _move(self, src: Int, dst: Int) -> None:
-        code = self.code
-        swap = (self.inner[0] < _SHORT_LOOP) & (self.inner[0] < self.outer[0]) & (self.run < 16)
+        code, run, sizes = self.code, self.run, (1, 2, 4, 8, 16)
+        swap = (self.inner[0] < _SHORT_LOOP) & (self.inner[0] < self.outer[0]) & (run <= 16)
         pairs = list(zip(self.inner, self.outer, strict=True))
         width, src_step, dst_step = (code.select(swap, b, a) for a, b in pairs)
         height, src_pitch, dst_pitch = (code.select(swap, a, b) for a, b in pairs)
-        with code.loop(0, height) as y:
-            src_row, dst_row = src + y * src_pitch, dst + y * dst_pitch
-            with code.either((self.run <= 16) & (self.run & (self.run - 1)).equals(0)) as branches:
-                exact, sizes = branches[0], (1, 2, 4, 8, 16)
-                with exact:
-                    for number in code.first_of(self.run.equals(size) for size in sizes):
-                        with code.loop(0, width) as x:
-                            item = code.load(src_row + x * src_step, sizes[number])
-                            code.store(dst_row + x * dst_step, item)
-                with branches[1], code.loop(0, width) as x:
-                    vectors.move(code, src_row + x * src_step, dst_row + x * dst_step, self.run)
+        for number in code.first_of([*map(run.equals, sizes), run > 0]):
+            with code.loop(0, height) as y:
+                item, target = (
+                    Variable(code, src + y * src_pitch),
+                    Variable(code, dst + y * dst_pitch),
+                )
+                known = number < len(sizes)
+                loops = [(width // _UNROLL, _UNROLL), (width & (_UNROLL - 1), 1)]
+                for count, unroll in loops if known else [(width, 1)]:
+                    with code.loop(0, count):
+                        for k in range(unroll):
+                            a, b = item.get() + src_step * k, target.get() + dst_step * k
+                            if known:
+                                code.store(b, code.load(a, sizes[number]))
+                            else:
+                                vectors.move(code, a, b, run)
+                        item.set(item.get() + src_step * unroll)
+                        target.set(target.get() + dst_step * unroll)

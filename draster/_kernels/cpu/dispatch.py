@@ -1,142 +1,126 @@
-"""Choose the kernel and the threads for a copy, and keep the programs of recent shapes."""
+"""Choose the kernel for a region or a table, and keep the programs of recent shapes."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
 import math
-import struct
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from .. import Int64s
-from ..cores import usable_cores
-from .layout import ARGUMENTS, JOB_WORDS, LANE_BYTES, LINE_BYTES, NO_LIMIT
+from .jobs import address, run_job, thread_count
+from .layout import CACHE_BYTES, LANE_BYTES, NEEDS_THREADS, NO_LIMIT
 from .native import library
 from .program import Program, make_program
-from .tiling import Axis
+from .tiling import Axis, normal_form
 
 # `python -m benchmarks.kernels` set these.
-DIRECT_MOVES = 8192  # a region of more is worth a program
-THREAD_BYTES = 2**20  # the least work that pays for starting a thread
-STREAM_BYTES = 2**24  # a destination that spans this much does not stay in the cache
-PLANNING_MOVES = 2**17  # as slow as making a program
-_PAGE_BYTES = 4096  # a shorter run is copied as it is
+DIRECT_MOVES = 2**15  # a region of more is worth running a program
+PLANNING_MOVES = 2**18  # about as slow as making a program
+_SHORT_RUN_BYTES = 1024  # a shorter run is copied as it is, even out of the cache
 _ADJACENT_BYTES = 256  # regions this close in the destination are written together
 
-Region = tuple[Sequence[int], Sequence[int], Sequence[int]]  # size, src and dst strides
+_Pair = ctypes.c_int64 * 2
 
 
-def thread_count(nbytes: int, threads: int | None) -> int:
-    if nbytes < 2 * THREAD_BYTES:
-        return 1
-    return max(1, min(nbytes // THREAD_BYTES, threads or usable_cores()))
+class Shape:
+    """A region that is not empty, without its addresses."""
 
-
-def run_jobs(
-    kernel: Any, count: int, arguments: Sequence[int], threads: int, scratch_bytes: int = 0
-) -> int:
-    """Split `count` pieces of work between threads. With one, return the kernel's result."""
-    threads = min(threads, count)
-    share, extra = divmod(count, threads)
-    room = scratch_bytes + 2 * LINE_BYTES  # for alignment, and a line of slack before it
-    memory = np.empty(threads * (JOB_WORDS + room // 8), np.int64)
-    jobs = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-    layout = f"{ARGUMENTS + len(arguments)}q"
-    for thread in range(threads):
-        first = thread * share + min(thread, extra)
-        scratch = (jobs + 8 * JOB_WORDS * threads + thread * room + 2 * LINE_BYTES) & -LINE_BYTES
-        stop = first + share + (thread < extra)
-        struct.pack_into(
-            layout, memory, 8 * JOB_WORDS * thread, first, stop, scratch, 0, *arguments
+    def __init__(
+        self, size: Sequence[int], src: Sequence[int], dst: Sequence[int], itemsize: int
+    ) -> None:
+        self.axes, self.itemsize = list(map(Axis, size, src, dst)), itemsize
+        self.nbytes = math.prod(size) * itemsize
+        self.dst_span = itemsize + sum(
+            (n - 1) * abs(step) for n, step in zip(size, dst, strict=True)
         )
-    return kernel(jobs) if threads == 1 else library().launch(kernel, jobs, threads)
+        self._moves = 0
+
+    def worth_planning(self, count: int) -> bool:
+        """Whether copying this shape `count` times, with its recent copies, pays for a program."""
+        self._moves += count * self.nbytes // min(self.itemsize, LANE_BYTES)
+        return self._moves >= PLANNING_MOVES
+
+    @functools.cached_property
+    def is_one_run(self) -> bool:
+        axes, *shifts = normal_form(self.axes, self.itemsize)
+        return len(axes) == 1 and not any(shifts)
+
+    def table(self, sources: Int64s | int, targets: Int64s | int, count: int) -> Int64s:
+        table = np.empty((count, 2 + 3 * len(self.axes)), np.int64)
+        table[:, 0], table[:, 1] = sources, targets
+        table[:, 2:] = [axis[field] for field in range(3) for axis in self.axes]
+        return table
 
 
-@functools.lru_cache(maxsize=128)
-def _program(region: Region, itemsize: int, listed: Axis | None, stream: bool) -> Program:
-    axes = [*map(Axis, *region), *([listed] if listed else [])]
-    return make_program(axes, itemsize, stream=stream)
+shape_of = functools.lru_cache(maxsize=512)(Shape)
 
 
-@functools.lru_cache(maxsize=1024)
-def _sightings(region: Region, itemsize: int) -> list[int]:
-    return [0]
-
-
-def worth_planning(region: Region, itemsize: int, count: int) -> bool:
-    """Whether the items moved in this shape, now and lately, pay for making its program."""
-    moved = _sightings(region, itemsize)
-    moved[0] += count * math.prod(region[0]) * -(-itemsize // LANE_BYTES)
-    return moved[0] >= PLANNING_MOVES
-
-
-def _dst_span(region: Region) -> int:
-    return sum(
-        [(size - 1) * abs(stride) for size, stride in zip(region[0], region[2], strict=True)]
-    )
-
-
-def copy_tiled(region: Region, itemsize: int, src: int, dst: int, threads: int | None) -> None:
-    program = _program(region, itemsize, None, _dst_span(region) >= STREAM_BYTES)
-    pair = (ctypes.c_int64 * 2)(src, dst)
-    lists = ctypes.addressof(pair)
-    threads = thread_count(math.prod(region[0]) * itemsize, threads)
-    _run(program, 1, lists, lists + 8, threads)
-
-
-def copy_interleaved(
-    region: Region, itemsize: int, sources: Int64s, dst: int, step: int, threads: int | None
-) -> None:
-    """Copy a region from each source, `step` bytes apart, as one. A source of 0 gives zeros."""
-    listed = Axis(len(sources), 0, step, source=1)
-    stream = _dst_span(region) + len(sources) * step >= STREAM_BYTES
-    program = _program(region, itemsize, listed, stream)
-    target = ctypes.c_int64(dst)
-    threads = thread_count(len(sources) * math.prod(region[0]) * itemsize, threads)
-    _run(program, 1, sources.ctypes.data, ctypes.addressof(target), threads)
+@functools.lru_cache(maxsize=64)  # a program takes 10 to 100 KiB
+def _program(shape: Shape, listed: Axis | None, stream: bool) -> Program:
+    axes = [*shape.axes, listed] if listed else shape.axes
+    return make_program(axes, shape.itemsize, stream=stream)
 
 
 def _run(program: Program, regions: int, sources: int, targets: int, threads: int) -> None:
     arguments = (program.address, sources, targets)
-    run_jobs(
-        library().run_tiles, regions * program.tiles, arguments, threads, program.scratch_bytes
-    )
+    run_job(library().run_tiles, regions * program.tiles, arguments, threads, program.scratch_bytes)
 
 
-def copy_many(
-    region: Region, itemsize: int, sources: Int64s, targets: Int64s, threads: int | None
+def copy_declined(shape: Shape, src: int, dst: int, need: int, threads: int | None) -> None:
+    """One region that the direct kernel returned `need` for."""
+    threads = thread_count(shape.nbytes, threads)
+    if need == NEEDS_THREADS or not shape.worth_planning(1):
+        _copy_rows(_split(shape, src, dst, threads), shape.itemsize, threads, NO_LIMIT)
+    else:
+        pair = _Pair(src, dst)
+        lists = ctypes.addressof(pair)
+        _run(_program(shape, None, shape.dst_span >= CACHE_BYTES), 1, lists, lists + 8, threads)
+
+
+def _split(shape: Shape, src: int, dst: int, threads: int) -> Int64s:
+    """Rows for threads to share, cut along the outermost axis that is long enough."""
+    axes, rows = shape.axes, 4 * threads
+    if threads == 1 or not axes:
+        return shape.table(src, dst, 1)
+    k = max(range(len(axes)), key=lambda k: (min(axes[k].size, 8 * rows), abs(axes[k].dst)))
+    rows = min(rows, axes[k].size)
+    edges = np.arange(rows + 1) * axes[k].size // rows
+    first, stop = edges[:-1], edges[1:]
+    table = shape.table(src + first * axes[k].src, dst + first * axes[k].dst, len(first))
+    table[:, 2 + k] = stop - first
+    return table
+
+
+def copy_interleaved(
+    shape: Shape, sources: Int64s, dst: int, step: int, threads: int | None
 ) -> None:
-    """One region, not empty, at each pair of addresses in two contiguous lists."""
-    count, size = len(sources), region[0]
-    nbytes = math.prod(size) * itemsize
-    workers = thread_count(count * nbytes, threads)
-    if nbytes < _PAGE_BYTES and _is_one_run(region, itemsize):
-        arguments = (sources.ctypes.data, targets.ctypes.data, nbytes)
-        run_jobs(library().move_runs, count, arguments, workers)
-    elif not worth_planning(region, itemsize, count):
-        table = np.empty((count, 2 + 3 * len(size)), np.int64)
-        table[:, 0], table[:, 1], table[:, 2:] = sources, targets, [*size, *region[1], *region[2]]
-        copy_rows(table, itemsize, workers, NO_LIMIT)
+    """Copy a region from each source, `step` bytes apart, as one. A source of 0 gives zeros."""
+    stream = shape.dst_span + len(sources) * step >= CACHE_BYTES
+    program = _program(shape, Axis(len(sources), 0, step, source=1), stream)
+    target, threads = ctypes.c_int64(dst), thread_count(len(sources) * shape.nbytes, threads)
+    _run(program, 1, address(sources), ctypes.addressof(target), threads)
+
+
+def copy_many(shape: Shape, sources: Int64s, targets: Int64s, threads: int | None) -> None:
+    """One region at each pair of addresses in two contiguous lists."""
+    count = len(sources)
+    nbytes = count * shape.nbytes
+    threads = thread_count(nbytes, threads)
+    if shape.is_one_run and (shape.nbytes < _SHORT_RUN_BYTES or nbytes < CACHE_BYTES):
+        arguments = (address(sources), address(targets), shape.nbytes)
+        run_job(library().move_runs, count, arguments, threads)
+    elif not shape.worth_planning(count):
+        _copy_rows(shape.table(sources, targets, count), shape.itemsize, threads, NO_LIMIT)
     elif step := _close_step(targets):
         if step < 0:
             sources, targets = sources[::-1].copy(), targets[::-1]
-        copy_interleaved(region, itemsize, sources, int(targets[0]), abs(step), threads)
+        copy_interleaved(shape, sources, int(targets[0]), abs(step), threads)
     else:
-        span = _dst_span(region) + int(targets.max() - targets.min())
-        program = _program(region, itemsize, None, span >= STREAM_BYTES)
-        _run(program, count, sources.ctypes.data, targets.ctypes.data, workers)
-
-
-def _is_one_run(region: Region, itemsize: int) -> bool:
-    run = itemsize
-    for dst, src, size in sorted(zip(region[2], region[1], region[0], strict=True)):
-        if size > 1 and not src == dst == run:
-            return False
-        run *= size
-    return True
+        stream = shape.dst_span + int(targets.max() - targets.min()) >= CACHE_BYTES
+        _run(_program(shape, None, stream), count, address(sources), address(targets), threads)
 
 
 def _close_step(targets: Int64s) -> int:
@@ -146,39 +130,41 @@ def _close_step(targets: Int64s) -> int:
     return step if close and (targets[1:] - targets[:-1] == step).all() else 0
 
 
-def copy_rows(table: Int64s, itemsize: int, threads: int, most: int, declined: Any = None) -> int:
+def _copy_rows(table: Int64s, itemsize: int, threads: int, most: int, needs: int = 0) -> int:
     """Run the rows of a contiguous table directly; see `entries.run_rows`."""
-    flags = 0 if declined is None else declined.ctypes.data
-    arguments = (table.ctypes.data, (table.shape[1] - 2) // 3, itemsize, most, flags)
-    return run_jobs(library().run_rows, len(table), arguments, threads)
+    arguments = (address(table), (table.shape[1] - 2) // 3, itemsize, most, needs)
+    return run_job(library().run_rows, len(table), arguments, threads)
 
 
-def region_of(row: Int64s) -> Region:
+def _shape_of_row(row: Int64s, itemsize: int) -> Shape:
     rank, words = (len(row) - 2) // 3, tuple(row[2:].tolist())
-    return words[:rank], words[rank : 2 * rank], words[2 * rank :]
+    return shape_of(words[:rank], words[rank : 2 * rank], words[2 * rank :], itemsize)
 
 
 def copy_disjoint(table: Int64s, itemsize: int, threads: int | None) -> None:
     """Small regions in one call, then the large ones a shape at a time."""
-    rank = (table.shape[1] - 2) // 3
-    if not (table[:, 2:] == table[0, 2:]).all():
-        nbytes = int(table[:, 2 : 2 + rank].prod(axis=1).sum()) * itemsize
-        declined = np.empty(len(table), np.int64)
-        copy_rows(table, itemsize, thread_count(nbytes, threads), DIRECT_MOVES, declined)
+    sizes = table[:, 2 : 2 + (table.shape[1] - 2) // 3]
+    if (table[:, 2:] == table[0, 2:]).all():
+        groups = [table] if sizes[0].all() else []
+    else:
+        nbytes, needs = int(sizes.prod(axis=1).sum()) * itemsize, np.empty(len(table), np.int64)
+        _copy_rows(table, itemsize, thread_count(nbytes, threads), DIRECT_MOVES, address(needs))
         shapes: dict[bytes, list[int]] = {}
-        for number in declined.nonzero()[0].tolist():
+        for number in needs.nonzero()[0].tolist():
             shapes.setdefault(table[number, 2:].tobytes(), []).append(number)
         groups = [table[numbers] for numbers in shapes.values()]
-    else:
-        groups = [table] if table[0, 2 : 2 + rank].all() else []
     for rows in groups:
-        copy_many(region_of(rows[0]), itemsize, rows[:, 0].copy(), rows[:, 1].copy(), threads)
+        if len(rows) == 1:
+            copy_in_order(rows, itemsize, threads)
+        else:
+            shape = _shape_of_row(rows[0], itemsize)
+            copy_many(shape, rows[:, 0].copy(), rows[:, 1].copy(), threads)
 
 
 def copy_in_order(table: Int64s, itemsize: int, threads: int | None) -> None:
     while len(table):
-        stop = copy_rows(table, itemsize, 1, DIRECT_MOVES)
-        if stop < len(table):
-            row = table[stop]
-            copy_many(region_of(row), itemsize, row[0:1], row[1:2], threads)
+        stop, need = divmod(_copy_rows(table, itemsize, 1, DIRECT_MOVES), 4)
+        if need:
+            src, dst = table[stop, :2].tolist()
+            copy_declined(_shape_of_row(table[stop], itemsize), src, dst, need, threads)
         table = table[stop + 1 :]

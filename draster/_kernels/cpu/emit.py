@@ -108,15 +108,21 @@ class Code:
     def either(self, condition: Int) -> Any:
         return self.builder.if_else(condition.value)
 
-    def first_of(self, conditions: Iterable[Int]) -> Iterator[int]:
-        """An if-elif chain: the body of a `for` over this is emitted once for each condition."""
+    @contextmanager
+    def escapable(self) -> Iterator[Callable[[], None]]:
+        """A stretch of code, and a function that emits a jump to its end."""
         done = self.builder.append_basic_block()
-        for number, condition in enumerate(conditions):
-            with self.when(condition):
-                yield number
-                self.builder.branch(done)
+        yield lambda: self.builder.branch(done)
         self.builder.branch(done)
         self.builder.position_at_end(done)
+
+    def first_of(self, conditions: Iterable[Int]) -> Iterator[int]:
+        """An if-elif chain: the body of a `for` over this is emitted once for each condition."""
+        with self.escapable() as escape:
+            for number, condition in enumerate(conditions):
+                with self.when(condition):
+                    yield number
+                    escape()
 
     def call(self, name: str, result: Any, *arguments: Any) -> Any:
         signature = ir.FunctionType(result, [argument.type for argument in arguments])
@@ -129,6 +135,14 @@ class Code:
 
     def call_address(self, function: Int, argument: Int) -> None:
         self.builder.call(self.pointer(function, ir.FunctionType(I64, [I64])), [argument.value])
+
+    def atomic_add(self, address: Int, amount: int) -> Int:
+        """Returns the value before."""
+        pointer = self.pointer(address, I64)
+        return Int(self, self.builder.atomic_rmw("add", pointer, I64(amount), "seq_cst"))
+
+    def atomic_load(self, address: Int) -> Int:
+        return Int(self, self.builder.load_atomic(self.pointer(address, I64), "acquire", 8))
 
     def load(self, address: Int, nbytes: int) -> Vector:
         return self.builder.load(self.pointer(address, ir.VectorType(I8, nbytes)), align=1)

@@ -11,15 +11,13 @@ from .layout import (
     ARRAY_NDIM,
     ARRAY_SHAPE,
     ARRAY_STRIDES,
+    C_INT,
     FIRST,
-    JOB_WORDS,
     OBJECT_TYPE,
     STOP,
-    THREAD,
     TUPLE_ITEMS,
 )
 
-_C_INT = 0xFFFFFFFF  # the low half of a word: only little-endian processors are supported
 _PREFETCH_DISTANCE = 16
 
 
@@ -31,7 +29,7 @@ def _copy_region(code: Code, *arguments: Int) -> Int:
 def copy_views(dst_array: int, src_array: int, itemsize: int, most: int) -> int:
     """`copy_region` between two NumPy arrays of one shape."""
     dst, src = words(dst_array), words(src_array)
-    rank, size = src[ARRAY_NDIM] & _C_INT, src[ARRAY_SHAPE]
+    rank, size = src[ARRAY_NDIM] & C_INT, src[ARRAY_SHAPE]
     src_strides, dst_strides = src[ARRAY_STRIDES], dst[ARRAY_STRIDES]
     return _copy_region(
         src[ARRAY_DATA], dst[ARRAY_DATA], rank, size, src_strides, dst_strides, itemsize, most
@@ -42,7 +40,7 @@ def run_rows(job_address: int) -> int:
     """`copy_region` for rows of a table. Arguments: table, rank, item size, most, declined.
 
     Each row's result goes in the list `declined`. Without a list, the first row declined stops
-    the job. Returns the row it stopped at.
+    the job. Returns four times the row it stopped at, plus that row's result.
     """
     job = words(job_address)
     rank, itemsize, most = job[ARGUMENTS + 1], job[ARGUMENTS + 2], job[ARGUMENTS + 3]
@@ -55,8 +53,8 @@ def run_rows(job_address: int) -> int:
         if job[ARGUMENTS + 4]:
             words(job[ARGUMENTS + 4])[number] = declined
         elif declined:
-            return number
-    return job[STOP]
+            return 4 * number + declined
+    return 4 * job[STOP]
 
 
 def move_runs(job_address: int) -> int:
@@ -88,12 +86,12 @@ def describe(arrays: int, count: int, table: int) -> int:
 @inline
 def _describe(code: Code, arrays: Int, count: Int, table: Int) -> Int:
     first = arrays[0]
-    rank = first[ARRAY_NDIM] & _C_INT
+    rank = first[ARRAY_NDIM] & C_INT
     result = Variable(code, 0)
     with code.loop(0, count) as number:
         array, row = arrays[number], table + number * (rank * 24 + 16)
         same_type = array[OBJECT_TYPE].equals(first[OBJECT_TYPE])
-        fits = same_type & (code.select(same_type, array, first)[ARRAY_NDIM] & _C_INT).equals(rank)
+        fits = same_type & (code.select(same_type, array, first)[ARRAY_NDIM] & C_INT).equals(rank)
         result.set(result.get() | code.select(fits, 0, -1))
         with code.when(fits):
             row[0] = array[ARRAY_DATA]
@@ -105,27 +103,3 @@ def _describe(code: Code, arrays: Int, count: Int, table: Int) -> Int:
                 unlike = size.differs(table[k + 2]) | stride.differs(table[k + rank + 2])
                 result.set(result.get() | code.select(unlike, 1, 0))
     return result.get()
-
-
-def launch(kernel: int, jobs: int, count: int) -> int:
-    """Run `kernel` on each job, all at once, and wait for them.
-
-    Threads live for one call. That costs tens of microseconds, and leaves nothing to go wrong
-    after a fork, between callers, or when an interrupt frees the buffers.
-    """
-    return _launch(kernel, jobs, count)
-
-
-@inline
-def _launch(code: Code, kernel: Int, jobs: Int, count: Int) -> None:
-    step = 8 * JOB_WORDS
-    with code.loop(jobs + step, jobs + count * step, step) as job:
-        error = code.call_c("pthread_create", job + 8 * THREAD, 0, kernel, job) & _C_INT
-        with code.when(error.differs(0)):
-            job[THREAD] = 0
-    with code.loop(jobs, jobs + count * step, step) as job:
-        with code.either(job[THREAD].equals(0)) as (here, elsewhere):
-            with here:
-                code.call_address(kernel, job)
-            with elsewhere:
-                code.call_c("pthread_join", job[THREAD], 0)

@@ -51,10 +51,11 @@ LEAVES: tuple[tuple[str, Any], ...] = (
     *(("shuffle", loads) for loads in SHUFFLE_LOADS),
 )
 
-# A job is JOB_WORDS words: four for `launch`, then the kernel's own arguments.
-FIRST, STOP, SCRATCH, THREAD = range(4)
-ARGUMENTS = 4
+# A job is JOB_WORDS words: the range of work, the scratch, then the kernel's own arguments.
+FIRST, STOP, SCRATCH, SCRATCH_BYTES, ARGUMENTS = range(5)
 JOB_WORDS = 12
+
+C_INT = 0xFFFFFFFF  # a C int is the low half of a word: processors are little-endian
 
 # Words of a NumPy array after its object header (`PyArrayObject_fields` in NumPy's C API).
 ARRAY_DATA, ARRAY_NDIM, ARRAY_SHAPE, ARRAY_STRIDES, ARRAY_BASE, ARRAY_DTYPE = range(
@@ -63,4 +64,7 @@ ARRAY_DATA, ARRAY_NDIM, ARRAY_SHAPE, ARRAY_STRIDES, ARRAY_BASE, ARRAY_DTYPE = ra
 OBJECT_TYPE = object.__basicsize__ // 8 - 1
 TUPLE_ITEMS = tuple.__basicsize__ // 8
 
-NO_LIMIT = 2**56  # moves; times the bytes of one, it still fits an int64
+# What `direct.copy_region` returns.
+COPIED, NEEDS_PROGRAM, NEEDS_THREADS = range(3)
+NO_LIMIT = 2**52  # moves; times the bytes of one, it still fits an int64
+CACHE_BYTES = 2**24  # a buffer that spans more is taken to be out of the cache

@@ -47,12 +47,15 @@ class Library:
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(object_code))
         self._engine.finalize_object()
+        # Never unmapped, even as Python exits: a thread that started late may still be in it.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._engine))
         word, array = ctypes.c_int64, ctypes.py_object
         self.copy_views = self._bind("copy_views", array, array, word, word)
         self.run_rows = self._bind("run_rows", ctypes.c_void_p)
         self.move_runs = self._bind("move_runs", ctypes.c_void_p)
         self.run_tiles = self._bind("run_tiles", ctypes.c_void_p)
-        self.launch = self._bind("launch", ctypes.c_void_p, ctypes.c_void_p, word)
+        launch = self._bind("launch", word, ctypes.c_void_p, ctypes.c_void_p, word, word)
+        self.launch = functools.partial(launch, self._engine.get_function_address("draster_work"))
         self.describe = self._bind("describe", array, word, word, prototype=ctypes.PYFUNCTYPE)
 
     def _bind(self, name: str, *arguments: Any, prototype: Any = ctypes.CFUNCTYPE) -> Any:
@@ -60,13 +63,9 @@ class Library:
         return prototype(ctypes.c_int64, *arguments)(address)
 
 
-_kept: list[Library] = []  # threads that race to load each get their own, and none is unmapped
-
-
 @functools.cache
 def library() -> Library:
-    _kept.append(loaded := Library(_object_code(host())))
-    return loaded
+    return Library(_object_code(host()))
 
 
 def host() -> tuple[str, str, str]:
@@ -113,18 +112,8 @@ def _cache_path(target: tuple[str, str, str]) -> Path:
         repr((target, llvmlite.__version__, sys.implementation.cache_tag)).encode()
     )
     key.update(sys.abiflags.encode())
-    for name in (
-        "build",
-        "direct",
-        "emit",
-        "entries",
-        "layout",
-        "leaves",
-        "streaming",
-        "tiled",
-        "vectors",
-    ):
-        key.update(Path(__file__).with_name(f"{name}.py").read_bytes())
+    for source in sorted(Path(__file__).parent.glob("*.py")):
+        key.update(source.read_bytes())
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     folder = Path(os.environ.get("NUMBA_CACHE_DIR") or home, "draster")
     return folder / f"kernels-{key.hexdigest()[:32]}.bin"

@@ -17,12 +17,12 @@ from .layout import LANE_BYTES, LINE_BYTES
 from .leaf_tables import NO_ROWS, choose_leaf, offsets, starts
 from .tiling import Axis, Box, Geometry, normal_form, volume
 
+# `python -m benchmarks.kernels` set these.
 _STREAMED_RUN_BYTES = 512  # shorter runs have too many part lines
 _WAY_BYTES = 4096  # addresses this far apart compete for one set of a first-level cache
-_WAYS = 8
-LEAF_PART = 0.3
-PIECE_BYTES = 960
-STAGE_WAYS = 16
+_SRC_WAYS, _DST_WAYS = 16, 8  # with more of a block's runs in one set, it goes through scratch
+_PIECE_BYTES = 960  # the most that is staged at once: whole lines, too few to call `memcpy`
+_RUNS_PART = 0.7  # of a block's prefetches, issued between its runs and not ahead of it
 
 
 class Program(NamedTuple):
@@ -54,7 +54,7 @@ class _Writer:
         geometry, block = self.geometry, self.block
         output = self._choose_output(stream)
         written = self.dst if output == at.DIRECT else self._buffer_block()
-        staged = any(self.source) or _crowded(self.src, block, self._src_span(block)[0], STAGE_WAYS)
+        staged = any(self.source) or _crowded(self.src, block, self._src_span(block)[0], _SRC_WAYS)
         read = self._stage_tile() if staged else self.src
         leaf = choose_leaf(geometry, block, _columns(read, written), staged=staged)
         if leaf is None:
@@ -64,7 +64,9 @@ class _Writer:
         self.header[at.LEAF], self.header[at.OUTPUT] = leaf.number, output
         self.tables |= {at.OUTER: leaf.outer, at.INNER: leaf.inner}
         self._list_blocks(read, output)
-        self._list_lines(output)
+        self._list_src_lines()
+        if stream:
+            self._list_dst_lines(output)
         self._list_loops()
         return self._assemble()
 
@@ -76,7 +78,7 @@ class _Writer:
         longest = volume(geometry.sizes, geometry.dst_chain(geometry.sizes))
         if stream and longest >= _STREAMED_RUN_BYTES:
             return at.STREAMED
-        return at.BUFFERED if _crowded(self.dst, block, chain, _WAYS) else at.DIRECT
+        return at.BUFFERED if _crowded(self.dst, block, chain, _DST_WAYS) else at.DIRECT
 
     def _reserve(self, nbytes: int) -> int:
         """Space in scratch, with a line of slack after it for vectors that read too far."""
@@ -113,9 +115,9 @@ class _Writer:
         self._reserve(0)
         for turn in (0, 1):
             self.header[at.STAGED_AT + turn] = self._reserve(nbytes) - lowest
-        self.header[at.STAGED_BYTES] = piece = (
-            -(-span // -(-span // PIECE_BYTES)) if span % LINE_BYTES else min(span, PIECE_BYTES)
-        )
+        pieces = -(-span // _PIECE_BYTES)
+        piece = min(span, -(-span // (pieces * LINE_BYTES)) * LINE_BYTES)
+        self.header[at.STAGED_BYTES] = piece
         runs = offsets(_columns(self.src, self.source, strides), self.tile, rows)
         within = (lowest + starts(span, piece))[:, None] * np.array([1, 0, 1])
         self.tables[at.STAGED_PIECES] = (runs[:, None] + within).reshape(-1, 3)
@@ -144,9 +146,9 @@ class _Writer:
             rows = geometry.dst_order[len(chain) :]
             self.tables[at.RUNS] = offsets(_columns(self.dst, slots), block, rows)
 
-    def _list_lines(self, output: int) -> None:
+    def _list_src_lines(self) -> None:
         """What to prefetch, shared out evenly over the work on the tile before."""
-        geometry, tile, blocks = self.geometry, self.tile, len(self.tables[at.BLOCKS])
+        tile, blocks = self.tile, len(self.tables[at.BLOCKS])
         chain, lowest, span = self._src_span(tile)
         runs = offsets(_columns(self.src, self.source), tile, self._src_rows(chain))
         self.tables[at.SRC_LINES] = lines = _lines(runs[:, 0] + lowest, span)
@@ -154,9 +156,12 @@ class _Writer:
             self.tables[at.LINE_SOURCES] = np.repeat(runs[:, 1], len(lines) // len(runs))
             self.header[at.LINES_AT] = self._reserve(lines.nbytes)
         share, block_runs = -(-len(lines) // blocks), len(self.tables.get(at.RUNS, NO_ROWS))
-        run_share = round(share * (1 - LEAF_PART) / block_runs) if block_runs else 0
+        run_share = round(share * _RUNS_PART / block_runs) if block_runs else 0
         self.header[at.RUN_SHARE] = run_share
         self.header[at.LEAF_SHARE] = max(0, share - run_share * block_runs)
+
+    def _list_dst_lines(self, output: int) -> None:
+        geometry, tile, blocks = self.geometry, self.tile, len(self.tables[at.BLOCKS])
         chain = geometry.dst_chain(tile)
         if output == at.STREAMED:
             lines = offsets(_columns(self.dst), tile, geometry.dst_order[len(chain) :])

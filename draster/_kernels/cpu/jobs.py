@@ -1,0 +1,48 @@
+"""Share a kernel's work between threads."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..cores import usable_cores
+from .layout import ARGUMENTS, ARRAY_DATA, JOB_WORDS, LINE_BYTES
+from .native import library
+
+THREAD_BYTES = 2**22  # the least work that pays for starting a thread
+_SLABS_A_THREAD = 8  # so that a thread that is slow or late holds the others up little
+
+_JOB_FORMATS = [f"{n}q{8 * (JOB_WORDS - n)}x" for n in range(ARGUMENTS, JOB_WORDS)]
+_word_at = ctypes.c_int64.from_address
+
+
+def address(array: np.ndarray) -> int:
+    """The address of the first item, several times sooner than `array.ctypes.data` gives it."""
+    if not isinstance(array, np.ndarray):
+        raise TypeError(f"expected a NumPy array, not {type(array).__name__}")
+    return _word_at(id(array) + 8 * ARRAY_DATA).value
+
+
+def thread_count(nbytes: int, threads: int | None) -> int:
+    if nbytes < 2 * THREAD_BYTES:
+        return 1
+    return max(1, min(nbytes // THREAD_BYTES, threads or usable_cores()))
+
+
+def run_job(
+    kernel: Any, count: int, arguments: Sequence[int], threads: int, scratch_bytes: int = 0
+) -> int:
+    """Run `kernel` on `count` pieces of work. On one thread, return its result."""
+    start = room = 0
+    if scratch_bytes:  # aligned for each thread, with a line of slack before it
+        room = scratch_bytes + 2 * LINE_BYTES
+        scratch = np.empty(room * threads, np.uint8)
+        start = (address(scratch) + 2 * LINE_BYTES) & -LINE_BYTES
+    job = struct.pack(_JOB_FORMATS[len(arguments)], 0, count, start, room, *arguments)
+    if threads == 1 or count == 1:
+        return kernel(job)
+    return library().launch(kernel, job, min(count, threads * _SLABS_A_THREAD), min(count, threads))
