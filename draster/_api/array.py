@@ -317,13 +317,15 @@ class Array(Operators):
         copy: bool | None = None,
     ) -> Any:
         array = None if copy else values.view_of(self._expr)
-        # Importers mishandle reversed axes, and old ones cannot be told that memory is read-only.
-        writable = array is not None and getattr(array.flags, "writeable", True)
-        if array is None or min(array.strides, default=0) < 0 or not (writable or copy is False):
+        if array is None or not dlpack.is_shareable(array, strictly=copy is None):
             if copy is False:
                 raise BufferError("this lazy array cannot be exported without a copy")
             array = values.load_copy(self._expr, "exporting this array")
-        options = {"max_version": max_version, "dl_device": dl_device, "copy": copy and None}
+        options = {
+            "max_version": max_version,
+            "dl_device": dl_device,
+            "copy": None if copy else copy,
+        }
         given = {name: value for name, value in options.items() if value is not None}
         return dlpack.capsule(array, stream=stream, **given)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from draster._api import values
 from draster._api.array import Array
-from draster._api.formulas import MAX_TERMS, Formula, Term
+from draster._api.formulas import MAX_TERMS, Formula, Term, layout_of
 from draster._api.kinds import apply, from_buffer, is_lazy, lazy_result, to_buffer, to_expr
 from draster._expr import build, ops
 from draster._expr.materialize import device_of
@@ -119,8 +118,7 @@ def _constant_like(x: Any, value: Any, dtype: Any, device: Any) -> Any:
     def operation(expr: Expr) -> Expr:
         kind = expr.dtype if dtype is None else dtype
         constant = _constant(expr.shape, value, kind, device or device_of(expr))._expr
-        layout = dataclasses.replace(expr.metadata, attrs={}, fill_value=None, encoding={})
-        return constant.with_metadata(layout)
+        return constant.with_metadata(layout_of(expr))
 
     return apply(operation, x)
 

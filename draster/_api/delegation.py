@@ -16,7 +16,7 @@ from draster._api import formulas, values
 from draster._api.array import Array
 from draster._api.formulas import Formula, Term
 from draster._api.kinds import common_device, from_buffer, is_dask, is_lazy, to_buffer, to_expr
-from draster._expr import build
+from draster._expr import build, ops
 from draster._expr.materialize import device_of
 from draster._expr.nodes import Affine, Expr
 from draster._expr.tree import sources
@@ -54,6 +54,8 @@ _TABLE = {
         linalg.eigvalsh linalg.inv linalg.matrix_norm linalg.matrix_power linalg.matrix_rank
         linalg.pinv linalg.qr linalg.slogdet linalg.solve linalg.svd linalg.svdvals""",
 }
+_LIBRARIES = {"cpu": "numpy", "cuda": "cupy"}
+_WIDENED_BY_DASK = {"dot", "einsum", "matmul", "tensordot", "vecdot"}  # it sums int32 as int64
 ROUTES = {name: route for route, names in _TABLE.items() for name in names.split()}
 
 
@@ -85,14 +87,31 @@ def call(
     exprs = {id(array): to_expr(array) for array in arrays if not is_dask(array)}
     wrapped = any(is_lazy(array) and not is_dask(array) for array in arrays)
     stored = any(map(is_dask, arrays)) or not all(map(values.at_hand, exprs.values()))
-    if stored and route is Route.FUSED and (fused := _fused(find, args, options)) is not None:
+    if any(map(_holds_objects, args)):
+        route = Route.LOADED
+    fusible = (
+        route is Route.FUSED and wrapped and (stored or all(map(_repeats_one, exprs.values())))
+    )
+    if fusible and (fused := _fused(find, args, options)) is not None:
         return fused
     if stored and route is not Route.LOADED:
         whole = _working_axes(options) if route is Route.DASK_WHOLE_AXES else ()
+
+        def chunked(result: Any) -> Any:
+            if name.rpartition(".")[2] in _WIDENED_BY_DASK and "dtype" not in options:
+                result = result.astype(np.result_type(*[to_expr(a).dtype for a in arrays]))
+            return _wrap(result) if wrapped else result
+
         try:
-            return run("dask.array", lambda a: _as_dask(a, whole), _wrap if wrapped else _same)
+            return run("dask.array", lambda array: _as_dask(array, whole), chunked)
         except NotImplementedError:
             pass
+        except (TypeError, ValueError) as error:
+            # dask's versions of NumPy's functions take only some of NumPy's arguments.
+            if not name.startswith("numpy.") or isinstance(error, np.exceptions.AxisError):
+                raise
+            if not values.fits(sum([to_expr(array).nbytes for array in arrays])):
+                raise
 
     exprs |= {id(array): to_expr(array) for array in arrays if is_dask(array)}
     if stored:
@@ -104,16 +123,22 @@ def call(
             return to_buffer(array)
         return _read_only(values.load(exprs[id(array)], name, device))
 
-    return run(_LIBRARIES[device], loaded, _wrap if wrapped else _as_dask)
-
-
-_LIBRARIES = {"cpu": "numpy", "cuda": "cupy"}
+    return run(_LIBRARIES[device], loaded, _wrap if wrapped else lambda r: _wrap(r).to_dask())
 
 
 def _each_array(function: Callable[[Any], Any], value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)([_each_array(function, item) for item in value])
-    return function(value) if hasattr(value, "__dlpack_device__") or is_lazy(value) else value
+    return function(value) if _is_array(value) and not _holds_objects(value) else value
+
+
+def _is_array(value: Any) -> bool:
+    return hasattr(value, "__dlpack_device__") or is_lazy(value)
+
+
+def _holds_objects(value: Any) -> bool:
+    """NumPy can compare with such an array, although draster cannot hold it."""
+    return isinstance(value, np.ndarray) and value.dtype.hasobject
 
 
 def _each_result(function: Callable[[Any], Any], value: Any) -> Any:
@@ -122,10 +147,6 @@ def _each_result(function: Callable[[Any], Any], value: Any) -> Any:
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     plain = hasattr(value, "shape") and isinstance(getattr(value, "dtype", None), np.dtype)
     return function(value) if plain and not value.dtype.hasobject else value
-
-
-def _same(result: Any) -> Any:
-    return result
 
 
 def _wrap(result: Any) -> Array:
@@ -148,10 +169,8 @@ def _working_axes(options: Mapping[str, Any]) -> Sequence[int] | None:
 
 
 def _as_dask(array: Any, whole_axes: Sequence[int] | None = ()) -> Any:
-    import dask.array
-
     if not is_lazy(array):
-        return dask.array.asarray(to_buffer(array))
+        return to_buffer(array)
     if whole_axes is None:
         whole_axes = range(array.ndim)
     whole = np.lib.array_utils.normalize_axis_tuple(whole_axes, array.ndim, allow_duplicate=True)
@@ -163,41 +182,42 @@ def _as_dask(array: Any, whole_axes: Sequence[int] | None = ()) -> Any:
 
 def _fused(find: Finder, args: Sequence[Any], options: Mapping[str, Any]) -> Array | None:
     """The result as a formula, if every operand is a constant or a formula of the same array."""
-    if any(
-        hasattr(value, "shape") and not isinstance(value, type | np.dtype)
-        for value in options.values()
-    ):
+    named: list[Any] = []
+    _each_array(named.append, list(options.values()))
+    if named or any(isinstance(arg, list | tuple) or is_dask(arg) for arg in args):
         return None
-    operands, shapes, base = [], [], None
-    for arg in args:
-        if isinstance(arg, list | tuple) or is_dask(arg):
-            return None
-        if is_lazy(arg) or hasattr(arg, "__dlpack_device__"):
-            array = arg if isinstance(arg, Array) else Array(to_expr(arg))
-            shapes.append(array.shape)
-            if (arg := _constant(array._expr)) is None:
-                formula = array._formula or Formula(array._expr)
-                if base is not None and formula.base is not base:
-                    return None
-                base, arg = formula
-        operands.append(arg)
-    if base is None or np.broadcast_shapes(*shapes) != base.shape or not _read_by_draster(base):
+    exprs = {place: to_expr(arg) for place, arg in enumerate(args) if _is_array(arg)}
+    if not all(map(_read_by_draster, exprs.values())):
         return None
-    formula = Formula(base, Term(find("numpy"), tuple(operands), dict(options)))
-    if formula.term.count() > formulas.MAX_TERMS:
-        return None
-    result = Array(formulas.mapped(formula))
-    result._formula = formula
-    return result
+    shape = np.broadcast_shapes(*[expr.shape for expr in exprs.values()])
+    operands, varying = list(args), {}
+    for place, expr in exprs.items():
+        one = expr.children[0] if _repeats_one(expr) else expr
+        if one.size == 1 and values.in_memory(one):
+            operands[place] = values.load_copy(build.reshape(one, ()), "a constant")
+        else:
+            varying[place] = Formula(expr)
+    if not varying:
+        constant = build.from_array(np.asarray(find("numpy")(*operands, **options)))
+        like = next((expr for expr in exprs.values() if expr.shape == shape), constant)
+        return Array(ops.broadcast_to(constant, shape).with_metadata(formulas.layout_of(like)))
+
+    # Extend the operands' formulas if possible; a long one instead becomes the next one's base.
+    extended = {p: getattr(args[p], "_formula", None) or own for p, own in varying.items()}
+    for chosen in (extended, varying):
+        base = next(iter(chosen.values())).base
+        terms = [chosen[p].term if p in chosen else x for p, x in enumerate(operands)]
+        formula = Formula(base, Term(find("numpy"), tuple(terms), dict(options)))
+        shared = all(other.base is base for other in chosen.values())
+        if shared and base.shape == shape and formula.term.count() <= formulas.MAX_TERMS:
+            result = Array(formulas.mapped(formula))
+            result._formula = formula
+            return result
+    return None
 
 
-def _constant(expr: Expr) -> np.ndarray | None:
-    """The one value of an array in memory that repeats it."""
-    single = isinstance(expr, Affine) and expr.children[0].size == 1
-    single = expr.children[0] if single else expr
-    if single.size != 1 or not values.in_memory(single):
-        return None
-    return values.load_copy(build.reshape(single, ()), "a constant", "cpu")
+def _repeats_one(expr: Expr) -> bool:
+    return isinstance(expr, Affine) and expr.children[0].size == 1 and expr.size > 1
 
 
 def _read_by_draster(expr: Expr) -> bool:

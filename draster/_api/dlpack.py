@@ -6,12 +6,12 @@ makes that stream wait for its own.
 
 from __future__ import annotations
 
+import importlib
 import sys
 from typing import Any
 
 import numpy as np
 
-from draster._extras import require
 from draster._kernels import kernels_for
 from draster._storage.memory import device_of
 
@@ -37,7 +37,7 @@ def import_array(obj: Any) -> Any:
     if device_type in (CPU, CUDA_PINNED):
         library = np
     elif device_type in (CUDA, CUDA_MANAGED):
-        library = require("cupy", "cuda13", "an array on the GPU")
+        library = importlib.import_module("draster._kernels.cuda").cupy
     else:
         raise TypeError(f"only arrays on the CPU or a CUDA GPU are supported, not on {obj.device}")
     dtype = _narrow_float(getattr(obj, "dtype", None))
@@ -67,19 +67,28 @@ def export_array(array: Any, like: Any) -> Any:
     dtype = _narrow_float(array.dtype)
     if is_instance(like, "torch", "Tensor"):
         torch = sys.modules["torch"]
-        if min(array.strides, default=0) < 0:
+        if not is_shareable(array, strictly=False):
             array = _copy(array)
         if dtype is None:
             return torch.from_dlpack(array)
         return torch.from_dlpack(array.view(_bits(dtype))).view(getattr(torch, dtype.name))
     if not hasattr(like, "__array_namespace__"):
         return array
-    if not array.flags.c_contiguous or not getattr(array.flags, "writeable", True):
-        array = _copy(array)  # JAX imports neither
+    if not is_shareable(array, strictly=True):
+        array = _copy(array)
     library = like.__array_namespace__()
     if dtype is None:
         return library.from_dlpack(array, device=like.device)
     return library.from_dlpack(array.view(_bits(dtype)), device=like.device).view(dtype)
+
+
+def is_shareable(array: Any, *, strictly: bool) -> bool:
+    """No importer takes a reversed axis. `strictly` is for JAX: dense and writable too."""
+    if not strictly:
+        return min(array.strides, default=0) >= 0
+    order = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
+    dense = array.transpose(order).flags.c_contiguous and min(array.strides, default=0) >= 0
+    return dense and getattr(array.flags, "writeable", True)
 
 
 def capsule(array: Any, **options: Any) -> Any:

@@ -17,6 +17,7 @@ from draster._expr.nodes import Expr, Leaf
 from draster._expr.tree import rewrite
 from draster._storage.converted import ConvertedSource
 from draster._storage.memory import check_dtype
+from draster._storage.metadata import Metadata
 from draster._storage.source import Source
 
 MAX_TERMS = 32  # shared terms are evaluated again, so a loop could double the work each round
@@ -62,9 +63,12 @@ def mapped(formula: Formula, dtype: np.dtype[Any] | None = None) -> Expr:
             made[id(node.source)] = _MappedSource(node.source, dtype, term)
         return Leaf(made[id(node.source)], node.metadata)
 
-    # Units, packing and the fill value described the old values.
-    metadata = dataclasses.replace(base.metadata, attrs={}, fill_value=None, encoding={})
-    return rewrite(base, convert).with_metadata(metadata)
+    return rewrite(base, convert).with_metadata(layout_of(base))
+
+
+def layout_of(expr: Expr) -> Metadata:
+    """The metadata that suits new values: units, packing and the fill value described the old."""
+    return dataclasses.replace(expr.metadata, attrs={}, fill_value=None, encoding={})
 
 
 class _MappedSource(ConvertedSource):

@@ -9,6 +9,7 @@ import numpy as np
 
 from draster._api.array import Array
 from draster._api.dlpack import export_array, import_array, is_instance
+from draster._api.streams import following
 from draster._expr import build
 from draster._expr.materialize import materialize
 from draster._expr.nodes import Expr
@@ -89,10 +90,11 @@ def to_expr(obj: Any) -> Expr:
 def apply(operation: Callable[..., Expr], *arrays: Any) -> Any:
     """Call `operation` on the arrays' expressions, and return the kind of array that came in."""
     if not any(map(is_lazy, arrays)):
-        buffers = [to_buffer(array) for array in arrays]
-        device = common_device(buffers)
-        result = materialize(operation(*map(build.from_array, buffers)), device)
-        return from_buffer(result, arrays[0])
+        with following(arrays):
+            buffers = [to_buffer(array) for array in arrays]
+            device = common_device(buffers)
+            result = materialize(operation(*map(build.from_array, buffers)), device)
+            return from_buffer(result, arrays[0])
     return lazy_result(operation(*map(to_expr, arrays)), arrays)
 
 

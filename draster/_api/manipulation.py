@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from draster._api.kinds import apply, from_buffer, is_lazy, lazy_result, on_host, to_buffer, to_expr
+from draster._api.streams import following
 from draster._expr import ops, padding, patterns
 from draster._expr.nodes import Expr
 from draster._kernels import kernels_for
@@ -20,12 +21,16 @@ def _copied(x: Any, view: Callable[[Any], Any], operation: Callable[[Expr], Expr
     """An operation that NumPy has as a view, which an eager call need only copy."""
     if is_lazy(x):
         return apply(operation, x)
-    buffer = to_buffer(x)
-    return from_buffer(kernels_for(device_of(buffer)).contiguous(view(buffer)), x)
+    with following([x]):
+        buffer = to_buffer(x)
+        return from_buffer(kernels_for(device_of(buffer)).contiguous(view(buffer)), x)
 
 
 def _viewed(x: Any, view: Callable[[Any], Any], operation: Callable[[Expr], Expr]) -> Any:
-    return apply(operation, x) if is_lazy(x) else from_buffer(view(to_buffer(x)), x)
+    if is_lazy(x):
+        return apply(operation, x)
+    with following([x]):
+        return from_buffer(view(to_buffer(x)), x)
 
 
 def permute_dims(x: Any, /, axes: Sequence[int]) -> Any:
@@ -51,7 +56,12 @@ def moveaxis(x: Any, source: Axes, destination: Axes, /) -> Any:
 
 def flip(x: Any, /, *, axis: Axes | None = None) -> Any:
     """Reverse the given axes, or all of them."""
-    return _copied(x, lambda a: np.flip(a, axis) if a.ndim else a, lambda e: ops.flip(e, axis))
+
+    def view(array: Any) -> Any:
+        flipped = np.flip(array, axis)
+        return flipped if array.ndim else array  # NumPy's is then a scalar
+
+    return _copied(x, view, lambda e: ops.flip(e, axis))
 
 
 def reshape(x: Any, /, shape: int | Sequence[int], *, copy: bool | None = None) -> Any:
@@ -117,11 +127,16 @@ def sliding_window_view(x: Any, window_shape: Axes, axis: Axes | None = None) ->
 
 def _joined(arrays: Sequence[Any], axis: int | None, *, stack: bool) -> Any:
     if not isinstance(arrays, list | tuple):
-        arrays = [arrays[i] for i in range(np.shape(arrays)[0])]
+        arrays = [arrays[i] for i in range(len(arrays))]
     if arrays and axis is not None and not is_lazy(arrays[0]):
-        kernels = kernels_for(device_of(to_buffer(arrays[0])))
-        if (joined := kernels.join(arrays, axis, stack=stack)) is not None:
-            return joined
+        with following(arrays):
+            first = to_buffer(arrays[0])
+            # Another library's arrays are joined as quickly, once each has been imported.
+            alike = type(first) is not type(arrays[0]) and len(set(map(type, arrays))) == 1
+            buffers = list(map(to_buffer, arrays)) if alike else arrays
+            joined = kernels_for(device_of(first)).join(buffers, axis, stack=stack)
+            if joined is not None:
+                return from_buffer(joined, arrays[0])
     operation: Callable[[Sequence[Expr], Any], Expr] = ops.stack if stack else ops.concat
     return apply(lambda *exprs: operation(exprs, axis), *arrays)
 
@@ -140,11 +155,12 @@ def unstack(x: Any, /, *, axis: int = 0) -> tuple[Any, ...]:
     """Split an array into its slices along an axis."""
     if is_lazy(x):
         return tuple(lazy_result(part, [x]) for part in ops.unstack(to_expr(x), axis))
-    buffer = to_buffer(x)
-    if buffer.ndim == 0:
-        raise ValueError("cannot unstack an array of 0 dimensions")
-    moved = kernels_for(device_of(buffer)).contiguous(np.moveaxis(buffer, axis, 0))
-    return tuple(from_buffer(moved[i, ...], x) for i in range(len(moved)))
+    with following([x]):
+        buffer = to_buffer(x)
+        if buffer.ndim == 0:
+            raise ValueError("cannot unstack an array of 0 dimensions")
+        moved = kernels_for(device_of(buffer)).contiguous(np.moveaxis(buffer, axis, 0))
+        return tuple(from_buffer(moved[i, ...], x) for i in range(len(moved)))
 
 
 def block(arrays: Any) -> Any:

@@ -79,7 +79,7 @@ def expand_dims(x: Expr, axis: Axes) -> Expr:
 
 
 def squeeze(x: Expr, axis: Axes | None) -> Expr:
-    if axis is None:
+    if axis is None or (x.ndim == 0 and axis in (0, -1)):  # as in NumPy
         axis = [a for a, extent in enumerate(x.shape) if extent == 1]
     dropped = normalize_axis_tuple(axis, x.ndim)
     if any(x.shape[a] != 1 for a in dropped):
@@ -287,10 +287,11 @@ def _integers(values: Any, what: str) -> np.ndarray:
 
 def take_along_axis(x: Expr, indices: Any, axis: int) -> Expr:
     indices = _integers(indices, "indices")
+    axis = normalize_axis_index(axis, x.ndim)
     if indices.ndim != x.ndim:
         raise ValueError("`indices` and the array must have the same number of dimensions")
     index: list[np.ndarray] = list(np.indices(x.shape, sparse=True))
-    index[normalize_axis_index(axis, x.ndim)] = indices
+    index[axis] = indices
     return gather(x, range(x.ndim), index)
 
 

@@ -64,7 +64,7 @@ def _widths(pad_width: Any, ndim: int) -> list[list[int]]:
     if np.asarray(pad_width).dtype.kind not in "iu":
         raise TypeError("`pad_width` must be of integral type")
     widths = _pairs(pad_width, ndim)
-    if widths.size and widths.min() < 0:
+    if (np.asarray(pad_width) < 0).any():
         raise ValueError("`pad_width` can't contain negative values")
     return widths.tolist()
 

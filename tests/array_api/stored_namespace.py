@@ -16,7 +16,7 @@ def _storing(function):
     @functools.wraps(function)
     def make(*args, **kwargs):
         made = function(*args, **kwargs)
-        given = bool(args) and isinstance(args[0], draster.Array)
+        given = args and isinstance(args[0], draster.Array)
         return stored(made) if values.in_memory(made._expr) and not given else made
 
     return make
