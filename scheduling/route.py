@@ -20,6 +20,7 @@ from draster._expr.estimate import estimate
 from draster._expr.materialize import untangled
 from draster._expr.nodes import Affine, Expr, Leaf, Reshape
 from draster._expr.tree import path_to, replace
+from draster._kernels import Device
 from draster._regions.box import Box, Grid, Shape, ceil_div
 from draster._storage.folder import Folder
 from draster._storage.scratch import Intermediate
@@ -28,7 +29,7 @@ from draster._storage.source import Source, Traffic
 from draster.scheduling.budget import TaskMemory
 from draster.scheduling.slabs import WRITE_COST, SlabSearch, samples
 
-_LEAST_STAGED_COST = 2 + 2 * WRITE_COST + 2  # for each byte: two reads, two writes and overheads
+_LEAST_PASS_COST = 1 + WRITE_COST + 1  # for each byte: a read, a write and overheads
 _STAGING_GAIN = 0.85  # an intermediate takes disk space, so it must win clearly
 _MAX_CANDIDATES = 3
 _MAX_INTERMEDIATES = 6
@@ -60,6 +61,7 @@ class Router:
     workers: int
     request_cost: int
     verify: bool
+    device: Device = "cpu"
 
     def route(self, expr: Expr, sink: Sink) -> Route:
         if expr.size and not self._can_stage(expr, sink):
@@ -84,7 +86,9 @@ class Router:
             (staged, self._scratch_sink(expr)),
             (staged, sink),
         ]
-        needs = [TaskMemory(*end, verify=self.verify).least_bytes() for end in ends]
+        needs = [
+            TaskMemory(*end, verify=self.verify, device=self.device).least_bytes() for end in ends
+        ]
         return max(needs) <= self.task_bytes
 
     def _scratch_sink(self, expr: Expr) -> Sink:
@@ -94,44 +98,49 @@ class Router:
     def _cheapest(self, expr: Expr, sink: Sink | None) -> _Priced:
         """Into `sink`, or else into an intermediate."""
         cost, slab = self._search(expr, sink).best()
-        best = _Priced(cost * _STAGING_GAIN, Route((), slab))
-        if math.prod(slab) < expr.size:
-            for node in _candidates(expr):
-                if best.cost > _LEAST_STAGED_COST * (expr.nbytes + node.nbytes) / 2:
-                    best = min(best, self._staged(expr, node, sink))
+        best = _Priced(cost, Route((), slab))
+        nodes = _candidates(expr) if math.prod(slab) < expr.size else []
+        for count in range(1, _MAX_INTERMEDIATES + 1):
+            bar = best.cost * _STAGING_GAIN
+            routes = [
+                self._staged(expr, node, sink, count)
+                for node in nodes
+                if bar > _LEAST_PASS_COST * (expr.nbytes + count * node.nbytes)
+            ]
+            if routes and min(routes).cost < bar:
+                best = min(routes)
+            elif count > 1:
+                break
         return best
 
-    def _staged(self, expr: Expr, node: Expr, sink: Sink | None) -> _Priced:
-        """The best route with intermediates at `node`. Each end is fitted to the other."""
+    def _staged(self, expr: Expr, node: Expr, sink: Sink | None, count: int) -> _Priced:
+        """The best route with `count` intermediates at `node`. Each end is fitted to the other."""
 
-        def reader(written: Shape) -> tuple[SlabSearch, Callable[[Shape], Shape]]:
-            leaf = self._stand_in(node, written)
+        def reader(written: Shape, count: int) -> tuple[SlabSearch, Callable[[Shape], Shape]]:
+            leaf = self._stand_in(node, written, count)
             upper = replace(expr, node, leaf)
             return self._search(upper, sink), lambda slab: footprint(upper, slab, leaf.source)
 
-        search, tile_of = reader(node.shape)
-        cost, first = self._search(node, None, tile_of(search.unit)).best()
-        search, tile_of = reader(first)
+        search, tile_of = reader(node.shape, 1)
+        first = self._search(node, None, tile_of(search.unit), count).best().slab
+        search, tile_of = reader(first, count)
         last = search.best().slab
         tile = tile_of(last)
+
+        most = self._search(self._stand_in(node, first), None).max_items
+        slabs = [first, *(_between(first, tile, step / count, most) for step in range(1, count))]
+        cost, source = 0.0, node
+        for slab, next_slab in zip(slabs, [*slabs[1:], tile], strict=True):
+            cost += self._search(source, None, next_slab).cost(slab)
+            source = self._stand_in(node, slab)
+        cost += reader(slabs[-1], 1)[0].cost(last)
         path = path_to(expr, node)
+        return _Priced(cost, Route(tuple(Stop(path, slab) for slab in slabs), last))
 
-        best = _Priced(math.inf, Route((), last))
-        for count in range(1, _MAX_INTERMEDIATES + 1):
-            slabs = [_between(first, tile, step / count) for step in range(count)]
-            cost, source = 0.0, node
-            for slab, next_slab in zip(slabs, [*slabs[1:], tile], strict=True):
-                writer = self._search(source, None, next_slab)
-                cost += writer.cost(slab) if math.prod(slab) <= writer.max_items else math.inf
-                source = self._stand_in(node, slab)
-            cost += reader(slabs[-1])[0].cost(last)
-            if cost >= best.cost * _STAGING_GAIN:
-                break
-            best = _Priced(cost, Route(tuple(Stop(path, slab) for slab in slabs), last))
-        return best
-
-    def _search(self, expr: Expr, sink: Sink | None, tile: Shape | None = None) -> SlabSearch:
-        """For a pass into `sink`, or else into an intermediate that is read in tiles."""
+    def _search(
+        self, expr: Expr, sink: Sink | None, tile: Shape | None = None, count: int = 1
+    ) -> SlabSearch:
+        """For a pass into `sink`, or else into scratch that is read in tiles `count` passes on."""
         into = sink or self._scratch_sink(expr)
         memory = TaskMemory(expr, into, verify=self.verify)
         limits = memory.limits(self.task_bytes, self.request_cost)
@@ -139,16 +148,16 @@ class Router:
         def write_cost(box: Box) -> float:
             if sink is not None:
                 traffic = sink.traffic(box)
-            else:  # with the requests of the pass that reads it, so that the slab grows for them
+            else:  # the next pass pays for each piece too, and the slab should grow for its sake
                 pieces = math.prod(map(ceil_div, box.shape, tile or box.shape))
-                traffic = Traffic(box.size * expr.dtype.itemsize, pieces)
+                traffic = Traffic(box.size * expr.dtype.itemsize, _fan(pieces, count))
             return limits.price(traffic, remote=into.remote) + (WRITE_COST - 1) * traffic.nbytes
 
         max_items = memory.max_items(self.task_bytes, limits)
         return SlabSearch(expr, memory.unit, max_items, limits, self.workers, write_cost)
 
-    def _stand_in(self, node: Expr, slab: Shape) -> Leaf:
-        return Leaf(UntiledIntermediate(self.scratch, node, slab), node.metadata)
+    def _stand_in(self, node: Expr, slab: Shape, count: int = 1) -> Leaf:
+        return Leaf(UntiledIntermediate(self.scratch, node, slab, count), node.metadata)
 
 
 class UntiledIntermediate(Source):
@@ -156,7 +165,8 @@ class UntiledIntermediate(Source):
 
     ranged = True
 
-    def __init__(self, scratch: Folder, node: Expr, slab: Shape) -> None:
+    def __init__(self, scratch: Folder, node: Expr, slab: Shape, count: int = 1) -> None:
+        self._count = count  # of the intermediates that it stands for
         self.shape, self.dtype, self.chunks = node.shape, node.dtype, slab
         self.remote = scratch.remote
         self._real = Intermediate(scratch, node.shape, node.dtype, slab, node.shape).source
@@ -166,7 +176,7 @@ class UntiledIntermediate(Source):
 
     def traffic(self, box: Box) -> Traffic:
         files = math.prod(map(len, Grid(self.shape, self.chunks).spans(box)))
-        return Traffic(box.size * self.dtype.itemsize, files)
+        return Traffic(box.size * self.dtype.itemsize, _fan(files, self._count))
 
     def read(self, box: Box, out: np.ndarray) -> None:
         raise TypeError("a stand-in holds no values")
@@ -197,8 +207,15 @@ def _candidates(expr: Expr) -> list[Expr]:
     return [node for node in nodes.values() if node.size <= 4 * expr.size][:_MAX_CANDIDATES]
 
 
-def _between(first: Shape, last: Shape, share: float) -> Shape:
+def _fan(pieces: int, count: int) -> int:
+    """The pieces in each of `count` exchanges that do the work of one: 900 in one, 30 in two."""
+    return math.ceil(pieces ** (1 / count))
+
+
+def _between(first: Shape, last: Shape, share: float, max_items: int) -> Shape:
     """Geometrically between two shapes: from (4, 900) to (400, 9), half way is (40, 90)."""
-    if not share:
-        return first
-    return tuple([max(1, int(a * (b / a) ** share)) for a, b in zip(first, last, strict=True)])
+    slab = [max(1, int(a * (b / a) ** share)) for a, b in zip(first, last, strict=True)]
+    while (items := math.prod(slab)) > max_items:
+        longest = slab.index(max(slab))
+        slab[longest] = max(1, slab[longest] * max_items // items)
+    return tuple(slab)

@@ -39,6 +39,11 @@ class SlabSearch:
 
     def __post_init__(self) -> None:
         self._costs: dict[Shape, float] = {}
+        # Enough to make slabs grow, but never so much that it outweighs reading the data again.
+        self._task_cost = min(
+            _TASK_COST * max(1, self.expr.nbytes / _MANY_TASKS_BYTES),
+            self.max_items * self.expr.dtype.itemsize / 4,
+        )
 
     def best(self) -> Choice:
         shape = self.expr.shape
@@ -67,8 +72,7 @@ class SlabSearch:
             # Workers idle while the last slabs finish.
             tasks = max(1, grid.size)
             idle = max(1 + (self.workers - 1) / 2 / tasks, self.workers / tasks)
-            task_cost = _TASK_COST * max(1, self.expr.nbytes / _MANY_TASKS_BYTES)
-            self._costs[slab] = work * idle + grid.size * task_cost
+            self._costs[slab] = work * idle + grid.size * self._task_cost
         return self._costs[slab]
 
     @functools.cached_property

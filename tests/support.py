@@ -2,10 +2,13 @@
 
 import json
 import math
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
+
+import draster as dr
 
 ROOT = Path(__file__).resolve().parents[1]
 CASES = ROOT.parent / "shared" / "cases"
@@ -33,3 +36,11 @@ def assert_same(actual, expected):
     if actual.tobytes() != expected.tobytes():
         np.testing.assert_array_equal(actual, expected)
         pytest.fail("equal in value, but not bit for bit")
+
+
+def smallest_budget(*args, **kwargs):
+    """The budget that a refusal names."""
+    with pytest.raises(dr.MemoryBudgetError) as refusal:
+        dr.plan(*args, memory=1, **kwargs)
+    number, unit = re.search(r"smallest that works is (\d+)(\w+)", str(refusal.value)).groups()
+    return int(number) * {"KiB": 2**10, "MiB": 2**20}[unit]

@@ -1,7 +1,5 @@
 """Random chains from Zarr and .npy to Zarr and .npy, in budgets that force many slabs."""
 
-import re
-
 import numpy as np
 import pytest
 import zarr
@@ -10,14 +8,7 @@ import draster as dr
 from draster._expr import blocks, estimate
 from draster.scheduling import slabs
 from tests.chains import random_chain
-from tests.support import assert_same
-
-
-def smallest_budget(*args, **kwargs):
-    with pytest.raises(dr.MemoryBudgetError) as refusal:
-        dr.plan(*args, memory=1, **kwargs)
-    number, unit = re.search(r"smallest that works is (\d+)(\w+)", str(refusal.value)).groups()
-    return int(number) * {"KiB": 2**10, "MiB": 2**20}[unit]
+from tests.support import assert_same, smallest_budget
 
 
 def random_chunks(rng, shape):

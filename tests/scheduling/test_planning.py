@@ -1,0 +1,75 @@
+"""Plans for terabytes, on shapes alone."""
+
+import math
+
+import numpy as np
+import pytest
+import zarr
+
+import draster as dr
+from tests.support import arange, assert_same
+
+
+@pytest.fixture
+def plan(tmp_path):
+    def corner_turn(shape, chunks, target_chunks, memory, **options):
+        source = tmp_path / "in.zarr"
+        zarr.create_array(source, shape=shape, chunks=chunks, dtype="f4", overwrite=True, **options)
+        options = {"chunks": target_chunks, "memory": memory, "scheduler": "synchronous"}
+        return dr.plan(dr.open(source), tmp_path / "out.zarr", **options)
+
+    return corner_turn
+
+
+def test_a_reanalysis_takes_two_passes_and_tasks_in_proportion(plan):
+    found = plan((350640, 721, 1440), (1, 721, 1440), (350640, 7, 8), "2GB")
+    nbytes = 350640 * 721 * 1440 * 4
+    assert (found.passes, found.scratch_bytes, found.written_bytes) == (2, nbytes, 2 * nbytes)
+    assert found.read_bytes < 2.05 * nbytes
+    assert found.tasks < 4 * nbytes / 10**9
+    assert found.memory_bytes <= 2 * 10**9
+
+
+def test_passes_grow_only_as_the_budget_shrinks(plan):
+    job = ((2**20, 2**14, 2**14), (1, 1024, 1024), (2**20, 2, 2))
+    passes = [plan(*job, memory).passes for memory in ("64GiB", "2GiB", "128MiB")]
+    assert passes[0] == 2
+    assert passes == sorted(passes)
+    assert 3 <= passes[-1] <= 5
+
+
+def test_uncompressed_chunks_and_aligned_ones_need_no_scratch(plan):
+    job = ((512, 1024, 1024), (1, 1024, 1024), (512, 32, 32), "512MiB")
+    assert plan(*job, compressors=None).passes == 1
+    assert plan(*job).passes == 2
+    aligned = plan((10**5, 1024, 1024), (1, 1024, 1024), (16, 256, 256), "512MiB")
+    assert (aligned.passes, aligned.read_bytes) == (1, 10**5 * 2**22)
+
+
+def test_a_slice_reads_only_its_chunks(tmp_path):
+    zarr.create_array(tmp_path / "in.zarr", shape=(10**6, 100), chunks=(10, 100), dtype="u1")
+    found = dr.plan(dr.open(tmp_path / "in.zarr")[::1000], tmp_path / "out.npy")
+    assert found.read_bytes == 1000 * 1000
+
+
+def test_a_tangled_reshape_takes_one_more_pass(tmp_path):
+    x = arange(1009, 613)
+    np.save(tmp_path / "in.npy", x)
+    tangled = dr.reshape(dr.open(tmp_path / "in.npy").T, x.shape).T
+    found = dr.plan(tangled, tmp_path / "out.zarr", chunks=(100, 100), memory="2MiB")
+    assert found.passes == 2
+    found.run()
+    assert_same(zarr.open_array(tmp_path / "out.zarr")[...], x.T.reshape(x.shape).T)
+
+
+def test_three_passes_run_right(tmp_path, monkeypatch):
+    monkeypatch.setattr("draster.scheduling.passes.request_cost", lambda nbytes: 2**20)
+    shape = (256, 128, 128)
+    x = arange(*shape)
+    zarr.create_array(tmp_path / "in.zarr", data=x, chunks=(1, 128, 128))
+    options = {"chunks": (256, 8, 8), "memory": "3MiB", "scheduler": "synchronous", "sync": False}
+    found = dr.plan(dr.open(tmp_path / "in.zarr"), tmp_path / "out.zarr", **options)
+    assert found.passes >= 3
+    assert found.scratch_bytes == 2 * 4 * math.prod(shape)
+    found.run()
+    assert_same(zarr.open_array(tmp_path / "out.zarr")[...], x)
