@@ -76,7 +76,7 @@ def read_pieces(folder: Folder, pieces: Iterable[Piece], box_bytes: int) -> list
     missing = []
     pieces = iter(pieces)
     while batch := list(itertools.islice(pieces, _BATCH_FILES)):
-        rest = _read_single_runs(folder, batch) if len(batch) > FEW_RUNS else batch
+        rest = _read_together(folder, batch, box_bytes) if len(batch) > FEW_RUNS else batch
         missing += [piece for piece in rest if not _read_local(folder, piece, box_bytes)]
     return missing
 
@@ -87,34 +87,64 @@ def read_all_pieces(folder: Folder, pieces: Iterable[Piece], box_bytes: int) -> 
         raise not_found(folder.locate(piece.key))
 
 
-def _read_single_runs(folder: Folder, pieces: list[Piece]) -> list[Piece]:
-    """Read the pieces that are one run on both sides, without the GIL. Returns the others."""
-    simple, others = [], []
+def _read_together(folder: Folder, pieces: list[Piece], box_bytes: int) -> list[Piece]:
+    """Read the pieces that are one run of a file each, many at a time. Returns the others."""
+    others: list[Piece] = []
+    direct: list[tuple[Piece, np.ndarray]] = []
+    buffered: list[tuple[Piece, np.ndarray]] = []
+    buffer, used = np.empty(buffer_bytes(box_bytes, 1), np.uint8), 0
+
+    def drain() -> None:
+        failed = _read_runs(folder, buffered)
+        for number, (piece, run) in enumerate(buffered):
+            if number in failed:
+                others.append(piece)
+            else:
+                copy(piece.out, np.ndarray(piece.out.shape, piece.out.dtype, run, 0, piece.strides))
+        buffered.clear()
+
     for piece in pieces:
         out = piece.out
-        whole = piece.file_bytes is not None and out.flags.c_contiguous
-        is_simple = whole and _is_one_run(out.shape, piece.strides, out.itemsize)
-        (simple if is_simple else others).append(piece)
-    if len(simple) <= FEW_RUNS:
-        return pieces
-    from draster._storage import native
-
-    address = kernels_for("cpu").address
-    paths = [os.fsencode(folder.locate(piece.key)) + b"\0" for piece in simple]
-    names = np.frombuffer(b"".join(paths), np.uint8)
-    starts = itertools.accumulate(map(len, paths), initial=address(names))
-    rows = [(next(starts), p.file_bytes, p.offset, p.out.nbytes, address(p.out)) for p in simple]
-    table, done = np.array(rows, np.int64), 0
-    while done < len(table):
-        flags = os.O_RDONLY | os.O_CLOEXEC
-        done += native.read_files(address(table[done]), len(table) - done, flags) + 1
-        others += simple[done - 1 : done]  # the one that stopped the loop, if any
-    return others
+        run_bytes = piece.file_bytes and _one_run_bytes(out.shape, piece.strides, out.itemsize)
+        if run_bytes == out.nbytes and out.flags.c_contiguous:
+            direct.append((piece, out))
+        elif run_bytes and run_bytes <= buffer.nbytes:
+            if used + run_bytes > buffer.nbytes:
+                drain()
+                used = 0
+            buffered.append((piece, buffer[used : used + run_bytes]))
+            used += run_bytes
+        else:
+            others.append(piece)
+    drain()
+    return others + [direct[number][0] for number in _read_runs(folder, direct)]
 
 
 @functools.lru_cache(maxsize=64)
-def _is_one_run(extents: Shape, strides: Shape, itemsize: int) -> bool:
-    return not find_runs(extents, strides, itemsize, 0, 0).counts
+def _one_run_bytes(extents: Shape, strides: Shape, itemsize: int) -> int | None:
+    runs = find_runs(extents, strides, itemsize, 0, _LOCAL_GAP_BYTES)
+    return None if runs.counts else runs.run_bytes
+
+
+def _read_runs(folder: Folder, wanted: list[tuple[Piece, np.ndarray]]) -> list[int]:
+    """Fill each array from where its piece starts, without the GIL. Returns which ones failed."""
+    if not wanted:
+        return []
+    from draster._storage import native
+
+    address = kernels_for("cpu").address
+    paths = [os.fsencode(folder.locate(piece.key)) + b"\0" for piece, _ in wanted]
+    names = np.frombuffer(b"".join(paths), np.uint8)
+    starts = itertools.accumulate(map(len, paths), initial=address(names))
+    rows = [(next(starts), p.file_bytes, p.offset, run.nbytes, address(run)) for p, run in wanted]
+    table, flags = np.array(rows, np.int64), os.O_RDONLY | os.O_CLOEXEC
+    failed, done = [], 0
+    while done < len(table):
+        done += native.read_files(address(table[done]), len(table) - done, flags)
+        if done < len(table):
+            failed.append(done)
+            done += 1
+    return failed
 
 
 def _read_local(folder: Folder, piece: Piece, box_bytes: int) -> bool:
@@ -163,6 +193,9 @@ def _cut(piece: Piece, gap_bytes: int, limit_bytes: int) -> Iterator[tuple[Runs,
             step_bytes = one_bytes if axis < len(whole.counts) else strides[axis]
             cell[axis] += (limit_bytes - one_bytes) // step_bytes
             break
+    if tuple(cell) == out.shape:
+        yield find_runs(out.shape, strides, out.itemsize, piece.offset, gap_bytes), out
+        return
     for box in _boxes(Grid(out.shape, tuple(cell))):
         dst = part_of(out, box)
         offset = piece.offset + sum(map(int.__mul__, box.start, strides))

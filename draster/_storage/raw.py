@@ -19,6 +19,10 @@ from draster._storage.runs import Runs, as_bytes, byte_offset, find_runs, transf
 from draster._storage.sink import Sink
 from draster._storage.source import Source, Traffic, digest
 
+# A short run gets small pages in the page cache, which costs as much as writing this many more
+# bytes. Set by W2 of benchmarks/out_of_core.py.
+_RUN_COST_BYTES = 48 * 2**10
+
 
 def checked_shape(shape: Any, label: str) -> Shape:
     """The shape that a file's header states, if it is one and is within the limits."""
@@ -133,7 +137,7 @@ class RawSink(Sink):
 
     def traffic(self, box: Box) -> Traffic:
         runs = self._runs(box)
-        return Traffic(runs.total_bytes, runs.number)
+        return Traffic(runs.total_bytes + runs.number * _RUN_COST_BYTES, runs.number)
 
 
 def allocate(folder: Folder, key: str, size_bytes: int) -> None:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from draster._kernels import Device
 from draster._regions.box import Box, Grid, Shape
 from draster._storage.metadata import Metadata
 
@@ -42,6 +43,7 @@ class Source(ABC):
     # Set if the user's array is the stored one transposed by these axes, as in Fortran order.
     # `metadata` describes the user's array; everything else describes the stored one.
     axes: Shape | None = None
+    device: Device = "cpu"  # where the values are; storage counts as the host
     ranged: bool = False  # part of a chunk can be read without the rest
     compressed: bool = False
     remote: bool = False

@@ -169,10 +169,20 @@ def test_chunks_larger_than_the_buffer(tmp_path, compressor):
     assert_reads(opened(path), data)
 
 
-@pytest.mark.parametrize("shards", [None, (3, 300)])
-def test_many_tiny_chunks_along_an_axis(tmp_path, shards):
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"chunks": (3, 2)},
+        {"chunks": (3, 2), "shards": (3, 300)},
+        {"chunks": (3, 2), "compressor": "none"},
+        {"chunks": (1, 6), "compressor": "none"},
+    ],
+    ids=str,
+)
+def test_many_tiny_chunks_along_an_axis(tmp_path, options):
     data = arange(3, 401)
-    path = write(tmp_path / "a.zarr", data, chunks=(3, 2), shards=shards)
+    data[:, 30:50] = data[:, -5:] = 0
+    path = write(tmp_path / "a.zarr", data, **options)
     assert_same(zarr.open_array(path)[...], data)
     assert_reads(opened(path), data)
 
