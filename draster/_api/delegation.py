@@ -20,6 +20,7 @@ from draster._expr import build, ops
 from draster._expr.materialize import device_of
 from draster._expr.nodes import Affine, Expr
 from draster._expr.tree import sources
+from draster._kernels import Device
 
 Finder = Callable[[str], Callable[..., Any]]  # a function, given "numpy", "cupy" or "dask.array"
 
@@ -116,7 +117,7 @@ def call(
     exprs |= {id(array): to_expr(array) for array in arrays if is_dask(array)}
     if stored:
         values.check_fits(sum([expr.nbytes for expr in exprs.values()]), name)
-    device = "cuda" if "cuda" in map(device_of, exprs.values()) else "cpu"
+    device: Device = "cuda" if "cuda" in map(device_of, exprs.values()) else "cpu"
 
     def loaded(array: Any) -> Any:
         if not is_lazy(array) and device == "cpu":

@@ -58,7 +58,7 @@ def flip(x: Any, /, *, axis: Axes | None = None) -> Any:
     """Reverse the given axes, or all of them."""
 
     def view(array: Any) -> Any:
-        flipped = np.flip(array, axis)
+        flipped = np.flip(array, axis)  # type: ignore[arg-type]
         return flipped if array.ndim else array  # NumPy's is then a scalar
 
     return _copied(x, view, lambda e: ops.flip(e, axis))
@@ -120,7 +120,7 @@ def sliding_window_view(x: Any, window_shape: Axes, axis: Axes | None = None) ->
     """Every window of `window_shape`, on new last axes. An eager result is a read-only view."""
     return _viewed(
         x,
-        lambda a: np.lib.stride_tricks.sliding_window_view(a, window_shape, axis),  # type: ignore[call-overload]
+        lambda a: np.lib.stride_tricks.sliding_window_view(a, window_shape, axis),  # type: ignore[call-overload, arg-type]
         lambda e: ops.sliding_window_view(e, window_shape, axis),
     )
 

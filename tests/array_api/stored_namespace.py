@@ -6,7 +6,7 @@ import dask
 
 import draster
 from draster import *  # noqa: F403
-from draster._api import values
+from draster._api import delegation, values
 from tests.array_api.tiny_chunks import stored
 
 __version__ = draster.__version__
@@ -22,6 +22,21 @@ def _storing(function):
     return make
 
 
+def _to_tiny_dask(array, chunks="auto", to_dask=draster.Array.to_dask):
+    """Left to choose, `to_dask` would make one chunk of so small an array."""
+    if chunks == "auto":
+        chunks = [chunks] * array.ndim
+    pairs = zip(chunks, array.chunks, strict=True)
+    return to_dask(array, tuple(own if given == "auto" else given for given, own in pairs))
+
+
+def _computed_once(result):
+    """The suite reads a result one element at a time, which would run dask's graph for each."""
+    return stored(result.compute() if hasattr(result, "compute") else result)
+
+
+delegation._wrap = _computed_once
+draster.Array.to_dask = _to_tiny_dask
 dask.config.set(scheduler="synchronous")
 for _name in ("arange", "asarray", "empty", "eye", "full", "linspace", "ones", "zeros"):
     globals()[_name] = _storing(getattr(draster, _name))
