@@ -1,9 +1,14 @@
 """Every CPU kernel against the plain reference, on seeded random regions."""
 
 import ctypes
+import itertools
 import math
 import mmap
+import os
 import random
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -12,7 +17,9 @@ from draster._kernels import cpu, reference
 from draster._kernels.cpu import dispatch, jobs, layout
 from draster._kernels.cpu.program import make_program
 from draster._kernels.cpu.tiling import Axis
+from tests.support import arange, assert_same
 
+ROUNDS = 600
 GUARD_BYTES = 192
 ITEMSIZES = [1, 1, 1, 2, 2, 4, 4, 8, 8, 3, 5, 6, 12, 16, 24, 40, 100]
 SIZES = [1, 2, 2, 3, 3, 4, 5, 7, 8, 9, 13, 16, 17, 31, 32, 33, 64, 100, 129, 256, 1031, 4096]
@@ -162,4 +169,132 @@ def check_table(rng, fenced, ordered):
     assert compare(rng, end, run), rows
 
 
-ROUNDS = 600
+def leaf_cases():
+    """Views that between them reach every leaf."""
+    for itemsize in (1, 2, 3, 4, 6, 8, 12, 16, 40):
+        for short in (2, 3, 4, 5, 6, 8, 11, 15, 16, 67):
+            noise = np.ndarray(3 * short * 231, f"V{itemsize}", NOISE, 3)
+            yield noise.reshape(3, 231, short).transpose(0, 2, 1)
+            yield noise.reshape(3, short, 231).transpose(0, 2, 1)
+            yield noise.reshape(-1, short)[:, ::-1]
+
+
+@pytest.mark.parametrize("route", ["tiled", "streamed"], indirect=True)
+def test_every_leaf(route):
+    rng, reached = random.Random(0), set()
+    for src, gap in itertools.product(leaf_cases(), (1, 2)):
+        strides = [gap * stride for stride in np.empty(src.shape, src.dtype).strides]
+
+        def run(kernels, start, src=src, strides=strides):
+            kernels.copy(reference._view(start, src.shape, strides, src.itemsize), src)
+
+        assert compare(rng, gap * src.nbytes, run), (src.shape, src.strides, strides)
+        axes = list(map(Axis, src.shape, src.strides, strides))
+        reached.add(layout.LEAVES[make_program(axes, src.itemsize, stream=True).words[layout.LEAF]])
+    assert reached == set(layout.LEAVES)
+
+
+def test_scratch_and_programs_stay_small():
+    rng = random.Random(1)
+    for _ in range(400):
+        itemsize = rng.choice([*ITEMSIZES, 2000, 10**6])
+        size = [n * rng.choice([1, 1, 16]) for n in random_size(rng, 2**40 // itemsize // 2**18)]
+        src, dst = (random_layout(rng, size, itemsize, source=s)[0] for s in (True, False))
+        axes = list(map(Axis, size, src, dst))
+        if axes and rng.random() < 0.3:
+            axes[0] = Axis(size[0], 0, abs(dst[0]), source=1)
+        program = make_program(axes, itemsize, stream=True)
+        assert max(program.scratch_bytes, program.words.nbytes) < 2**20, (axes, itemsize)
+
+
+@pytest.mark.parametrize("dtype", ["u1", ">i2", "f4", "c16", "S3"])
+@pytest.mark.parametrize("shape", [(), (5,), (0, 3), (3, 1, 2), (37, 41)])
+def test_join(route, dtype, shape):
+    rng = random.Random(0)
+    for count, stack, mixed in itertools.product((1, 3, 70), (False, True), (False, True)):
+        for axis in range(-len(shape) - stack, len(shape) + stack):
+            arrays = []
+            for number in range(count):
+                own = list(shape)
+                if mixed and not stack:
+                    own[axis] = rng.choice([0, 1, 4, shape[axis]])
+                array = np.ndarray(own, dtype, NOISE, 1001 * number)
+                arrays.append(array[::-1] if mixed and shape and number % 2 else array)
+            expected = (np.stack if stack else np.concatenate)(arrays, axis, dtype=dtype)
+            assert_same(cpu.join(arrays, axis, stack=stack), expected)
+
+
+@pytest.mark.parametrize("kernels", [cpu, reference])
+@pytest.mark.parametrize("stack", [False, True])
+def test_join_declines_what_does_not_fit(kernels, stack):
+    x = arange(2, 3)
+    others = [x.T, x[0], x.astype("f4"), x.astype(">i4"), np.ma.array(x), x.tolist(), None, 7]
+    for other in others:
+        assert kernels.join([x, other], 0, stack=stack) is None
+        assert kernels.join([other, x], 0, stack=stack) is None
+    for arrays, axis in ([], 0), ([x], 2 + stack), ([x], -3 - stack), ([x.astype(object)], 0):
+        assert kernels.join(arrays, axis, stack=stack) is None
+
+
+def test_mismatched_arguments_never_reach_compiled_code():
+    x = arange(2, 3)
+    for dst in (x.T.copy(), x.astype("i8"), x[0]):
+        with pytest.raises(ValueError, match="one shape and item size"):
+            cpu.copy(dst, x)
+    for call in (lambda: cpu.copy(x, memoryview(x)), lambda: cpu.contiguous(x[0, 0])):
+        with pytest.raises(TypeError, match="NumPy array"):
+            call()
+
+
+def test_the_highest_rank(route):
+    x = arange(*[2] * 14, *[1] * 50).T
+    assert_same(cpu.contiguous(x), x.copy())
+
+
+def test_large_copies_with_the_default_settings():
+    x = np.resize(NOISE[: 10**6 + 3], (1031, 4099, 4))
+    for view in (x, x.T, x[::-1, :, :3], x.view("u4").T, x[:512, :4096].copy().swapaxes(0, 1)):
+        assert_same(cpu.contiguous(view), view.copy())
+
+
+def test_over_2_to_the_32_items():
+    psutil = pytest.importorskip("psutil")
+    if psutil.virtual_memory().available < 6 * 2**30:
+        pytest.skip("needs 6 GiB of free memory")
+    side = 2**16 + 1
+    # Overlapping rows: item (i, j) of this source is NOISE[17 * j + i], in little memory.
+    src = np.lib.stride_tricks.as_strided(NOISE, (side, side), (1, 17))
+    out = cpu.contiguous(src)
+    assert out.size > 2**32
+    for lines in ([0, 1, 2**15, 2**15 + 1, side - 2, side - 1], slice(None, None, 997)):
+        assert_same(out[lines], src[lines])
+        assert_same(out[:, lines], src[:, lines])
+    for far_apart in (out[::251].T, out[-3:, :50], out[::-4099, ::4099]):
+        assert_same(cpu.contiguous(far_apart), far_apart.copy())
+
+
+def transposes_correctly(seed):
+    x = np.ndarray((301 + seed, 1025), "u2", NOISE, seed)
+    return all(np.array_equal(cpu.contiguous(x.T, 3), x.T) for _ in range(10))
+
+
+@pytest.mark.parametrize("route", ["direct", "streamed"], indirect=True)
+def test_calls_from_several_threads(route):
+    with ThreadPoolExecutor(6) as pool:
+        assert all(pool.map(transposes_correctly, [0, 0, 0, 1, 2, 3] * 3))
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
+@pytest.mark.parametrize("route", ["streamed"], indirect=True)
+def test_calls_after_a_fork_in_the_middle_of_one(route):
+    assert transposes_correctly(0)
+    busy = threading.Thread(target=lambda: [transposes_correctly(1) for _ in range(10)])
+    busy.start()
+    if (child := os.fork()) == 0:
+        try:
+            signal.alarm(60)
+            os._exit(0 if transposes_correctly(2) else 1)
+        finally:
+            os._exit(2)
+    busy.join()
+    assert os.waitpid(child, 0)[1] == 0

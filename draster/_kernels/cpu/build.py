@@ -1,8 +1,10 @@
-"""Compile the kernels with Numba into one object file that needs only the C library."""
+"""Compile the kernels with Numba into object files that need only the C library."""
 
 from __future__ import annotations
 
 import inspect
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -10,15 +12,17 @@ import numba
 
 from . import direct, entries, threads, tiled
 
-KERNELS = (
-    direct.copy_region,
-    entries.copy_views,
-    entries.run_rows,
-    entries.move_runs,
-    entries.describe,
-    threads.launch,
-    threads.work,
-    tiled.run_tiles,
+# Two halves that do not call each other, to compile at the same time.
+HALVES = (
+    (tiled.run_tiles, entries.describe),
+    (
+        direct.copy_region,
+        entries.copy_views,
+        entries.run_rows,
+        entries.move_runs,
+        threads.launch,
+        threads.work,
+    ),
 )
 _LINKED_LATER = ("copy_region", "look_up", "memcpy", "memset")
 
@@ -40,12 +44,12 @@ define i64 @draster_memset(i64 %dst, i64 %byte, i64 %n) alwaysinline {
 """
 
 
-def lower() -> list[str]:
+def lower(half: int) -> list[str]:
     """Numba's LLVM IR for each kernel. It names no processor's instructions."""
     for name in _LINKED_LATER:
         llvm.add_symbol(f"draster_{name}", 1)  # Numba links a copy of its own, which never runs
     modules = []
-    for kernel in KERNELS:
+    for kernel in HALVES[half]:
         signature = numba.int64(*[numba.int64] * len(inspect.signature(kernel).parameters))
         compiled = numba.cfunc(signature, error_model="numpy")(kernel)
         name = f"draster_{kernel.__name__}"
@@ -61,7 +65,7 @@ def link(modules: list[str], machine: Any, features: str) -> Any:
         module = llvm.parse_assembly(text)
         module.triple, module.data_layout = linked.triple, linked.data_layout
         linked.link_in(module)
-    exported = {f"draster_{kernel.__name__}" for kernel in KERNELS}
+    exported = {f"draster_{kernel.__name__}" for half in HALVES for kernel in half}
     for value in (*linked.functions, *linked.global_variables):
         if not value.is_declaration and value.name not in exported:
             value.linkage = "internal"
@@ -79,9 +83,17 @@ def target_machine(triple: str, cpu: str, features: str) -> Any:
     return target.create_target_machine(cpu, features, opt=1, codemodel="jitdefault", jit=True)
 
 
-def build(triple: str, cpu: str, features: str) -> bytes:
+def build(triple: str, cpu: str, features: str) -> list[bytes]:
+    """This forks, so it is for a process of its own."""
+    numba.njit("int64()")(lambda: 0)  # Numba sets itself up on first use: let that be once
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        first = pool.submit(_build_half, 0, triple, cpu, features)
+        return [_build_half(1, triple, cpu, features), first.result()]
+
+
+def _build_half(half: int, triple: str, cpu: str, features: str) -> bytes:
     machine = target_machine(triple, cpu, features)
-    return machine.emit_object(link(lower(), machine, features))
+    return machine.emit_object(link(lower(half), machine, features))
 
 
 def _look_up(triple: str, features: str) -> str:

@@ -11,6 +11,7 @@ import ctypes
 import fcntl
 import functools
 import hashlib
+import marshal
 import os
 import subprocess
 import sys
@@ -20,17 +21,17 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 
-# SciPy is hidden because Numba would import its linear algebra. Leaving by `_exit` skips a slow
-# teardown. Anything that an import prints goes to stderr, not into the object file.
+# Numba would import SciPy and YAML if it saw them, and needs neither. Leaving by `_exit` skips a
+# slow teardown. Anything that an import prints goes to stderr, not into the result.
 _BUILD = """
-import gc, os, sys
+import gc, marshal, os, sys
 gc.disable()
 out = os.fdopen(os.dup(1), "wb")
 os.dup2(2, 1)
 sys.path[:] = sys.argv[4:]
-sys.modules["scipy"] = None
+sys.modules["scipy"] = sys.modules["yaml"] = None
 from draster._kernels.cpu.build import build
-out.write(build(*sys.argv[1:4]))
+marshal.dump(build(*sys.argv[1:4]), out)
 out.flush()
 os._exit(0)
 """
@@ -38,14 +39,15 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 class Library:
-    """The kernels of one object file. Calls release the GIL, apart from `describe`."""
+    """The kernels in what `compile_for` returns. Calls release the GIL, apart from `describe`."""
 
     def __init__(self, object_code: bytes) -> None:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
         machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine()
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
-        self._engine.add_object_file(llvm.ObjectFileRef.from_data(object_code))
+        for object_file in marshal.loads(object_code):
+            self._engine.add_object_file(llvm.ObjectFileRef.from_data(object_file))
         self._engine.finalize_object()
         # Never unmapped, even as Python exits: a thread that started late may still be in it.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._engine))
@@ -78,6 +80,7 @@ def host() -> tuple[str, str, str]:
 
 
 def compile_for(target: tuple[str, str, str]) -> bytes:
+    """The object files for a triple, processor and features, as a marshalled list."""
     settings = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
     settings |= {"NUMBA_OPT": "0", "OPENBLAS_NUM_THREADS": "1"}  # `build.link` optimises
     path = [str(Path(__file__).parents[3]), *map(str, sys.path)]

@@ -115,9 +115,13 @@ class Geometry:
         whole = len(row) if volume(sizes, row) <= WHOLE_ROW_BYTES and row != dst_chain else 1
         block[:whole] = sizes[:whole]
         self._grow(block, dst_chain, DST_RUN_BYTES, 2 * LANE_BYTES)
-        if len(src_chain) > 1 and sizes[src_chain[1]] * sizes[0] <= LINE_BYTES:
-            block[src_chain[1]] = sizes[src_chain[1]]
-        self._grow(block, src_chain, LANE_BYTES, LANE_BYTES)
+        adjacent = self.src_chain(sizes)
+        if len(adjacent) > 1:  # a short inner axis of the source is used up while it is at hand
+            k = adjacent[1]
+            fits = math.prod(block) // block[k] * sizes[k] <= MIN_TILE_BYTES
+            if fits and sizes[k] * sizes[0] <= LINE_BYTES:
+                block[k] = sizes[k]
+        self._grow(block, adjacent, LANE_BYTES, LANE_BYTES)
         # Without a vector's worth in the destination, each item costs a row of the leaf's table.
         goal = BLOCK_BYTES if len(dst_chain) > 1 else min(BLOCK_BYTES, 256 * sizes[0])
         for chain in (src_chain, self.dst_order):
@@ -130,11 +134,13 @@ class Geometry:
         tile = list(block)
         span_chain = self.src_span(self.sizes)[0]
         for k in span_chain:
-            factor = min(SRC_RUN_BYTES / self._src_run(tile), MAX_TILE_BYTES / math.prod(tile))
+            factor = min(
+                SRC_RUN_BYTES / self.src_span(tile)[1], MAX_TILE_BYTES / self._cached(tile)
+            )
             if not self._repeat(tile, k, factor):
                 break
         for k in self.dst_order:
-            if not self._repeat(tile, k, MIN_TILE_BYTES / math.prod(tile)):
+            if not self._repeat(tile, k, MIN_TILE_BYTES / self._cached(tile)):
                 break
         return tile
 
@@ -147,8 +153,14 @@ class Geometry:
         order = dict.fromkeys([*sweep, *self.src_order, *self.dst_order])
         return [k for k in order if tile[k] < self.sizes[k]]
 
-    def _src_run(self, box: Box) -> int:
-        return self.src_span(box)[1]
+    def _cached(self, box: Box) -> int:
+        """About how many bytes of cache `box` takes: more than it holds, if its runs are short."""
+        chain, span = self.src_span(box)
+        rows = [
+            k for k, axis in enumerate(self.axes) if k not in chain and (axis.src or axis.source)
+        ]
+        nbytes, dst_run = math.prod(box), volume(box, self.dst_chain(box))
+        return max(volume(box, rows) * span, nbytes * max(dst_run, LANE_BYTES) // dst_run)
 
     def _grow(
         self, box: Box, chain: list[int], nbytes: int, quantum: int, whole_chain: bool = False
