@@ -2,46 +2,176 @@
 
 from __future__ import annotations
 
+import math
+import sys
+import weakref
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import dask
 import dask.array as da
-import numpy as np
+from dask.array.core import normalize_chunks
+from dask.utils import parse_bytes
 
 from draster._expr import build
-from draster._expr.materialize import materialize
-from draster._expr.nodes import Expr
-from draster._regions.box import Box
-from draster._storage.memory import check_dtype
-from draster._storage.metadata import Metadata
+from draster._expr.materialize import device_of, held_by
+from draster._expr.nodes import Affine, Expr, Leaf, Reshape
+from draster._expr.tree import sources, walk
+from draster._regions.box import Shape, contiguous_cell
+from draster._storage.converted import innermost
 from draster._storage.source import Source
+from draster.scheduling import edges as grids
+from draster.scheduling.budget import choose_device, default_memory
+from draster.scheduling.edges import Edges
+from draster.scheduling.exchange import Exchange
+from draster.scheduling.feed import DaskSource, as_blocks
+from draster.scheduling.stage import stage
 
+_SMALL_BYTES = 2**20  # what a chunk may always grow to along an axis that is new
+_MANY_CHUNKS = 512
+_ALWAYS_SPARE_BYTES = 2**26
 
-class DaskSource(Source):
-    label = "a dask array"
-
-    def __init__(self, array: da.Array) -> None:
-        check_dtype(array.dtype)
-        self.array, self.shape, self.dtype = array, array.shape, array.dtype
-        self.chunks = tuple([extent or 1 for extent in array.chunksize])
-        self.metadata = Metadata(chunks=self.chunks)
-
-    def read(self, box: Box, out: np.ndarray) -> None:
-        out[...] = self.array[box.slices].compute(scheduler="synchronous")
-
-    def fingerprint(self) -> str:
-        return self.array.name
+# What the arrays that we made hold, by the id of their last layer. `persist` keeps an array's
+# name and replaces that layer, so a persisted array is never computed anew.
+_origins: dict[int, Expr] = {}
 
 
 def from_dask(array: da.Array) -> Expr:
-    return build.from_source(DaskSource(array))
+    _check_mode()
+    origin = _origins.get(id(array.dask.layers.get(array.name)))
+    if origin is not None and (origin.shape, origin.dtype) != (array.shape, array.dtype):
+        origin = None
+    return build.from_source(DaskSource(array, origin))
 
 
 def to_dask(expr: Expr, chunks: Any, *, device: str | None) -> da.Array:
-    chunks = da.core.normalize_chunks(chunks, expr.shape, dtype=expr.dtype)
+    _check_mode()
+    chosen = choose_device(device, [expr])
+    expr = held_by(chosen, expr)
+    if isinstance(expr, Leaf) and isinstance(source := expr.source, DaskSource):
+        same = _is_auto(chunks) or _normalized(expr, chunks) == source.array.chunks
+        if same and source.device == chosen:
+            return source.array.copy()
+    chunks = _normalized(expr, chunks)
+    edges = groups = grids.from_chunks(chunks)
+    origin = fused(expr)
+    (ready,) = as_blocks([origin], memory=True)
+    if expr.size:
+        exchange = Exchange(chosen, _spare_bytes(expr))
+        ready = exchange.untangled(ready, grids.largest_cell(edges))
+        groups = exchange.grouped(ready, edges)
+        ready = exchange.prepared(ready, groups)
+    array = stage(ready, chunks, groups, chosen, "rearrange")
+    if chosen == device_of(origin):
+        layer = array.dask.layers[array.name]
+        _origins[id(layer)] = origin
+        weakref.finalize(layer, _origins.pop, id(layer))
+    return array
 
-    def block(block_info: Any = None) -> np.ndarray:
-        where = block_info[None]["array-location"]
-        box = Box(tuple([a for a, _ in where]), tuple([b for _, b in where]))
-        return materialize(build.crop(expr, box), "cpu")
 
-    return da.map_blocks(block, chunks=chunks, meta=np.empty((0,) * expr.ndim, expr.dtype))
+def fused(expr: Expr) -> Expr:
+    """With each dask array that draster made replaced by what it was made from."""
+    new: dict[int, Expr] = {}
+    for node in walk(expr):
+        children = [new[id(child)] for child in node.children]
+        made = node
+        if isinstance(node, Leaf) and isinstance(node.source, DaskSource):
+            made = node.source.origin or node
+        elif tuple(children) == node.children:
+            pass
+        elif isinstance(node, Affine):
+            made = build.view(children[0], node.shape, node.origin, node.moves)
+        elif isinstance(node, Reshape):
+            made = build.reshape(children[0], node.shape)
+        else:
+            made = node.with_children(children)
+        new[id(node)] = made
+    result = new[id(expr)]
+    return result if result is expr else result.with_metadata(expr.metadata)
+
+
+def _check_mode() -> None:
+    if da.array_expr_enabled():
+        raise NotImplementedError(
+            "draster cannot work with dask arrays while dask's `array.query-planning` is on; "
+            "turn that setting off before dask.array is imported"
+        )
+
+
+def _is_auto(chunks: Any) -> bool:
+    return isinstance(chunks, str) and chunks == "auto"
+
+
+def _normalized(expr: Expr, chunks: Any) -> tuple[Shape, ...]:
+    """Chunks as `rechunk` takes them. An axis that is left out, or None, keeps its own."""
+    if any(isinstance(innermost(source), DaskSource) for source in sources(expr)) and expr.size:
+        own = grids.to_chunks(inherited_edges(expr))
+        if _is_auto(chunks):
+            return own
+    else:
+        cell = expr.metadata.chunks
+        own = grids.to_chunks(grids.regular(expr.shape, cell or expr.shape)) if expr.size else ()
+        if _is_auto(chunks) and expr.nbytes <= _SMALL_BYTES:
+            return tuple([(extent,) for extent in expr.shape])
+    own = own or tuple([(extent,) for extent in expr.shape])
+    if isinstance(chunks, Mapping):
+        by_axis = {_axis(expr, key): extents for key, extents in chunks.items()}
+        chunks = [by_axis.get(axis) for axis in range(expr.ndim)]
+    if isinstance(chunks, Sequence) and not isinstance(chunks, str) and len(chunks) == expr.ndim:
+        chunks = tuple([old if new is None else new for new, old in zip(chunks, own, strict=True)])
+    if not expr.nbytes:  # there are no bytes to size chunks by
+        whole = [-1 if isinstance(c, str) else c for c in chunks] if type(chunks) is tuple else None
+        chunks = -1 if isinstance(chunks, str) else tuple(whole) if whole else chunks
+    if expr.metadata.chunks is None:  # storage without chunks is best read in whole rows
+        items = _limit_bytes() // max(1, expr.dtype.itemsize)
+        own = contiguous_cell(expr.shape, items)  # type: ignore[assignment]
+    result = normalize_chunks(chunks, expr.shape, dtype=expr.dtype, previous_chunks=own)
+    if any(not extent >= 0 for along in result for extent in along):
+        raise ValueError(f"chunks must have known lengths that are not negative, not {chunks!r}")
+    return tuple([tuple(map(int, along)) for along in result])
+
+
+def _axis(expr: Expr, key: Any) -> int:
+    dims = expr.metadata.dims or ()
+    if isinstance(key, str) and key in dims:
+        return dims.index(key)
+    if key not in range(-expr.ndim, expr.ndim):
+        raise ValueError(f"chunks name the axis {key!r}, which an array of {expr.shape} lacks")
+    return key % expr.ndim
+
+
+def _limit_bytes() -> int:
+    return parse_bytes(dask.config.get("array.chunk-size"))
+
+
+def inherited_edges(expr: Expr) -> Edges:
+    """The dask arrays' chunks, as they come through the expression."""
+    fed = [s for s in map(innermost, sources(expr)) if isinstance(s, DaskSource)]
+    itemsize = max(1, expr.dtype.itemsize)
+    largest = max([math.prod(source.chunks) for source in fed])
+    most_items = max(largest, _limit_bytes() // itemsize)
+    most_chunks = max(_MANY_CHUNKS, 4 * sum([grids.count(source.edges) for source in fed]))
+
+    def of_source(source: Source) -> Edges | None:
+        return origin.edges if isinstance(origin := innermost(source), DaskSource) else None
+
+    edges = grids.natural(expr, of_source, max(largest, _SMALL_BYTES // itemsize))
+    edges = grids.coarsened(edges, most_items, grids.count, most_chunks)
+    widths = tuple(map(grids.widest, edges))
+    if math.prod(widths) <= 2 * most_items:
+        return edges
+    cell = contiguous_cell(widths, most_items)
+    triples = zip(edges, widths, cell, strict=True)
+    return tuple([e if c == width else grids.every(c, e[-1]) for e, width, c in triples])
+
+
+def _spare_bytes(expr: Expr) -> float:
+    """How much of a stored array an exchange may hold. It needs twice that."""
+    if expr.nbytes <= _ALWAYS_SPARE_BYTES:
+        return _ALWAYS_SPARE_BYTES
+    if "distributed" in sys.modules:
+        from draster.scheduling.cluster import active_cluster_bytes
+
+        if (nbytes := active_cluster_bytes()) is not None:
+            return nbytes / 4
+    return default_memory() / 2

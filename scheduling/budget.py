@@ -89,8 +89,11 @@ class Budget:
     threads: int  # in each process
     processes: int = 1
     device: Device = "cpu"
-    device_memory: int | None = None
+    device_memory: int | None = None  # for each process, on its GPU
+    device_sharers: int = 1  # the most processes that share a GPU
+    gpu: int | None = None  # its number, unless each worker uses its own
     held_bytes: int = 0  # of `memory`, taken by a result that is kept there
+    origin: str = ""  # for messages: where `memory` comes from, if not from the user
 
     @property
     def reserve_bytes(self) -> int:
@@ -100,29 +103,42 @@ class Budget:
         """How many tasks a process runs at once, and the bytes for each."""
         smallest = self.held_bytes + least_bytes
         if self.memory < smallest:
-            unit, name = (MiB, "MiB") if smallest > 4 * MiB else (2**10, "KiB")
             raise MemoryBudgetError(
-                f"a memory budget of {format_size(self.memory)} is too small {cause}; "
-                f"the smallest that works is {ceil_div(smallest, unit)}{name}"
+                f"a memory budget of {format_size(self.memory)}{self.origin} is too small {cause}; "
+                f"the smallest that works is {_rounded_up(smallest)}"
             )
         usable = self.memory - self.held_bytes - self.reserve_bytes
+        if self.device_memory is not None:  # a task holds no more on the GPU than on the host
+            if self.device_memory < least_bytes:
+                raise MemoryBudgetError(
+                    f"a device_memory of {format_size(self.device_memory * self.device_sharers)} "
+                    f"is too small {cause}; the smallest that works is "
+                    f"{_rounded_up(least_bytes * self.device_sharers)}"
+                )
+            usable = min(usable, self.device_memory)
         wanted = max(1, least_bytes, min(_THREAD_BYTES, usable // 2))
         slots = max(1, min(self.threads, usable // wanted))
         return slots, max(least_bytes, usable // slots)
 
 
+def _rounded_up(nbytes: int) -> str:
+    unit, name = (MiB, "MiB") if nbytes > 4 * MiB else (2**10, "KiB")
+    return f"{ceil_div(nbytes, unit)}{name}"
+
+
 class TaskMemory:
     """What a task of one pass needs. Without a sink, it fills a view of the result in place."""
 
-    def __init__(self, expr: Expr, sink: Sink | None, *, verify: bool = False) -> None:
+    def __init__(self, expr: Expr, sink: Sink | None, *, verify: bool = False, device: Device = "cpu") -> None:
         nodes = walk(expr)
         sources = {id(node.source): node.source for node in nodes if isinstance(node, Leaf)}
         self._sources = [
             source
             for source in sources.values()
-            if not (isinstance(source, MemorySource) and source.device == "cpu")
+            if not (isinstance(source, MemorySource) and source.device == device)
         ]
         self._sink, self._verify = sink, verify
+        self._blocks = 2 if device == "cuda" else 1  # one is read while the other is uploaded
         self._itemsize = expr.dtype.itemsize
         self._row_bytes = _ROW_BYTES * (1 + max([node.ndim for node in nodes]))
         self._table_share = 4 if any(isinstance(node, Take) for node in nodes) else 32
@@ -149,7 +165,7 @@ class TaskMemory:
                 unit_bytes = math.prod(self._sink.unit) * self._itemsize
                 writing = 2 * writing + max(limits.block_bytes, min(unit_bytes, slab_bytes))
         table_bytes = limits.max_rows * self._row_bytes
-        total = slab_bytes + block_bytes + table_bytes + max(overhead_bytes, writing)
+        total = slab_bytes + self._blocks * block_bytes + table_bytes + max(overhead_bytes, writing)
         return total + total // 32  # rounding up to pages, huge ones too
 
     def limits(self, allowed_bytes: int, request_cost: int, slab: Shape | None = None) -> Limits:

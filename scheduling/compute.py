@@ -6,14 +6,14 @@ import dataclasses
 import threading
 from typing import Any
 
-import numpy as np
-
 from draster._expr import build
-from draster._expr.materialize import evaluator_for, materialize, untangled
+from draster._expr.blocks import Limits
+from draster._expr.materialize import device_of, evaluator_for, held_by, materialize, untangled
 from draster._expr.nodes import Expr
 from draster._expr.tree import sources
 from draster._regions.box import Box, Grid
 from draster._storage.memory import MemorySource
+from draster._storage.source import Source
 from draster.scheduling.budget import (
     Budget,
     TaskMemory,
@@ -22,7 +22,8 @@ from draster.scheduling.budget import (
     parse_size,
     request_cost,
 )
-from draster.scheduling.runners import LocalRunner, runner_for
+from draster.scheduling.gpu import gpu_budget, wait_for_stream
+from draster.scheduling.runners import LocalRunner, reads_dask, runner_for, without_round_trips
 from draster.scheduling.slabs import SlabSearch
 
 _SMALL_BYTES = 64 * 2**20  # a result for which the machine's free memory is not worth asking
@@ -30,16 +31,25 @@ _SMALL_BYTES = 64 * 2**20  # a result for which the machine's free memory is not
 
 def compute(expr: Expr, *, memory: int | str | None, scheduler: Any, device: str | None) -> Any:
     chosen = choose_device(device, [expr])
+    expr = without_round_trips(expr)
     in_memory = all(isinstance(source, MemorySource) for source in sources(expr))
     unasked = memory is None and scheduler is None
-    if chosen == "cuda" or (unasked and in_memory and expr.nbytes < _SMALL_BYTES):
+    expr = held_by(chosen, expr)
+    if chosen == "cuda" and in_memory and not any(map(_needs_upload, sources(expr))):
+        return materialize(expr, chosen)
+    if unasked and in_memory and expr.nbytes < _SMALL_BYTES:
         return materialize(expr, chosen)
     # A result in memory is what the user asks for, so it may take all that is free.
     allowed = 2 * default_memory() if memory is None else parse_size(memory, "memory")
     with runner_for("threads" if unasked and in_memory else scheduler) as runner:
-        if not isinstance(runner, LocalRunner):
-            raise NotImplementedError
+        if not isinstance(runner, LocalRunner) or reads_dask(expr):
+            from draster.scheduling.collect import collect
+
+            return collect(expr, runner, allowed, chosen)
         budget = dataclasses.replace(runner.budget(allowed), held_bytes=expr.nbytes)
+        if chosen == "cuda":
+            budget = gpu_budget(runner.budget(allowed), None, None)
+            return _fill(untangled(expr, lambda n, _: build.from_array(_fill(n, runner, budget))), runner, budget)
         left = allowed - expr.nbytes
 
         def settle(node: Expr, path: tuple[int, ...]) -> Expr:
@@ -52,24 +62,30 @@ def compute(expr: Expr, *, memory: int | str | None, scheduler: Any, device: str
         return _fill(simple, runner, budget)
 
 
-def _fill(expr: Expr, runner: LocalRunner, budget: Budget) -> np.ndarray:
+def _needs_upload(source: Source) -> bool:
+    """Single values, such as what an array is padded with, do not count."""
+    return getattr(source, "device", "cpu") == "cpu" and source.shape != ()
+
+
+def _fill(expr: Expr, runner: LocalRunner, budget: Budget) -> Any:
     from dask.task_spec import Task
 
-    memory = TaskMemory(expr, None)
+    memory = TaskMemory(expr, None, device=budget.device)
     slots, task_bytes = budget.share(
         memory.least_bytes(), "to hold the result (`draster.store` writes one that does not fit)"
     )
     limits = memory.limits(task_bytes, request_cost(expr.nbytes), memory.unit)
-    out = np.empty(expr.shape, expr.dtype)
+    out = evaluator_for(budget.device, limits).empty(expr.shape, expr.dtype)
+    if "cuda" in (budget.device, device_of(expr)):
+        wait_for_stream()  # the tasks work on streams of their own
     search = SlabSearch(expr, memory.unit, expr.size, limits, slots, lambda box: 0)
     grid = Grid(expr.shape, search.best().slab)
     stop, local = threading.Event(), threading.local()
 
     def fill_slab(box: Box) -> None:
-        if not hasattr(local, "evaluator"):
-            local.evaluator = evaluator_for("cpu", limits)
-            local.evaluator.stop = stop
-        local.evaluator.fill(expr, box, out[(*box.slices, ...)])
+        if not hasattr(local, "filler"):
+            local.filler = _filler(budget, limits, stop)
+        local.filler.fill(expr, box, out[(*box.slices, ...)])
 
     graph = {
         ("draster-fill", number): Task(("draster-fill", number), fill_slab, box)
@@ -77,3 +93,13 @@ def _fill(expr: Expr, runner: LocalRunner, budget: Budget) -> np.ndarray:
     }
     runner.run(graph, list(graph), lambda key, result: None, slots=slots, stop=stop)
     return out
+
+
+def _filler(budget: Budget, limits: Limits, stop: threading.Event) -> Any:
+    if budget.device == "cuda":
+        from draster._expr.evaluate_cuda import Lane
+
+        return Lane(budget.gpu, limits, stop)
+    evaluator = evaluator_for("cpu", limits)
+    evaluator.stop = stop
+    return evaluator

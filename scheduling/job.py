@@ -21,8 +21,8 @@ from draster.scheduling.budget import Budget
 from draster.scheduling.disk import check_space
 from draster.scheduling.journal import Journal, Markers
 from draster.scheduling.passes import Output, Pass, Schedule, schedule
-from draster.scheduling.runners import Runner, runner_for
-from draster.scheduling.task import Outcome, Program, run_slab
+from draster.scheduling.runners import Runner, is_handed_over, reads_dask, runner_for
+from draster.scheduling.task import Outcome, Program, SlabGraphs
 
 _BOOT_TIME_JITTER = 5  # seconds by which clock corrections may move the reported boot time
 
@@ -145,14 +145,13 @@ class Job:
     def _write(
         self, runner: Runner, planned: Schedule, sources: Sequence[Source], report: Report
     ) -> None:
-        from dask.task_spec import Task
         from tqdm.auto import tqdm
 
         passes, markers = planned.passes, Markers(self.staging.work)
         done = self._still_done(passes, markers)
         check_space(passes, done, self.staging.folder, self.scratch)
-        staged = any(sweep.scratch for sweep in passes)
-        runner.probe(sources, [self.staging.work, *[self.scratch] * staged])
+        staged = {"the scratch folder": self.scratch} if any(p.scratch for p in passes) else {}
+        runner.probe(sources, {"the target's work folder": self.staging.work, **staged})
         self.writer.create()
         if self.verify:
             written = self.writer.written()
@@ -164,9 +163,9 @@ class Job:
                 sweep.written = staged_in or ends[sweep.name]
         skipped = {} if self.verify else done
 
-        program = Program(passes, markers, self.budget, planned.slots)
-        reference, shared = runner.share(program, "draster-plan")
+        graphs = _graphs(Program(passes, markers, self.budget, planned.slots), runner)
         token = uuid.uuid4().hex  # so that no scheduler takes an earlier run's result for ours
+        names = [f"draster-{'stage' if p.scratch else 'store'}-{token}" for p in passes]
         with tqdm(
             total=sum([sweep.expr.nbytes for sweep in passes]),
             initial=sum([passes[n].bytes_in(slabs) for n, slabs in skipped.items()]),
@@ -178,30 +177,22 @@ class Job:
         ) as bar:
 
             def finished(key: Any, outcome: Outcome) -> None:
-                report.tasks_run += outcome.written
-                report.tasks_skipped -= outcome.written
+                # A task is run again, and finds its marker, if its worker is lost just after it.
+                ran = outcome.written or key[2] not in done.get(key[1], ())
+                report.tasks_run += ran
+                report.tasks_skipped -= ran
                 bar.update(outcome.nbytes)
 
             for phase in _phases(passes):
-                slabs = (
-                    (number, slab)
+                keys = (
+                    (names[number], number, slab)
                     for number in phase
                     for slab in range(passes[number].grid.size)
                     if slab not in skipped.get(number, ())
                 )
-                while batch := list(itertools.islice(slabs, runner.max_tasks)):
-                    graph = {}
-                    for number, slab in batch:
-                        action = "stage" if passes[number].scratch else "store"
-                        key = (f"draster-{action}-{token}", number, slab)
-                        graph[key] = Task(key, run_slab, reference, number, slab)
-                    runner.run(
-                        {**shared, **graph},
-                        list(graph),
-                        finished,
-                        slots=planned.slots,
-                        stop=program.stop,
-                    )
+                while batch := list(itertools.islice(keys, graphs.max_tasks)):
+                    graph, stop = graphs.graph(batch), graphs.program.stop
+                    runner.run(graph, batch, finished, slots=planned.slots, stop=stop)
                 for number, sweep in enumerate(passes):
                     if sweep.scratch and number + sweep.reader in phase:
                         sweep.scratch.remove()
@@ -240,6 +231,19 @@ class Job:
 def scratch_name(staging: Staging) -> str:
     """Of the job's own folder inside a scratch folder that other jobs may share."""
     return f"draster-scratch-{digest(staging.target)[:16]}"
+
+
+def _graphs(program: Program, runner: Runner) -> SlabGraphs:
+    exprs = [sweep.expr for sweep in program.passes]
+    # Single values, such as what an array is padded with, travel in the plan.
+    sent = runner.remote and any(
+        is_handed_over(s) and s.shape for e in exprs for s in tree.sources(e)
+    )
+    if not (sent or any(map(reads_dask, exprs))):
+        return SlabGraphs(program, runner)
+    from draster.scheduling.slab_graphs import FedSlabGraphs
+
+    return FedSlabGraphs(program, runner)
 
 
 def _phases(passes: Sequence[Pass]) -> Iterator[Sequence[int]]:

@@ -6,31 +6,71 @@ import contextlib
 import sys
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from draster._expr.nodes import Expr
+from draster._expr.tree import sources as sources_of
 from draster._kernels.cores import usable_cores
+from draster._storage.converted import innermost
 from draster._storage.folder import Folder
+from draster._storage.memory import MemorySource
 from draster._storage.source import Source
 from draster.scheduling.budget import Budget, default_memory
 
+if TYPE_CHECKING:
+    from draster.scheduling.task import Program
+
 Graph = dict[Any, Any]
+TaskMaker = Callable[..., Any]  # from (key, function, *args), a task for `function(program, *args)`
+
+_DASK_LOCAL = {
+    "threads": "threads",
+    "threading": "threads",
+    "sync": "synchronous",
+    "synchronous": "synchronous",
+    "single-threaded": "synchronous",
+}
+
+
+def _is_dask(source: Source) -> bool:
+    feed = sys.modules.get("draster.scheduling.feed")  # importing it would load dask.array
+    return isinstance(innermost(source), getattr(feed, "DaskSource", ()))
+
+
+def reads_dask(expr: Expr) -> bool:
+    return any(map(_is_dask, sources_of(expr)))
+
+
+def is_handed_over(source: Source) -> bool:
+    """Whether a worker must be given the values, having nowhere to read them from."""
+    return _is_dask(source) or isinstance(innermost(source), MemorySource)
+
+
+def without_round_trips(expr: Expr) -> Expr:
+    """With each dask array that draster made replaced by what it was made from."""
+    if not reads_dask(expr):
+        return expr
+    from draster.scheduling.arrays import fused
+
+    return fused(expr)
 
 
 class Runner(ABC):
     max_tasks: int  # in one graph; a longer pass is run as several
+    remote = False  # whether tasks run in other processes
 
     @abstractmethod
     def budget(self, memory: int | None) -> Budget: ...
 
     @abstractmethod
-    def probe(self, sources: Sequence[Source], folders: Sequence[Folder]) -> None:
+    def probe(self, sources: Sequence[Source], folders: Mapping[str, Folder]) -> None:
         """Raise unless every worker can read the sources and sees the same folders as we do."""
 
     @abstractmethod
-    def share(self, value: Any, name: str) -> tuple[Any, Graph]:
-        """A reference to `value` for use in tasks, and what a graph must hold to use it."""
+    def share(self, program: Program) -> TaskMaker:
+        """Send the program to each worker once."""
 
     @abstractmethod
     def run(
@@ -53,13 +93,13 @@ class LocalRunner(Runner):
     def budget(self, memory: int | None) -> Budget:
         return Budget(default_memory() if memory is None else memory, self.threads)
 
-    def probe(self, sources: Sequence[Source], folders: Sequence[Folder]) -> None:
+    def probe(self, sources: Sequence[Source], folders: Mapping[str, Folder]) -> None:
         """The workers are this process."""
 
-    def share(self, value: Any, name: str) -> tuple[Any, Graph]:
-        from dask.task_spec import DataNode, TaskRef
+    def share(self, program: Program) -> TaskMaker:
+        from dask.task_spec import Task
 
-        return TaskRef(name), {name: DataNode(name, value)}
+        return lambda key, function, *args: Task(key, function, program, *args)
 
     def run(
         self,
@@ -92,15 +132,28 @@ class LocalRunner(Runner):
                 raise
 
 
+def _active_scheduler() -> Any:
+    """A local one if dask is set to use it, else the active client, else threads."""
+    dask, distributed = sys.modules.get("dask"), sys.modules.get("distributed")
+    configured = dask and dask.config.get("scheduler", None)
+    if isinstance(configured, str) and configured in _DASK_LOCAL:
+        return configured
+    if distributed is not None:
+        with contextlib.suppress(ValueError):
+            distributed.get_worker()
+            return "threads"  # a task that waited for others could wait for ever
+        with contextlib.suppress(ValueError):
+            return distributed.default_client()
+    return "threads"
+
+
 @contextlib.contextmanager
 def runner_for(scheduler: Any) -> Iterator[Runner]:
     """The runner for `scheduler` as users give it."""
-    distributed = sys.modules.get("distributed")
-    if scheduler is None and distributed is not None:
-        with contextlib.suppress(ValueError):
-            scheduler = distributed.default_client()
-    if scheduler in (None, "threads", "synchronous"):
-        yield LocalRunner(1 if scheduler == "synchronous" else usable_cores())
+    if scheduler is None:
+        scheduler = _active_scheduler()
+    if isinstance(scheduler, str) and scheduler in _DASK_LOCAL:
+        yield LocalRunner(1 if _DASK_LOCAL[scheduler] == "synchronous" else usable_cores())
         return
     from draster.scheduling.cluster import connect
 

@@ -6,9 +6,9 @@ import contextlib
 import hashlib
 import queue
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,11 @@ from draster._regions.box import Box
 from draster.scheduling.budget import Budget
 from draster.scheduling.journal import Markers
 from draster.scheduling.passes import Pass
+from draster.scheduling.runners import Graph, Runner
+
+if TYPE_CHECKING:
+    from draster._expr.evaluate_cuda import Lane
+    from draster.scheduling.held import StandIn
 
 
 class Outcome(NamedTuple):
@@ -64,6 +69,26 @@ class Workspace:
         return self._current[1]
 
 
+class GpuWorkspace(Workspace):
+    """The same, where slabs are put together on the GPU and come back in pinned memory."""
+
+    _lane: tuple[Pass, Lane] | None = None
+
+    def write(self, sweep: Pass, box: Box) -> None:
+        sweep.sink.write(box, self._lane_for(sweep).download(sweep.expr, box))
+
+    def _buffer(self, sweep: Pass, box: Box) -> np.ndarray:
+        return self._lane_for(sweep).scratch(box, sweep.expr.dtype)
+
+    def _lane_for(self, sweep: Pass) -> Lane:
+        from draster._expr.evaluate_cuda import Lane
+
+        if self._lane is None or self._lane[0] is not sweep:
+            self._lane = None  # first, so that the two never count together
+            self._lane = sweep, Lane(self._budget.gpu, sweep.limits, self._stop, sweep.slab_bytes)
+        return self._lane[1]
+
+
 @dataclass
 class Program:
     """All that the tasks of a job share. Each worker receives it once."""
@@ -72,16 +97,22 @@ class Program:
     markers: Markers
     budget: Budget
     slots: int
+    stand_ins: Sequence[StandIn] = ()  # for the sources whose blocks tasks are given
 
     def __post_init__(self) -> None:
         self.stop = threading.Event()
         # A task waits for a workspace, so the budget holds however many threads a worker has.
         self._idle: queue.LifoQueue[Workspace] = queue.LifoQueue()
+        kind = GpuWorkspace if self.budget.device == "cuda" else Workspace
         for _ in range(self.slots):
-            self._idle.put(Workspace(self.budget, self.stop))
+            self._idle.put(kind(self.budget, self.stop))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Program, (self.passes, self.markers, self.budget, self.slots)
+        return Program, (self.passes, self.markers, self.budget, self.slots, self.stand_ins)
+
+    def release(self) -> None:
+        """Free the buffers. No task may be running, or run after this."""
+        self._idle = queue.LifoQueue()
 
     @contextlib.contextmanager
     def workspace(self) -> Iterator[Workspace]:
@@ -90,6 +121,17 @@ class Program:
             yield workspace
         finally:
             self._idle.put(workspace)
+
+
+class SlabGraphs:
+    """Makes the graphs of a job. A key is a name, the number of a pass and that of a slab."""
+
+    def __init__(self, program: Program, runner: Runner) -> None:
+        self.program, self._task = program, runner.share(program)
+        self.max_tasks: int | None = runner.max_tasks
+
+    def graph(self, keys: Sequence[tuple[str, int, int]]) -> Graph:
+        return {key: self._task(key, run_slab, *key[1:]) for key in keys}
 
 
 def run_slab(program: Program, number: int, slab: int) -> Outcome:

@@ -105,12 +105,15 @@ def plan(
     """How `store` would do the job, with the same arguments. Touches no data; `.run()` does it."""
     from draster._storage.staging import Staging
     from draster.scheduling.budget import choose_device, parse_size
+    from draster.scheduling.gpu import gpu_budget
     from draster.scheduling.job import Job, scratch_name
     from draster.scheduling.plan import Plan
-    from draster.scheduling.runners import runner_for
+    from draster.scheduling.runners import runner_for, without_round_trips
 
     exprs, group_attrs = _contents(x)
+    exprs = {name: without_round_trips(expr) for name, expr in exprs.items()}
     memory = None if memory is None else parse_size(memory, "memory")
+    device_memory = None if device_memory is None else parse_size(device_memory, "device_memory")
     target = _location_of(target, region)
     layout = {
         "chunks": chunks,
@@ -135,13 +138,9 @@ def plan(
         writer, outputs = _region_target(exprs[""], region, target, staging, storage_options)
 
     with runner_for(scheduler) as runner:
-        budget = dataclasses.replace(
-            runner.budget(memory),
-            device=choose_device(device, exprs.values()),
-            device_memory=None
-            if device_memory is None
-            else parse_size(device_memory, "device_memory"),
-        )
+        budget = runner.budget(memory)
+        if choose_device(device, exprs.values()) == "cuda":
+            budget = gpu_budget(budget, device_memory, getattr(runner, "client", None))
     folder = staging.work.child("scratch")
     if scratch is not None:
         shared = open_folder(scratch, sync=sync, storage_options=storage_options)

@@ -52,6 +52,13 @@ class Buffer:
             self._pages = None
 
 
+class HeldSource(Source):
+    """A source whose values the running task has been handed, so that there is nothing to read."""
+
+    def copy(self, piece: Piece, out: Any, evaluator: Evaluator) -> None:
+        raise NotImplementedError
+
+
 class Evaluator:
     """Streams source blocks through one buffer. For one thread at a time."""
 
@@ -77,6 +84,9 @@ class Evaluator:
         for lowered in lower(expr, Piece.covering(box, out.strides), table_rows):
             if lowered is not None:
                 source, piece = lowered
+                if isinstance(source, HeldSource):
+                    source.copy(piece, out, self)
+                    continue
                 waiting.setdefault(id(source), (source, []))[1].append(piece)
                 rows += piece.rows + _ROWS_LIKE_A_PIECE
             if lowered is None or rows > self.limits.max_rows:

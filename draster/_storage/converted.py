@@ -18,7 +18,7 @@ class ConvertedSource(Source):
         self.dtype = dtype
         self.label, self.shape, self.chunks = inner.label, inner.shape, inner.chunks
         self.ranged, self.compressed, self.remote = inner.ranged, inner.compressed, inner.remote
-        self.locations = inner.locations
+        self.locations, self.device = inner.locations, inner.device
 
     def convert(self, values: np.ndarray, out: np.ndarray) -> None:
         # A block may hold values that the result leaves out, so their NaNs must not warn.
@@ -42,3 +42,10 @@ class ConvertedSource(Source):
 
     def traffic(self, box: Box) -> Traffic:
         return self.inner.traffic(box)
+
+
+def innermost(source: Source) -> Source:
+    """The source under any casts and elementwise maps."""
+    while isinstance(source, ConvertedSource):
+        source = source.inner
+    return source

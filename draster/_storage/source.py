@@ -66,8 +66,12 @@ class Source(ABC):
 
     def traffic(self, box: Box) -> Traffic:
         """What `read(box)` costs, by arithmetic alone: the planner asks thousands of times."""
-        count = math.prod(map(len, Grid(self.shape, self.chunks).spans(box)))
+        count = self.parts(box)
         return Traffic(count * math.prod(self.chunks) * self.dtype.itemsize, count)
+
+    def parts(self, box: Box) -> int:
+        """How many chunks or files `read(box)` visits."""
+        return math.prod(map(len, Grid(self.shape, self.chunks).spans(box)))
 
     def reshaped(self, shape: Shape) -> Source | None:
         """The same bytes under another shape, if they lie in one row-major run."""
