@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from draster._api import kinds, manipulation
+from draster._api.streams import following
 from draster._expr import build, ops
 from draster._expr.nodes import Expr
 from draster._kernels import kernels_for
@@ -35,6 +36,11 @@ def pack(x: Any, lanes: int = 4, order: _Order = "block") -> Any:
     lanes = operator.index(lanes)
     if lanes < 1:
         raise ValueError(f"lanes must be at least 1, not {lanes}")
+    with following([x]):
+        return _pack(x, lanes, order)
+
+
+def _pack(x: Any, lanes: int, order: _Order) -> Any:
     source = kinds.to_expr(x) if kinds.is_lazy(x) else kinds.to_buffer(x)
     if source.ndim < 2:
         raise ValueError(f"pack needs an array of shape (N, C, ...), not {source.shape}")
@@ -42,7 +48,7 @@ def pack(x: Any, lanes: int = 4, order: _Order = "block") -> Any:
     split = (batch, -(-channels // lanes), lanes, *space)
     axes = _packed_axes(len(split), order)
     if isinstance(source, Expr):
-        zeros = build.full((batch, -channels % lanes, *space), None, source.dtype)
+        zeros = build.full((batch, -channels % lanes, *space), None, source.dtype, beside=[source])
         padded = ops.concat([source, zeros], 1)
         return kinds.lazy_result(ops.permute_dims(ops.reshape(padded, split), axes), [x])
 
@@ -54,7 +60,11 @@ def pack(x: Any, lanes: int = 4, order: _Order = "block") -> Any:
 
 def unpack(packed: Any, channels: int, order: _Order = "block") -> Any:
     """The inverse of `pack`: the first `channels` channels, as `(N, channels, ...)`."""
-    channels = operator.index(channels)
+    with following([packed]):
+        return _unpack(packed, operator.index(channels), order)
+
+
+def _unpack(packed: Any, channels: int, order: _Order) -> Any:
     source = kinds.to_expr(packed) if kinds.is_lazy(packed) else kinds.to_buffer(packed)
     if source.ndim < 3 or source.shape[-1] < 1:
         raise ValueError(f"a packed array has blocks, a batch and lanes; {source.shape} does not")

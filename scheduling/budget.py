@@ -129,7 +129,9 @@ def _rounded_up(nbytes: int) -> str:
 class TaskMemory:
     """What a task of one pass needs. Without a sink, it fills a view of the result in place."""
 
-    def __init__(self, expr: Expr, sink: Sink | None, *, verify: bool = False, device: Device = "cpu") -> None:
+    def __init__(
+        self, expr: Expr, sink: Sink | None, *, verify: bool = False, device: Device = "cpu"
+    ) -> None:
         nodes = walk(expr)
         sources = {id(node.source): node.source for node in nodes if isinstance(node, Leaf)}
         self._sources = [

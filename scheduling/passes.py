@@ -90,19 +90,19 @@ def schedule(
 ) -> Schedule:
     """Plan every output. Given the `routes` of an unfinished job, fit those to the budget."""
     cost = request_cost(sum([output.expr.nbytes for output in outputs]))
-    slots = budget.threads
+    slots, device = budget.threads, budget.device
     cause = "for the slabs that this job was begun with"
     if routes is None:
         cause = "to hold a source chunk and a target chunk or shard"
-        needs = [TaskMemory(o.expr, o.sink, verify=verify).least_bytes() for o in outputs]
+        needs = [TaskMemory(o.expr, o.sink, verify=verify, device=device).least_bytes() for o in outputs]
         slots, task_bytes = budget.share(max(needs, default=0), cause)
-        router = Router(scratch, task_bytes, slots * budget.processes, cost, verify)
+        router = Router(scratch, task_bytes, slots * budget.processes, cost, verify, device)
         routes = [router.route(output.expr, output.sink) for output in outputs]
 
     passes: list[Pass] = []
     for output, route in zip(outputs, routes, strict=True):
         passes += _passes(output, route, scratch, len(passes))
-    memories = [TaskMemory(p.expr, p.sink, verify=verify) for p in passes]
+    memories = [TaskMemory(p.expr, p.sink, verify=verify, device=device) for p in passes]
     needs = [memory.least_bytes(p.slab) for memory, p in zip(memories, passes, strict=True)]
     slots, task_bytes = budget.share(max(needs, default=0), cause)
     for memory, p in zip(memories, passes, strict=True):

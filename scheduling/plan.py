@@ -49,6 +49,9 @@ class Plan:
             ("written", format_size(self.written_bytes)),
             ("scratch", format_size(self.scratch_bytes)),
         ]
+        if budget.device_memory is not None:
+            each_gpu = format_size(budget.device_memory * budget.device_sharers)
+            rows.insert(3, ("device", f"cuda, within {each_gpu} of each GPU"))
         if len(self._job.outputs) != 1:
             return [("arrays", str(len(self._job.outputs))), *rows]
         return [*rows, ("slabs", ", then ".join(str(p.slab) for p in passes))]

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from draster._expr import blocks
 from draster._expr.blocks import Limits
 from draster._expr.estimate import estimate
 from draster._expr.materialize import untangled
@@ -30,7 +31,7 @@ from draster.scheduling.budget import TaskMemory
 from draster.scheduling.slabs import WRITE_COST, SlabSearch, samples
 
 _LEAST_PASS_COST = 1 + WRITE_COST + 1  # for each byte: a read, a write and overheads
-_STAGING_GAIN = 0.85  # an intermediate takes disk space, so it must win clearly
+_STAGING_GAIN = 0.8  # an intermediate takes disk space, so it must win clearly
 _MAX_CANDIDATES = 3
 _MAX_INTERMEDIATES = 6
 
@@ -146,12 +147,14 @@ class Router:
         limits = memory.limits(self.task_bytes, self.request_cost)
 
         def write_cost(box: Box) -> float:
+            pieces = 0
             if sink is not None:
                 traffic = sink.traffic(box)
-            else:  # the next pass pays for each piece too, and the slab should grow for its sake
-                pieces = math.prod(map(ceil_div, box.shape, tile or box.shape))
-                traffic = Traffic(box.size * expr.dtype.itemsize, _fan(pieces, count))
-            return limits.price(traffic, remote=into.remote) + (WRITE_COST - 1) * traffic.nbytes
+            else:  # each piece is a request of the next pass, and the slab should grow for its sake
+                pieces = _fan(math.prod(map(ceil_div, box.shape, tile or box.shape)), count)
+                traffic = Traffic(box.size * expr.dtype.itemsize, pieces)
+            price = limits.price(traffic, remote=into.remote)
+            return price + (WRITE_COST - 1) * traffic.nbytes + pieces * blocks.PART_COST
 
         max_items = memory.max_items(self.task_bytes, limits)
         return SlabSearch(expr, memory.unit, max_items, limits, self.workers, write_cost)
@@ -175,8 +178,10 @@ class UntiledIntermediate(Source):
         return self._real.overhead_bytes(box_bytes)
 
     def traffic(self, box: Box) -> Traffic:
-        files = math.prod(map(len, Grid(self.shape, self.chunks).spans(box)))
-        return Traffic(box.size * self.dtype.itemsize, _fan(files, self._count))
+        return Traffic(box.size * self.dtype.itemsize, self.parts(box))
+
+    def parts(self, box: Box) -> int:
+        return _fan(super().parts(box), self._count)
 
     def read(self, box: Box, out: np.ndarray) -> None:
         raise TypeError("a stand-in holds no values")

@@ -10,8 +10,10 @@ import numpy as np
 
 from draster._api.dlpack import check_writable
 from draster._api.kinds import common_device, from_buffer, is_lazy, lazy_result, to_buffer, to_expr
+from draster._api.streams import following
 from draster._expr import build, ops
-from draster._expr.materialize import materialize
+from draster._expr.blocks import Limits
+from draster._expr.materialize import evaluator_for, materialize
 from draster._kernels import Kernels, kernels_for
 from draster._regions.region import Copy, Region, checked, covers
 from draster._storage.memory import device_of
@@ -22,6 +24,11 @@ def copyto(dst: Any, src: Any, casting: Any = "same_kind") -> None:
     if is_lazy(dst) or not hasattr(dst, "__dlpack__"):
         raise TypeError(f"copyto writes into an array in memory, not a {type(dst).__name__}")
     check_writable(dst)
+    with following([dst, src]):
+        _copy_into(dst, src, casting)
+
+
+def _copy_into(dst: Any, src: Any, casting: Any) -> None:
     target = to_buffer(dst)
     device = device_of(target)
     if device == "cpu" and not target.flags.writeable:
@@ -54,7 +61,13 @@ def raster(
         raise TypeError("`sources` must be a list of arrays")
     if not sources:
         raise ValueError("raster needs at least one source, to know the dtype")
-    shape = ops.as_shape(shape)
+    with following(sources):
+        return _raster(sources, regions, ops.as_shape(shape), fill_value)
+
+
+def _raster(
+    sources: Sequence[Any], regions: Sequence[Region], shape: tuple[int, ...], fill_value: Any
+) -> Any:
     build.check_shape(shape)
     lazy = any(map(is_lazy, sources))
     arrays: list[Any] = list(map(to_expr if lazy else to_buffer, sources))
@@ -64,14 +77,15 @@ def raster(
             raise TypeError(f"source {number} is {array.dtype} and source 0 is {dtype}")
     copies = checked(regions, [array.size for array in arrays], math.prod(shape))
     # Zero means zero bytes, also for strings, where assigning it would write "0".
-    fill = build.full((), None if type(fill_value) is int and not fill_value else fill_value, dtype)
+    value = None if type(fill_value) is int and not fill_value else fill_value
+    fill = build.full((), value, dtype, beside=arrays if lazy else ())
     if lazy:
         return lazy_result(ops.overlay(arrays, copies, shape, fill), sources)
 
     device = common_device(arrays)
     kernels = kernels_for(device)
     if covers(copies, math.prod(shape)):
-        out = np.empty_like(arrays[0], shape=shape, order="C")
+        out = evaluator_for(device, Limits()).empty(shape, dtype)
     else:
         out = materialize(ops.broadcast_to(fill, shape), device)
     if copies:

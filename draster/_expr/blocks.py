@@ -16,6 +16,7 @@ from draster._storage.source import Source, Traffic
 
 DECODE_COST = 3  # decompressing a byte, against reading it
 BLOCK_COST = 256 * 2**10  # the Python around one block
+PART_COST = 96 * 2**10  # the Python around one chunk or file of a block
 REMOTE_REQUEST_COST = 2**20  # with many requests in flight
 _SCATTER_COST = 32  # starting a run in the destination
 _CACHED_BYTES = 2**20  # a block of this size is still in cache when the kernel reads it
@@ -28,6 +29,7 @@ class Limits(NamedTuple):
     block_bytes: int = 16 * 2**20  # exceeded only by a single chunk that must be read whole
     max_rows: int = 2**18  # of the shift tables waiting to be copied
     request_cost: int = 16 * 2**10  # one read or write of a local file
+    cached_bytes: int = _CACHED_BYTES  # larger blocks must pay for themselves
 
     def price(self, traffic: Traffic, *, remote: bool, compressed: bool = False) -> float:
         request = REMOTE_REQUEST_COST if remote else self.request_cost
@@ -95,7 +97,7 @@ def scatter_cost(piece: Piece, cell: Shape, source: Source) -> float:
 def _read_box(source: Source, box: Box, limits: Limits) -> Reading:
     traffic = source.traffic(box)
     cost = limits.price(traffic, remote=source.remote, compressed=source.compressed)
-    return Reading(cost + BLOCK_COST, traffic.nbytes)
+    return Reading(cost + source.parts(box) * PART_COST + BLOCK_COST, traffic.nbytes)
 
 
 def _unit_cost(source: Source, anchor: Shape, cell: Shape, limits: Limits) -> float:
@@ -114,7 +116,7 @@ def _anchor(source: Source, box: Box) -> Shape:
 def _block_shape(source: Source, box: Box, pieces: Sequence[Piece], limits: Limits) -> Shape:
     """Halve the box, always along the cheapest axis, until it fits and smaller is no faster."""
     itemsize = source.dtype.itemsize
-    wanted_bytes = limits.block_bytes if source.remote else min(_CACHED_BYTES, limits.block_bytes)
+    wanted_bytes = min(limits.block_bytes, math.inf if source.remote else limits.cached_bytes)
     anchor = _anchor(source, box)
     extents, cell = box.shape, Box(anchor, box.stop).shape
     if box.size * itemsize <= wanted_bytes:

@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from draster._expr.nodes import STILL, Affine, Concat, Expr, Leaf, Move, Reshape, axis_groups
-from draster._expr.tree import rewrite
+from draster._expr.tree import rewrite, sources
 from draster._limits import MAX_ELEMENTS, MAX_RANK
 from draster._regions.box import Box, Shape, c_strides
 from draster._regions.divide import split_coordinate
@@ -38,11 +39,22 @@ def from_array(array: Any) -> Expr:
     return Leaf(MemorySource(array), NO_METADATA)
 
 
-def full(shape: Shape, value: Any, dtype: np.dtype[Any], metadata: Metadata = NO_METADATA) -> Expr:
+def full(
+    shape: Shape,
+    value: Any,
+    dtype: np.dtype[Any],
+    metadata: Metadata = NO_METADATA,
+    *,
+    beside: Sequence[Expr] = (),
+) -> Expr:
+    """A constant. It lives on the GPU if any of `beside` does, so that no result changes device."""
     check_shape(shape)
-    item = np.zeros((), dtype)
+    item: Any = np.zeros((), dtype)
     if value is not None:
         item[...] = value
+    cupy = sys.modules.get("cupy")
+    if cupy and any(source.device == "cuda" for expr in beside for source in sources(expr)):
+        item = cupy.ndarray((), dtype, cupy.asarray(item.reshape(1).view(np.uint8)).data)
     return Affine(from_array(item), shape, (), [STILL] * len(shape), metadata)
 
 
@@ -84,7 +96,13 @@ def reshape(child: Expr, shape: Shape) -> Expr:
     if shape == child.shape:
         return child
     if 0 in shape:
-        return full(shape, None, child.dtype, viewed(child.metadata, shape, [STILL] * len(shape)))
+        return full(
+            shape,
+            None,
+            child.dtype,
+            viewed(child.metadata, shape, [STILL] * len(shape)),
+            beside=[child],
+        )
     metadata = _reshaped(child.metadata, child.shape, shape)
     if isinstance(child, Reshape):
         child = child.children[0]
@@ -119,7 +137,7 @@ def join(children: Sequence[Expr], axis: int, *, stacked: bool = False) -> Expr:
     known = next((child.metadata for child in children if child.metadata is not NO_METADATA), None)
     metadata = viewed(known or NO_METADATA, shape, moves)
     if 0 in shape:
-        return full(shape, None, first.dtype, metadata)
+        return full(shape, None, first.dtype, metadata, beside=children)
 
     parts: list[Expr] = []
     for child in children:
@@ -129,10 +147,10 @@ def join(children: Sequence[Expr], axis: int, *, stacked: bool = False) -> Expr:
             parts.append(child)
     if len(parts) == 1:
         return _folded_view(parts[0], shape, (0,) * first.ndim, moves, metadata)
-    sources = [part.source for part in parts if isinstance(part, Leaf)]
-    alike = len(sources) == len(parts) and JoinedSource.accepts(sources, stacked=stacked)
+    leaves = [part.source for part in parts if isinstance(part, Leaf)]
+    alike = len(leaves) == len(parts) and JoinedSource.accepts(leaves, stacked=stacked)
     if alike and (stacked or axis == 0):
-        joined: Expr = Leaf(JoinedSource(sources, stacked=stacked), NO_METADATA)
+        joined: Expr = Leaf(JoinedSource(leaves, stacked=stacked), NO_METADATA)
         axes = [*range(1, axis + 1), 0, *range(axis + 1, len(shape))]
         return permute(joined, axes).with_metadata(metadata)
     return Concat(parts, axis, stacked, metadata)
@@ -179,7 +197,7 @@ def _folded_view(
     child: Expr, shape: Shape, origin: Shape, moves: Sequence[Move], metadata: Metadata
 ) -> Expr:
     if 0 in shape:
-        return full(shape, None, child.dtype, metadata)
+        return full(shape, None, child.dtype, metadata, beside=[child])
     moves = [move if n > 1 and move.step else STILL for n, move in zip(shape, moves, strict=True)]
     node = Affine(child, shape, origin, moves, metadata)
     while (deeper := _skipping_child(node)) is not None:

@@ -12,23 +12,30 @@ from draster._expr.estimate import tangle_to_cut
 from draster._expr.evaluate import Evaluator
 from draster._expr.nodes import Expr
 from draster._expr.tree import node_at, path_to, replace, sources
-from draster._kernels import Device, kernels_for
+from draster._kernels import Device
 from draster._limits import MAX_ELEMENTS
 from draster._regions.box import Box
-from draster._storage.memory import MemorySource
 
 
 def device_of(expr: Expr) -> Device:
     """Where the data is: on the GPU if any source is."""
-    on_gpu = any(isinstance(s, MemorySource) and s.device == "cuda" for s in sources(expr))
+    on_gpu = any(source.device == "cuda" for source in sources(expr))
     return "cuda" if on_gpu else "cpu"
 
 
 def evaluator_for(device: Device, limits: Limits, threads: int | None = 1) -> Evaluator:
     if device == "cuda":
-        kernels_for(device)
-        raise NotImplementedError
+        from draster._expr.evaluate_cuda import CudaEvaluator
+
+        return CudaEvaluator(limits)
     return Evaluator(limits, threads)
+
+
+def held_by(device: Device, expr: Expr) -> Expr:
+    """`expr` as it should arrive on `device`: CuPy computes only in the machine's byte order."""
+    if device == "cpu" or expr.dtype.isnative or device_of(expr) == device:
+        return expr
+    return build.astype(expr, expr.dtype.newbyteorder("="))
 
 
 def materialize(expr: Expr, device: Device) -> Any:
@@ -40,7 +47,7 @@ def materialize(expr: Expr, device: Device) -> Any:
         evaluator.fill(node, Box.whole(node.shape), out)
         return out
 
-    return evaluate(untangled(expr, lambda node, _: build.from_array(evaluate(node))))
+    return evaluate(untangled(held_by(device, expr), lambda n, _: build.from_array(evaluate(n))))
 
 
 def untangled(

@@ -263,7 +263,7 @@ def gather(x: Expr, axes: Sequence[int], indices: Sequence[np.ndarray]) -> Expr:
     if len(axes) > 1 and metadata.dims:
         metadata = dataclasses.replace(metadata, dims=(None, *metadata.dims[1:]))
     if not table.size or 0 in rest:
-        taken = build.full((len(table), *rest), None, x.dtype, metadata)
+        taken = build.full((len(table), *rest), None, x.dtype, metadata, beside=[x])
     elif len(axes) == 1 and (positions := _as_range(table[:, 0])):
         taken = build.narrow(child, 0, positions)
     else:

@@ -39,7 +39,10 @@ def pad(x: Expr, pad_width: Any, mode: str, options: Mapping[str, Any]) -> Expr:
             raise ValueError(f"can't extend empty axis {axis} using mode {mode!r}")
         shapes = [(*padded.shape[:axis], n, *padded.shape[axis + 1 :]) for n in (before, after)]
         if mode == "constant":
-            ends = [build.full(s, v, x.dtype) for s, v in zip(shapes, values[axis], strict=True)]
+            ends = [
+                build.full(s, v, x.dtype, beside=[x])
+                for s, v in zip(shapes, values[axis], strict=True)
+            ]
         elif mode == "edge":
             edges = [build.narrow(padded, axis, range(i, i + 1)) for i in (0, extent - 1)]
             ends = list(map(ops.broadcast_to, edges, shapes))

@@ -53,7 +53,8 @@ class MemorySource(Source):
         if self.device == "cpu":
             kernels_for("cpu").copy(out, part, threads=1)
         else:
-            kernels_for(self.device).contiguous(part).get(out=out)
+            with part.device:  # a task's thread starts out on the first GPU
+                kernels_for(self.device).contiguous(part).get(out=out)
 
     def fingerprint(self) -> str:
         # Nothing but the values identifies an array in memory.

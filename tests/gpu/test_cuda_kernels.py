@@ -19,11 +19,6 @@ ODD_SIZES = [1, 2, 3, 5, 17, 33, 64, 131, 701, 2001]
 
 
 @pytest.fixture
-def cupy():
-    return pytest.importorskip("cupy")
-
-
-@pytest.fixture
 def cuda():
     return kernels_for("cuda")
 

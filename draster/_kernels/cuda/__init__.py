@@ -1,8 +1,9 @@
 """The CUDA back end: the `Kernels` protocol on CuPy arrays. `cuda_plans` plans its launches."""
 
-from .driver import cupy
-from .joining import join
-from .launching import address, contiguous, copy, gather
-from .tables import run_table
+from draster._kernels.cuda import memory
+from draster._kernels.cuda.driver import cupy
+from draster._kernels.cuda.joining import join
+from draster._kernels.cuda.launching import address, contiguous, copy, gather
+from draster._kernels.cuda.tables import run_table
 
-__all__ = ["address", "contiguous", "copy", "cupy", "gather", "join", "run_table"]
+__all__ = ["address", "contiguous", "copy", "cupy", "gather", "join", "memory", "run_table"]

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ..cuda_plans.loops import MAX_LISTED
-from .driver import DEVICE_COUNT, cupy
-from .launching import Steps, address, copy_steps
-from .tables import run_table
+from draster._kernels.cuda.driver import DEVICE_COUNT, cupy
+from draster._kernels.cuda.launching import Steps, address, copy_steps
+from draster._kernels.cuda.memory import empty
+from draster._kernels.cuda.tables import run_table
+from draster._kernels.cuda_plans.loops import MAX_LISTED
 
 
 def join(arrays: Sequence[Any], axis: int, *, stack: bool) -> Any | None:
@@ -46,7 +47,7 @@ def _join_alike(first: Any, addresses: list[int], axis: int, stack: bool) -> Any
     count, size = len(addresses), first.shape
     length = 1 if stack else size[axis]
     after = size[axis + (not stack) :]
-    joined = cupy.ndarray((*size[:axis], count * length, *after), first.dtype)
+    joined = empty((*size[:axis], count * length, *after), first.dtype)
     strides = joined.strides
     copy_steps(
         count,
@@ -73,7 +74,7 @@ def _join_unlike(arrays: Sequence[Any], axis: int, stack: bool) -> Any | None:
     lengths = np.ones(len(arrays), np.int64) if stack else sizes[:, axis]
     shape = shared_sizes[0].tolist()
     shape.insert(axis, int(lengths.sum()))
-    joined = cupy.ndarray(shape, dtype)
+    joined = empty(shape, dtype)
     strides = joined.strides
     table[:, 1] = joined.data.ptr + (np.cumsum(lengths) - lengths) * strides[axis]
     table[:, 2 + 2 * rank :] = strides[:axis] + strides[axis + stack :]

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import Int64s
-from ..cuda_plans.launches import launches_for
-from ..cuda_plans.loops import LISTED, MAX_LISTED, Variant
-from ..cuda_plans.sources import options_of, source_of
-from .driver import DEVICE_COUNT, cupy
+from draster._kernels import Int64s
+from draster._kernels.cuda.driver import DEVICE_COUNT, cupy
+from draster._kernels.cuda.memory import empty
+from draster._kernels.cuda_plans.launches import launches_for
+from draster._kernels.cuda_plans.loops import LISTED, MAX_LISTED, Variant
+from draster._kernels.cuda_plans.sources import options_of, source_of
 
 _LOW_BITS = 15
 
@@ -25,7 +26,7 @@ def address(array: Any) -> int:
 
 def check_device(array: Any) -> None:
     current = cupy.cuda.runtime.getDevice()
-    if array.data.device_id != current and array.size:
+    if array.data.device_id != current and array.nbytes:
         raise ValueError(
             f"the array is on GPU {array.data.device_id}, but the current device is {current}: "
             f"make the call inside `with cupy.cuda.Device({array.data.device_id})`"
@@ -38,7 +39,7 @@ def copy(dst: Any, src: Any, threads: int | None = None) -> None:
 
 def contiguous(src: Any, threads: int | None = None) -> Any:
     shape = src.shape
-    dst = cupy.ndarray(shape, src.dtype)
+    dst = empty(shape, src.dtype)
     copy_region(shape, src.strides, dst.strides, src.itemsize, address(src), dst.data.ptr)
     return dst
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from .. import Int64s
-from ..cuda_plans.loops import MAX_LAUNCH_BYTES
-from ..cuda_plans.tables import THREADS, table_launch
-from .driver import cupy
-from .launching import copy_region, gather, kernel_of
+from draster._kernels import Int64s
+from draster._kernels.cuda.driver import cupy
+from draster._kernels.cuda.launching import copy_region, gather, kernel_of
+from draster._kernels.cuda_plans.loops import MAX_LAUNCH_BYTES
+from draster._kernels.cuda_plans.tables import THREADS, table_launch
 
 # Up to this many launches cost the host less than preparing and uploading a table.
 FEW_REGIONS = 6

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 
-from .loops import (
+from draster._kernels.cuda_plans.loops import (
     VECTOR_BYTES,
     Launch,
     Loops,

@@ -3,60 +3,76 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
-from .loops import Loops, alignment, ceil_div, round_up
+from draster._kernels.cuda_plans.loops import VECTOR_BYTES, Loops, ceil_div, round_up
 
 SRC, DST = 1, 2  # fields of an Axis
-LINE_BYTES = 128
-CUT_COSTS = {128: 0.0, 64: 0.015, 32: 0.03, 16: 0.06, 8: 0.15, 4: 0.15, 2: 0.15, 1: 0.15}
+_LINE_BYTES = 128
+# The share of the speed that is lost if runs are cut at multiples of only this many bytes.
+_CUT_COSTS = {128: 0.0, 64: 0.015, 32: 0.03, 16: 0.06}
+_UNALIGNED_CUT_COST = 0.15
 
 
-def extents_for(loops: Loops, side: int, run_bytes: int, tile_bytes: int) -> list[int]:
+class Aim(NamedTuple):
     """Runs of about `run_bytes` on one side, and on the other as long as `tile_bytes` allows."""
+
+    side: int
+    run_bytes: int
+    tile_bytes: int
+
+
+def aim_for(loops: Loops) -> Aim:
+    """The best of a sweep over the kinds of case in benchmarks/gpu_kernels.py, on Hopper."""
+    unit = loops.unit_bytes
+    shares_runs = loops.axes[0].src == unit
+    if shares_runs and unit >= 4:
+        return Aim(SRC, 1024, 8192)
+    if unit >= 4:
+        return Aim(SRC, 256, 16384 if unit == 4 else 8192)
+    if not loops.ragged:
+        return Aim(DST, 128 * unit, 12288 if unit == 1 else 16384)
+    if shares_runs:
+        return Aim(DST, 1024, 16384)
+    return Aim(DST, 256, 16384) if unit == 1 else Aim(SRC, 128, 16384)
+
+
+def extents_for(loops: Loops, aim: Aim, flat_axis: int | None = None) -> list[int]:
+    """A tile's extent on each axis; 1 on `flat_axis`."""
     extents = [1] * len(loops.axes)
-    _grow(loops, extents, side, run_bytes // loops.unit_bytes, count_all=False)
-    _grow(loops, extents, SRC + DST - side, tile_bytes // loops.unit_bytes, count_all=True)
+    for side, total_bytes in (aim.side, aim.run_bytes), (SRC + DST - aim.side, aim.tile_bytes):
+        strides = [abs(axis[side]) for axis in loops.axes]
+        for k in sorted(range(len(strides)), key=strides.__getitem__):
+            if k == flat_axis:
+                continue
+            size = loops.axes[k].size
+            wanted = total_bytes // loops.unit_bytes * extents[k] // math.prod(extents)
+            if wanted > extents[k]:
+                cut_alignment = math.gcd(_LINE_BYTES, *[s for s in strides if s > strides[k]])
+                extents[k] = max(extents[k], _extent_near(wanted, size, strides[k], cut_alignment))
+            if extents[k] < size:
+                break
     return extents
 
 
-def _grow(loops: Loops, extents: list[int], side: int, units: int, *, count_all: bool) -> None:
-    axes = loops.axes
-    for k in sorted(range(len(axes)), key=lambda k: abs(axes[k][side])):
-        size = axes[k].size
-        wanted = max(1, units * extents[k] // math.prod(extents))
-        if wanted > extents[k]:
-            extents[k] = max(extents[k], _extent_near(loops, k, side, wanted))
-        if extents[k] < size:
-            return
-
-
-def _extent_near(loops: Loops, k: int, side: int, wanted: int) -> int:
-    size, stride = loops.axes[k].size, abs(loops.axes[k][side])
+def _extent_near(wanted: int, size: int, stride: int, cut_alignment: int) -> int:
+    """An extent that leaves the last tile little overlap, and keeps the alignment there is."""
     if size <= wanted * 1.25:
         return size
-    bits = LINE_BYTES
-    for axis in loops.axes:
-        if abs(axis[side]) > stride:
-            bits |= axis[side]
-    best_alignment = bits & -bits
     count = ceil_div(size, wanted)
     candidates = {wanted}
-    for n in range(max(1, count - 1), count + 3):
-        even = ceil_div(size, n)
-        candidates.add(even)
-        for cut in 32, LINE_BYTES:
-            candidates.add(min(size, round_up(even, cut // math.gcd(cut, stride))))
+    for tiles in range(max(1, count - 1), count + 3):
+        even = ceil_div(size, tiles)
+        for cut_bytes in 1, 32, _LINE_BYTES:
+            candidates.add(min(size, round_up(even, cut_bytes // math.gcd(cut_bytes, stride))))
 
     def cost(extent: int) -> float:
-        if extent > 1.55 * wanted:
-            return math.inf
-        bits = best_alignment | (extent * stride if extent < size else 0)
-        overlap = ceil_div(size, extent) * extent / size
+        aligned_to = math.gcd(cut_alignment, extent * stride if extent < size else 0)
         return (
-            0.4 * overlap
+            0.4 * ceil_div(size, extent) * extent / size
             + 0.03 * abs(math.log2(extent / wanted))
-            + CUT_COSTS[bits & -bits]
-            - 0.01 * (extent * stride % 16 == 0)
+            + 0.01 * (extent * stride % VECTOR_BYTES > 0)
+            + _CUT_COSTS.get(aligned_to, _UNALIGNED_CUT_COST)
         )
 
-    return min(candidates, key=cost)
+    return min([extent for extent in candidates if extent <= 1.55 * wanted], key=cost)

@@ -4,14 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from .direct import runs_launch, strided_launch
-from .extents import DST, SRC, extents_for
-from .loops import LISTED, SECTOR_BYTES, VECTOR_BYTES, Launch, Loops, countable_parts, normalise
-from .tiled import tiled_launch
+from draster._kernels.cuda_plans.direct import runs_launch, strided_launch
+from draster._kernels.cuda_plans.extents import aim_for, extents_for
+from draster._kernels.cuda_plans.loops import (
+    LISTED,
+    VECTOR_BYTES,
+    Launch,
+    Loops,
+    countable_parts,
+    normalise,
+)
+from draster._kernels.cuda_plans.tiled import tiled_launch
 
 # Below this a launch takes longer than any kernel, so the one that is quickest to plan wins.
 SMALL_UNITS = 2**17
-LONG_RUN_BYTES = 256
+# By unit: runs this long, common to both sides, are copied faster directly than in tiles.
+_LONG_RUN_BYTES = {1: 200, 2: 400, 4: 768, 8: 768, 16: 2048}
+_LONG_FILL_BYTES = 128
+_LEAST_TILE_BYTES = 2048
 
 
 def launches_for(
@@ -39,8 +49,14 @@ def _launch(loops: Loops, src_list_bits: int) -> Launch:
     if loops.units < SMALL_UNITS or loops.axes[0].dst != unit:
         return strided_launch(loops)
     size, src, _ = loops.axes[0]
-    if src in (0, unit) and size * unit >= LONG_RUN_BYTES:
+    if src in (0, unit) and size * unit >= (_LONG_RUN_BYTES[unit] if src else _LONG_FILL_BYTES):
         return strided_launch(loops) if unit == VECTOR_BYTES else runs_launch(loops)
-    if src_list_bits:
-        return strided_launch(loops)
-    return tiled_launch(loops, extents_for(loops, SRC, 256, 16384)) or strided_launch(loops)
+    # The runs of one tile must be aligned as their strides say, which a list may not be.
+    listed = [k for k, axis in enumerate(loops.axes) if abs(axis.src) == LISTED]
+    flat_axis = listed[0] if listed and src_list_bits else None
+    aim = aim_for(loops)
+    while flat_axis != 0 and aim.tile_bytes >= _LEAST_TILE_BYTES:
+        if launch := tiled_launch(loops, extents_for(loops, aim, flat_axis)):
+            return launch
+        aim = aim._replace(tile_bytes=aim.tile_bytes * 2 // 3)
+    return strided_launch(loops)

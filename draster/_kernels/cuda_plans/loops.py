@@ -40,6 +40,11 @@ class Loops(NamedTuple):
     def total_bytes(self) -> int:
         return self.units * self.unit_bytes
 
+    @property
+    def ragged(self) -> bool:
+        """Whether some row of the destination starts in the middle of a vector."""
+        return alignment(self.dst_bits, *[axis.dst for axis in self.axes[1:]]) < VECTOR_BYTES
+
 
 class Variant(NamedTuple):
     """A kernel, named as its file is, and the constants it is compiled for."""

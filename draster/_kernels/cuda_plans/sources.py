@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from importlib import resources
 
-from .loops import Variant
+from draster._kernels.cuda_plans.loops import Variant
 
 
 def source_of(variant: Variant) -> str:

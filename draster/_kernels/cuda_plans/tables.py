@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .. import Int64s
-from .loops import VECTOR_BYTES, Variant
+from draster._kernels import Int64s
+from draster._kernels.cuda_plans.loops import VECTOR_BYTES, Variant
 
 THREADS = 128
 UNITS_PER_BLOCK = 4 * THREADS

@@ -7,7 +7,7 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .loops import (
+from draster._kernels.cuda_plans.loops import (
     SECTOR_BYTES,
     VECTOR_BYTES,
     Axis,
@@ -24,7 +24,7 @@ MAX_SHARED_BYTES = 48 * 1024  # what any GPU gives a block unasked
 MAX_COLUMNS = 576  # each costs a table entry, so longer rows are folded
 BANKS_BYTES = 128
 ALIGNED, RAGGED, OVERLAPPED = range(3)
-TUNE = dict(threads=0, halo=3, width=None, staged=None, fold=256, order=1, swizzle=1, narrow=8)
+_FOLDED_COLUMNS = range(64, 257)
 
 _HEADER = struct.Struct("<8Ii17I")
 _GRID_AXIS = struct.Struct("<5I4x2q")
@@ -57,6 +57,21 @@ class Runs(NamedTuple):
     alignment: int
 
 
+class Store(NamedTuple):
+    """How rows are written: constants of the kernel."""
+
+    unit: int
+    width: int
+    together: int
+    ends: int
+    staged: int
+
+    @property
+    def variant(self) -> Variant:
+        names = "UNIT", "WIDTH", "ROWS", "ENDS", "STAGED"
+        return Variant("tiled", tuple(zip(names, self, strict=True)))
+
+
 def tiled_launch(loops: Loops, extents: Sequence[int]) -> Launch | None:
     """The launch for tiles of these extents, or None if one would not fit in shared memory."""
     unit = loops.unit_bytes
@@ -71,18 +86,13 @@ def tiled_launch(loops: Loops, extents: Sequence[int]) -> Launch | None:
     row_bytes = columns * unit
     row_alignment = alignment(dst_bits, row_bytes, *[axis.stride for axis in row_axes])
 
-    together = _rows_together(column_axes, row_axes, unit, runs.alignment)
-    width = VECTOR_BYTES
-    if row_alignment >= max(TUNE["narrow"], 2 * unit) and not overlapped:
-        width = row_alignment
-    if TUNE["width"] and row_alignment >= TUNE["width"] >= unit and not overlapped:
-        width = TUNE["width"]
-    ends = OVERLAPPED if overlapped else ALIGNED if row_alignment >= width else RAGGED
-    staged = ends != ALIGNED and unit < 4
-    if TUNE["staged"] is not None and ends != ALIGNED and unit < 8:
-        staged = TUNE["staged"]
-    if not (staged or ends == ALIGNED):
-        together = 1
+    store = store_for(
+        unit,
+        row_alignment,
+        _rows_together(column_axes, row_axes, unit, runs.alignment),
+        overlapped=overlapped,
+    )
+    _, width, together, _, staged = store
 
     run_count = _count(runs.axes)
     tables_place = round_up(runs.shared_bytes, BANKS_BYTES)
@@ -126,20 +136,13 @@ def tiled_launch(loops: Loops, extents: Sequence[int]) -> Launch | None:
         *divisor(slots_per_row),
         *divisor(near_rows // together),
     )
-    if TUNE["order"] != "dst" and len(grid) > 2:
-        keep = TUNE["order"]
-        s = min(grid[keep:], key=lambda g: abs(g.src) * g.step)
-        if not (overlapped and keep == 0):
-            grid.remove(s)
-            grid.insert(keep, s)
     packed_grid = b"".join([_GRID_AXIS.pack(*divisor(n), *rest) for n, *rest in grid])
     packed_axes = b"".join([_TILE_AXIS.pack(*divisor(n), *rest) for n, *rest in axes])
-    constants = {"UNIT": unit, "WIDTH": width, "ROWS": together, "ENDS": ends, "STAGED": +staged}
     return Launch(
-        Variant("tiled", tuple(constants.items())),
+        store.variant,
         _count(grid),
-        TUNE["threads"]
-        or (128 if shared_bytes <= 11000 else 256 if shared_bytes <= 24000 else 384),
+        # Enough blocks must fit on a multiprocessor for some to load while others store.
+        128 if shared_bytes <= 11_000 else 256 if shared_bytes <= 24_000 or staged else 384,
         shared_bytes,
         header
         + packed_grid.ljust(30 * _GRID_AXIS.size, b"\0")
@@ -160,7 +163,7 @@ def _cut(loops: Loops, extents: Sequence[int]) -> tuple[list[Axis], list[GridAxi
     unaligned, each tile reaches a sector into the next, and both store whole sectors only.
     """
     unit = loops.unit_bytes
-    ragged = alignment(loops.dst_bits, *[axis.dst for axis in loops.axes[1:]]) < VECTOR_BYTES
+    ragged = loops.ragged
     tile: list[Axis] = []
     grid: list[GridAxis] = []
     overlapped = False
@@ -168,16 +171,20 @@ def _cut(loops: Loops, extents: Sequence[int]) -> tuple[list[Axis], list[GridAxi
     for (size, src, dst), extent in zip(loops.axes, extents, strict=True):
         if extent < size:
             count, step = ceil_div(size, extent), extent
-            if ragged and not grid and dst == row_bytes and TUNE["halo"]:
+            if ragged and not grid and dst == row_bytes:
                 overlap = ceil_div(SECTOR_BYTES - unit, dst)
                 even = ceil_div(size - overlap, count)
-                if TUNE["halo"] * overlap <= even and (even + overlap) * dst <= MAX_COLUMNS * unit:
+                if 3 * overlap <= even and (even + overlap) * dst <= MAX_COLUMNS * unit:
                     step, extent, overlapped = even, even + overlap, True
                     count = ceil_div(size - overlap, step)
             grid.append(GridAxis(count, step, size - extent, src, dst))
         if extent > 1:
             tile.append(Axis(extent, src, dst))
         row_bytes = row_bytes * size if dst == row_bytes else 0
+    # Tiles that run together should be neighbours: in the destination first, then in the source.
+    if len(grid) > 2:
+        nearest = min(range(1, len(grid)), key=lambda k: abs(grid[k].src) * grid[k].step)
+        grid.insert(1, grid.pop(nearest))
     return tile, grid, overlapped
 
 
@@ -221,7 +228,9 @@ def _destination_matrix(
         if columns * part > MAX_COLUMNS:
             parts = [n for n in range(1, MAX_COLUMNS // columns + 1) if size % n == 0]
             short = [
-                n for n in parts if 64 <= n * columns <= TUNE["fold"] and (n * dst | bits) % 32 == 0
+                n
+                for n in parts
+                if n * columns in _FOLDED_COLUMNS and (n * dst | bits) % SECTOR_BYTES == 0
             ]
             part = max(short or parts, key=lambda n: (n * dst % VECTOR_BYTES == 0, n))
         if part > 1:
@@ -243,15 +252,28 @@ def _rows_together(
     return 4 // unit if alignment(runs_alignment, row_axes[0].size * unit, *pitches) >= 4 else 1
 
 
+def store_for(unit: int, row_alignment: int, together: int, *, overlapped: bool) -> Store:
+    staged = int(unit < 4)
+    if overlapped:
+        return Store(unit, VECTOR_BYTES, together, OVERLAPPED, staged)
+    if row_alignment < 4 or row_alignment == unit == 4:
+        return Store(unit, VECTOR_BYTES, together, RAGGED, staged)
+    # Threads that pick narrow items one by one share fewer banks if each takes fewer.
+    width = min(row_alignment, 8) if unit < 4 and together == 1 else row_alignment
+    return Store(unit, width, together, ALIGNED, 0)
+
+
 def _swizzle(column_axes: list[TileAxis], items: int) -> tuple[int, int]:
-    """The shift and mask that mix into a place the bits in which neighbouring threads differ."""
-    distance = 0
+    """The shift and mask that mix into a place the bits in which a warp's threads differ."""
+    steps = []  # how many threads follow each other at which distance, if that crowds the banks
+    threads_left = 32
     for size, pitch, _ in column_axes:
-        distance = items * pitch
-        if size > items:
-            break
-        items = ceil_div(items, size)
-    if distance % 32 or not distance or not TUNE["swizzle"]:
+        threads = min(threads_left, ceil_div(size, items))
+        if threads > 1 and pitch and items * pitch % 32 == 0:
+            steps.append((threads, items * pitch))
+        items, threads_left = ceil_div(items, size), ceil_div(threads_left, threads)
+    if not steps:
         return 0, 0
+    _, distance = max(steps)
     lowest_bit = min(max((distance & -distance).bit_length() - 1, 7), 13)
     return lowest_bit - 4, 0x00700070

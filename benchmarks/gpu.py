@@ -1,0 +1,35 @@
+"""Every figure of docs/benchmarks-gpu.md: `python -m benchmarks.gpu [SUITE]...`.
+
+Needs CuPy, PyTorch and JAX for CUDA, dask-cuda, 24 GiB of GPU memory and 16 GiB of host memory.
+"""
+
+import os
+
+import click
+
+SUITES = ("standard", "odd", "short", "calls", "stream", "dask")
+
+
+@click.command()
+@click.argument("suites", nargs=-1, type=click.Choice(SUITES))
+@click.option("--verbose", is_flag=True, help="Print every case.")
+def main(suites, verbose):
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    # Here, since the workers of a cluster import this module again.
+    import cupy
+
+    from benchmarks import gpu_jobs, gpu_kernels
+
+    card = cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
+    print(f"{card}, {len(os.sched_getaffinity(0))} cores, CuPy {cupy.__version__}")
+    for suite in suites or SUITES:
+        print(f"\n{suite}")
+        if suite in gpu_kernels.GROUPS:
+            gpu_kernels.shares(suite, verbose)
+        else:
+            {"calls": gpu_kernels.calls, "stream": gpu_jobs.stream, "dask": gpu_jobs.turn}[suite]()
+        cupy.get_default_memory_pool().free_all_blocks()
+
+
+if __name__ == "__main__":
+    main()

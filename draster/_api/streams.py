@@ -1,0 +1,64 @@
+"""Working where the caller's library would: CuPy knows only its own current GPU and stream."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from draster._api.dlpack import CUDA, is_instance
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+_UNCHANGED = contextlib.nullcontext()
+
+
+def following(arrays: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
+    """The context for an eager call on `arrays`, by the kind of the first."""
+    if not arrays or type(arrays[0]).__module__ in ("numpy", "cupy"):
+        return _UNCHANGED
+    if is_instance(arrays[0], "torch", "Tensor") and arrays[0].is_cuda:
+        return _as_torch(arrays[0].device)
+    if is_instance(arrays[0], "jax", "Array") and arrays[0].__dlpack_device__()[0] == CUDA:
+        return _as_jax(tuple(arrays))
+    return _UNCHANGED
+
+
+class _Stream(NamedTuple):
+    handle: int
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle
+
+
+@contextlib.contextmanager
+def _as_torch(device: Any) -> Iterator[None]:
+    from draster._kernels.cuda import cupy
+
+    stream = _Stream(sys.modules["torch"].cuda.current_stream(device).cuda_stream)
+    with cupy.cuda.Device(device.index), cupy.cuda.Stream.from_external(stream):
+        yield
+
+
+@contextlib.contextmanager
+def _as_jax(arrays: tuple[Any, ...]) -> Iterator[None]:
+    """JAX shares no stream, and would reuse the memory of a dropped array that we still read."""
+    from draster._kernels.cuda import cupy
+
+    with cupy.cuda.Device(arrays[0].__dlpack_device__()[1]):
+        try:
+            yield
+        finally:
+            read = cupy.cuda.Event(block=True, disable_timing=True)
+            read.record(cupy.cuda.get_current_stream())
+            _keeper().submit(lambda held: read.synchronize(), arrays)
+
+
+@functools.cache
+def _keeper() -> Executor:
+    from concurrent.futures import ThreadPoolExecutor
+
+    return ThreadPoolExecutor(1, "draster-keeper")

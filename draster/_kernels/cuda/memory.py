@@ -1,0 +1,96 @@
+"""Memory on the GPU, and the pinned host memory through which data reaches it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from draster._kernels.cuda.driver import cupy
+from draster._regions.box import Shape
+
+
+def empty(shape: Sequence[int], dtype: np.dtype[Any]) -> Any:
+    try:
+        return cupy.ndarray(shape, dtype)
+    except MemoryError as error:
+        raise MemoryError(
+            f"the GPU has no room for an array of {math.prod(shape) * dtype.itemsize:,} bytes. To "
+            'stream it instead, use draster.store(x, path, device="cuda", device_memory=...)'
+        ) from error
+
+
+class Transfer:
+    """A pinned buffer and its twin on the GPU, used again and again on the current stream.
+
+    CuPy's pool of pinned memory is quick, but rounds up to a power of two and keeps what it
+    gets. A transfer that counts towards a budget is not `pooled`.
+    """
+
+    def __init__(self, *, pooled: bool) -> None:
+        self._pooled = pooled
+        self._idle = cupy.cuda.Event(block=True, disable_timing=True)
+        self._host: Any = None
+        self._device: Any = None
+        self.capacity_bytes = 0
+
+    def __del__(self) -> None:
+        if self.capacity_bytes:
+            self.wait()
+
+    def resize(self, nbytes: int) -> None:
+        self.wait()
+        self._host = self._device = None  # first, so that the old and the new never count together
+        self.capacity_bytes = 0
+        if not self._pooled:
+            release_cached_memory()
+        if not nbytes:
+            return
+        try:
+            self._device = cupy.cuda.alloc(nbytes)
+        except MemoryError as error:
+            raise MemoryError(
+                f"the GPU ran out of memory for a buffer of {nbytes:,} bytes: lower device_memory "
+                "(--device-memory), or free some of what else is on it"
+            ) from error
+        if self._pooled:
+            pinned = cupy.cuda.alloc_pinned_memory(nbytes)
+        else:
+            pinned = cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(nbytes), 0)
+        self._host = np.frombuffer(pinned, np.uint8, nbytes)
+        self.capacity_bytes = nbytes
+
+    def on_host(self, shape: Shape, dtype: np.dtype[Any]) -> np.ndarray:
+        """The pinned side, once the work queued before the last `release` is done."""
+        self.wait()
+        return np.ndarray(shape, dtype, self._host)
+
+    def on_device(self, shape: Shape, dtype: np.dtype[Any]) -> Any:
+        return cupy.ndarray(shape, dtype, self._device)
+
+    def upload(self, nbytes: int) -> None:
+        self._device.copy_from_host_async(self._host.ctypes.data, nbytes)
+
+    def download(self, nbytes: int) -> None:
+        self._device.copy_to_host_async(self._host.ctypes.data, nbytes)
+
+    def release(self) -> None:
+        """Mark the end of the queued work that uses either side."""
+        self._idle.record(cupy.cuda.get_current_stream())
+
+    def wait(self) -> None:
+        self._idle.synchronize()
+
+
+def release_cached_memory() -> None:
+    """Give back what CuPy's pool keeps for the current stream, which no other stream can use."""
+    cupy.get_default_memory_pool().free_all_blocks(stream=cupy.cuda.get_current_stream())
+
+
+def spare_bytes() -> int:
+    """What the current GPU could still give this process."""
+    pool = cupy.get_default_memory_pool()
+    spare = cupy.cuda.runtime.memGetInfo()[0] + pool.free_bytes()
+    return min(spare, pool.get_limit() - pool.used_bytes()) if pool.get_limit() else spare

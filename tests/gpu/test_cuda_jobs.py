@@ -1,0 +1,175 @@
+"""Jobs that stream through the GPU, on threads and on a dask-cuda cluster."""
+
+import gc
+import json
+import re
+import subprocess
+import sys
+
+import dask.array as da
+import numpy as np
+import pytest
+import zarr
+
+import draster as dr
+from tests.chains import random_chain
+from tests.support import arange, assert_same
+
+pytestmark = pytest.mark.gpu
+
+
+def smallest_device_memory(*args, **kwargs):
+    with pytest.raises(dr.MemoryBudgetError, match="a device_memory of") as refusal:
+        dr.plan(*args, device="cuda", device_memory=1, **kwargs)
+    number, unit = re.search(r"smallest that works is (\d+)(\w+)", str(refusal.value)).groups()
+    return int(number) * {"KiB": 2**10, "MiB": 2**20}[unit]
+
+
+@pytest.mark.parametrize("kind", ["host", "gpu", "npy", "zarr"])
+def test_stored_chains_in_tiny_budgets(cupy, tmp_path, kind):
+    tasks = []
+    for seed in range(12):
+        array, chain, expected = random_chain(seed, extent=70, max_size=100_000)
+        print(chain.description)
+        if kind == "npy":
+            np.save(path := tmp_path / f"in{seed}.npy", array)
+        elif kind == "zarr":
+            path, chunks = tmp_path / f"in{seed}.zarr", [1 + n // 3 for n in array.shape]
+            zarr.create_array(path, data=array, chunks=chunks)
+        else:
+            path, source = None, cupy.asarray(array) if kind == "gpu" else array
+        x = chain(dr.open(path) if path else dr.asarray(source))
+        target = tmp_path / f"out{seed}.npy"
+        budget = smallest_device_memory(x, target, verify=True) + x.nbytes // 4 + 4096
+        report = dr.store(x, target, device="cuda", device_memory=budget, sync=False, verify=True)
+        assert_same(np.load(target), expected)
+        assert_same(x.compute(device="cuda", memory="64MiB").get(), expected)
+        assert_same(x.to_dask(device="cuda").compute().get(), expected)
+        assert_same(x.compute(device="cpu", memory="64MiB"), expected)
+        tasks.append(report.tasks_run)
+    assert max(tasks) > 3
+
+
+@pytest.mark.parametrize("dtype", [">f4", "M8[s]", "S3", "i2,f8"])
+def test_any_dtype_streams_through(tmp_path, dtype):
+    x = np.frombuffer(np.random.default_rng(0).bytes(600 * 700 * np.dtype(dtype).itemsize), dtype)
+    x = x.reshape(600, 700)
+    dr.store(dr.asarray(x).T, tmp_path / "out.npy", device="cuda", device_memory="1MiB")
+    assert_same(np.load(tmp_path / "out.npy"), x.T)
+
+
+def test_big_endian_data_arrives_in_native_order():
+    x = arange(300, 200, dtype=">i4")
+    for result in (
+        dr.asarray(x).T.compute(device="cuda"),
+        dr.asarray(x).T.to_dask(device="cuda").compute(),
+    ):
+        assert_same(result.get(), x.T.astype("=i4"))
+
+
+def test_peak_is_inside_device_memory_and_all_is_given_back(cupy, tmp_path):
+    x, budget = arange(4001, 4099), 16 * 2**20
+    gc.collect()
+    pool = cupy.get_default_memory_pool()
+    pool.free_all_blocks()
+    before, held = pool.total_bytes(), []
+
+    def allocate(nbytes):
+        memory = pool.malloc(nbytes)
+        held.append(pool.total_bytes() - before)
+        return memory
+
+    cupy.cuda.set_allocator(allocate)
+    try:
+        dr.store(
+            dr.asarray(x).T,
+            tmp_path / "out.zarr",
+            chunks=(200, 300),
+            device="cuda",
+            device_memory=budget,
+        )
+    finally:
+        cupy.cuda.set_allocator(pool.malloc)
+    assert_same(zarr.open_array(tmp_path / "out.zarr")[...], x.T)
+    assert 0 < max(held) <= budget
+    assert pool.total_bytes() == before
+
+
+def test_running_out_names_device_memory_and_publishes_nothing(cupy, tmp_path):
+    pool = cupy.get_default_memory_pool()
+    pool.free_all_blocks()
+    pool.set_limit(pool.total_bytes() + 1024)
+    try:
+        with pytest.raises(MemoryError, match="lower device_memory"):
+            dr.store(arange(3000, 3000), tmp_path / "out.npy", device="cuda", device_memory="1GiB")
+    finally:
+        pool.set_limit(0)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.fixture(scope="module")
+def client():
+    pytest.importorskip("dask_cuda")
+    from draster.scheduling.cluster import local_cluster
+
+    with local_cluster(2, "cuda") as client:
+        yield client
+
+
+def test_a_job_is_spread_over_the_workers(cupy, client, tmp_path):
+    import distributed
+
+    x = arange(3001, 4099)
+    np.save(tmp_path / "in.npy", x)
+    with distributed.get_task_stream(client) as stream:
+        turned = dr.open(tmp_path / "in.npy").T
+        dr.store(
+            turned, tmp_path / "out.npy", scheduler=client, device="cuda", device_memory="8MiB"
+        )
+    assert_same(np.load(tmp_path / "out.npy"), x.T)
+    assert len({task["worker"] for task in stream.data if "store" in str(task["key"])}) == 2
+    assert_same(turned.compute(scheduler=client, device="cuda").get(), x.T)
+    dr.store(dr.asarray(cupy.asarray(x)).T, tmp_path / "from_gpu.npy", scheduler=client)
+    assert_same(np.load(tmp_path / "from_gpu.npy"), x.T)
+
+
+def test_cupy_chunks_stay_cupy_between_workers(cupy, client, tmp_path):
+    x = arange(1200, 900)
+    rows = client.persist(da.from_array(x, chunks=(25, -1)).map_blocks(cupy.asarray))
+    for result, expected in [
+        (dr.asarray(rows).to_dask((-1, 20)), x),
+        (dr.permute_dims(rows, (1, 0)), x.T),
+        (dr.reshape(dr.permute_dims(rows, (1, 0)), (27, 40_000)), x.T.reshape(27, 40_000)),
+        (dr.pad(rows, 3), np.pad(x, 3)),
+    ]:
+        assert type(result._meta) is cupy.ndarray
+        blocks = client.gather(client.compute(result.to_delayed().ravel().tolist()))
+        assert {type(block) for block in blocks} == {cupy.ndarray}
+        assert_same(result.compute(scheduler=client).get(), expected)
+    dr.store(
+        dr.permute_dims(rows, (1, 0)), tmp_path / "out.zarr", chunks=(64, -1), scheduler=client
+    )
+    assert_same(zarr.open_array(tmp_path / "out.zarr")[...], x.T)
+
+
+def test_the_command_line_starts_gpu_workers(tmp_path):
+    pytest.importorskip("dask_cuda")
+    x = arange(30, 200, 300)
+    np.save(tmp_path / "in.npy", x)
+    options = ["--pattern", "t y x -> y x t", "--device", "cuda", "--device-memory", "64MiB"]
+    paths = [tmp_path / "in.npy", tmp_path / "out.zarr"]
+    command = [
+        sys.executable,
+        "-m",
+        "draster",
+        "copy",
+        *paths,
+        *options,
+        "--workers",
+        "2",
+        "--json",
+    ]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert json.loads(result.stdout)["tasks_run"]
+    assert_same(zarr.open_array(tmp_path / "out.zarr")[...], x.transpose(1, 2, 0))
