@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .. import Int64s
+from draster._kernels import Int64s
 from .jobs import address, run_job, thread_count
 from .layout import CACHE_BYTES, LANE_BYTES, NEEDS_THREADS, NO_LIMIT
 from .native import library

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..cores import usable_cores
+from draster._kernels.cores import usable_cores
 from .layout import ARGUMENTS, ARRAY_DATA, JOB_WORDS, LINE_BYTES
 from .native import library
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .. import Int64s
+from draster._kernels import Int64s
 from . import layout as at
 from .layout import LANE_BYTES, LINE_BYTES
 from .leaf_tables import NO_ROWS, choose_leaf, offsets, starts
@@ -20,7 +20,7 @@ from .tiling import Axis, Box, Geometry, normal_form, volume
 # `python -m benchmarks.kernels` set these.
 _STREAMED_RUN_BYTES = 512  # shorter runs have too many part lines
 _WAY_BYTES = 4096  # addresses this far apart compete for one set of a first-level cache
-_SRC_WAYS, _DST_WAYS = 16, 8  # with more of a block's runs in one set, it goes through scratch
+_SRC_WAYS, _DST_WAYS = 12, 8  # with more of a block's runs in one set, it goes through scratch
 _PIECE_BYTES = 960  # the most that is staged at once: whole lines, too few to call `memcpy`
 _RUNS_PART = 0.7  # of a block's prefetches, issued between its runs and not ahead of it
 
@@ -36,10 +36,14 @@ def make_program(region: Sequence[Axis], itemsize: int, *, stream: bool) -> Prog
     """`stream` says that the destination is too large to stay in the cache."""
     axes, src_shift, dst_shift = normal_form(region, itemsize)
     geometry = Geometry(axes)
-    block = geometry.block()
+    block = geometry.block(staged=False)
+    src_strides, (src_chain, _) = [axis.src for axis in axes], geometry.src_span(block)
+    staged = any(axis.source for axis in axes) or _crowded(src_strides, block, src_chain, _SRC_WAYS)
+    if staged:
+        block = geometry.block(staged=True)
     writer = _Writer(geometry, block, geometry.tile(block))
     writer.header[at.ORIGIN], writer.header[at.ORIGIN + 1] = src_shift, dst_shift
-    return writer.write(stream)
+    return writer.write(stream=stream, staged=staged)
 
 
 class _Writer:
@@ -50,11 +54,10 @@ class _Writer:
         self.scratch_bytes = 0
         self.src, self.dst, self.source = ([axis[k] for axis in geometry.axes] for k in (1, 2, 3))
 
-    def write(self, stream: bool) -> Program:
+    def write(self, *, stream: bool, staged: bool) -> Program:
         geometry, block = self.geometry, self.block
         output = self._choose_output(stream)
         written = self.dst if output == at.DIRECT else self._buffer_block()
-        staged = any(self.source) or _crowded(self.src, block, self._src_span(block)[0], _SRC_WAYS)
         read = self._stage_tile() if staged else self.src
         leaf = choose_leaf(geometry, block, _columns(read, written), staged=staged)
         if leaf is None:

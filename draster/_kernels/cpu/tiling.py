@@ -16,13 +16,14 @@ from typing import NamedTuple
 
 from .layout import LANE_BYTES, LINE_BYTES, TRANSPOSE_ITEMSIZES
 
-DST_RUN_BYTES = 256  # of a block
+DST_RUN_BYTES = 160  # of a block
+LONG_DST_RUN_BYTES = 448  # likewise, where that does not take too many source rows at once
 WHOLE_ROW_BYTES = 768  # a destination row up to this long is not cut
-BLOCK_BYTES = 1536  # the least that hides the cost of a block
+BLOCK_BYTES = 1280  # the least that hides the cost of a block
 SRC_RUN_BYTES = 2048  # of a tile
 MIN_TILE_BYTES = 2**14
 MAX_TILE_BYTES = 2**16
-SWEEP_BYTES = 2048  # of a destination run, over successive tiles
+SWEEP_BYTES = 1024  # of a destination run, over successive tiles
 _NEAR = 1.4  # a size within this factor of its goal is left alone
 
 Box = list[int]  # an extent for each axis
@@ -104,7 +105,7 @@ class Geometry:
             return None
         return across, _until(src_chain[1:], across)
 
-    def block(self) -> Box:
+    def block(self, *, staged: bool) -> Box:
         sizes, block = self.sizes, [1] * len(self.axes)
         dst_chain, (src_chain, _) = self.dst_chain(sizes), self.src_span(sizes)
         if sizes[0] > BLOCK_BYTES:
@@ -114,7 +115,10 @@ class Geometry:
         row = _until(dst_chain, self.src_order[1:2])
         whole = len(row) if volume(sizes, row) <= WHOLE_ROW_BYTES and row != dst_chain else 1
         block[:whole] = sizes[:whole]
-        self._grow(block, dst_chain, DST_RUN_BYTES, 2 * LANE_BYTES)
+        longer = staged or sizes[0] >= LANE_BYTES
+        self._grow(
+            block, dst_chain, LONG_DST_RUN_BYTES if longer else DST_RUN_BYTES, 2 * LANE_BYTES
+        )
         adjacent = self.src_chain(sizes)
         if len(adjacent) > 1:  # a short inner axis of the source is used up while it is at hand
             k = adjacent[1]
@@ -145,7 +149,7 @@ class Geometry:
         return tile
 
     def loop_order(self, tile: Box) -> list[int]:
-        """Innermost first: on along the destination's runs until they are long, then the source's."""
+        """Innermost first: along the destination's runs until they are long, then the source's."""
         sweep = []
         for k in self.dst_chain(self.sizes):
             if self.axes[k].dst < SWEEP_BYTES:
