@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
+import os
 import time
 import uuid
 from collections.abc import Iterator, Sequence
@@ -122,6 +123,9 @@ class Job:
         elif abs((journal.unsynced_since_boot or boot) - boot) > _BOOT_TIME_JITTER:
             markers.clear()
             journal.unsynced_since_boot = None
+        elif work.sync and journal.unsynced_since_boot:
+            os.sync()  # what the earlier run wrote is published with the rest
+            journal.unsynced_since_boot = None
         if not work.sync and not work.remote:
             journal.unsynced_since_boot = boot
         journal.scratch = self.scratch.location
@@ -198,8 +202,11 @@ class Job:
                         sweep.scratch.remove()
 
     def _still_done(self, passes: Sequence[Pass], markers: Markers) -> dict[int, set[int]]:
-        """The finished slabs, less those whose scratch files are needed and have been lost."""
+        """The finished slabs, less those whose files are needed and have been deleted."""
         done = markers.done()
+        if done and self.writer.entries and not self.staging.holds_data():
+            for number in [number for number in done if not passes[number].scratch]:
+                markers.forget(number, done.pop(number))
         for number in sorted(done, reverse=True):
             sweep = passes[number]
             reader = number + sweep.reader

@@ -55,6 +55,10 @@ class Staging:
         """Refuses a second live job. A work folder that is left empty is removed on exit."""
         raise NotImplementedError
 
+    def holds_data(self) -> bool:
+        """Whether any file of the unfinished target exists."""
+        raise NotImplementedError
+
     def publish(self, entries: Sequence[str]) -> None:
         raise NotImplementedError
 

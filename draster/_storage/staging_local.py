@@ -129,6 +129,9 @@ class LocalStaging(Staging):
                 return fd
             os.close(fd)  # its holder finished and removed it just now
 
+    def holds_data(self) -> bool:
+        return any(self.folder.scan())
+
     def publish(self, entries: Sequence[str]) -> None:
         index = entries[-1]
         if len(entries) > 1 and self.overwrite and os.path.lexists(self.folder.locate(index)):
