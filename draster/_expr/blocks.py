@@ -14,7 +14,7 @@ from draster._regions.clip import clip
 from draster._regions.piece import Loop, Piece, bounds
 from draster._storage.source import Source, Traffic
 
-DECODE_COST = 3  # decompressing a byte, against reading it
+DECODE_COST = 6  # decompressing a byte with zstd, against reading it
 BLOCK_COST = 256 * 2**10  # the Python around one block
 PART_COST = 96 * 2**10  # the Python around one chunk or file of a block
 REMOTE_REQUEST_COST = 2**20  # with many requests in flight

@@ -34,6 +34,7 @@ def small_is_large(monkeypatch):
     """Price overheads so that kilobytes are planned as gigabytes are."""
     monkeypatch.setattr(slabs, "_TASK_COST", 256)
     monkeypatch.setattr(blocks, "BLOCK_COST", 16)
+    monkeypatch.setattr(blocks, "PART_COST", 16)
     monkeypatch.setattr(estimate, "_PIECE_COST", 16)
     monkeypatch.setattr(estimate, "_SMALL_TANGLE", 1000)
     monkeypatch.setattr("draster.scheduling.passes.request_cost", lambda nbytes: 64)
