@@ -1,0 +1,98 @@
+"""The command line, as a user runs it."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import zarr
+from click.testing import CliRunner
+
+from draster._cli import commands, demo
+from tests.support import ROOT, arange, assert_same
+
+DATA = arange(12, 20, 30)
+
+
+@pytest.fixture
+def draster(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    zarr.create_array("in.zarr", data=DATA, chunks=(1, 20, 30), dimension_names=["time", "y", "x"])
+    np.save("in.npy", DATA)
+    return lambda *words: CliRunner().invoke(commands, words, catch_exceptions=False)
+
+
+def test_the_main_job(draster):
+    options = ["--pattern", "t y x -> y x t", "--chunks", "8,8,-1", "--memory", "512MiB"]
+    result = draster("copy", "in.zarr", "out.zarr", *options)
+    assert result.exit_code == 0
+    assert "out.zarr" in result.stdout
+    out = zarr.open_array("out.zarr")
+    assert (out.chunks, out.metadata.dimension_names) == ((8, 8, 12), ("y", "x", "time"))
+    assert_same(out[...], DATA.transpose(1, 2, 0))
+
+
+def test_selection_sizes_and_a_json_report(draster):
+    options = ["--select", "2:10,::-2", "--pattern", "(a b) y x -> b a (y x)", "--size", "b=4"]
+    report = json.loads(draster("copy", "in.npy", "out.npy", *options, "--json").stdout)
+    assert (report["tasks_run"], report["tasks_skipped"]) == (report["tasks"], 0)
+    assert_same(np.load("out.npy"), DATA[2:10, ::-2].reshape(2, 4, -1).swapaxes(0, 1))
+
+
+def test_a_dry_run_writes_nothing(draster, tmp_path):
+    table = draster("copy", "in.zarr", "out.zarr", "--dry-run").stdout
+    assert all(row in table for row in ("passes", "tasks", "memory", "read", "written", "scratch"))
+    plan = json.loads(draster("copy", "in.zarr", "out.zarr", "--dry-run", "--json").stdout)
+    assert (plan["passes"], plan["written_bytes"], plan["scratch_bytes"]) == (1, DATA.nbytes, 0)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["in.npy", "in.zarr"]
+
+
+def test_progress_and_quiet(draster):
+    assert "B/s" in draster("copy", "in.zarr", "a.zarr", "--progress").stderr
+    assert draster("copy", "in.zarr", "b.zarr", "--quiet").output == ""
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["missing.zarr", "out.zarr"], "missing.zarr: No such file"),
+        (["short.npy", "out.zarr"], "short.npy is truncated"),
+        (["in.zarr", "out.zarr", "--pattern", "t y x -> y x"], "'t' is missing on the right"),
+        (["in.zarr", "out.zarr", "--pattern", "t y -> y t"], "has 2 axes and the array has 3"),
+        (["in.zarr", "out.zarr", "--chunks", "8,8"], "one entry for each axis"),
+        (["in.zarr", "out.zarr", "--memory", "1KiB"], "the smallest that works is"),
+        (["in.zarr", "out.zarr", "--select", "99"], "out of bounds"),
+        (["in.zarr", "in.npy"], "exists already"),
+        (["in.zarr", "in.zarr/", "--overwrite"], "is the source"),
+        (["in.zarr", "in.zarr/inner.zarr"], "lies inside the source"),
+        (["in.zarr", "out.csv"], "end its name in"),
+    ],
+)
+def test_bad_input_gets_one_line_and_nothing_is_written(draster, tmp_path, words, cause):
+    (tmp_path / "short.npy").write_bytes((tmp_path / "in.npy").read_bytes()[:-1])
+    before = sorted(tmp_path.rglob("*"))
+    result = draster("copy", *words)
+    assert (result.exit_code, result.stdout) == (1, "")
+    (line,) = result.stderr.splitlines()
+    assert cause in line
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_a_local_cluster(draster, tmp_path):
+    words = ["copy", tmp_path / "in.zarr", tmp_path / "out.zarr", "--workers", "2", "--quiet"]
+    done = subprocess.run([sys.executable, "-m", "draster", *words], cwd=ROOT, capture_output=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
+    assert_same(zarr.open_array("out.zarr")[...], DATA)
+
+
+def test_the_demo_checks_and_cleans_up(draster, tmp_path, monkeypatch):
+    module = sys.modules[demo.callback.__module__]
+    monkeypatch.setattr(module, "_SHAPE", (64, 64, 64))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    result = draster("demo")
+    assert result.exit_code == 0
+    assert all(
+        words in result.stdout for words in ("Time:", "Peak memory:", "every value is right")
+    )
+    assert not list(tmp_path.glob("draster-demo-*"))
