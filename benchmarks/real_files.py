@@ -26,11 +26,15 @@ MEMORY = "512MiB"
 
 
 @functools.cache
-def _noise(shape, scale):
-    """Smooth structure under noise, so that it compresses about as measurements do."""
+def _smooth(shape):
     y, x = np.ogrid[: shape[0], : shape[1]]
-    smooth = np.sin(y / 57) * np.cos(x / 83) + np.sin((x + 2 * y) / 211)
-    return (scale * smooth + np.random.default_rng(0).normal(0, 1, shape)).astype("f4")
+    return (np.sin(y / 57) * np.cos(x / 83) + np.sin((x + 2 * y) / 211)).astype("f4")
+
+
+def _field(shape, scale, number):
+    """Drifting structure under fresh noise, so that it compresses about as measurements do."""
+    noise = np.random.default_rng(number).standard_normal(shape, "f4")
+    return scale * np.roll(_smooth(shape), number, 1) + noise
 
 
 @dataclass
@@ -48,10 +52,8 @@ class Climate:
         return self.days * 24 * len(self.names) * 4 * self.grid[0] * self.grid[1]
 
     def plane(self, name, hour):
-        noise = np.roll(
-            _noise(self.grid, 60), (hour * 7, self.names.index(name) * 99 + hour), (0, 1)
-        )
-        return np.round((noise + hour % 24) * 32) / 256 + 280
+        field = _field(self.grid, 60, hour + 1000 * self.names.index(name))
+        return np.round(field * 32) / 256 + 280
 
     def write(self, folder, day):
         import netCDF4
@@ -123,7 +125,7 @@ class Microscopy:
         return self.times * 40 * 2 * self.grid[0] * self.grid[1]
 
     def plane(self, number):
-        return (np.roll(_noise(self.grid, 20), (number * 7, number), (0, 1)) * 8 + 900).astype("u2")
+        return (_field(self.grid, 20, number) * 8 + 900).astype("u2")
 
     def write(self, folder, number):
         import tifffile

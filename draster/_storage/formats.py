@@ -51,7 +51,7 @@ FORMATS = (
     ),
     Format(
         "safetensors",
-        rb"\s*\{\s*\"(metadata|weight_map)\"",
+        rb"(\xef\xbb\xbf)?\s*\{\s*\"(metadata|weight_map)\"",
         "safetensors.contents:open_index",
         (".safetensors.index.json",),
         "safetensors.writer:SafetensorsWriter",

@@ -156,6 +156,33 @@ def test_a_variable_shorter_than_its_unlimited_dimension_ends_in_fill(tmp_path):
     assert_same(dr.open(tmp_path / "a.nc", "short"), np.int32([5, -1, -1]))
 
 
+def test_a_million_items_in_tiny_chunks(tmp_path):
+    values = arange(400, 2500, dtype="u1") + arange(400, 1, dtype="u1")
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", data=values, chunks=(4, 8), compression="gzip")
+    dr.store(dr.open(tmp_path / "a.h5").T, tmp_path / "out.npy", memory="64MiB")
+    assert_same(np.load(tmp_path / "out.npy"), values.T)
+
+
+@pytest.mark.parametrize("compressor", ["none", "gzip"])
+def test_a_job_stopped_while_sealing_is_finished_by_the_next(tmp_path, monkeypatch, compressor):
+    from draster._storage.hdf5.writer import Hdf5Writer
+
+    def seal_and_stop(writer):
+        seal(writer)
+        raise KeyboardInterrupt
+
+    seal, arrays = Hdf5Writer.seal, {"x": DATA.T, "n": np.float64(2), "s": np.array(["a", "bc"])}
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Hdf5Writer, "seal", seal_and_stop)
+        dr.store(arrays, tmp_path / "out.h5", compressor=compressor)
+    assert not (tmp_path / "out.h5").exists()
+    assert dr.store(arrays, tmp_path / "out.h5", compressor=compressor).tasks_run == 0
+    with h5py.File(tmp_path / "out.h5") as file:
+        assert_same(file["x"][...], DATA.T)
+        assert (file["n"][()], file["s"][...].tolist()) == (2, [b"a", b"bc"])
+
+
 def test_an_open_dataset_is_wrapped(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         x = file.create_dataset("x", data=DATA, chunks=CHUNKS, compression="gzip")

@@ -143,7 +143,7 @@ def test_nested_netcdf_groups(tmp_path):
         xr.testing.assert_identical(xr.open_datatree(tmp_path / "out.zarr"), expected)
 
 
-@pytest.mark.parametrize("how", ["in memory", "in its file", "dask", "tree"])
+@pytest.mark.parametrize("how", ["in memory", "in its file", "dask", "draster", "tree"])
 def test_store_takes_xarray_objects(tmp_path, how):
     packed = {"_FillValue": -1, "scale_factor": 0.5, "add_offset": 10.0}
     variables = month(
@@ -154,13 +154,14 @@ def test_store_takes_xarray_objects(tmp_path, how):
         edges=(("time", "two"), [[0.0, 1], [1, 2], [2, 3]]),
     )
     path = write_netcdf(tmp_path / "a.nc", variables, attrs={"title": "x"})
-    with xr.open_dataset(path, chunks={"time": 2} if how == "dask" else None) as dataset:
+    lazy = {"chunks": {"time": 2}, "chunked_array_type": how} if how in ("dask", "draster") else {}
+    with xr.open_dataset(path, **lazy) as dataset:
         dataset["warm"] = dataset.t > 5
         data = dataset.compute() if how == "in memory" else dataset
         data = xr.DataTree(data) if how == "tree" else data
         dr.store(data, tmp_path / "out.zarr", chunks={"time": -1, "lon": 2})
         stored = xr.open_zarr(tmp_path / "out.zarr", chunks=None)
-        xr.testing.assert_identical(stored, dataset)
+        xr.testing.assert_identical(stored, dataset.compute())
     assert (stored.p.encoding["dtype"], stored.p.encoding["chunks"]) == ("i2", (3, 2))
 
 

@@ -148,6 +148,13 @@ def test_a_bad_header_is_refused(tmp_path, header, length, message):
         dr.open(path)
 
 
+def test_an_index_saved_by_a_windows_editor(tmp_path, checkpoint):
+    text = json.dumps({"weight_map": dict.fromkeys(TENSORS, checkpoint.name)}, indent=1)
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text(text, encoding="utf-8-sig", newline="\r\n")
+    assert list(dr.open_group(index)) == list(TENSORS)
+
+
 def test_an_index_cannot_lead_out_of_its_folder(tmp_path, checkpoint):
     index = tmp_path / "sub/model.safetensors.index.json"
     index.parent.mkdir()

@@ -52,7 +52,7 @@ def read_files(
         else:
             contents = open_contents(location, storage_options=storage_options)
         files.append(File(label, contents))
-        if contents.format == "OME-TIFF":
+        if contents.format.endswith("TIFF"):
             held = {place for array in contents.arrays.values() for place in array.locations}
             covered |= held - {label}
     one_set = len(files) == 1 and (covered or (single and locations == [os.fsdecode(typed[0])]))

@@ -15,6 +15,7 @@ from draster._regions.box import Box, Grid, Shape
 from draster._storage.hdf5 import filters
 from draster._storage.hdf5.attributes import read_attrs
 from draster._storage.hdf5.source import (
+    CARRIED_CHUNKS,
     MAX_INDEXED_CHUNKS,
     ChunkSource,
     DatasetSource,
@@ -167,17 +168,19 @@ def _source(
     if math.prod(shape) and not (others or item_shape) and _lies_as_numpy(dataset, dtype):
         if chunks is None and (offset := dataset.id.get_offset()) is not None:
             return file.raw(offset, shape, dtype, metadata)
-        if (
-            chunks is not None
-            and shape == dataset.shape
-            and math.prod(chunks) * dtype.itemsize >= _SMALL_CHUNK_BYTES
-            and Grid(shape, chunks).size <= MAX_INDEXED_CHUNKS
-            and filters.can_decode(pipeline, dtype.itemsize)
-        ):
+        if chunks and shape == dataset.shape and _by_chunk(Grid(shape, chunks), dtype, pipeline):
             return ChunkSource(file, dataset, name, shape, dtype, metadata, pipeline)
-    source = DatasetSource(file, dataset, name, shape + item_shape, dtype, metadata)
+    source = DatasetSource(file, dataset, name, shape + item_shape, dtype, metadata, pipeline)
     source.add_files(others)
     return source
+
+
+def _by_chunk(grid: Grid, dtype: np.dtype[Any], pipeline: tuple[filters.Filter, ...]) -> bool:
+    """Whether to fetch and decode the chunks ourselves."""
+    if grid.size > MAX_INDEXED_CHUNKS or not filters.can_decode(pipeline, dtype.itemsize):
+        return False
+    large = math.prod(grid.cell) * dtype.itemsize >= _SMALL_CHUNK_BYTES
+    return large or grid.size <= CARRIED_CHUNKS or not filters.in_h5py(pipeline)
 
 
 def _lies_as_numpy(dataset: h5py.Dataset, dtype: np.dtype[Any]) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import h5py
 import imagecodecs
 import numcodecs.blosc
 import numpy as np
@@ -43,6 +44,10 @@ _DECODERS: dict[int, Callable[[Any, int, int], Any]] = {
     BLOSC: lambda data, *_: numcodecs.blosc.decompress(data),
     ZSTD: lambda data, limit, _: imagecodecs.zstd_decode(data, out=limit),
 }
+
+
+def in_h5py(filters: Sequence[Filter]) -> bool:
+    return all(h5py.h5z.filter_avail(f.code) for f in filters)
 
 
 def can_decode(filters: Sequence[Filter], itemsize: int) -> bool:

@@ -21,25 +21,27 @@ from draster._storage.stored_file import MERGED_READ_BYTES, FileSource, StoredFi
 
 # h5py takes some KiB of bookkeeping for each chunk that one call touches.
 _CHUNKS_PER_CALL = 512
+_METADATA_CACHE_BYTES = 2**18  # as on disk: an index of chunks takes many times that in memory
 _LIBRARY_BYTES = 8 * 2**20
 _TEXT_ITEM_BYTES = 128  # a Python string, besides its characters
 
 _ENTRY = np.dtype([("offset", np.int64), ("nbytes", np.uint32), ("skipped", np.uint32)])
 _INDEX_CACHE_BYTES = 8 * 2**20
 MAX_INDEXED_CHUNKS = _INDEX_CACHE_BYTES // _ENTRY.itemsize
-_CARRIED_CHUNKS = 32  # an index this small is kept in its source, which saves opening the file
+CARRIED_CHUNKS = 32  # an index this small is kept in its source, which saves opening the file
 
 
 @contextlib.contextmanager
 def opened(file: StoredFile) -> Iterator[h5py.File]:
     """The file in h5py, with errors that name it."""
-    with contextlib.suppress(ImportError):
-        import hdf5plugin  # noqa: F401  (registers more filters)
     with (
         file.naming_errors(OSError, KeyError, RuntimeError),
         file.for_library() as handle,
         h5py.File(handle, "r", rdcc_nbytes=2**20) as hdf5,
     ):
+        cache = hdf5.id.get_mdc_config()
+        cache.min_size = cache.initial_size = cache.max_size = _METADATA_CACHE_BYTES
+        hdf5.id.set_mdc_config(cache)
         yield hdf5
 
 
@@ -74,16 +76,30 @@ class DatasetSource(FileSource):
         shape: Shape,
         dtype: np.dtype[Any],
         metadata: Metadata,
+        pipeline: tuple[filters.Filter, ...],
     ) -> None:
         super().__init__(file, name, shape, dtype, metadata)
+        self.pipeline = pipeline
         stored_shape = dataset.shape or ()
         self.stored_shape = stored_shape + shape[len(stored_shape) :]
         self.ranged = dataset.chunks is None
         if dataset.chunks:
             self.chunks = dataset.chunks + shape[len(stored_shape) :]
-        self.compressed = metadata.compressor is not None
+        self.compressed = bool(pipeline)
+
+    def probe(self) -> None:
+        super().probe()
+        if not filters.in_h5py(self.pipeline):
+            try:
+                import hdf5plugin  # noqa: F401  (registers more filters)
+            except ImportError as error:
+                raise ImportError(
+                    f"{self.name!r} in {self.label} is stored with a filter that h5py lacks: "
+                    "pip install hdf5plugin"
+                ) from error
 
     def read(self, box: Box, out: np.ndarray) -> None:
+        self.probe()
         stored = box.intersect(Box.whole(self.stored_shape))
         text = self.dtype.kind == "U"
         with opened(self.file) as hdf5:
@@ -136,7 +152,7 @@ class ChunkSource(FileSource):
         self.ranged = not pipeline
         self.fill = np.asarray(dataset.fillvalue, dtype).tobytes()
         grid = Grid(shape, self.chunks)
-        self.carried = _index_of(dataset, grid).tobytes() if grid.size <= _CARRIED_CHUNKS else None
+        self.carried = _index_of(dataset, grid).tobytes() if grid.size <= CARRIED_CHUNKS else None
 
     def read(self, box: Box, out: np.ndarray) -> None:
         grid = Grid(self.shape, self.chunks)

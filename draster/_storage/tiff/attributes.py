@@ -17,7 +17,7 @@ def image_attrs(tiff: tifffile.TiffFile, page: tifffile.TiffPage, kind: str, ind
     """The attributes of the `index`th image, whose first page is `page`."""
     attrs: dict[str, Any] = {}
     spacing = _resolution(page)
-    if kind == "ome" and (xml := tiff.ome_metadata):
+    if kind in ("ome", "mmstack") and (xml := tiff.ome_metadata):
         attrs["ome_xml"] = xml
         spacing = _ome_spacing(xml, index) or spacing
     elif imagej := tiff.imagej_metadata:
