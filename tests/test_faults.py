@@ -278,6 +278,17 @@ def test_another_job_is_refused_until_it_overwrites(sources, lengths, tmp_path):
     assert len(os.listdir(tmp_path / "out.zarr/c/0")) == 8
 
 
+@pytest.mark.parametrize("name", ["one pass", "two passes", "npy"])
+@pytest.mark.parametrize("part", ["new", "scratch"])
+def test_slabs_whose_files_were_deleted_are_redone(sources, lengths, tmp_path, name, part):
+    job = JOBS[name]
+    job.prepare(tmp_path)
+    run_until(job.plan(sources, tmp_path), lengths[name] * 2 // 3)
+    shutil.rmtree(tmp_path / f"{job.target}.draster-work" / part, ignore_errors=True)
+    job.plan(sources, tmp_path).run()
+    assert_finished(job, tmp_path)
+
+
 def test_two_jobs_on_one_target(sources, lengths, tmp_path):
     job = JOBS["one pass"]
     writing, go_on = FORK.Event(), FORK.Event()

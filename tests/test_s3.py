@@ -207,6 +207,18 @@ def test_an_outage_at_any_point(place, overwrite):
     assert skipped
 
 
+def test_deleting_an_unfinished_target_starts_it_again(place):
+    with server.Relay(place.port) as relay:
+        plan = place.turn({**server.storage_options(relay.port), "retries": 0})
+        relay.reset(allowed=120)
+        with pytest.raises(OSError, match="cannot reach"):
+            plan.run()
+    assert any("/done/" in key for key in place.listing())
+    place.files.delete([key for key in place.listing() if key.startswith("out.zarr/")])
+    place.turn().run()
+    assert_same(place.values("out.zarr"), NEW)
+
+
 def test_a_short_outage_is_ridden_out(place):
     with server.Relay(place.port) as relay:
         plan = place.turn(server.storage_options(relay.port))

@@ -24,8 +24,9 @@ _REMOTE_GAP_BYTES = 2**20
 _BUFFER_BYTES = 2**19  # stays in a core's own cache between the read and the copy
 _MIN_BUFFER_BYTES = 2**10
 _BATCH_FILES = 64
-_REQUEST_BYTES = 2**23  # longer remote reads are cut up, to run side by side
-MAX_IN_FLIGHT = 32
+_REQUEST_BYTES = 2**22  # longer remote reads are cut up, to run side by side
+MAX_IN_FLIGHT = 32  # requests of one task
+IN_FLIGHT_BYTES = 2**24  # 500 MB/s for each task, where a request takes 30 ms
 REMOTE_COPIES = 3  # of bytes in flight: the network's buffers, the joined body, and slack
 
 
@@ -54,10 +55,15 @@ def buffer_bytes(box_bytes: int, itemsize: int) -> int:
     return max(min(box_bytes, _BUFFER_BYTES), _MIN_BUFFER_BYTES, itemsize)
 
 
+def requests_ahead(box_bytes: int, request_bytes: int) -> int:
+    """How many requests of one size to keep in flight for a box."""
+    return min(max(min(box_bytes, IN_FLIGHT_BYTES) // max(request_bytes, 1), 1), MAX_IN_FLIGHT)
+
+
 def read_overhead_bytes(folder: Folder, box_bytes: int, itemsize: int) -> int:
     """The most that `read_pieces` allocates for pieces of `box_bytes` in all."""
     if folder.remote:
-        return REMOTE_COPIES * max(box_bytes, _MIN_BUFFER_BYTES, itemsize)
+        return REMOTE_COPIES * max(min(box_bytes, IN_FLIGHT_BYTES), _MIN_BUFFER_BYTES, itemsize)
     return buffer_bytes(box_bytes, itemsize)
 
 
@@ -212,7 +218,7 @@ def _read_remote(folder: Folder, pieces: Iterable[Piece], box_bytes: int) -> lis
 
     wanted, sent = itertools.tee(requests())
     spans = (span for span, _, _ in sent)
-    answers = folder.read_many(spans, MAX_IN_FLIGHT, box_bytes)
+    answers = folder.read_many(spans, MAX_IN_FLIGHT, min(box_bytes, IN_FLIGHT_BYTES))
     missing = {}
     for (span, piece, dst), data in zip(wanted, answers, strict=True):
         if data is None:

@@ -24,7 +24,7 @@ from draster._storage.folder import Folder, Parts, Span, Stat, StorageOptions, c
 T = TypeVar("T")
 
 _PART_BYTES = 2**23  # a longer file is streamed as a multipart upload
-_PARTS_IN_FLIGHT = 4
+_PARTS_IN_FLIGHT = 2
 _KEYS_AT_ONCE = 1000  # S3's limit for one listing or deletion
 _COPIES_IN_FLIGHT = 16
 _loop_lock = threading.Lock()
@@ -137,11 +137,12 @@ class RemoteFolder(Folder):
         first = next(blocks)
         if len(first) < _PART_BYTES:
             return self._send(key, lambda store: store.put_async(path, first, use_multipart=False))
+        blocks, first = itertools.chain(iter([first]), blocks), bytearray()  # lets it be freed
         # The parts are made in this thread, as they are needed, so this call blocks.
         try:
             self.connection.store.put(
                 path,
-                itertools.chain([first], blocks),
+                blocks,
                 chunk_size=_PART_BYTES,
                 max_concurrency=_PARTS_IN_FLIGHT,
             )
@@ -154,9 +155,7 @@ class RemoteFolder(Folder):
         raise failure
 
     def write_overhead_bytes(self, file_bytes: int) -> int:
-        if file_bytes < _PART_BYTES:
-            return 2 * file_bytes
-        return 2 * min(file_bytes, (_PARTS_IN_FLIGHT + 2) * _PART_BYTES)
+        return min(2 * file_bytes, (_PARTS_IN_FLIGHT + 3) * _PART_BYTES)
 
     def write_if(self, key: str, data: bytes, version: str | None) -> str | None:
         """Write only over that `version`, or over no file. Returns the new one; None if beaten."""

@@ -15,8 +15,6 @@ from draster._storage.source import Traffic
 from draster._storage.zarr.cells import cells
 from draster._storage.zarr.layout import NO_CHUNK, Layout, Sharding
 
-_REMOTE_AHEAD_BYTES = 2**24
-
 
 class ZarrSink(Sink):
     """In a `new` array, chunks that hold only the fill value are left out, as zarr-python does."""
@@ -117,8 +115,7 @@ class ZarrSink(Sink):
         return chunk_bytes
 
     def _ahead(self, box_bytes: int) -> int:
-        files = min(box_bytes, _REMOTE_AHEAD_BYTES) // max(self._file_bytes, 1)
-        return min(max(files, 1), pieces.MAX_IN_FLIGHT)
+        return pieces.requests_ahead(box_bytes, self._file_bytes)
 
     def overhead_bytes(self, box_bytes: int) -> int:
         layout, sharding = self.layout, self.layout.sharding

@@ -69,7 +69,9 @@ class ZarrSource(Source):
         size = sharding.index_bytes
         bounds = (0, size) if sharding.index_first else (-size, None)
         spans = (Span(layout.key(position), *bounds) for position in files.touching(box))
-        indexes = self.folder.read_many(spans, self._ahead(box.size * self.dtype.itemsize, size))
+        indexes = self.folder.read_many(
+            spans, pieces.requests_ahead(box.size * self.dtype.itemsize, size)
+        )
         for position, data in zip(files.touching(box), indexes, strict=True):
             key = layout.key(position)
             index = np.full((*sharding.counts, 2), NO_CHUNK, "<u8")
@@ -131,7 +133,7 @@ class ZarrSource(Source):
         limit_bytes = self._request_bytes(box_bytes)
         wanted, sent = itertools.tee(_adjoining(chunks, limit_bytes))
         spans = (group[0].span._replace(stop=group[-1].span.stop) for group in sent)
-        answers = self.folder.read_many(spans, self._ahead(box_bytes, limit_bytes))
+        answers = self.folder.read_many(spans, pieces.requests_ahead(box_bytes, limit_bytes))
         for group, data in zip(wanted, answers, strict=True):
             first = group[0].span.start
             for stored in group:
@@ -143,9 +145,6 @@ class ZarrSource(Source):
         if self.layout.sharding is None:
             return self.layout.chunk_bytes
         return max(self.layout.chunk_bytes, min(box_bytes, 2**22 if self.remote else 2**18))
-
-    def _ahead(self, box_bytes: int, request_bytes: int) -> int:
-        return min(max(box_bytes // max(request_bytes, 1), 1), pieces.MAX_IN_FLIGHT)
 
     def _check_unsharded(self, key: str) -> None:
         if self.layout.sharding is not None:
@@ -170,7 +169,7 @@ class ZarrSource(Source):
         total += chunk_bytes + layout.chain.overhead_bytes(chunk_bytes, items, encoding=False)
         request_bytes = self._request_bytes(box_bytes)
         if self.remote:
-            ahead = self._ahead(box_bytes, request_bytes)
+            ahead = pieces.requests_ahead(box_bytes, request_bytes)
             return total + pieces.REMOTE_COPIES * ahead * request_bytes
         return total + 2 * (request_bytes - chunk_bytes)
 
