@@ -26,12 +26,12 @@ WORKLOAD = WORKLOADS["W1z-turned"]
 CHUNKS = dict(zip("yxt", WORKLOAD.target_chunks, strict=True))
 
 
-def on_draster(source, target, sync=False):
+def on_draster(source, target):
     data = xr.open_zarr(source, chunked_array_type="draster", consolidated=False)
     data.drop_encoding().transpose("y", "x", "t").chunk(CHUNKS).to_zarr(
         target,
         consolidated=False,
-        chunkmanager_store_kwargs={"memory": WORKLOAD.memory, "sync": sync, "progress": False},
+        chunkmanager_store_kwargs={"memory": WORKLOAD.memory, "sync": False, "progress": False},
     )
 
 
@@ -51,7 +51,6 @@ def on_tuned_dask(source, target):
 JOBS = {
     "floor": lambda source, target: floor(WORKLOAD, Path(source, "v"), target)(),
     "draster": on_draster,
-    "draster, synced": lambda source, target: on_draster(source, target, sync=True),
     "dask": on_dask,
     "dask, tuned": on_tuned_dask,
 }

@@ -117,6 +117,9 @@ class Array(Operators):
     def __iter__(self) -> Iterator[Array]:
         return map(self.copy().__getitem__, range(len(self)))
 
+    def __contains__(self, value: Any, /) -> bool:
+        return bool(np.any(self == value))
+
     def transpose(self, *axes: int | Sequence[int] | None) -> Array:
         order: Any = axes[0] if len(axes) == 1 else axes or None
         return self.T if order is None else Array(ops.permute_dims(self._expr, order))
@@ -200,6 +203,12 @@ class Array(Operators):
     def any(self, axis: Any = None, **options: Any) -> Array:
         return np.any(self, axis, **options)
 
+    def argsort(self, axis: Any = -1, **options: Any) -> Array:
+        return np.argsort(self, axis, **options)  # type: ignore[return-value]
+
+    def conj(self) -> Array:
+        return np.conjugate(self)  # type: ignore[return-value]
+
     def max(self, axis: Any = None, **options: Any) -> Array:
         return np.max(self, axis, **options)
 
@@ -208,6 +217,9 @@ class Array(Operators):
 
     def min(self, axis: Any = None, **options: Any) -> Array:
         return np.min(self, axis, **options)
+
+    def round(self, decimals: int = 0, **options: Any) -> Array:
+        return np.round(self, decimals, **options)  # type: ignore[return-value]
 
     def std(self, axis: Any = None, **options: Any) -> Array:
         return np.std(self, axis, **options)

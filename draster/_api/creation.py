@@ -9,6 +9,7 @@ import numpy as np
 
 from draster._api import values
 from draster._api.array import Array
+from draster._api.dlpack import is_instance
 from draster._api.formulas import MAX_TERMS, Formula, Term, layout_of
 from draster._api.kinds import apply, from_buffer, is_lazy, lazy_result, to_buffer, to_expr
 from draster._expr import build, ops
@@ -33,6 +34,8 @@ def asarray(
     A wrapped array is read when the result is evaluated, so later changes to it show; with
     `copy=True`, one in memory is copied now. Python scalars and lists are converted as by NumPy.
     """
+    if is_instance(obj, "xarray", "DataArray"):
+        obj = obj.data
     if not (is_lazy(obj) or hasattr(obj, "__dlpack_device__")):
         obj, copy = np.asarray(obj, dtype, copy=copy), None
     array = obj if isinstance(obj, Array) else Array(to_expr(obj))

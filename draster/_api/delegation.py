@@ -21,6 +21,7 @@ from draster._expr.materialize import device_of
 from draster._expr.nodes import Affine, Expr
 from draster._expr.tree import sources
 from draster._kernels import Device
+from draster._storage.converted import innermost
 
 Finder = Callable[[str], Callable[..., Any]]  # a function, given "numpy", "cupy" or "dask.array"
 
@@ -223,5 +224,5 @@ def _repeats_one(expr: Expr) -> bool:
 
 def _read_by_draster(expr: Expr) -> bool:
     """Blocks that dask or a GPU holds are better mapped where they are."""
-    held = [getattr(values.origin_of(source), "array", None) for source in sources(expr)]
+    held = [getattr(innermost(source), "array", None) for source in sources(expr)]
     return device_of(expr) == "cpu" and not any(map(is_dask, held))

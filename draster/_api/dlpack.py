@@ -16,6 +16,7 @@ from draster._kernels import kernels_for
 from draster._storage.memory import device_of
 
 CPU, CUDA, CUDA_PINNED, CUDA_MANAGED = 1, 2, 3, 13  # DLPack's device types
+_NARROW_FLOATS = ("bfloat16", "float8")
 
 
 def is_instance(obj: Any, module: str, name: str) -> bool:
@@ -106,9 +107,15 @@ def capsule(array: Any, **options: Any) -> Any:
 def _narrow_float(dtype: Any) -> np.dtype[Any] | None:
     """ml_dtypes' type for a library's bfloat16 or float8, which NumPy's DLPack does not know."""
     if isinstance(dtype, np.dtype):
-        return dtype if dtype.type.__module__ == "ml_dtypes" else None
+        if dtype.type.__module__ != "ml_dtypes":
+            return None
+        if not dtype.name.startswith(_NARROW_FLOATS):
+            raise TypeError(
+                f"libraries lay out {dtype} differently, so it cannot pass between them"
+            )
+        return dtype
     name = str(dtype).rpartition(".")[2]
-    if not name.startswith(("bfloat16", "float8")):
+    if not name.startswith(_NARROW_FLOATS):
         return None
     import ml_dtypes
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -53,8 +53,7 @@ def _in_place(name: str) -> Callable[[A, Any], A]:
 
 
 class Operators:
-    def _become(self, result: Any) -> Self:
-        raise NotImplementedError
+    """In-place operators need a `_become` method, which takes the result's values."""
 
     __abs__ = _unary("abs")
     __neg__ = _unary("negative")

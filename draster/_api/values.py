@@ -11,22 +11,14 @@ from draster._expr.materialize import device_of, materialize
 from draster._expr.nodes import Affine, Expr, Leaf
 from draster._expr.tree import sources
 from draster._kernels import Device
-from draster._storage.converted import ConvertedSource
+from draster._storage.converted import innermost
 from draster._storage.memory import MemorySource
-from draster._storage.source import Source
 
 _ALWAYS_FITS_BYTES = 16 * 2**20  # below this, asking the machine takes longer than the work
 
 
-def origin_of(source: Source) -> Source:
-    """The source under any casts and elementwise maps."""
-    while isinstance(source, ConvertedSource):
-        source = source.inner
-    return source
-
-
 def in_memory(expr: Expr) -> bool:
-    return all(isinstance(origin_of(source), MemorySource) for source in sources(expr))
+    return all(isinstance(innermost(source), MemorySource) for source in sources(expr))
 
 
 def fits(nbytes: int) -> bool:

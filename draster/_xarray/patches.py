@@ -10,6 +10,7 @@ from typing import Any
 
 import xarray as xr
 from xarray.core import indexing, nputils
+from xarray.namedarray.parallelcompat import guess_chunkmanager
 
 from draster._api.array import Array
 
@@ -24,9 +25,15 @@ def _keep_chunk_manager(kind: Any) -> None:
         held = any(isinstance(variable._data, Array) for variable in variables)
         if held and kwargs.get("chunked_array_type") is None:
             kwargs["chunked_array_type"] = "draster"
+        elif held and isinstance(self, xr.Variable) and _is_dask(kwargs["chunked_array_type"]):
+            self = self.copy(data=self.data.to_dask(self.data.chunks))
         return original(self, *args, **kwargs)
 
     kind.chunk = chunk
+
+
+def _is_dask(manager: Any) -> bool:
+    return guess_chunkmanager(manager) is guess_chunkmanager("dask")
 
 
 def _allow_pointwise_indexing(adapter: Any) -> None:

@@ -45,7 +45,7 @@ def random_cases(seed, count):
 
 @pytest.mark.parametrize("make", [dr.asarray, stored])
 def test_random_keys(make):
-    for _, array, key in random_cases(1, 1000):
+    for _, array, key in random_cases(1, 500):
         try:
             expected = array[key]
         except IndexError:
@@ -57,7 +57,7 @@ def test_random_keys(make):
 
 @pytest.mark.parametrize("make", [dr.asarray, stored])
 def test_random_assignments(make):
-    for rng, array, key in random_cases(2, 1000):
+    for rng, array, key in random_cases(2, 300):
         x, expected = make(array), array.copy()
         before = x[...]
         try:

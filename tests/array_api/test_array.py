@@ -56,6 +56,7 @@ def test_python_scalars(make):
         False,
     )
     assert (range(9)[x[1, 0]], x[1:, 1].item(), f"{x[1, 1] / 3:.2f}") == (3, 4, "1.33")
+    assert (5 in x, 6 in x) == (True, False)
     for convert, error in [(bool, ValueError), (int, TypeError), (hash, TypeError)]:
         with pytest.raises(error):
             convert(x)

@@ -109,6 +109,11 @@ def test_a_jax_array_is_never_written_to(jnp):
         dr.copyto(jnp.zeros(3), np.ones(3, "float32"))
 
 
+def test_items_of_less_than_a_byte_are_refused(jnp):
+    with pytest.raises(TypeError, match="int4"):
+        dr.flip(jnp.ones(3, jnp.int4))
+
+
 def test_tensors_are_indices_and_operands(torch):
     tensor = torch.arange(12.0).reshape(3, 4)
     assert torch.equal(dr.take(tensor, torch.tensor([2, 0]), axis=0), tensor[[2, 0]])

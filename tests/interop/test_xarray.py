@@ -74,6 +74,10 @@ SUMS = {
     "differentiate": lambda a: a.chunk(y=-1).differentiate("y"),
     "zeros_like": lambda a: xr.zeros_like(a),
     "apply_ufunc": lambda a: xr.apply_ufunc(np.hypot, a, a.y, dask="parallelized"),
+    "numpy mean": lambda a: np.mean(a),
+    "numpy std": lambda a: np.std(a, axis=1),
+    "numpy any": lambda a: np.any(a > 3),
+    "round": lambda a: (a / 7).round(1).conj(),
     "ufunc": lambda a: np.sqrt(a),
 }
 
@@ -97,6 +101,7 @@ def test_operations_are_lazy_and_right(name, dtype):
 def test_showing_reads_nothing():
     x = stored(arange(6, 4, 5))
     dataset = labelled(x).to_dataset()
+    assert dr.asarray(dataset.v) is x
     assert "draster.Array" in repr(dataset)
     assert "draster.Array" in repr(dataset.v)
     assert "draster.Array" in dataset._repr_html_()
@@ -165,6 +170,7 @@ def test_chunk_keeps_the_other_axes_and_dask_can_still_be_asked_for():
     assert isinstance(lazy.variable.chunk({"x": 2}).data, dr.Array)
     through_dask = lazy.chunk(time=4, chunked_array_type="dask")
     assert type(through_dask.data).__module__.startswith("dask")
+    assert isinstance(through_dask.data.compute(), np.ndarray)
     xr.testing.assert_equal(through_dask, labelled(arange(6, 4, 5)))
 
 

@@ -1,4 +1,7 @@
-"""The standard's statistical and utility functions."""
+"""The standard's statistical and utility functions.
+
+A few also take NumPy's `dtype`, `ddof` or `out=None`, which xarray passes to any namespace.
+"""
 
 from __future__ import annotations
 
@@ -9,13 +12,17 @@ from draster._api.delegation import delegate
 Axes = int | tuple[int, ...]
 
 
-def all(x: Any, /, *, axis: Axes | None = None, keepdims: bool = False) -> Any:
+def all(x: Any, /, *, axis: Axes | None = None, keepdims: bool = False, out: None = None) -> Any:
     """Whether every element is true."""
+    if out is not None:
+        raise TypeError("`out` is not supported")
     return delegate("all", x, axis=axis, keepdims=keepdims)
 
 
-def any(x: Any, /, *, axis: Axes | None = None, keepdims: bool = False) -> Any:
+def any(x: Any, /, *, axis: Axes | None = None, keepdims: bool = False, out: None = None) -> Any:
     """Whether some element is true."""
+    if out is not None:
+        raise TypeError("`out` is not supported")
     return delegate("any", x, axis=axis, keepdims=keepdims)
 
 
@@ -34,9 +41,9 @@ def min(x: Any, /, *, axis: Axes | None = None, keepdims: bool = False) -> Any:
     return delegate("min", x, axis=axis, keepdims=keepdims)
 
 
-def mean(x: Any, /, *, axis: Axes | None = None, keepdims: bool = False) -> Any:
+def mean(x: Any, /, *, axis: Axes | None = None, keepdims: bool = False, dtype: Any = None) -> Any:
     """The arithmetic mean."""
-    return delegate("mean", x, axis=axis, keepdims=keepdims)
+    return delegate("mean", x, axis=axis, dtype=dtype, keepdims=keepdims)
 
 
 def sum(x: Any, /, *, axis: Axes | None = None, dtype: Any = None, keepdims: bool = False) -> Any:
@@ -71,9 +78,12 @@ def std(
     correction: float = 0.0,
     keepdims: bool = False,
     ddof: float | None = None,
+    dtype: Any = None,
 ) -> Any:
     """The standard deviation. `ddof` is NumPy's name for `correction`."""
-    return delegate("std", x, axis=axis, correction=ddof or correction, keepdims=keepdims)
+    return delegate(
+        "std", x, axis=axis, correction=ddof or correction, dtype=dtype, keepdims=keepdims
+    )
 
 
 def var(
@@ -84,9 +94,12 @@ def var(
     correction: float = 0.0,
     keepdims: bool = False,
     ddof: float | None = None,
+    dtype: Any = None,
 ) -> Any:
     """The variance. `ddof` is NumPy's name for `correction`."""
-    return delegate("var", x, axis=axis, correction=ddof or correction, keepdims=keepdims)
+    return delegate(
+        "var", x, axis=axis, correction=ddof or correction, dtype=dtype, keepdims=keepdims
+    )
 
 
 def diff(x: Any, /, *, axis: int = -1, n: int = 1, prepend: Any = None, append: Any = None) -> Any:
