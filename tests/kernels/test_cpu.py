@@ -298,3 +298,18 @@ def test_calls_after_a_fork_in_the_middle_of_one(route):
             os._exit(2)
     busy.join()
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_destination_that_overlaps_itself_stays_in_bounds(route):
+    """Against the contract, but `copyto` may be given one. Any of the values may win."""
+    rng = random.Random(route)
+    for _ in range(ROUNDS // 10):
+        itemsize = rng.choice(ITEMSIZES)
+        size = random_size(rng, 2**16 // itemsize)
+        strides, first, nbytes = random_layout(rng, size, itemsize, source=True)
+        sevens = np.ndarray(size, f"V{itemsize}", bytes([7] * 2**16))
+
+        def run(kernels, start, src=sevens, strides=strides, first=first):
+            kernels.copy(reference._view(start + first, src.shape, strides, src.itemsize), src)
+
+        assert compare(rng, nbytes, run), (size, strides, itemsize)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -86,9 +85,16 @@ def target_machine(triple: str, cpu: str, features: str) -> Any:
 def build(triple: str, cpu: str, features: str) -> list[bytes]:
     """This forks, so it is for a process of its own."""
     numba.njit("int64()")(lambda: 0)  # Numba sets itself up on first use: let that be once
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        first = pool.submit(_build_half, 0, triple, cpu, features)
-        return [_build_half(1, triple, cpu, features), first.result()]
+    # A pool would need shared memory, which a locked-down container lacks.
+    forking = multiprocessing.get_context("fork")
+    receiver, sender = forking.Pipe(duplex=False)
+    target = triple, cpu, features
+    other = forking.Process(target=lambda: sender.send(_build_half(0, *target)), daemon=True)
+    other.start()
+    sender.close()
+    halves = [_build_half(1, *target), receiver.recv()]
+    other.join()
+    return halves
 
 
 def _build_half(half: int, triple: str, cpu: str, features: str) -> bytes:

@@ -14,7 +14,7 @@ from .layout import ARGUMENTS, ARRAY_DATA, JOB_WORDS, LINE_BYTES
 from .native import library
 
 THREAD_BYTES = 2**22  # the least work that pays for starting a thread
-_SLABS_A_THREAD = 8  # so that a thread that is slow or late holds the others up little
+_SLABS_A_THREAD = 6  # so that a thread that is slow or late holds the others up little
 
 _JOB_FORMATS = [f"{n}q{8 * (JOB_WORDS - n)}x" for n in range(ARGUMENTS, JOB_WORDS)]
 _word_at = ctypes.c_int64.from_address
