@@ -196,21 +196,17 @@ def floor(job, folder, target):
     return run
 
 
-def draster(job, folder, target, sync="--no-sync"):
+def draster(job, folder, target):
     from draster._cli import commands
 
     def copy(source, *options, target):
-        arguments = [source, str(target), *options, "--memory", MEMORY, sync, "--quiet"]
+        arguments = [source, str(target), *options, "--memory", MEMORY, "--no-sync", "--quiet"]
         commands(["copy", *arguments], standalone_mode=False)
 
     with tempfile.TemporaryDirectory() as warm:  # loads the libraries and the kernels
         first = str(next(folder.glob("0.*")))
         copy(first, "--select", "0:1,0:8", target=Path(warm, "out.zarr"))
     return lambda: copy(*job.command(folder), target=target)
-
-
-def synced(job, folder, target):
-    return draster(job, folder, target, "--sync")
 
 
 def xarray(job, folder, target):
@@ -225,7 +221,7 @@ def xarray(job, folder, target):
     return lambda: job.in_xarray(folder).to_zarr(target, encoding=encoding)
 
 
-TOOLS = {tool.__name__: tool for tool in (floor, draster, synced, xarray)}
+TOOLS = {tool.__name__: tool for tool in (floor, draster, xarray)}
 
 
 def resident_mib(field):

@@ -140,8 +140,14 @@ def copy(
     x = pick(opened, names, concat, lone=suffixed.endswith(".npy") or options["region"] is not None)
     if isinstance(x, Group) and names and len(x) == 1 and suffixed.endswith(".zarr"):
         (only,) = x.values()
-        if only._expr.metadata.dims is None:  # xarray, which would need the group, cannot open it
+        if not all(
+            only._expr.metadata.dims or [None]
+        ):  # xarray, which would need the group, cannot open it
             x = only
+    if pattern and isinstance(x, Array) and x._expr.metadata.dims is None and _by_name(options):
+        # A pattern names the axes that have no name, once any may have one.
+        metadata = dataclasses.replace(x._expr.metadata, dims=(None,) * x.ndim)
+        x = Array(x._expr.with_metadata(metadata))
     x = _edited(x, apply_to, select, pattern, {k: n for some in sizes for k, n in some.items()})
     if quiet:
         options["progress"] = False
@@ -161,8 +167,14 @@ def copy(
         click.echo(json.dumps(figures | dataclasses.asdict(report)))
     elif not quiet:
         resumed = f", after {report.tasks_skipped:,} of an earlier run" * bool(report.tasks_skipped)
+        tasks = f"{report.tasks_run:,} task{'s' * (report.tasks_run != 1)}"
         summary = f"Wrote {plan._job.staging.target} in {report.seconds:.1f} s"
-        click.echo(printable(f"{summary}: {report.tasks_run:,} tasks{resumed}."))
+        click.echo(printable(f"{summary}: {tasks}{resumed}."))
+
+
+def _by_name(options: dict[str, Any]) -> bool:
+    asked = [options[key] for key in ("chunks", "shards") if isinstance(options[key], dict)]
+    return any(isinstance(axis, str) for option in asked for axis in option)
 
 
 def _edited(

@@ -71,6 +71,19 @@ def test_a_pattern_merges_dimensions(source):
     assert result.t.encoding["chunks"] == (3, 6)
 
 
+def test_chunks_can_name_the_axes_of_the_pattern(tmp_path):
+    np.save(tmp_path / "in.npy", arange(4, 6))
+    options = "--pattern", "t x -> x t", "--chunks", "x=2,t=-1"
+    draster("copy", tmp_path / "in.npy", tmp_path / "out.zarr", *options)
+    assert zarr.open_array(tmp_path / "out.zarr").chunks == (2, 4)
+
+
+def test_one_variable_of_several_files_is_stacked(source):
+    draster("copy", source, source, source.with_name("out.zarr"), "--name", "t")
+    t = arange(6, 2, 4, dtype="f4")
+    assert_same(zarr.open_array(source.with_name("out.zarr"))[...], np.stack([t, t]))
+
+
 def test_one_variable_goes_to_npy(source):
     options = "--name", "t", "--select", "time=:2", "--pattern", "time lat lon -> lon lat time"
     draster("copy", source, source.with_name("t.npy"), *options)

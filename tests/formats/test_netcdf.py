@@ -46,8 +46,9 @@ def test_real_files_open_in_xarray_equal_to_their_source(tmp_path, path):
         xr.testing.assert_identical(back, expected)
 
 
-def test_the_nemo_months_join_in_time(tmp_path):
-    draster("copy", IRIS / "NEMO/*.nc", tmp_path / "out.zarr", "--concat", "time_counter")
+@pytest.mark.parametrize("dim", ["time_counter", "time"])
+def test_the_nemo_months_join_in_time(tmp_path, dim):
+    draster("copy", IRIS / "NEMO/*.nc", tmp_path / "out.zarr", "--concat", dim)
     months = [xr.load_dataset(path) for path in sorted(IRIS.glob("NEMO/*.nc"))]
     options = {"data_vars": "minimal", "coords": "minimal", "compat": "equals"}
     expected = xr.concat(months, "time_counter", **options)

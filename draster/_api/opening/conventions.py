@@ -43,6 +43,15 @@ def coordinates(variables: Variables, user: str) -> list[str]:
     return [*dimension_coordinates(variables, user), *_referred(variables, user, _REFERENCES)]
 
 
+def dimension_of(variables: Variables, name: str) -> str:
+    """`name` or, if no dimension has it, the one whose coordinate has it as a standard name."""
+    if any(name in (metadata.dims or ()) for metadata in variables.values()) or name in variables:
+        return name
+    lines = (metadata for metadata in variables.values() if len(metadata.dims or ()) == 1)
+    found = {m.dims[0] for m in lines if m.dims and str(m.attrs.get("standard_name")) == name}
+    return (found.pop() or name) if len(found) == 1 else name
+
+
 def with_coordinates(variables: Variables, names: Iterable[str]) -> list[str]:
     """`names` and all that describes them, in the order of `variables`."""
     found, waiting = set(), list(names)

@@ -32,7 +32,9 @@ def pick(
     if not names:
         return whole_group(files, concat)
     picked = [file.only(_with_coordinates(file, chosen)) for file in files]
-    if len(chosen) == 1 and joining.parts_of(picked, chosen[0])[0].metadata.dims is None:
+    parts = joining.parts_of(picked, chosen[0])
+    stacks = concat is None and len(parts) > 1
+    if len(chosen) == 1 and (stacks or parts[0].metadata.dims is None):
         array = Array(one_array(opened, chosen[0], concat))
         return Group({chosen[0]: array}, joining.merged_group_attrs(picked))
     return whole_group(picked, concat)
@@ -72,6 +74,8 @@ def _check_types(files: Sequence[File]) -> None:
 
 def whole_group(files: Sequence[File], concat: int | str | None) -> Group:
     _check_types(files)
+    if isinstance(concat, str):
+        concat = conventions.dimension_of(files[0].variables, concat)
     arrays = {name: Array(expr) for name, expr in joining.join_files(files, concat).items()}
     return Group(arrays, joining.merged_group_attrs(files))
 
@@ -125,6 +129,7 @@ def one_array(opened: Opened, name: str | None, concat: int | str | None) -> Exp
             axis = joining.axis_number(joining.parts_of(holders[:1], name)[0], concat)
             concat = dims[axis] or axis
         if isinstance(concat, str):
+            concat = conventions.dimension_of(holders[0].variables, concat)
             needed = [file.only(_placing(file, name, concat)) for file in holders]
             return joining.join_files(needed, concat)[name]
         _check_grid(holders, name)
