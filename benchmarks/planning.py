@@ -85,7 +85,8 @@ class Draster:
 
         self.xp, self.open, self.wrap = draster, draster.open, draster.asarray
         self.memory = 2 * 10**9 * usable_cores()  # 2 GB a task
-        self.plan(np.zeros(4), (2,), folder)  # loads the libraries
+        zarr.create_array(folder / "first.zarr", shape=(4,), dtype="float32")
+        self.plan(self.open(folder / "first.zarr"), (2,), folder)  # loads the libraries
 
     def plan(self, x, chunks, folder):
         plan = self.xp.plan(x, folder / "out.zarr", chunks=chunks, memory=self.memory)

@@ -123,10 +123,14 @@ class Router:
             return self._search(upper, sink), lambda slab: footprint(upper, slab, leaf.source)
 
         search, tile_of = reader(node.shape, 1)
-        first = self._search(node, None, tile_of(search.unit), count).best().slab
-        search, tile_of = reader(first, count)
-        last = search.best().slab
-        tile = tile_of(last)
+        first: Shape = ()
+        tile = tile_of(search.unit)
+        for _ in range(2):  # the second round knows how large the reader's slabs can be
+            first, before = self._search(node, None, tile, count).best().slab, first
+            if first != before:
+                search, tile_of = reader(first, count)
+                last = search.best().slab
+                tile = tile_of(last)
 
         most = self._search(self._stand_in(node, first), None).max_items
         slabs = [first, *(_between(first, tile, step / count, most) for step in range(1, count))]
@@ -143,7 +147,7 @@ class Router:
     ) -> SlabSearch:
         """For a pass into `sink`, or else into scratch that is read in tiles `count` passes on."""
         into = sink or self._scratch_sink(expr)
-        memory = TaskMemory(expr, into, verify=self.verify)
+        memory = TaskMemory(expr, into, verify=self.verify, device=self.device)
         limits = memory.limits(self.task_bytes, self.request_cost)
 
         def write_cost(box: Box) -> float:

@@ -51,12 +51,13 @@ class SlabSearch:
             whole = tuple([extent or 1 for extent in shape])
             return Choice(self.cost(whole), whole)
         # Growing by steps can miss the shapes that only pay once they are complete.
-        starts = [self.unit]
-        for cell in (self._aligned, self._contiguous(_CACHE_BYTES), self._contiguous(math.inf)):
+        choices = [self._grown(self.unit)]
+        if math.prod(self._aligned) <= self.max_items:
+            choices.append(self._grown(self._aligned))
+        for cell in (self._contiguous(_CACHE_BYTES), self._contiguous(math.inf)):
             if math.prod(cell) <= self.max_items:
-                starts.append(cell)
-        grown = [self._grown(self.unit), *[Choice(self.cost(cell), cell) for cell in starts[1:]]]
-        return self._grown(min(grown).slab)
+                choices.append(Choice(self.cost(cell), cell))
+        return self._grown(min(choices).slab)
 
     def cost(self, slab: Shape) -> float:
         """Of the whole pass, judged by sample slabs."""
@@ -67,7 +68,8 @@ class SlabSearch:
                 [estimate(self.expr, b, self.limits).cost + self.write_cost(b) for b in boxes]
             )
             work = grid.size * each / max(1, len(boxes))
-            if math.prod(slab) * self.expr.dtype.itemsize > _CACHE_BYTES:
+            cache_bytes = max(_CACHE_BYTES, 4 * self.limits.cached_bytes)  # more on a GPU
+            if math.prod(slab) * self.expr.dtype.itemsize > cache_bytes:
                 work += _UNCACHED_COST * self.expr.nbytes
             # Workers idle while the last slabs finish.
             tasks = max(1, grid.size)

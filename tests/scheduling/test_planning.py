@@ -63,11 +63,11 @@ def test_a_tangled_reshape_takes_one_more_pass(tmp_path):
 
 
 def test_three_passes_run_right(tmp_path, monkeypatch):
-    monkeypatch.setattr("draster.scheduling.passes.request_cost", lambda nbytes: 2**20)
+    monkeypatch.setattr("draster.scheduling.passes.request_cost", lambda nbytes: 2**24)
     shape = (256, 128, 128)
     x = arange(*shape)
     zarr.create_array(tmp_path / "in.zarr", data=x, chunks=(1, 128, 128))
-    options = {"chunks": (256, 8, 8), "memory": "3MiB", "scheduler": "synchronous", "sync": False}
+    options = {"chunks": (256, 8, 8), "memory": "2MiB", "scheduler": "synchronous", "sync": False}
     found = dr.plan(dr.open(tmp_path / "in.zarr"), tmp_path / "out.zarr", **options)
     assert found.passes >= 3
     assert found.scratch_bytes == 2 * 4 * math.prod(shape)
