@@ -190,11 +190,13 @@ def inline(emit: Callable[..., Int | None]) -> Any:
     return intrinsic(typer)
 
 
-@intrinsic
-def words(typing_context: Any, address: Any) -> Any:
+def _words(typing_context: Any, address: Any) -> Any:
     """The int64 words at an address, to index in Numba."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.inttoptr(values[0], I64.as_pointer())
 
     return types.CPointer(types.int64)(types.int64), generate
+
+
+words: Any = intrinsic(_words)

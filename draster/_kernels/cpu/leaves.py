@@ -29,7 +29,7 @@ def run_leaf(code: Code, program: Int, src: Int, dst: Int) -> None:
         elif kind == "shuffle":
             _shuffle(code, program, src, dst, size)
         elif kind in ("zip", "unzip"):
-            _zip(code, program, src, dst, *size, unzip=kind == "unzip")
+            _zip(code, program, src, dst, size[0], size[1], unzip=kind == "unzip")
         else:
             _transpose(code, program, src, dst, size, lanes=1 if kind == "transpose" else 2)
 

@@ -31,8 +31,9 @@ def _launch(code: Code, work: Int, kernel: Int, job: Int, slabs: Int, threads: I
         with alone:
             code.call_address(kernel, job)
         with together:
-            for word, value in enumerate((kernel, job, slabs, 0, 0, 0, threads + 1)):
-                team[word] = value
+            team[_KERNEL], team[_JOB], team[_SLABS] = kernel, job, slabs
+            team[_CLAIMED] = team[_DONE] = team[_ARRIVED] = 0
+            team[_MEMBERS] = threads + 1  # the caller leaves twice: as a worker, and after waiting
             with code.loop(1, threads):
                 error = code.call_c("pthread_create", thread, 0, work, team) & C_INT
                 with code.either(error.equals(0)) as (started, refused):
