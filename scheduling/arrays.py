@@ -59,6 +59,7 @@ def to_dask(expr: Expr, chunks: Any, *, device: str | None) -> da.Array:
     if expr.size:
         exchange = Exchange(chosen, _spare_bytes(expr))
         ready = exchange.untangled(ready, grids.largest_cell(edges))
+        exchange.allow_forwarding(ready, edges)
         groups = exchange.grouped(ready, edges)
         ready = exchange.prepared(ready, groups)
     array = stage(ready, chunks, groups, chosen, "rearrange")

@@ -34,6 +34,7 @@ _RADIX = 32
 _WASTE = 4  # how many times its share of the input a task may take in; an exchange costs as much
 _GROUP_BYTES = (2**22, 2**26)  # the range of what one task makes; set by benchmarks/cluster.py
 _LEAST_GROUPS = 8
+_FORWARDED_BYTES = 1024
 _MAX_DEPTH = 64  # below this many nodes, blocks go straight to their tasks
 
 
@@ -42,6 +43,13 @@ class Exchange:
     device: Device
     # Whether stored arrays may be read once and exchanged, which holds them whole in memory.
     spare_bytes: float = 0
+    forward: bool = False  # whether parcels may be left in their blocks; see `held.Forwarded`
+
+    def allow_forwarding(self, expr: Expr, edges: Edges) -> None:
+        """Only if the cells of `edges` take large parts of blocks: parcels join small ones."""
+        box = grids.sample_boxes(edges)[0]
+        blocks = sum(map(len, needs(expr, box).values()))
+        self.forward = box.size * expr.dtype.itemsize >= blocks * _FORWARDED_BYTES
 
     def untangled(self, expr: Expr, items: int) -> Expr:
         def settle(node: Expr, path: tuple[int, ...]) -> Expr:
@@ -97,7 +105,7 @@ class Exchange:
         steps = [first, *[_between(first, last, i / rounds) for i in range(1, rounds)], last]
         for groups, following in itertools.pairwise(steps):
             parcels = grids.to_chunks(grids.union(groups, following))
-            node = leaf_of(stage(node, parcels, groups, self.device, "split"))
+            node = leaf_of(stage(node, parcels, groups, self.device, "split", forward=self.forward))
         return node
 
     def _shuffled(self, node: Take, edges: Edges, depth: int) -> Expr:

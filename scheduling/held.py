@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import functools
-import itertools
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,8 @@ import numpy as np
 from draster._expr import build
 from draster._expr.blocks import Limits
 from draster._expr.evaluate import Evaluator, HeldSource
-from draster._expr.materialize import materialize
-from draster._kernels import Device, Int64s, Kernels, kernels_for
+from draster._expr.materialize import evaluator_for, materialize
+from draster._kernels import Device, Int64s, kernels_for
 from draster._regions.box import Box, c_strides
 from draster._regions.clip import clip
 from draster._regions.piece import Piece
@@ -107,7 +107,7 @@ class StandIn(BlockSource, HeldSource):
     """What a task has in place of a dask array. `holding` gives it values."""
 
     def copy(self, piece: Piece, out: Any, evaluator: Evaluator) -> None:
-        _held.get()[self](evaluator.device).copy(piece, out, evaluator.kernels, evaluator.threads)
+        _held.get()(self, evaluator.device).copy(piece, out)
 
     def read(self, box: Box, out: np.ndarray) -> None:
         self.copy(Piece.covering(box, out.strides), out, Evaluator(Limits()))
@@ -116,48 +116,79 @@ class StandIn(BlockSource, HeldSource):
         raise TypeError("a stand-in holds no values")
 
 
+@dataclass
+class Forwarded:
+    """A parcel that has not been cut out of its blocks, which is needless within one process."""
+
+    source: StandIn
+    blocks: dict[int, Any]  # by number
+    box: Box
+
+    def packed(self) -> Any:
+        evaluator = evaluator_for(self.source.device, Limits())
+        out = evaluator.empty(self.box.shape, self.source.dtype)
+        blocks = _HeldBlocks(self.source, self.blocks, evaluator.device)
+        blocks.copy(Piece.covering(self.box, out.strides), out)
+        return out
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ([self.packed()], 0)
+
+
 Wanted = Sequence[tuple[int, Sequence[int]]]  # numbers of stand-ins, each with those of its blocks
-_held: contextvars.ContextVar[dict[StandIn, Callable[[Device], _HeldBlocks]]]
+
+
+_held: contextvars.ContextVar[Callable[[StandIn, Device], _HeldBlocks]]
 _held = contextvars.ContextVar("held")
 
 
 @contextlib.contextmanager
 def holding(stand_ins: Sequence[StandIn], wanted: Wanted, blocks: Sequence[Any]) -> Iterator[None]:
     """Within this, the calling thread can evaluate what is made from these blocks."""
-    held: dict[StandIn, Callable[[Device], _HeldBlocks]] = {}
     remaining = iter(blocks)
-    for number, numbers in wanted:
-        own = list(itertools.islice(remaining, len(numbers)))
-        source = stand_ins[number]
-        held[source] = functools.cache(functools.partial(_HeldBlocks, source, numbers, own))
-    token = _held.set(held)
+    given = {stand_ins[n]: dict(zip(numbers, remaining, strict=False)) for n, numbers in wanted}
+    ready: dict[tuple[StandIn, Device], _HeldBlocks] = {}
+
+    def on_device(source: StandIn, device: Device) -> _HeldBlocks:
+        if (source, device) not in ready:
+            ready[source, device] = _HeldBlocks(*_unforwarded(source, given[source]), device)
+        return ready[source, device]
+
+    token = _held.set(on_device)
     try:
         yield
     finally:
         _held.reset(token)
 
 
+def _unforwarded(source: StandIn, blocks: dict[int, Any]) -> tuple[StandIn, dict[int, Any]]:
+    """Arrays that hold the same values as the blocks, and the source whose blocks they are."""
+    parcels = [block for block in blocks.values() if isinstance(block, Forwarded)]
+    if len(parcels) == len(blocks):
+        return parcels[0].source, {n: b for parcel in parcels for n, b in parcel.blocks.items()}
+    return source, {n: b.packed() if isinstance(b, Forwarded) else b for n, b in blocks.items()}
+
+
 class _HeldBlocks:
     """Some blocks of a source, on one device. A piece that crosses many is one kernel call."""
 
-    def __init__(
-        self, source: BlockSource, numbers: Sequence[int], blocks: Sequence[Any], device: Device
-    ) -> None:
-        self._source = source
+    def __init__(self, source: BlockSource, blocks: dict[int, Any], device: Device) -> None:
+        self._source, self._kernels = source, kernels_for(device)
+        numbers = sorted(blocks)
         positions = source.positions(numbers)
         shapes = source.shapes(positions).tolist()
         self._blocks = [
-            _checked(block, tuple(shape), source.dtype, device)
-            for block, shape in zip(blocks, shapes, strict=True)
+            _checked(blocks[number], tuple(shape), source.dtype, device)
+            for number, shape in zip(numbers, shapes, strict=True)
         ]
         self._numbers = np.array(numbers, np.int64)
         self._strides = np.array([block.strides for block in self._blocks], np.int64)
         # Where each block's element at index 0 of the whole array would lie.
-        self._bases = np.array(list(map(kernels_for(device).address, self._blocks)), np.int64)
+        self._bases = np.array(list(map(self._kernels.address, self._blocks)), np.int64)
         for axis, along in enumerate(source.cuts):
             self._bases -= along[positions[:, axis]] * self._strides[:, axis]
 
-    def copy(self, piece: Piece, out: Any, kernels: Kernels, threads: int | None) -> None:
+    def copy(self, piece: Piece, out: Any) -> None:
         pending = [piece]
         while pending:
             piece = pending.pop()
@@ -173,10 +204,10 @@ class _HeldBlocks:
                 for start, stop in ((0, middle), (middle, along[-1])):
                     pending += clip(piece, axis + 1, start, stop, MAX_ROWS)
             elif piece.shifts is None:
-                table = self._table(piece, spans, kernels.address(out))
-                kernels.run_table(table, out.itemsize, threads=threads)
+                table = self._table(piece, spans, self._kernels.address(out))
+                self._kernels.run_table(table, out.itemsize, threads=1)
             else:
-                self._gather(piece, out, kernels, threads)
+                self._gather(piece, out)
 
     def _find(self, numbers: Int64s) -> Int64s:
         found = self._numbers.searchsorted(numbers)
@@ -211,10 +242,10 @@ class _HeldBlocks:
         columns = [src, dst + points[:, 0], sizes, strides @ steps[:, 1:].T, dst_strides]
         return np.column_stack(columns)
 
-    def _gather(self, piece: Piece, out: Any, kernels: Kernels, threads: int | None) -> None:
+    def _gather(self, piece: Piece, out: Any) -> None:
         """For a piece with shifts, each of whose rows lies in one block."""
         assert piece.shifts is not None
-        points = piece.shifts + piece.origin
+        kernels, points = self._kernels, piece.shifts + piece.origin
         numbers = np.zeros(piece.rows, np.int64)
         for axis, along in enumerate(self._source.cuts):
             cells = along.searchsorted(points[:, axis + 1], "right") - 1
@@ -227,9 +258,7 @@ class _HeldBlocks:
         size, dst_strides = [loop.size for loop in piece.loops], steps[:, 0].tolist()
         for kind, strides in enumerate(kinds.tolist()):
             if (rows := kind_of.ravel()[found] == kind).any():
-                kernels.gather(
-                    size, strides, dst_strides, src[rows], dst[rows], out.itemsize, threads
-                )
+                kernels.gather(size, strides, dst_strides, src[rows], dst[rows], out.itemsize, 1)
 
 
 def _awkward(piece: Piece, axis: int) -> bool:

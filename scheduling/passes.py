@@ -20,6 +20,8 @@ from draster.scheduling.budget import Budget, TaskMemory, request_cost
 from draster.scheduling.route import Route, Router, UntiledIntermediate, footprint
 
 _SAMPLED_SLABS = 16
+# This many tasks at once saturate storage: smaller slabs for more would only add requests.
+_MAX_WORKERS = 1024
 
 
 class Output(NamedTuple):
@@ -94,9 +96,12 @@ def schedule(
     cause = "for the slabs that this job was begun with"
     if routes is None:
         cause = "to hold a source chunk and a target chunk or shard"
-        needs = [TaskMemory(o.expr, o.sink, verify=verify, device=device).least_bytes() for o in outputs]
+        needs = [
+            TaskMemory(o.expr, o.sink, verify=verify, device=device).least_bytes() for o in outputs
+        ]
         slots, task_bytes = budget.share(max(needs, default=0), cause)
-        router = Router(scratch, task_bytes, slots * budget.processes, cost, verify, device)
+        workers = min(slots * budget.processes, _MAX_WORKERS)
+        router = Router(scratch, task_bytes, workers, cost, verify, device)
         routes = [router.route(output.expr, output.sink) for output in outputs]
 
     passes: list[Pass] = []

@@ -58,3 +58,8 @@ class Plan:
 
     def __repr__(self) -> str:
         return "\n".join(f"{name:<9}{value}" for name, value in self._rows())
+
+    def _repr_html_(self) -> str:
+        from draster.scheduling.drawing import plan_html
+
+        return plan_html(self._schedule.passes, self._rows())

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 import operator
+import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,14 +17,16 @@ from dask.task_spec import DataNode, Task, TaskRef
 from draster._expr.blocks import Limits
 from draster._expr.evaluate import Evaluator
 from draster._expr.materialize import evaluator_for
-from draster._expr.nodes import Expr
+from draster._expr.nodes import STILL, Affine, Expr, Move
 from draster._expr.tree import walk
 from draster._kernels import Device
 from draster._regions.box import Box
 from draster.scheduling import edges as grids
 from draster.scheduling.edges import Edges
 from draster.scheduling.feed import Feed, new_array, token_of
-from draster.scheduling.held import StandIn, Wanted, holding
+from draster.scheduling.held import Forwarded, StandIn, Wanted, holding
+
+_RUN_BYTES = 2**24
 
 
 @dataclass(eq=False)
@@ -34,6 +37,7 @@ class _Recipe:
     nodes: list[Expr]
     stand_ins: list[StandIn]
     device: Device
+    forwards: bool  # whether the chunks are parcels of one dask array, only for the next stage
 
     def __dask_tokenize__(self) -> str:
         return self.token
@@ -51,12 +55,50 @@ def _evaluator(device: Device) -> Evaluator:
     return _local.evaluator
 
 
+def _on_worker() -> bool:
+    """A worker must know what each result holds, to keep within its memory."""
+    try:
+        return "distributed" in sys.modules and bool(sys.modules["distributed"].get_worker())
+    except ValueError:
+        return False
+
+
+def _runs(boxes: Sequence[Box], itemsize: int) -> Iterator[tuple[Box, int, Move]]:
+    """Like boxes in a row: the first, how many, and the step to the next.
+
+    A run is made at once, in one allocation. That reads the source in long stretches, and gets
+    huge pages: small ones cost more to touch for the first time than the copy does.
+    """
+    first, count, move = boxes[0], 1, STILL
+    for box in boxes[1:]:
+        steps = [Move(a, n) for a, n in enumerate(box.relative_to(first.start).start) if n]
+        alike = box.shape == first.shape and len(steps) == 1 and box.size
+        if alike and count * box.size * itemsize < _RUN_BYTES:
+            axis, step = steps[0]
+            if count == 1 or (axis, step) == (move.axis, count * move.step):
+                count, move = count + 1, Move(axis, step // count)
+                continue
+        yield first, count, move
+        first, count, move = box, 1, STILL
+    yield first, count, move
+
+
 def make_chunks(recipe: _Recipe, boxes: Sequence[Box], wanted: Wanted, blocks: Any) -> list[Any]:
-    expr, evaluator = recipe.nodes[-1], _evaluator(recipe.device)
-    chunks = [evaluator.empty(box.shape, expr.dtype) for box in boxes]
+    if recipe.forwards and not _on_worker() and not any(isinstance(b, Forwarded) for b in blocks):
+        own = dict(zip(wanted[0][1], blocks, strict=True))
+        return [Forwarded(recipe.stand_ins[0], own, box) for box in boxes]
+    expr, evaluator, chunks = recipe.nodes[-1], _evaluator(recipe.device), []
     with holding(recipe.stand_ins, wanted, blocks):
-        for box, chunk in zip(boxes, chunks, strict=True):
-            evaluator.fill(expr, box, chunk)
+        for box, count, move in _runs(boxes, expr.dtype.itemsize):
+            if count == 1:
+                chunks.append(evaluator.empty(box.shape, expr.dtype))
+                evaluator.fill(expr, box, chunks[-1])
+                continue
+            moves = [move, *[Move(axis, 1) for axis in range(expr.ndim)]]
+            run = Affine(expr, (count, *box.shape), box.start, moves, expr.metadata)
+            out = evaluator.empty(run.shape, expr.dtype)
+            evaluator.fill(run, Box.whole(run.shape), out)
+            chunks += list(out)
     return chunks
 
 
@@ -65,12 +107,23 @@ def make_chunk(recipe: _Recipe, box: Box, wanted: Wanted, blocks: Any) -> Any:
 
 
 def stage(
-    expr: Expr, chunks: Sequence[Sequence[int]], groups: Edges, device: Device, action: str
+    expr: Expr,
+    chunks: Sequence[Sequence[int]],
+    groups: Edges,
+    device: Device,
+    action: str,
+    *,
+    forward: bool = False,
 ) -> da.Array:
-    """The expression as a dask array. One task makes all the chunks in a cell of `groups`."""
-    feed, token = Feed([expr]), token_of(expr, chunks, groups, device)
+    """The expression as a dask array. One task makes all the chunks in a cell of `groups`.
+
+    With `forward`, only other stages will read it, so its chunks need not be arrays.
+    """
+    feed, token = Feed([expr]), token_of(expr, chunks, groups, device, forward)
     name, plan = f"draster-{action}-{token}", f"draster-plan-{token}"
-    recipe = _Recipe(token, walk(feed.stripped(expr)), feed.stand_ins, device)
+    nodes = walk(feed.stripped(expr))
+    forwards = forward and len(nodes) == len(feed.arrays) == 1
+    recipe = _Recipe(token, nodes, feed.stand_ins, device, forwards)
     graph: dict[Any, Any] = {plan: DataNode(plan, recipe)}
     # Unlike `groups`, these repeat an edge where a chunk is empty.
     edges = tuple([(0, *itertools.accumulate(map(int, along))) for along in chunks])

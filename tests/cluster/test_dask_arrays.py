@@ -28,6 +28,7 @@ def tiny_groups(monkeypatch):
     """Small arrays then take the routes of large ones, in several rounds."""
     monkeypatch.setattr(exchange, "_GROUP_BYTES", (64, 256))
     monkeypatch.setattr(exchange, "_RADIX", 3)
+    monkeypatch.setattr(exchange, "_FORWARDED_BYTES", 8)
     monkeypatch.setattr(feed, "_INLINE_BYTES", 0)
 
 
