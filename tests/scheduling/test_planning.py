@@ -1,12 +1,11 @@
 """Plans for terabytes, on shapes alone."""
 
-import math
-
 import numpy as np
 import pytest
 import zarr
 
 import draster as dr
+from draster.scheduling.route import Route, Router, Stop
 from tests.support import arange, assert_same
 
 
@@ -62,14 +61,13 @@ def test_a_tangled_reshape_takes_one_more_pass(tmp_path):
     assert_same(zarr.open_array(tmp_path / "out.zarr")[...], x.T.reshape(x.shape).T)
 
 
-def test_three_passes_run_right(tmp_path, monkeypatch):
-    monkeypatch.setattr("draster.scheduling.passes.request_cost", lambda nbytes: 2**24)
-    shape = (256, 128, 128)
-    x = arange(*shape)
-    zarr.create_array(tmp_path / "in.zarr", data=x, chunks=(1, 128, 128))
-    options = {"chunks": (256, 8, 8), "memory": "2MiB", "scheduler": "synchronous", "sync": False}
+def test_a_route_of_three_passes_runs_right(tmp_path, monkeypatch):
+    stops = (Stop((), (3, 50, 40)), Stop((), (11, 17, 13)))
+    monkeypatch.setattr(Router, "route", lambda *_: Route(stops, (60, 4, 8)))
+    x = arange(60, 50, 40)
+    zarr.create_array(tmp_path / "in.zarr", data=x, chunks=(1, 50, 40))
+    options = {"chunks": (60, 4, 4), "sync": False, "verify": True}
     found = dr.plan(dr.open(tmp_path / "in.zarr"), tmp_path / "out.zarr", **options)
-    assert found.passes >= 3
-    assert found.scratch_bytes == 2 * 4 * math.prod(shape)
+    assert (found.passes, found.scratch_bytes) == (3, 2 * x.nbytes)
     found.run()
     assert_same(zarr.open_array(tmp_path / "out.zarr")[...], x)
