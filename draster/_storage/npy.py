@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import math
+import re
 import struct
 from collections.abc import Mapping
 from typing import Any
@@ -29,6 +30,8 @@ def open_npy(file: StoredFile) -> Contents:
     folder, key, size_bytes, _ = file
     label = file.location
     text, offset = _read_header(folder, key, size_bytes)
+    fields, shape_key, rest = text.rpartition("'shape'")
+    text = fields + shape_key + re.sub(r"(?<=\d)L\b", "", rest)  # Python 2 wrote (3L, 4L)
     try:
         header = ast.literal_eval(text)
         dtype = npy_format.descr_to_dtype(header["descr"])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 import math
@@ -94,13 +95,14 @@ def _is_text(array: Any) -> bool:
 
 
 def _wrap_h5py(dataset: Any) -> Source:
-    from draster._storage.hdf5.contents import dataset_source
+    from draster._storage.hdf5.attributes import read_attrs
 
     file = dataset.file
     if file.mode == "r" and file.driver == "sec2" and os.path.isfile(file.filename):
-        return dataset_source(dataset, StoredFile.at(file.filename))
-    from draster._storage.hdf5.attributes import read_attrs
+        with contextlib.suppress(ModuleNotFoundError):  # h5py alone is slower, but enough
+            from draster._storage.hdf5.contents import dataset_source
 
+            return dataset_source(dataset, StoredFile.at(file.filename))
     metadata = Metadata(chunks=dataset.chunks, attrs=read_attrs(dataset, netcdf=False))
     source = _IndexedSource(dataset, f"{file.filename}:{dataset.name}", dataset.dtype, metadata)
     if os.path.isfile(file.filename):

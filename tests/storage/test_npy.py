@@ -121,6 +121,12 @@ def test_a_lying_header_allocates_nothing(tmp_path, content, message):
         opened(tmp_path / "a.npy")
 
 
+def test_a_header_from_python_2(tmp_path):
+    header = "{'descr': '<i4', 'fortran_order': False, 'shape': (2L, 3L), }"
+    (tmp_path / "a.npy").write_bytes(npy_bytes(header) + arange(6).tobytes())
+    assert_reads(opened(tmp_path / "a.npy"), arange(2, 3))
+
+
 def test_objects_are_refused(tmp_path):
     np.save(tmp_path / "a.npy", np.array([{}, 1]))
     with pytest.raises(TypeError, match="Python objects"):

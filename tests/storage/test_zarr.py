@@ -293,6 +293,19 @@ def test_bad_metadata_is_refused_by_name(tmp_path, change, message):
     assert str(tmp_path) in str(caught.value)
 
 
+def test_a_chunk_too_large_for_its_compressor_is_refused(tmp_path):
+    data = np.broadcast_to(np.uint8(1), 2**31)
+    with pytest.raises(ValueError, match="too large for blosc"):
+        make_writer(tmp_path / "a.zarr", data, chunks=data.shape, compressor="blosc")
+
+
+def test_a_frame_that_states_a_huge_size_allocates_nothing(tmp_path):
+    saved(tmp_path, arange(2, 3, 4))
+    (tmp_path / "c/0/0/0").write_bytes(b"\x28\xb5\x2f\xfd\xe0" + (2**50).to_bytes(8, "little"))
+    with pytest.raises(ValueError, match=f"holds {2**50:,} bytes"):
+        read(opened(tmp_path))
+
+
 def test_oversized_metadata_is_not_read(tmp_path):
     with open(tmp_path / "zarr.json", "wb") as file:
         file.truncate(2**33)

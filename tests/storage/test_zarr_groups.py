@@ -71,6 +71,13 @@ def test_names_cannot_leave_the_target_or_clash(tmp_path, names):
         ZarrWriter(*open_parent(tmp_path / "a.zarr"), specs, {}, WriteOptions())
 
 
+def test_groups_nested_past_the_limit_are_refused(tmp_path):
+    zarr.create_group(tmp_path)
+    (tmp_path / "loop").symlink_to(".")
+    with pytest.raises(ValueError, match="over 32 groups deep"):
+        open_contents(tmp_path)
+
+
 def test_one_unreadable_array_does_not_block_the_others(tmp_path):
     group = zarr.create_group(tmp_path)
     group.create_array("good", data=arange(3))

@@ -112,7 +112,7 @@ def _context_bytes(config: Config, chunk_bytes: int, encoding: bool) -> int:
         return min(chunk_bytes, 2**19)
     if level <= 3:
         return min(2 * chunk_bytes, 3 * 2**19)
-    return min(20 * chunk_bytes, 2**20 * (12 if level <= 9 else 96 if level <= 19 else 720))
+    return min(20 * chunk_bytes, 2**20 * (20 if level <= 9 else 96 if level <= 19 else 720))
 
 
 def _memory(data: Any) -> memoryview:

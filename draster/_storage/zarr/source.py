@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -105,21 +105,21 @@ class ZarrSource(Source):
         """Yields the views whose chunks are missing."""
         layout = self.layout
         stored_shape = layout.in_stored_order(layout.chunks)
-        buffer = None
+        buffer: Any = None
         for (span, cell), data in self._fetch(chunks, out.nbytes):
             dst = out[cell.in_box].transpose(layout.order)
             if data is None:
                 self._check_unsharded(span.key)
                 yield dst
                 continue
-            if dst.shape == stored_shape and dst.flags.c_contiguous:
-                with _blaming(self.folder, span.key):
-                    layout.chain.decode(data, dst)
-                continue
-            if buffer is None:
+            direct = dst.shape == stored_shape and dst.flags.c_contiguous
+            if not direct and buffer is None:
                 buffer = np.empty(stored_shape, self.dtype)
             with _blaming(self.folder, span.key):
-                layout.chain.decode(data, buffer)
+                layout.chain.decode(data, dst if direct else buffer)
+            del data  # before the next chunk's bytes are read
+            if direct:
+                continue
             src = buffer[tuple([cell.in_cell[axis] for axis in layout.order]) or ...]
             if self.dtype.hasobject:
                 dst[...] = src
@@ -134,12 +134,13 @@ class ZarrSource(Source):
         wanted, sent = itertools.tee(_adjoining(chunks, limit_bytes))
         spans = (group[0].span._replace(stop=group[-1].span.stop) for group in sent)
         answers = self.folder.read_many(spans, pieces.requests_ahead(box_bytes, limit_bytes))
-        for group, data in zip(wanted, answers, strict=True):
-            first = group[0].span.start
+        for group in wanted:
+            data, first = next(answers), group[0].span.start
             for stored in group:
                 _, start, stop = stored.span
                 part = slice(start - first, stop and stop - first)
                 yield stored, None if data is None else memoryview(data)[part]
+            del data
 
     def _request_bytes(self, box_bytes: int) -> int:
         if self.layout.sharding is None:

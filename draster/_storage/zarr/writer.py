@@ -19,6 +19,8 @@ from draster._storage.zarr.reader import Node
 from draster._storage.zarr.sink import ZarrSink
 from draster._storage.zarr.source import ZarrSource
 
+_MAX_BLOSC_BYTES = 0x7E000000  # LZ4's limit, which is a little below Blosc's
+
 
 class ZarrWriter(Writer):
     """No metadata exists before `seal`, which writes the root's last."""
@@ -47,6 +49,8 @@ class ZarrWriter(Writer):
             compressor = choose_compressor(spec.metadata.compressor, options.compressor)
             self.nodes[path] = node = array_node(path, spec, self.zarr_format, compressor)
             layout = parse_layout(node.document, path or name).seen_as(spec.dtype)
+            if compressor.name in ("blosc", "lz4") and layout.chunk_bytes > _MAX_BLOSC_BYTES:
+                raise ValueError(f"chunks of {spec.chunks} are too large for {compressor.name}")
             self.sinks[path] = ZarrSink(self.root.child(path), layout, new=True)
 
     def signature(self) -> Any:
