@@ -62,13 +62,22 @@ ROUTES = {name: route for route, names in _TABLE.items() for name in names.split
 
 
 @functools.cache
-def standard_function(name: str, library: str) -> Callable[..., Any]:
+def _standard_function(name: str, library: str) -> Callable[..., Any]:
     return operator.attrgetter(name)(importlib.import_module(f"array_api_compat.{library}"))
 
 
 def delegate(name: str, *args: Any, **options: Any) -> Any:
     """Call the standard's function `name`, and return the kind of array that came in."""
-    return call(name, functools.partial(standard_function, name), ROUTES[name], args, options)
+
+    def find(library: str) -> Callable[..., Any]:
+        # By name, because a formula goes to workers, and compat's wrappers cannot be pickled.
+        return functools.partial(_call_standard, name, library)
+
+    return call(name, find, ROUTES[name], args, options)
+
+
+def _call_standard(name: str, library: str, /, *args: Any, **options: Any) -> Any:
+    return _standard_function(name, library)(*args, **options)
 
 
 def call(
@@ -82,7 +91,7 @@ def call(
         return _each_result(result, find(library)(*_each_array(operand, args), **keywords))
 
     if not any(map(is_lazy, arrays)):
-        device = common_device(list(map(to_buffer, arrays)))
+        device: Device = common_device(list(map(to_buffer, arrays)))
         like = arrays[0] if arrays else None
         return run(_LIBRARIES[device], to_buffer, lambda result: from_buffer(result, like))
 
@@ -118,7 +127,7 @@ def call(
     exprs |= {id(array): to_expr(array) for array in arrays if is_dask(array)}
     if stored:
         values.check_fits(sum([expr.nbytes for expr in exprs.values()]), name)
-    device: Device = "cuda" if "cuda" in map(device_of, exprs.values()) else "cpu"
+    device = "cuda" if "cuda" in map(device_of, exprs.values()) else "cpu"
 
     def loaded(array: Any) -> Any:
         if not is_lazy(array) and device == "cpu":

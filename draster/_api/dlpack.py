@@ -77,6 +77,8 @@ def export_array(array: Any, like: Any) -> Any:
         return array
     if not is_shareable(array, strictly=True):
         array = _copy(array)
+    elif device_of(array) == "cuda" and array.data.ptr % 16:
+        array = _copy(array)  # and XLA's kernels refuse this
     library = like.__array_namespace__()
     if dtype is None:
         return library.from_dlpack(array, device=like.device)

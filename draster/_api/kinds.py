@@ -22,7 +22,7 @@ def is_dask(obj: Any) -> bool:
 
 def is_lazy(obj: Any) -> bool:
     """Whether rearranging `obj` gives a lazy result."""
-    if isinstance(obj, np.ndarray):
+    if isinstance(obj, np.ndarray) or type(obj).__module__ == "cupy":
         return False
     return (
         isinstance(obj, Array)
@@ -87,12 +87,19 @@ def to_expr(obj: Any) -> Expr:
     return build.from_array(to_buffer(obj))
 
 
-def apply(operation: Callable[..., Expr], *arrays: Any) -> Any:
-    """Call `operation` on the arrays' expressions, and return the kind of array that came in."""
+def apply(operation: Callable[..., Expr], *arrays: Any, key: Any = None) -> Any:
+    """Call `operation` on the arrays' expressions, and return the kind of array that came in.
+
+    `key` names an operation on one array, with all its arguments, so that a GPU can repeat it.
+    """
     if not any(map(is_lazy, arrays)):
         with following(arrays):
             buffers = [to_buffer(array) for array in arrays]
             device = common_device(buffers)
+            if key is not None and device == "cuda":
+                from draster._expr.replay import replayed
+
+                return from_buffer(replayed(operation, key, *buffers), arrays[0])
             result = materialize(operation(*map(build.from_array, buffers)), device)
             return from_buffer(result, arrays[0])
     return lazy_result(operation(*map(to_expr, arrays)), arrays)

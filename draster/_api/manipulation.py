@@ -179,7 +179,7 @@ def block(arrays: Any) -> Any:
 
 def roll(x: Any, /, shift: Axes, *, axis: Axes | None = None) -> Any:
     """Shift elements along axes, wrapping around; with `axis=None`, along the flattened array."""
-    return apply(lambda e: ops.roll(e, shift, axis), x)
+    return apply(lambda e: ops.roll(e, shift, axis), x, key=("roll", shift, axis))
 
 
 def half_rolled(x: Any, axes: Axes | None, sign: int) -> Any:
@@ -194,12 +194,13 @@ def half_rolled(x: Any, axes: Axes | None, sign: int) -> Any:
 
 def tile(x: Any, repetitions: Axes, /) -> Any:
     """Repeat the whole array along each axis."""
-    return apply(lambda e: ops.tile(e, repetitions), x)
+    return apply(lambda e: ops.tile(e, repetitions), x, key=("tile", repetitions))
 
 
 def repeat(x: Any, repeats: Any, /, *, axis: int | None = None) -> Any:
     """Repeat each element, by one count or by a count for each."""
-    return apply(lambda e: ops.repeat(e, on_host(repeats), axis), x)
+    key = "repeat", repeats, axis
+    return apply(lambda e: ops.repeat(e, on_host(repeats), axis), x, key=key)
 
 
 def take(x: Any, indices: Any, /, *, axis: int | None = None) -> Any:
@@ -214,7 +215,8 @@ def take_along_axis(x: Any, indices: Any, /, *, axis: int = -1) -> Any:
 
 def pad(array: Any, pad_width: Any, mode: str = "constant", **kwargs: Any) -> Any:
     """`numpy.pad`, in the modes constant, edge, reflect, symmetric and wrap."""
-    return apply(lambda e: padding.pad(e, pad_width, mode, kwargs), array)
+    key = "pad", pad_width, mode, kwargs
+    return apply(lambda e: padding.pad(e, pad_width, mode, kwargs), array, key=key)
 
 
 def rearrange(x: Any, pattern: str, /, **sizes: int) -> Any:
@@ -222,4 +224,5 @@ def rearrange(x: Any, pattern: str, /, **sizes: int) -> Any:
 
     `sizes` gives the lengths that the shape does not determine.
     """
-    return apply(lambda e: patterns.rearrange(e, pattern, sizes), x)
+    key = "rearrange", pattern, sizes
+    return apply(lambda e: patterns.rearrange(e, pattern, sizes), x, key=key)

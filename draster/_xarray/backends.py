@@ -8,6 +8,7 @@ are internal to xarray: below one that is not known, xarray does the reading.
 from __future__ import annotations
 
 import math
+import uuid
 from typing import Any
 
 import numpy as np
@@ -61,6 +62,8 @@ class _BackendSource(Source):
 
     def __init__(self, array: Any, chunks: Shape) -> None:
         self.array, self.shape, self.dtype, self.chunks = array, array.shape, array.dtype, chunks
+        # xarray does not tell when its file changes, so no later run may pass for this one.
+        self._token = uuid.uuid4().hex
 
     def read(self, box: Box, out: np.ndarray) -> None:
         explicit = isinstance(self.array, indexing.ExplicitlyIndexed)
@@ -68,9 +71,7 @@ class _BackendSource(Source):
         out[...] = np.asarray(self.array[key])
 
     def fingerprint(self) -> str:
-        from dask.base import tokenize
-
-        return tokenize(self.array)
+        return self._token
 
     def overhead_bytes(self, box_bytes: int) -> int:
         return _DECODING_COPIES * box_bytes

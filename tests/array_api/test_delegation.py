@@ -2,6 +2,7 @@
 
 import inspect
 import operator
+import pickle
 import subprocess
 import sys
 import tracemalloc
@@ -110,6 +111,13 @@ def test_a_formula_is_part_of_a_jobs_identity():
     ]
     assert prints[0] == prints[1]
     assert len(set(prints)) == 4
+
+
+def test_formulas_can_be_sent_to_workers():
+    for name in (name for name, route in ROUTES.items() if route is Route.FUSED):
+        first, *others = operands(name)
+        result = getattr(dr, name)(stored(first), *[1] * len(others))
+        assert_same(pickle.loads(pickle.dumps(result)), result)
 
 
 def test_new_values_do_not_inherit_the_old_ones_units(tmp_path):

@@ -164,6 +164,14 @@ def test_ordinary_code_runs_through_the_planner(dataset, jobs, tmp_path, zarr_fo
     assert all("in.zarr" in label for label in labels)
 
 
+def test_store_takes_the_same_dataset(dataset, tmp_path):
+    dataset.to_zarr(tmp_path / "in.zarr")
+    opened = xr.open_zarr(tmp_path / "in.zarr", chunked_array_type="draster")
+    dr.store(opened.transpose("y", "x", "time").chunk(y=2, x=3), tmp_path / "out.zarr", sync=False)
+    xr.testing.assert_equal(xr.open_zarr(tmp_path / "out.zarr"), dataset.transpose("y", "x", ...))
+    assert zarr.open_group(tmp_path / "out.zarr")["packed"].chunks == (2, 3, 6)
+
+
 def test_chunk_keeps_the_other_axes_and_dask_can_still_be_asked_for():
     lazy = labelled(stored(arange(6, 4, 5), (1, 3, 5)))
     assert lazy.chunk(time=4).chunks == ((4, 2), (3, 1), (5,))
