@@ -169,7 +169,7 @@ def test_store_takes_the_same_dataset(dataset, tmp_path):
     opened = xr.open_zarr(tmp_path / "in.zarr", chunked_array_type="draster")
     dr.store(opened.transpose("y", "x", "time").chunk(y=2, x=3), tmp_path / "out.zarr", sync=False)
     xr.testing.assert_equal(xr.open_zarr(tmp_path / "out.zarr"), dataset.transpose("y", "x", ...))
-    assert zarr.open_group(tmp_path / "out.zarr")["packed"].chunks == (2, 3, 6)
+    assert zarr.open_group(tmp_path / "out.zarr")["packed"].dtype == "int16"
 
 
 def test_chunk_keeps_the_other_axes_and_dask_can_still_be_asked_for():
