@@ -111,7 +111,7 @@ def is_right(block, block_info=None):
 
 
 def turn(workers=2):
-    with local_cluster(workers, "cuda") as client:
+    with local_cluster(workers, "cuda") as started, distributed.Client(started.cluster) as client:
         for width in 1024, 256:
             chunks = ((width,) * (SIDE // width), (SIDE,))
             rows = client.persist(

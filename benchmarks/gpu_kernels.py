@@ -156,9 +156,8 @@ def microseconds(contenders, number):
 def calls():
     rng = cupy.random.default_rng(0)
     for shape in (128, 128), (3, 8, 8):
-        arrays = [rng.random(shape, "float32") for _ in range(4096)]
-        rng_order = np.random.default_rng(0).permutation(len(arrays))
-        arrays = [arrays[number] for number in rng_order]  # not evenly spaced in memory
+        arrays = [rng.random(shape, "float32") for _ in range(4100)]
+        del arrays[::1025]  # so that they are not evenly spaced in memory
         tensors = [*map(torch.from_dlpack, arrays)]
         for axis in 0, -1:
             contenders = {

@@ -33,6 +33,9 @@ from draster.scheduling.stage import stage
 _RADIX = 32
 _WASTE = 4  # how many times its share of the input a task may take in; an exchange costs as much
 _GROUP_BYTES = (2**22, 2**26)  # the range of what one task makes; set by benchmarks/cluster.py
+# On GPUs the copies cost nothing beside the tasks and the transfers. So a task takes in many
+# parcels, and chunks are seldom brought together to make them; set by benchmarks/gpu.py.
+_GPU_MAKER_BYTES, _GPU_TAKER_BYTES = 2**24, 2**28
 _LEAST_GROUPS = 8
 _FORWARDED_BYTES = 1024
 _MAX_DEPTH = 64  # below this many nodes, blocks go straight to their tasks
@@ -62,7 +65,8 @@ class Exchange:
         if self._cheap(expr, edges):
             return edges
         enough = 1.5 * self._least(expr)
-        return grids.coarsened(edges, _group_items(expr), lambda e: self._moved(expr, e)[0], enough)
+        items = _group_items(expr, _GPU_TAKER_BYTES if self.device == "cuda" else _GROUP_BYTES[1])
+        return grids.coarsened(edges, items, lambda e: self._moved(expr, e)[0], enough)
 
     def prepared(self, node: Expr, edges: Edges, depth: int = 0) -> Expr:
         """The same values, from blocks that suit one task for each cell of `edges`."""
@@ -95,8 +99,9 @@ class Exchange:
 
     def _retiled(self, node: Expr, last: Edges, depth: int) -> Expr:
         """Evaluate the node along its own grain, and trade parcels until they suit `last`."""
+        items = _group_items(node, _GPU_MAKER_BYTES if self.device == "cuda" else _GROUP_BYTES[1])
         first = grids.coarsened(
-            self._natural(node), _group_items(node), lambda e: grids.count(grids.union(e, last))
+            self._natural(node), items, lambda e: grids.count(grids.union(e, last))
         )
         if not isinstance(node, Concat) and not self._cheap(node, first):
             node = self._prepared_below(node, first, depth) or node
@@ -193,8 +198,8 @@ def _reads_storage(expr: Expr) -> bool:
     return not all(isinstance(innermost(s), DaskSource | MemorySource) for s in sources(expr))
 
 
-def _group_items(expr: Expr) -> int:
-    nbytes = min(max(expr.nbytes // _LEAST_GROUPS, _GROUP_BYTES[0]), _GROUP_BYTES[1])
+def _group_items(expr: Expr, most_bytes: int = _GROUP_BYTES[1]) -> int:
+    nbytes = min(max(expr.nbytes // _LEAST_GROUPS, _GROUP_BYTES[0]), most_bytes)
     return max(1, nbytes // max(1, expr.dtype.itemsize))
 
 

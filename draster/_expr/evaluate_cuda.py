@@ -73,7 +73,7 @@ class Lane:
             self.evaluator = CudaEvaluator(limits, pooled=False)
             self.evaluator.stop = stop
             self._slab = memory.Transfer(pooled=False)
-            self._slab.resize(max(1, slab_bytes))
+            self._slab.resize(slab_bytes)
 
     def fill(self, expr: Expr, box: Box, out: Any) -> None:
         """`out[...] = expr[box]` for a view on the GPU. Done on return."""

@@ -40,14 +40,16 @@ def held_by(device: Device, expr: Expr) -> Expr:
 
 def materialize(expr: Expr, device: Device) -> Any:
     """A new C-contiguous array with the value of `expr`, made by every core."""
-    evaluator = evaluator_for(device, Limits(), threads=None)
+    return materialize_with(evaluator_for(device, Limits(), threads=None), held_by(device, expr))
 
+
+def materialize_with(evaluator: Evaluator, expr: Expr) -> Any:
     def evaluate(node: Expr) -> Any:
         out = evaluator.empty(node.shape, node.dtype)
         evaluator.fill(node, Box.whole(node.shape), out)
         return out
 
-    return evaluate(untangled(held_by(device, expr), lambda n, _: build.from_array(evaluate(n))))
+    return evaluate(untangled(expr, lambda node, _: build.from_array(evaluate(node))))
 
 
 def untangled(

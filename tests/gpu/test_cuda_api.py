@@ -129,6 +129,24 @@ def test_functions_and_dtypes(call, dtype, put, get):
     assert_same(get(call(dr, put(x))), call(np, x))
 
 
+@pytest.mark.parametrize("side", [6, 900])
+def test_repeated_calls_follow_their_input_and_arguments(cupy, side):
+    whole = arange(4, side, side + 1, dtype="float32")
+    gpu = cupy.asarray(whole)
+    for number in 0, 1, 2, 3, 0:
+        for view in lambda x: x, lambda x: x[::-1].T:
+            for call in (
+                lambda xp, x: xp.pad(x, 2, constant_values=0.0),
+                lambda xp, x: xp.pad(x, 2, constant_values=-0.0),
+                lambda xp, x: xp.pad(x, [(1, 0), (2, 3)], "reflect"),
+                lambda xp, x, value=np.float32(number): xp.pad(x, 1, constant_values=value),  # noqa: B008
+                lambda xp, x: xp.roll(x, 5),
+                lambda xp, x: xp.tile(x, (2, 1)),
+                lambda xp, x: xp.repeat(x, 2, axis=1),
+            ):
+                assert_same(call(dr, view(gpu[number])).get(), call(np, view(whole[number])))
+
+
 def test_copyto_overlapping_broadcast_and_lazy(cupy):
     x = arange(600, 600)
     gpu = cupy.asarray(x)

@@ -134,6 +134,13 @@ def test_gather(cupy, cuda, seed):
         check(cupy, cuda, src_bytes + 100 * gap, dst_bytes, call)
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "int32"])
+@pytest.mark.parametrize("shape", [(3, 100_003), (100_003, 3), (2, 7, 70_001), (2, 70_000, 4)])
+def test_interleaves(cupy, cuda, shape, dtype):
+    x = (arange(*shape) % 251).astype(dtype)
+    assert_same(cuda.contiguous(cupy.asarray(x).mT).get(), x.mT)
+
+
 def test_rank_20(cupy, cuda):
     x = arange(*[2] * 20)
     axes = random.Random(0).sample(range(20), 20)
@@ -163,6 +170,19 @@ def test_join(cupy, cuda, stack, axis, dtype):
         ):
             expected = join([x.get() for x in arrays], axis)
             assert_same(cuda.join(arrays, axis, stack=stack).get(), expected)
+
+
+def test_long_lists_are_read_from_the_structs_as_python_reads_them(cupy, cuda):
+    whole = cupy.asarray(arange(200, 6, 8))
+    arrays = [whole[n, n % 4 :, :: (-1) ** n] for n in range(200)]
+    rows = cuda.fields._from_structs(arrays, cuda.fields._layout())
+    assert rows.tolist() == [[x.data.ptr, *x.shape, *x.strides] for x in arrays]
+    expected = np.concatenate([x.get() for x in arrays])
+    assert_same(cuda.join(arrays, 0, stack=False).get(), expected)
+    for other in whole[0, 0], whole[0].view("float32"), arange(6, 8):
+        assert cuda.join([*arrays, other], 0, stack=False) is None
+    scalars = [whole[n, 0, 0] for n in range(200)]
+    assert_same(cuda.join(scalars, 0, stack=True).get(), whole.get()[:, 0, 0])
 
 
 def test_concat_of_unequal_lengths(cupy, cuda):

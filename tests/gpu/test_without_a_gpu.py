@@ -102,7 +102,8 @@ def test_large_transpositions_take_a_fast_kernel_within_the_limits():
         assert len(launches) >= math.prod(shape) * itemsize / MAX_LAUNCH_BYTES
         for launch in launches:
             assert launch.variant in VARIANTS
-            assert launch.variant.name != "strided" or launch.variant.constants == (("UNIT", 16),)
+            if launch.variant.name == "strided" and launch.blocks > 1:
+                assert launch.variant.constants == (("UNIT", 16),)
             assert 0 < launch.blocks < 2**31
             assert launch.shared_bytes <= 48 * 1024
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+import mmap
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,11 +16,12 @@ from draster._regions.box import Shape
 
 
 def empty(shape: Sequence[int], dtype: np.dtype[Any]) -> Any:
-    try:
-        return cupy.ndarray(shape, dtype)
+    nbytes = math.prod(shape) * dtype.itemsize
+    try:  # given its memory, CuPy takes any dtype, float8 too
+        return cupy.ndarray(shape, dtype, cupy.cuda.alloc(nbytes))
     except MemoryError as error:
         raise MemoryError(
-            f"the GPU has no room for an array of {math.prod(shape) * dtype.itemsize:,} bytes. To "
+            f"the GPU has no room for an array of {nbytes:,} bytes. To "
             'stream it instead, use draster.store(x, path, device="cuda", device_memory=...)'
         ) from error
 
@@ -39,9 +43,15 @@ class Transfer:
     def __del__(self) -> None:
         if self.capacity_bytes:
             self.wait()
+            self._unpin()
+
+    def _unpin(self) -> None:
+        if self.capacity_bytes and not self._pooled:
+            cupy.cuda.runtime.hostUnregister(self._host.ctypes.data)
 
     def resize(self, nbytes: int) -> None:
         self.wait()
+        self._unpin()
         self._host = self._device = None  # first, so that the old and the new never count together
         self.capacity_bytes = 0
         if not self._pooled:
@@ -56,10 +66,9 @@ class Transfer:
                 "(--device-memory), or free some of what else is on it"
             ) from error
         if self._pooled:
-            pinned = cupy.cuda.alloc_pinned_memory(nbytes)
+            self._host = np.frombuffer(cupy.cuda.alloc_pinned_memory(nbytes), np.uint8, nbytes)
         else:
-            pinned = cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(nbytes), 0)
-        self._host = np.frombuffer(pinned, np.uint8, nbytes)
+            self._host = _pinned_pages(nbytes)
         self.capacity_bytes = nbytes
 
     def on_host(self, shape: Shape, dtype: np.dtype[Any]) -> np.ndarray:
@@ -82,6 +91,18 @@ class Transfer:
 
     def wait(self) -> None:
         self._idle.synchronize()
+
+
+def _pinned_pages(nbytes: int) -> np.ndarray:
+    """Huge pages are pinned three times as fast as CUDA allocates pinned memory."""
+    pages = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # a kernel without huge pages
+            pages.madvise(mmap.MADV_HUGEPAGE)
+    array = np.frombuffer(pages, np.uint8)
+    array[:: mmap.PAGESIZE] = 0  # here, and not under the driver's lock
+    cupy.cuda.runtime.hostRegister(array.ctypes.data, nbytes, 0)
+    return array
 
 
 def release_cached_memory() -> None:

@@ -6,13 +6,14 @@
 const int UNITS_PER_THREAD = 4;
 
 // The columns of a row, which go on with the size and both strides of each axis, innermost first.
-enum { FIRST_BLOCK, WAVE_FIRST_BLOCK, UNIT_BYTES, UNITS, SRC, DST, AXES };
+enum { FIRST_BLOCK, WAVE_FIRST_BLOCK, UNIT_BYTES, UNITS, SRC_MOVES, SRC, DST, AXES };
 
 struct Progress {
     u32 started, finished;
 };
 
-template <int BYTES> __device__ void copy_part(const i64* row, int rank, u32 first) {
+template <int BYTES>
+__device__ void copy_part(const i64* row, int rank, u32 first, i64 src, i64 dst) {
     typedef typename UnitOf<BYTES>::type Unit;
     const u32 units = row[UNITS];
     u32 rest[UNITS_PER_THREAD];
@@ -20,8 +21,8 @@ template <int BYTES> __device__ void copy_part(const i64* row, int rank, u32 fir
 #pragma unroll
     for (int i = 0; i < UNITS_PER_THREAD; i++) {
         rest[i] = first + i * blockDim.x;
-        from[i] = row[SRC];
-        to[i] = row[DST];
+        from[i] = src;
+        to[i] = dst;
     }
 #pragma unroll 1
     for (const i64* axis = row + AXES; axis < row + AXES + 3 * rank; axis += 3) {
@@ -44,8 +45,9 @@ template <int BYTES> __device__ void copy_part(const i64* row, int rank, u32 fir
         if (first + i * blockDim.x < units) global<Unit>(to[i]) = held[i];
 }
 
-// `words` starts with a zeroed Progress, and the rows follow.
-extern "C" __global__ void table(i64* words, i64 rows, i64 rank) {
+// `words` starts with a zeroed Progress, and the rows follow. The shifts are added to the
+// addresses of every row: to its source's only if SRC_MOVES.
+extern "C" __global__ void table(i64* words, i64 rows, i64 rank, i64 src_shift, i64 dst_shift) {
     const i64 width = AXES + 3 * rank;
 #if ORDERED
     Progress* progress = (Progress*)words;
@@ -70,12 +72,13 @@ extern "C" __global__ void table(i64* words, i64 rows, i64 rank) {
     __syncthreads();
 #endif
     const u32 first = (block - row[FIRST_BLOCK]) * blockDim.x * UNITS_PER_THREAD + threadIdx.x;
+    const i64 src = row[SRC] + row[SRC_MOVES] * src_shift, dst = row[DST] + dst_shift;
     switch (row[UNIT_BYTES]) {
-        case 1: copy_part<1>(row, rank, first); break;
-        case 2: copy_part<2>(row, rank, first); break;
-        case 4: copy_part<4>(row, rank, first); break;
-        case 8: copy_part<8>(row, rank, first); break;
-        default: copy_part<16>(row, rank, first);
+        case 1: copy_part<1>(row, rank, first, src, dst); break;
+        case 2: copy_part<2>(row, rank, first, src, dst); break;
+        case 4: copy_part<4>(row, rank, first, src, dst); break;
+        case 8: copy_part<8>(row, rank, first, src, dst); break;
+        default: copy_part<16>(row, rank, first, src, dst);
     }
 #if ORDERED
     __syncthreads();

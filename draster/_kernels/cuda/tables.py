@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numpy as np
+from numpy.typing import NDArray
 
 from draster._kernels import Int64s
 from draster._kernels.cuda.driver import cupy
@@ -49,6 +50,32 @@ def run_table(
         _together(table, rank, itemsize, ordered=False)
 
 
+class MovableTable:
+    """Disjoint regions, none empty, to be run again on arrays that lie elsewhere.
+
+    Sources move with the input where `moves` is true. Shifts are multiples of 16 bytes.
+    """
+
+    def __init__(self, table: Int64s, itemsize: int, moves: NDArray[np.bool_]) -> None:
+        self._table, self._itemsize, self._moves = table, itemsize, moves
+        rank = (table.shape[1] - 2) // 3
+        self._words = None
+        if table[:, 2 : 2 + rank].prod(axis=1).sum() * itemsize < LARGE_BYTES:
+            self._launch = table_launch(table, itemsize, ordered=False, moves=moves)
+            self._words = cupy.asarray(self._launch.words)
+
+    def run(self, src_shift: int, dst_shift: int) -> None:
+        if self._words is None:
+            table = self._table.copy()
+            table[:, 0] += self._moves * src_shift
+            table[:, 1] += dst_shift
+            run_table(table, self._itemsize)
+            return
+        variant, blocks, rank, _ = self._launch
+        arguments = self._words.data.ptr, len(self._table), rank, src_shift, dst_shift
+        kernel_of(variant)((blocks,), (THREADS,), arguments)
+
+
 def _one_by_one(table: Int64s, rank: int, itemsize: int) -> None:
     for row in map(tuple, table.tolist()):
         size, src_strides, dst_strides = (row[2 + k * rank :][:rank] for k in range(3))
@@ -66,5 +93,5 @@ def _together(table: Int64s, rank: int, itemsize: int, *, ordered: bool) -> None
         return
     launch = table_launch(table, itemsize, ordered=ordered)
     words = cupy.asarray(launch.words)
-    arguments = words.data.ptr, len(table), launch.rank
+    arguments = words.data.ptr, len(table), launch.rank, 0, 0
     kernel_of(launch.variant)((launch.blocks,), (THREADS,), arguments)

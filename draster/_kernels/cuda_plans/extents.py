@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from draster._kernels.cuda_plans.loops import VECTOR_BYTES, Loops, ceil_div, round_up
+from draster._kernels.cuda_plans.loops import SECTOR_BYTES, VECTOR_BYTES, Loops, ceil_div, round_up
 
 SRC, DST = 1, 2  # fields of an Axis
 _LINE_BYTES = 128
@@ -25,15 +25,15 @@ class Aim(NamedTuple):
 def aim_for(loops: Loops) -> Aim:
     """The best of a sweep over the kinds of case in benchmarks/gpu_kernels.py, on Hopper."""
     unit = loops.unit_bytes
-    shares_runs = loops.axes[0].src == unit
-    if shares_runs and unit >= 4:
+    shares_runs = loops.axes[0].src == unit and loops.axes[0].size * unit >= SECTOR_BYTES
+    if shares_runs and unit >= 4 and (loops.axes[0].size * unit >= 128 or not loops.ragged):
         return Aim(SRC, 1024, 8192)
     if unit >= 4:
         return Aim(SRC, 256, 16384 if unit == 4 else 8192)
     if not loops.ragged:
         return Aim(DST, 128 * unit, 12288 if unit == 1 else 16384)
     if shares_runs:
-        return Aim(DST, 1024, 16384)
+        return Aim(DST, 512 * unit, 16384)
     return Aim(DST, 256, 16384) if unit == 1 else Aim(SRC, 128, 16384)
 
 
@@ -59,6 +59,8 @@ def _extent_near(wanted: int, size: int, stride: int, cut_alignment: int) -> int
     """An extent that leaves the last tile little overlap, and keeps the alignment there is."""
     if size <= wanted * 1.25:
         return size
+    if 1024 <= wanted <= size // 16:  # a row this long is folded, which takes round factors
+        return wanted - wanted % 256
     count = ceil_div(size, wanted)
     candidates = {wanted}
     for tiles in range(max(1, count - 1), count + 3):

@@ -11,7 +11,7 @@ from draster._kernels.cuda_plans.loops import (
     VECTOR_BYTES,
     Launch,
     Loops,
-    countable_parts,
+    parts_of,
     normalise,
 )
 from draster._kernels.cuda_plans.tiled import tiled_launch
@@ -41,7 +41,7 @@ def launches_for(
     if not itemsize or 0 in size:
         return []
     loops = normalise(size, src_strides, dst_strides, itemsize, src_bits, dst_bits)
-    return [_launch(part, src_list_bits) for part in countable_parts(loops)]
+    return [_launch(part, src_list_bits) for part in parts_of(loops)]
 
 
 def _launch(loops: Loops, src_list_bits: int) -> Launch:

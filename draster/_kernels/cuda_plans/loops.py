@@ -106,25 +106,32 @@ def normalise(
     return Loops(axes, unit_bytes, src_offset, dst_offset, src_bits, dst_bits)
 
 
-def countable_parts(loops: Loops) -> Iterator[Loops]:
-    """`loops` cut into parts of at most MAX_LAUNCH_BYTES."""
-    if loops.total_bytes <= MAX_LAUNCH_BYTES:
+def parts_of(loops: Loops) -> Iterator[Loops]:
+    """`loops` in parts of at most MAX_LAUNCH_BYTES."""
+    length, _, stride = loops.axes[-1] if len(loops.axes) > 1 else (0, 0, 0)
+    if loops.total_bytes > MAX_LAUNCH_BYTES:
+        k = max(range(len(loops.axes)), key=lambda k: loops.axes[k].size)
+        size = loops.axes[k].size
+        for half in _split(loops, k, size // 2 if size < 512 else size // 512 * 256):
+            yield from parts_of(half)
+    elif length > 2**16 and stride < 64 and length * stride % VECTOR_BYTES:
+        # One odd end of a long interleave would make every tile count as unaligned.
+        yield from _split(loops, len(loops.axes) - 1, length - length % VECTOR_BYTES)
+    else:
         yield loops
-        return
-    k = max(range(len(loops.axes)), key=lambda k: loops.axes[k].size)
+
+
+def _split(loops: Loops, k: int, at: int) -> Iterator[Loops]:
     size, src, dst = loops.axes[k]
-    half = size // 2 if size < 512 else size // 512 * 256
-    for start, count in (0, half), (half, size - half):
+    for start, count in (0, at), (at, size - at):
         part = [Axis(count, src, dst)] if count > 1 else []
-        yield from countable_parts(
-            Loops(
-                loops.axes[:k] + part + loops.axes[k + 1 :],
-                loops.unit_bytes,
-                loops.src_offset + start * src,
-                loops.dst_offset + start * dst,
-                loops.src_bits | start * src,
-                loops.dst_bits | start * dst,
-            )
+        yield Loops(
+            loops.axes[:k] + part + loops.axes[k + 1 :],
+            loops.unit_bytes,
+            loops.src_offset + start * src,
+            loops.dst_offset + start * dst,
+            loops.src_bits | start * src,
+            loops.dst_bits | start * dst,
         )
 
 

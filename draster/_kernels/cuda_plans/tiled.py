@@ -21,10 +21,9 @@ from draster._kernels.cuda_plans.loops import (
 )
 
 MAX_SHARED_BYTES = 48 * 1024  # what any GPU gives a block unasked
-MAX_COLUMNS = 576  # each costs a table entry, so longer rows are folded
+MAX_COLUMNS = 832  # each costs a table entry, so longer rows are folded
 BANKS_BYTES = 128
 ALIGNED, RAGGED, OVERLAPPED = range(3)
-_FOLDED_COLUMNS = range(64, 257)
 
 _HEADER = struct.Struct("<8Ii17I")
 _GRID_AXIS = struct.Struct("<5I4x2q")
@@ -111,7 +110,7 @@ def tiled_launch(loops: Loops, extents: Sequence[int]) -> Launch | None:
         slots_per_row = row_bytes // cut_bytes * cut_bytes // width
     near_rows = 1
     for axis in row_axes:
-        if abs(axis.pitch) < BANKS_BYTES:
+        if abs(axis.pitch) < BANKS_BYTES and axis.pitch % 32:
             near_rows *= axis.size
     column_origin = -sum([min(0, (size - 1) * pitch) for size, pitch, _ in column_axes])
     axes = runs.axes + row_axes + column_axes
@@ -226,13 +225,8 @@ def _destination_matrix(
     for (size, _, dst), pitch in zip(tile, pitches, strict=True):
         part = size if dst == columns * unit else 1
         if columns * part > MAX_COLUMNS:
-            parts = [n for n in range(1, MAX_COLUMNS // columns + 1) if size % n == 0]
-            short = [
-                n
-                for n in parts
-                if n * columns in _FOLDED_COLUMNS and (n * dst | bits) % SECTOR_BYTES == 0
-            ]
-            part = max(short or parts, key=lambda n: (n * dst % VECTOR_BYTES == 0, n))
+            outer_strides = [axis.dst for axis in tile if axis.dst > dst]
+            part = _folded(size, columns, dst, alignment(bits, *outer_strides) == VECTOR_BYTES)
         if part > 1:
             column_axes.append(TileAxis(part, pitch, dst))
             columns *= part
@@ -240,6 +234,16 @@ def _destination_matrix(
             row_axes.append(TileAxis(size // part, pitch * part, dst * part))
     row_axes.sort(key=lambda axis: abs(axis.pitch))
     return column_axes, row_axes
+
+
+def _folded(size: int, columns: int, stride: int, aligned: bool) -> int:
+    """How much of an axis to put in a row: little if rows can end aligned, else all that fits."""
+    parts = [n for n in range(1, MAX_COLUMNS // columns + 1) if size % n == 0]
+    if aligned:
+        whole = [n for n in parts if n * stride % VECTOR_BYTES == 0 and n * columns >= 64]
+        short = [n for n in whole if n * columns <= 256 and n * stride % SECTOR_BYTES == 0]
+        parts = short or whole or parts
+    return parts[-1]
 
 
 def _rows_together(

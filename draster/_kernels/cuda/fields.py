@@ -1,0 +1,103 @@
+"""The address, shape and strides of thousands of CuPy arrays at once.
+
+Asking each array in Python takes longer than copying it. So a long list is read from the arrays'
+C structs, one field of all at a time. Where the fields lie is found by looking for the known
+values of a probe; if that fails, each array is asked after all.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from draster._kernels import Int64s
+from draster._kernels.cuda.driver import cupy
+from draster._kernels.cuda.launching import address
+
+MANY_ARRAYS = 128
+
+# The process's memory as 8-byte words. It starts at address 8, since NumPy takes 0 for no memory.
+_WORDS = np.asarray(
+    SimpleNamespace(
+        __array_interface__={"version": 3, "data": (8, True), "shape": (2**54,), "typestr": "<i8"}
+    )
+)
+
+
+class _Layout(NamedTuple):
+    """Counted in words from the start of a struct."""
+
+    shape: int  # a C++ vector: pointers to its first element, and past its last
+    strides: int
+    dtype: int
+    data: int  # the MemoryPointer, which holds the last two
+    ptr: int
+    device_id: int
+
+
+def describe(arrays: Sequence[Any]) -> Int64s | None:
+    """A row of `address, *shape, *strides` for each, if all are CuPy's, of one dtype and rank."""
+    arrays = tuple(arrays)
+    if set(map(type, arrays)) != {cupy.ndarray}:
+        return None
+    if len(arrays) >= MANY_ARRAYS and (layout := _layout()):
+        rows = _from_structs(arrays, layout)
+        if rows is not None:
+            return rows
+    dtype, rank = arrays[0].dtype, arrays[0].ndim
+    if any(x.dtype != dtype or x.ndim != rank for x in arrays):
+        return None
+    return np.array([(address(x), *x.shape, *x.strides) for x in arrays], np.int64)
+
+
+def _from_structs(arrays: Sequence[Any], layout: _Layout) -> Int64s | None:
+    """None unless the arrays share one dtype object and rank, and are on the current GPU."""
+    structs = np.fromiter(map(id, arrays), np.int64, len(arrays))
+    rank, pointers = arrays[0].ndim, _read(structs, layout.data)
+    shapes, strides = _read(structs, layout.shape), _read(structs, layout.strides)
+    if (
+        (_read(structs, layout.dtype) != id(arrays[0].dtype)).any()
+        or (_read(structs, layout.shape + 1) - shapes != 8 * rank).any()
+        or (
+            _read(pointers, layout.device_id).astype(np.int32) != cupy.cuda.runtime.getDevice()
+        ).any()
+    ):
+        return None
+    columns = [_read(vector, axis) for vector in (shapes, strides) for axis in range(rank)]
+    return np.array([_read(pointers, layout.ptr), *columns]).T
+
+
+def _read(addresses: Any, word: int) -> Any:
+    return _WORDS[word:][(addresses >> 3) - 1]
+
+
+@functools.cache
+def _layout() -> _Layout | None:
+    ptr, device_id, shape = 0x7654321000, 1234, (2, 3, 5, 7, 11)
+    pointer = cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(ptr, 2**20, None, device_id), 0)
+    probe = cupy.ndarray(shape, "uint8", pointer)
+
+    def words(obj: Any) -> list[int]:
+        return [int(_read(id(obj), word)) for word in range(type(obj).__basicsize__ // 8)]
+
+    fields = words(probe)
+    vectors = {
+        tuple([int(_read(first, axis)) for axis in range(len(shape))]): word
+        for word, first in enumerate(fields[:-2])
+        if first > 2**16 and fields[word + 1] == first + 8 * len(shape) <= fields[word + 2]
+    }
+    try:
+        return _Layout(
+            vectors[shape],
+            vectors[probe.strides],
+            fields.index(id(probe.dtype)),
+            fields.index(id(probe.data)),
+            words(probe.data).index(ptr),
+            [word & 0xFFFFFFFF for word in words(probe.data)].index(device_id),
+        )
+    except (KeyError, ValueError):
+        return None
