@@ -18,6 +18,9 @@ from .leaf_tables import NO_ROWS, choose_leaf, offsets, starts
 from .tiling import Axis, Box, Geometry, normal_form, volume
 
 # `python -m benchmarks.kernels` set these.
+_RUN_BYTES, _LONG_RUN_BYTES = 160, 448  # what a block's runs in the destination aim for
+_FAR_RUN_BYTES = 288  # likewise, where _MANY_RUNS or more lie _FAR_BYTES apart
+_MANY_RUNS, _FAR_BYTES = 32, 2**18
 _STREAMED_RUN_BYTES = 512  # shorter runs have too many part lines
 _WAY_BYTES = 4096  # addresses this far apart compete for one set of a first-level cache
 _SRC_WAYS, _DST_WAYS = 12, 8  # with more of a block's runs in one set, it goes through scratch
@@ -36,14 +39,23 @@ def make_program(region: Sequence[Axis], itemsize: int, *, stream: bool) -> Prog
     """`stream` says that the destination is too large to stay in the cache."""
     axes, src_shift, dst_shift = normal_form(region, itemsize)
     geometry = Geometry(axes)
-    block = geometry.block(staged=False)
-    src_strides, (src_chain, _) = [axis.src for axis in axes], geometry.src_span(block)
-    staged = any(axis.source for axis in axes) or _crowded(src_strides, block, src_chain, _SRC_WAYS)
-    if staged:
-        block = geometry.block(staged=True)
+    block, staged = _choose_block(geometry)
     writer = _Writer(geometry, block, geometry.tile(block))
     writer.header[at.ORIGIN], writer.header[at.ORIGIN + 1] = src_shift, dst_shift
     return writer.write(stream=stream, staged=staged)
+
+
+def _choose_block(geometry: Geometry) -> tuple[Box, bool]:
+    """A block, and whether its source is staged: longer runs need more source rows at once."""
+    axes, itemsize = geometry.axes, geometry.sizes[0]
+    block = geometry.block(_LONG_RUN_BYTES if itemsize >= LANE_BYTES else _RUN_BYTES)
+    src_strides, (src_chain, _) = [axis.src for axis in axes], geometry.src_span(block)
+    if any(axis.source for axis in axes) or _crowded(src_strides, block, src_chain, _SRC_WAYS):
+        return geometry.block(_LONG_RUN_BYTES), True
+    scattered = len(src_chain) > 1 and axes[src_chain[1]].dst >= _FAR_BYTES
+    if scattered and 4 <= itemsize < LANE_BYTES and axes[src_chain[1]].size >= _MANY_RUNS:
+        block = geometry.block(_FAR_RUN_BYTES)
+    return block, False
 
 
 class _Writer:

@@ -16,8 +16,6 @@ from typing import NamedTuple
 
 from .layout import LANE_BYTES, LINE_BYTES, TRANSPOSE_ITEMSIZES
 
-DST_RUN_BYTES = 160  # of a block
-LONG_DST_RUN_BYTES = 448  # likewise, where that does not take too many source rows at once
 WHOLE_ROW_BYTES = 768  # a destination row up to this long is not cut
 BLOCK_BYTES = 1280  # the least that hides the cost of a block
 SRC_RUN_BYTES = 2048  # of a tile
@@ -105,7 +103,7 @@ class Geometry:
             return None
         return across, _until(src_chain[1:], across)
 
-    def block(self, *, staged: bool) -> Box:
+    def block(self, dst_run_bytes: int) -> Box:
         sizes, block = self.sizes, [1] * len(self.axes)
         dst_chain, (src_chain, _) = self.dst_chain(sizes), self.src_span(sizes)
         if sizes[0] > BLOCK_BYTES:
@@ -115,10 +113,7 @@ class Geometry:
         row = _until(dst_chain, self.src_order[1:2])
         whole = len(row) if volume(sizes, row) <= WHOLE_ROW_BYTES and row != dst_chain else 1
         block[:whole] = sizes[:whole]
-        longer = staged or sizes[0] >= LANE_BYTES
-        self._grow(
-            block, dst_chain, LONG_DST_RUN_BYTES if longer else DST_RUN_BYTES, 2 * LANE_BYTES
-        )
+        self._grow(block, dst_chain, dst_run_bytes, 2 * LANE_BYTES)
         adjacent = self.src_chain(sizes)
         if len(adjacent) > 1:  # a short inner axis of the source is used up while it is at hand
             k = adjacent[1]
