@@ -12,12 +12,15 @@ from draster._api import values
 from draster._api.array import Array
 from draster._api.creation import asarray
 from draster._api.kinds import is_lazy, key_on_host, to_buffer, to_expr
+from draster._api.meaning import check_readable_as
 from draster._api.standard.elementwise import where
 from draster._expr import build, indexing, ops
 from draster._expr.nodes import Expr
 
 
 def assign(x: Array, key: Any, value: Any) -> None:
+    if is_lazy(value):
+        check_readable_as(to_expr(value), "the value", x._node, "the array")
     stored = not values.at_hand(x._node) or (is_lazy(value) and not values.at_hand(to_expr(value)))
     if stored and (result := _lazily(x, key, value)) is not None:
         x._become(result)
@@ -39,7 +42,8 @@ def _lazily(x: Array, key: Any, value: Any) -> Array | None:
     # Copied, because a wrapped array would be read only when the result is evaluated.
     patch = asarray(value, dtype=x.dtype, copy=not is_lazy(value) or None)
     if getattr(key, "shape", None) == x.shape and key.dtype == bool and not patch.ndim:
-        return where(key if is_lazy(key) else asarray(key, copy=True), patch, x)
+        masked = where(key if is_lazy(key) else asarray(key, copy=True), patch, x)
+        return Array(masked._expr.with_metadata(x._node.metadata))
     expr = _fused(x._expr, key_on_host(key), patch._expr)
     return None if expr is None else Array(expr)
 

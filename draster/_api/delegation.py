@@ -117,7 +117,7 @@ def call(
             return run("dask.array", lambda array: _as_dask(array, whole), chunked)
         except NotImplementedError:
             pass
-        except (TypeError, ValueError) as error:
+        except (AttributeError, TypeError, ValueError) as error:
             # dask's versions of NumPy's functions take only some of NumPy's arguments.
             if not name.startswith("numpy.") or isinstance(error, np.exceptions.AxisError):
                 raise

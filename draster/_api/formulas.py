@@ -82,10 +82,10 @@ class _MappedSource(ConvertedSource):
             for start in range(0, src.size, _RUN_ITEMS):
                 dst[start : start + _RUN_ITEMS] = self.term(src[start : start + _RUN_ITEMS])
 
-    def fingerprint(self) -> str:
+    def signature(self) -> Any:
         from dask.base import tokenize
 
-        return f"{super().fingerprint()} by {tokenize(self.term)}"
+        return self.dtype, tokenize(self.term)
 
     def overhead_bytes(self, box_bytes: int) -> int:
         items = min(_RUN_ITEMS, box_bytes // max(1, self.dtype.itemsize))

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from draster._api.kinds import apply, from_buffer, is_lazy, lazy_result, on_host, to_buffer, to_expr
+from draster._api.meaning import check_joinable
 from draster._api.streams import following
 from draster._expr import ops, padding, patterns
 from draster._expr.nodes import Expr
@@ -137,8 +138,13 @@ def _joined(arrays: Sequence[Any], axis: int | None, *, stack: bool) -> Any:
             joined = kernels_for(device_of(first)).join(buffers, axis, stack=stack)
             if joined is not None:
                 return from_buffer(joined, arrays[0])
-    operation: Callable[[Sequence[Expr], Any], Expr] = ops.stack if stack else ops.concat
-    return apply(lambda *exprs: operation(exprs, axis), *arrays)
+    join: Callable[[Sequence[Expr], Any], Expr] = ops.stack if stack else ops.concat
+
+    def operation(*exprs: Expr) -> Expr:
+        check_joinable(exprs)
+        return join(exprs, axis)
+
+    return apply(operation, *arrays)
 
 
 def concat(arrays: Sequence[Any], /, *, axis: int | None = 0) -> Any:
@@ -167,6 +173,7 @@ def block(arrays: Any) -> Any:
     """Assemble an array from nested lists of blocks, as `numpy.block` does."""
 
     def operation(*exprs: Expr) -> Expr:
+        check_joinable(exprs)
         remaining = iter(exprs)
 
         def nest(item: Any) -> Any:

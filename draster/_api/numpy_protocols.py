@@ -33,7 +33,9 @@ def array_function(
     else:
         # For a function that it lacks, dask would load the operands however large they are.
         route = Route.DASK if _in_dask(function) else Route.LOADED
-    return call(f"numpy.{function.__name__}", lambda library: function, route, args, kwargs)
+    result = call(f"numpy.{function.__name__}", lambda library: function, route, args, kwargs)
+    lone = function is np.gradient and isinstance(result, list | tuple) and len(result) == 1
+    return result[0] if lone else result  # dask's is a list even for one axis
 
 
 def array_ufunc(ufunc: np.ufunc, method: str, args: Any, kwargs: Mapping[str, Any]) -> Any:
@@ -70,6 +72,8 @@ def _is_plain(kind: type) -> bool:
 
 @functools.cache
 def _in_dask(function: Callable[..., Any]) -> bool:
+    if function is np.percentile:  # dask's is an estimate
+        return False
     return function.__module__ == "numpy" and hasattr(
         importlib.import_module("dask.array"), function.__name__
     )

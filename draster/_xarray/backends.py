@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from xarray.core import indexing
 
-from draster._api.formulas import Formula, Term, mapped
+from draster._api.formulas import Formula, Term, layout_of, mapped
 from draster._api.kinds import to_expr
 from draster._expr import build, ops
 from draster._expr.indexing import index
@@ -29,7 +29,8 @@ _DECODING_COPIES = 3  # of a block: as stored, masked and scaled
 
 def unwrapped(array: Any, chunks: Shape) -> Expr:
     """`chunks` is taken for the file's own where xarray does the reading."""
-    return _peeled(array) or build.from_source(_BackendSource(array, chunks))
+    expr = _peeled(array) or build.from_source(_BackendSource(array, chunks))
+    return expr.with_metadata(layout_of(expr))  # xarray keeps the attributes itself
 
 
 def _peeled(array: Any) -> Expr | None:
