@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
+import os
 import posixpath
+import types
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import xarray as xr
 from dask.base import is_dask_collection, tokenize
@@ -15,10 +19,10 @@ from draster._api.array import Array
 from draster._api.creation import asarray
 from draster._api.group import Group
 from draster._expr import build
-from draster._expr.tree import walk
 from draster._regions.box import Box
 from draster._storage.metadata import Compressor, Metadata
 from draster._storage.source import Source, Traffic
+from draster._storage.stored_file import StoredFile
 
 _LONE_NAME = "__xarray_dataarray_variable__"  # what xarray calls a DataArray with no name
 _ENCODING_COPIES = 4  # of a block: as stored, decoded, masked and scaled
@@ -53,7 +57,8 @@ def _loaded(variable: xr.Variable) -> xr.Variable:
 
 
 def _array(name: str, variable: xr.Variable, encoded: xr.Variable | None) -> Array:
-    lazy = variable.chunks is not None and is_dask_collection(variable)
+    held = variable._data  # `data` would load a variable that is still in its file
+    lazy = is_dask_collection(variable) or isinstance(held, Array)
     if encoded is None and (lazy or not variable.ndim or variable.dtype.kind in "SUT"):
         encoded = conventions.encode_cf_variable(
             variable if lazy else variable.compute(), name=name
@@ -72,8 +77,7 @@ def _array(name: str, variable: xr.Variable, encoded: xr.Variable | None) -> Arr
             variable.encoding,
         )
         encoded = conventions.encode_cf_variable(empty, name=name)
-        held = variable._data  # `data` would load a variable that is still in its file
-        if isinstance(held, Array | np.ndarray) and _unchanged(variable, encoded):
+        if isinstance(held, np.ndarray) and _unchanged(variable, encoded):
             expr = asarray(held)._expr
         else:
             expr = build.from_source(_VariableSource(name, variable, encoded.dtype))
@@ -125,14 +129,14 @@ class _VariableSource(Source):
 
     def read(self, box: Box, out: np.ndarray) -> None:
         block = self.variable.to_base_variable()[box.slices]
-        if isinstance(block._data, Array):
-            block = block.copy(data=block.data.compute(scheduler="synchronous"))
         out[...] = conventions.encode_cf_variable(block.compute(), name=self.name).values
 
     def fingerprint(self) -> str:
-        held: Any = self.variable._data
-        if isinstance(held, Array):
-            held = [node.signature() for node in walk(held._expr)]
+        held = self.variable._data
+        if self.locations and os.path.isfile(path := self.locations[0]):
+            pickler = _Digester()
+            pickler.dump(held)
+            held = pickler.hashed.hexdigest(), StoredFile.at(path)[2:]
         return tokenize(held, self.variable.attrs, self.variable.encoding)
 
     def overhead_bytes(self, box_bytes: int) -> int:
@@ -144,3 +148,16 @@ class _VariableSource(Source):
         if self.ranged:
             return Traffic(box.size * self.dtype.itemsize, 1)
         return super().traffic(box)
+
+
+class _Digester(cloudpickle.Pickler):
+    """Hashes an object without its open files, which pickle differently in every process."""
+
+    def __init__(self) -> None:
+        self.hashed = hashlib.sha256()
+        super().__init__(types.SimpleNamespace(write=self.hashed.update))
+
+    def persistent_id(self, obj: Any) -> str | None:
+        if isinstance(obj, xr.backends.AbstractDataStore):
+            return repr([getattr(obj, name, None) for name in ("_filename", "_group")])
+        return None

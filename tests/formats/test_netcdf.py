@@ -166,6 +166,26 @@ def test_store_takes_xarray_objects(tmp_path, how):
     assert (stored.p.encoding["dtype"], stored.p.encoding["chunks"]) == ("i2", (3, 2))
 
 
+def test_a_dataset_opened_again_resumes_its_job_and_another_view_does_not(tmp_path, monkeypatch):
+    from draster._storage.zarr.writer import ZarrWriter
+
+    def stop(writer):
+        raise KeyboardInterrupt
+
+    def store(rows):
+        with xr.open_dataset(path) as dataset:
+            return dr.store(dataset[["t"]].drop_vars("time").isel(time=rows), tmp_path / "out.zarr")
+
+    path = write_netcdf(tmp_path / "a.nc", month())
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(ZarrWriter, "seal", stop)
+        store(slice(0, 2))
+    with pytest.raises(FileExistsError, match="changed"):
+        store(slice(1, 3))
+    assert store(slice(0, 2)).tasks_run == 0
+    assert_same(xr.open_zarr(tmp_path / "out.zarr").t, arange(2, 2, 4, dtype="f4"))
+
+
 @pytest.mark.parametrize("target", ["out.zarr", "out.nc"])
 def test_store_takes_a_data_array_made_by_hand(tmp_path, target):
     time = xr.date_range("2000-02-28", periods=4, calendar="360_day", use_cftime=True)
