@@ -7,6 +7,7 @@ import operator
 from collections.abc import Mapping
 from typing import Any
 
+from draster._api.opening.conventions import data_variables
 from draster._expr.nodes import Expr, Leaf
 from draster._regions.box import Shape, ceil_div
 from draster._storage.sink import ArraySpec
@@ -35,7 +36,7 @@ def array_specs(
 
 
 def _by_array(exprs: Mapping[str, Expr], option: Any, what: str) -> dict[str, Asked | None]:
-    """An option applies to the arrays that it fits, and must fit one."""
+    """An option applies to the arrays that it fits, and must fit one that is no coordinate."""
     if option is None or (isinstance(option, str) and option == "auto"):
         return dict.fromkeys(exprs)
     if isinstance(option, Mapping):
@@ -44,8 +45,9 @@ def _by_array(exprs: Mapping[str, Expr], option: Any, what: str) -> dict[str, As
         extent = _extent(option, what)
         return {name: [extent] * expr.ndim for name, expr in exprs.items()}
     extents = [_extent(value, what) for value in option]
-    if exprs and all(expr.ndim != len(extents) for expr in exprs.values()):
-        shapes = ", ".join(dict.fromkeys([str(expr.shape) for expr in exprs.values()][:5]))
+    data = data_variables({name: expr.metadata for name, expr in exprs.items()}) or list(exprs)
+    if data and all(exprs[name].ndim != len(extents) for name in data):
+        shapes = ", ".join(dict.fromkeys([str(exprs[name].shape) for name in data[:5]]))
         raise ValueError(f"{what} {tuple(option)} needs one entry for each axis of shape {shapes}")
     return {name: extents if expr.ndim == len(extents) else None for name, expr in exprs.items()}
 

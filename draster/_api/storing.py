@@ -11,6 +11,7 @@ import numpy as np
 from draster._api.chunking import array_specs
 from draster._api.group import Group
 from draster._api.kinds import is_instance, to_expr
+from draster._api.meaning import check_readable_as
 from draster._expr import build
 from draster._expr.nodes import Expr
 from draster._regions.box import Box, Shape
@@ -105,7 +106,7 @@ def plan(
     from draster._storage.staging import Staging
     from draster.scheduling.budget import choose_device, parse_size
     from draster.scheduling.gpu import gpu_budget
-    from draster.scheduling.job import Job, scratch_name
+    from draster.scheduling.job import Job, scratch_folder
     from draster.scheduling.plan import Plan
     from draster.scheduling.runners import runner_for, without_round_trips
 
@@ -140,17 +141,16 @@ def plan(
         budget = runner.budget(memory)
         if choose_device(device, exprs.values()) == "cuda":
             budget = gpu_budget(budget, device_memory, getattr(runner, "client", None))
-    folder = staging.work.child("scratch")
+    shared = None
     if scratch is not None:
         shared = open_folder(scratch, sync=sync, storage_options=storage_options)
-        folder = shared.child(scratch_name(staging))
     return Plan(
         Job(
             inputs=list(exprs.values()),
             outputs=outputs,
             writer=writer,
             staging=staging,
-            scratch=folder,
+            scratch=scratch_folder(staging, shared),
             budget=budget,
             scheduler=scheduler,
             overwrite=overwrite,
@@ -244,6 +244,7 @@ def _region_target(
         raise TypeError(
             f"storing {expr.dtype} in an array of {old.dtype} could lose values; use astype first"
         )
+    check_readable_as(expr, "the array to store", old, "the target")
     writer = RegionWriter(source, sink, box)
     start = box.relative_to(writer.outer.start).start
     widened = build.paste(build.crop(old, writer.outer), start, build.astype(expr, old.dtype))

@@ -15,31 +15,36 @@ from draster._api.array import Array
 from draster._api.group import Group
 from draster._api.opening.files import read_files
 from draster._api.opening.picking import matching, pick
-from draster._cli.editing import rearranged, selected
-from draster._cli.parsing import parse_chunks, parse_selection, parse_shards, parse_sizes
+from draster._cli.editing import check_in_step, rearranged, selected
+from draster._cli.parsing import merged, parse_chunks, parse_selection, parse_shards, parse_sizes
 from draster._cli.sources import source_options, typed_sources
 from draster._cli.terminal import printable
 from draster._storage.folder import public_location
+from draster._storage.formats import writer_for
 from draster._storage.safetensors import INDEX_SUFFIX
 
 _PLAN_FIGURES = ("passes", "tasks", "memory_bytes", "read_bytes", "written_bytes", "scratch_bytes")
 
 
 @click.command()
-@click.argument("sources", metavar="SRC...", nargs=-1, required=True)
-@click.argument("target", metavar="DST")
-@click.option("--pattern", help='An einops pattern, such as "t y x -> y x t".')
+@click.argument("paths", metavar="SRC... DST", nargs=-1)
+@click.option(
+    "--pattern", multiple=True, callback=merged, help='An einops pattern, such as "t y x -> y x t".'
+)
 @click.option(
     "--size",
     "sizes",
     type=parse_sizes,
     multiple=True,
+    callback=merged,
     metavar="AXIS=N",
     help="The length of an axis of the pattern.",
 )
 @click.option(
     "--select",
     type=parse_selection,
+    multiple=True,
+    callback=merged,
     metavar="SLICES",
     help='What to take, before the pattern: "0:100,::2" or "time=0:100".',
 )
@@ -53,12 +58,16 @@ _PLAN_FIGURES = ("passes", "tasks", "memory_bytes", "read_bytes", "written_bytes
 @click.option(
     "--chunks",
     type=parse_chunks,
+    multiple=True,
+    callback=merged,
     metavar="SHAPE",
     help="512,32,32 or time=-1,lat=32. -1 is a whole axis.",
 )
 @click.option(
     "--shards",
     type=parse_shards,
+    multiple=True,
+    callback=merged,
     metavar="SHAPE",
     help="Like --chunks, for Zarr 3 shards. For a *.safetensors.index.json, 2 files or 5GB each.",
 )
@@ -84,6 +93,8 @@ _PLAN_FIGURES = ("passes", "tasks", "memory_bytes", "read_bytes", "written_bytes
 @click.option(
     "--region",
     type=parse_selection,
+    multiple=True,
+    callback=merged,
     metavar="SLICES",
     help="Write into this part of an existing Zarr array.",
 )
@@ -105,10 +116,9 @@ _PLAN_FIGURES = ("passes", "tasks", "memory_bytes", "read_bytes", "written_bytes
 @click.option("--json", "as_json", is_flag=True, help="Print the plan or report as JSON.")
 @click.option("--quiet", "-q", is_flag=True, help="Print nothing but errors.")
 def copy(
-    sources: Sequence[str],
-    target: str,
+    paths: Sequence[str],
     pattern: str | None,
-    sizes: Sequence[dict[str, int]],
+    sizes: dict[str, int] | None,
     select: Any,
     apply_to: Sequence[str],
     names: Sequence[str],
@@ -126,12 +136,17 @@ def copy(
 
     DST appears only once it is whole. If the job is stopped, the same command finishes it.
     """
+    if len(paths) < 2:
+        raise click.UsageError("give a source and a target, as in: draster copy in.zarr out.zarr")
+    *sources, target = paths
     if workers and options["scheduler"]:
         raise click.UsageError("--workers starts a cluster, so it cannot go with --scheduler")
     if sizes and not pattern:
         raise click.UsageError("--size needs a --pattern")
     if apply_to and not pattern and select is None:
         raise click.UsageError("--apply-to needs a --pattern or a --select")
+    if options["region"] is None:
+        writer_for(target)  # first: the stray word of `--memory 2 GB` makes a source of the target
     suffixed = public_location(target).lower()
     if suffixed.endswith(INDEX_SUFFIX) and isinstance(shards := options["shards"], tuple):
         options["shards"] = shards[0] if len(shards) == 1 else shards
@@ -140,15 +155,14 @@ def copy(
     x = pick(opened, names, concat, lone=suffixed.endswith(".npy") or options["region"] is not None)
     if isinstance(x, Group) and names and len(x) == 1 and suffixed.endswith(".zarr"):
         (only,) = x.values()
-        if not all(
-            only._expr.metadata.dims or [None]
-        ):  # xarray, which would need the group, cannot open it
+        # Only xarray needs the group, and it cannot open an array with an unnamed axis.
+        if not all(only._expr.metadata.dims or [None]):
             x = only
     if pattern and isinstance(x, Array) and x._expr.metadata.dims is None and _by_name(options):
         # A pattern names the axes that have no name, once any may have one.
         metadata = dataclasses.replace(x._expr.metadata, dims=(None,) * x.ndim)
         x = Array(x._expr.with_metadata(metadata))
-    x = _edited(x, apply_to, select, pattern, {k: n for some in sizes for k, n in some.items()})
+    x = _edited(x, apply_to, select, pattern, sizes or {})
     if quiet:
         options["progress"] = False
 
@@ -184,14 +198,16 @@ def _edited(
     pattern: str | None,
     sizes: dict[str, int],
 ) -> Array | Group:
-    arrays = {"": x._expr} if isinstance(x, Array) else {name: a._expr for name, a in x.items()}
+    whole = {"": x._expr} if isinstance(x, Array) else {name: a._expr for name, a in x.items()}
+    arrays = whole
     if apply_to:
         if isinstance(x, Array):
             raise ValueError("--apply-to picks among several arrays, and this job has only one")
         arrays = {name: arrays[name] for name in matching(list(arrays), apply_to, "the source")}
     if selection is not None:
         arrays = selected(arrays, selection)
-    if pattern:
+        check_in_step(whole, arrays)
+    if pattern is not None:
         arrays = rearranged(arrays, pattern, sizes, every=bool(apply_to))
     if isinstance(x, Array):
         return Array(arrays[""])

@@ -25,7 +25,7 @@ def selected(arrays: Arrays, selection: tuple[Any, ...] | Mapping[Axis, Any]) ->
     if isinstance(selection, tuple):
         dims = _main_dims(arrays, lambda x: True, "--select")
         if dims is None or sum(entry is not ... for entry in selection) > len(dims):
-            return _each(arrays, lambda x: indexing.index(x, selection))
+            return _each(arrays, lambda x: _indexed(x, selection))
         cut = selection.index(...) if ... in selection else len(selection)
         ends = zip(reversed(dims), reversed(selection[cut + 1 :]), strict=False)
         selection = dict([*zip(dims, selection[:cut], strict=False), *ends])
@@ -45,9 +45,38 @@ def selected(arrays: Arrays, selection: tuple[Any, ...] | Mapping[Axis, Any]) ->
                     raise ValueError(f"--select names axis {axis}, which shape {x.shape} lacks")
                 index[axis] = entry
         whole = all(entry == slice(None) for entry in index)
-        return x if whole else indexing.index(x, tuple(index))
+        return x if whole else _indexed(x, tuple(index))
 
     return _keeping_coordinates(arrays, _each(arrays, select))
+
+
+def _indexed(x: Expr, index: tuple[Any, ...]) -> Expr:
+    """A slice that misses its axis was most likely typed in years or degrees."""
+    result = indexing.index(x, index)
+    on_purpose = any(isinstance(s, slice) and (s.start or 0) == s.stop for s in index)
+    if x.size and not result.size and not on_purpose:
+        raise ValueError(
+            f"--select takes nothing of shape {x.shape}: it counts positions from 0, "
+            "not dates or coordinates"
+        )
+    return result
+
+
+def check_in_step(before: Arrays, after: Arrays) -> None:
+    """Raise if arrays that were cut share a dimension with one that was left as it is."""
+    cut = {
+        dim: name
+        for name, x in after.items()
+        if x is not before[name]
+        for dim in _dims(before[name])
+    }
+    for other in [name for name in before if name not in after]:
+        for dim in filter(None, _dims(before[other])):
+            if dim in cut:
+                raise ValueError(
+                    f"--select would cut {cut[dim]!r} and not {other!r}, though both lie along "
+                    f"{dim!r}; leave out --apply-to, or pick the variables with --name"
+                )
 
 
 def rearranged(
@@ -67,17 +96,15 @@ def rearranged(
     by_name = bool(groups) and all(len(group) == 1 and group[0] in known for group in groups)
     if list(arrays) == [""]:
         (x,) = arrays.values()
-        if by_name and fits(x) and _bound(left, _dims(x)) != {g[0]: g for g in groups}:
-            raise ValueError(
-                f"pattern {pattern!r} names the dimensions in another order than they have, "
-                f"which is {' '.join(dim or '?' for dim in _dims(x))}"
-            )
+        if fits(x):
+            _check_order(pattern, _bound(left, [d or a for a, d in enumerate(_dims(x))]), _dims(x))
         return {"": rearrange(x, pattern, sizes)}
 
     if by_name:
         bound = {str(group[0]): tuple(group) for group in groups}
     elif dims := _main_dims(arrays, fits, "--pattern"):
         bound = _bound(left, dims)
+        _check_order(pattern, bound, dims)
     else:
         every = every or not any(map(fits, arrays.values()))
         return _each(arrays, lambda x: rearrange(x, pattern, sizes) if every or fits(x) else x)
@@ -104,19 +131,23 @@ def _each(arrays: Arrays, change: Callable[[Expr], Expr]) -> dict[str, Expr]:
 
 
 def _main_dims(arrays: Arrays, fits: Callable[[Expr], bool], option: str) -> Sequence[str] | None:
-    """The dimensions that an option means by position: those of the data of the highest rank."""
     variables = {name: x.metadata for name, x in arrays.items()}
-    data = [arrays[name] for name in conventions.data_variables(variables) if fits(arrays[name])]
-    rank = max((x.ndim for x in data), default=0)
-    choices = list(dict.fromkeys(_dims(x) for x in data if x.ndim == rank))
-    if len(arrays) == 1 or not rank or not all(map(all, choices)):
-        return None
-    if len(choices) > 1:
-        raise ValueError(
-            f"{option} could mean the dimensions {choices[0]} or {choices[1]}; "
-            "name the dimensions in it, or pick variables with --name"
-        )
-    return list(map(str, choices[0]))
+    ranks = {name: x.ndim for name, x in arrays.items() if fits(x)}
+    return conventions.main_dims(variables, ranks, option)
+
+
+def _check_order(
+    pattern: str, bound: Mapping[str, tuple[Factor, ...]], dims: Sequence[Any]
+) -> None:
+    """Names that trade places were meant as names, but would be taken by position."""
+    names = {factor for group in bound.values() for factor in group}
+    all_named = all(len(group) == 1 and group[0] in dims for group in bound.values())
+    for dim, group in bound.items():
+        if len(group) == 1 and group[0] != dim and group[0] in dims and (all_named or dim in names):
+            raise ValueError(
+                f"pattern {pattern!r} names the dimensions in another order than they have, "
+                f"which is {' '.join(dim or '?' for dim in dims)}"
+            )
 
 
 def _bound(left: Side, dims: Sequence[Any]) -> dict[str, tuple[Factor, ...]]:

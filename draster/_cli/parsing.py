@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
+
+import click
 
 
 def parse_extents(text: str) -> tuple[int, ...]:
@@ -71,3 +75,15 @@ def parse_selection(text: str) -> Any:
     if "=" in text:
         return {parse_axis(name): _index(value) for name, value in _pairs(text).items()}
     return tuple(map(_index, text.strip(" []").rstrip(", ").split(",")))
+
+
+def merged(context: click.Context, option: click.Parameter, values: Sequence[Any]) -> Any:
+    """The callback of an option that may be repeated as NAME=VALUE. Click keeps only the last."""
+    if len(values) < 2:
+        return values[0] if values else None
+    if not all(isinstance(value, dict) for value in values):
+        raise click.BadParameter("it is given twice")
+    for name, count in Counter(name for value in values for name in value).items():
+        if count > 1:
+            raise click.BadParameter(f"{name!r} is given twice")
+    return {name: entry for value in values for name, entry in value.items()}

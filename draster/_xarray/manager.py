@@ -17,6 +17,7 @@ import draster
 from draster._api import values
 from draster._api.array import Array
 from draster._api.dlpack import is_instance
+from draster._api.formulas import layout_of
 from draster._api.kinds import is_dask, is_lazy, to_expr
 from draster._expr.nodes import Expr
 from draster._regions.box import Shape
@@ -100,9 +101,9 @@ class DrasterManager(ChunkManagerEntrypoint[Any]):
         regions = regions or [None] * len(sources)
         for source, target, region in zip(sources, targets, regions, strict=True):
             if source.size and _is_local_zarr(target):
-                draster.store(
-                    source, target, region=region or (slice(None),) * source.ndim, **kwargs
-                )
+                # xarray has encoded the values, and written the attributes that go with them.
+                bare = Array(source._expr.with_metadata(layout_of(source._expr)))
+                draster.store(bare, target, region=region or (slice(None),) * bare.ndim, **kwargs)
             elif source.size:
                 blocks = _to_dask(source)
                 blocks.store(target, regions=region or None, lock=lock or _needs_lock(target))

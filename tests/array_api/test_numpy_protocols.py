@@ -41,6 +41,7 @@ np.where(x > 20); np.divmod(x, 5); np.add.reduce(x, 1); np.multiply.outer(x[0, 0
 x @ x.mT; np.ones((2, 3)) @ x; np.arange(4) + x; x - x[0]; np.dot(x[0], x[1].T); np.sort(-x, 1)
 np.linalg.norm(x); np.fft.rfft(x); np.diff(x); np.pad(x, 2, "reflect", reflect_type="odd")
 np.pad(x, 1, "mean"); np.histogram(x, 3); np.isin(x, [1, 5]); np.argwhere(x > 21)
+np.percentile((x**3).ravel(), [10, 40]); np.gradient(x.ravel()); np.searchsorted(x.ravel(), 5)
 """
 
 

@@ -71,6 +71,22 @@ def test_a_pattern_merges_dimensions(source):
     assert result.t.encoding["chunks"] == (3, 6)
 
 
+def test_repeated_options_add_up(source):
+    selects = "--select", "time=1:5", "--select", "lon=1:"
+    result = copied(source, *selects, "--chunks", "time=2", "--chunks", "lon=1")
+    xr.testing.assert_identical(
+        result, xr.load_dataset(source).isel(time=slice(1, 5), lon=slice(1, 4))
+    )
+    assert result.t.encoding["chunks"] == (2, 2, 1)
+
+
+def test_an_axis_number_joins_a_group_along_that_dimension_of_its_data(tmp_path):
+    files = [write_netcdf(tmp_path / f"{day}.nc", month(day)) for day in (0, 3)]
+    draster("copy", *files, tmp_path / "out.zarr", "--concat", "0")
+    expected = xr.load_dataset(write_netcdf(tmp_path / "whole.nc", month(days=6)))
+    xr.testing.assert_identical(xr.open_zarr(tmp_path / "out.zarr", chunks=None), expected)
+
+
 def test_chunks_can_name_the_axes_of_the_pattern(tmp_path):
     np.save(tmp_path / "in.npy", arange(4, 6))
     options = "--pattern", "t x -> x t", "--chunks", "x=2,t=-1"
@@ -97,6 +113,17 @@ def test_one_variable_goes_to_npy(source):
         ("o.zarr", ["--select", "time=2000-01-02"], "'2000-01-02' is no position"),
         ("o.zarr", ["--select", "time=9"], "out of bounds"),
         ("o.zarr", ["--select", "time=1,time=2"], "'time' is given twice"),
+        ("o.zarr", ["--select", "time=2000:2001"], "counts positions from 0"),
+        ("o.zarr", ["--select", "lat=20:10"], "counts positions from 0"),
+        ("o.zarr", ["--select", "0:2", "--select", "lat=1"], "given twice"),
+        ("o.zarr", ["--select", "lat=::-1", "--apply-to", "t"], "would cut 't' and not"),
+        ("o.zarr", ["--pattern", "t y x -> y x t", "--pattern", "a b c -> c b a"], "given twice"),
+        ("o.zarr", ["--pattern", "t lon lat -> lon lat t"], "is time lat lon"),
+        ("o.zarr", ["--pattern", ""], "needs exactly one '->'"),
+        ("o.zarr", ["--size", "a=2", "--size", "a=3"], "'a' is given twice"),
+        ("o.zarr", ["--chunks", "2"], "one entry for each axis"),
+        ("o.zarr", ["--memory", "512", "MiB"], "MiB in: end its name in"),
+        ("o.npy", ["--name", "t", "--pattern", "t lon lat -> lon lat t"], "is time lat lon"),
         ("o.zarr", ["--chunks", "day=1"], "the dimensions are time, lat, lon"),
         ("o.zarr", ["--chunks", "2,a"], "'2,a' is not a list of whole numbers"),
         ("o.zarr", ["--pattern", "a b c d -> d c b a"], "the left side has 4 axes"),

@@ -67,6 +67,25 @@ def data_variables(variables: Variables) -> list[str]:
     return [name for name in variables if name not in described]
 
 
+def main_dims(variables: Variables, ranks: Mapping[str, int], option: str) -> list[str] | None:
+    """The dimensions that an option means by position: those of the data of the highest rank.
+
+    `ranks` has the variables that the option can mean. None if an axis of theirs has no name.
+    """
+    data = [name for name in data_variables(variables) if name in ranks]
+    rank = max((ranks[name] for name in data), default=0)
+    found = [variables[name].dims or (None,) for name in data if ranks[name] == rank]
+    choices = list(dict.fromkeys(found))
+    if len(variables) == 1 or not rank or not all(map(all, choices)):
+        return None
+    if len(choices) > 1:
+        raise ValueError(
+            f"{option} could mean the dimensions {choices[0]} or {choices[1]}; "
+            "name the dimensions in it, or pick variables with --name"
+        )
+    return list(map(str, choices[0]))
+
+
 def bounded_by(variables: Variables) -> dict[str, str]:
     """For each variable of cell bounds, the coordinate whose units it shares."""
     return {name: user for user in variables for name in _referred(variables, user, _BOUNDS)}

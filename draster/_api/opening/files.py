@@ -28,7 +28,9 @@ def read_files(
 ) -> Opened:
     raw = dtype is not None or shape is not None or offset != 0
     if raw and (dtype is None or shape is None):
-        raise ValueError("a raw binary file needs both a dtype and a shape")
+        raise ValueError(
+            "a raw binary file needs both a dtype and a shape; no other file takes them"
+        )
     single = isinstance(source, str | bytes | os.PathLike)
     if not single and not isinstance(source, Iterable):
         raise TypeError(f"cannot open a {type(source).__name__}: give a path, a URL or a list")

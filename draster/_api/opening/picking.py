@@ -5,6 +5,8 @@ from __future__ import annotations
 import fnmatch
 from collections.abc import Sequence
 
+from numpy.lib.array_utils import normalize_axis_index
+
 from draster._api.array import Array
 from draster._api.group import Group
 from draster._api.opening import conventions, joining, time_units
@@ -74,6 +76,11 @@ def _check_types(files: Sequence[File]) -> None:
 
 def whole_group(files: Sequence[File], concat: int | str | None) -> Group:
     _check_types(files)
+    if isinstance(concat, int):
+        # By position, every coordinate would be joined too, whatever its dimension.
+        ranks = {name: len(source.shape) for name, source in files[0].contents.arrays.items()}
+        if dims := conventions.main_dims(files[0].variables, ranks, "concat"):
+            concat = dims[normalize_axis_index(concat, len(dims), f"cannot join {files[0].label}")]
     if isinstance(concat, str):
         concat = conventions.dimension_of(files[0].variables, concat)
     arrays = {name: Array(expr) for name, expr in joining.join_files(files, concat).items()}
