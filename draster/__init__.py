@@ -351,6 +351,11 @@ __all__ = [
     "zeros_like",
 ]
 
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
 if not TYPE_CHECKING:  # so that a misspelt name is still an error to a type checker
 
     def __getattr__(name: str) -> Any:

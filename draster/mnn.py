@@ -21,6 +21,10 @@ __all__ = ["pack", "region", "reshape", "unpack"]
 _Order = Literal["block", "batch"]
 
 
+def __dir__() -> list[str]:
+    return __all__
+
+
 def region(ints: Sequence[int], origin: int = 0) -> Region:
     """A Region from MNN's `src_offset, *src_strides, dst_offset, *dst_strides, *size`."""
     if len(ints) != 11:
