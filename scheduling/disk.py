@@ -1,8 +1,9 @@
-"""The disk space that a job needs."""
+"""The room that a job needs for its files: enough of it, and in the right place."""
 
 from __future__ import annotations
 
 import errno
+import os
 from collections.abc import Collection, Mapping, Sequence
 
 from draster._storage.folder import Folder
@@ -17,6 +18,18 @@ def scratch_bytes(passes: Sequence[Pass]) -> int:
         for during in range(number, number + sweep.reader + 1) if sweep.scratch else ():
             held[during] += sweep.expr.nbytes
     return max(held, default=0)
+
+
+def check_outside(scratch: Folder, locations: Collection[str]) -> None:
+    """Refuse scratch files that would become part of a source or of the target."""
+    real = str if scratch.remote else os.path.realpath
+    inner = real(scratch.location)
+    for location in locations:
+        if inner.startswith(f"{real(location)}/"):
+            raise ValueError(
+                f"the scratch folder {os.path.dirname(scratch.location)} lies inside {location}: "
+                "choose one outside the sources and the target"
+            )
 
 
 def check_space(

@@ -14,17 +14,19 @@ from typing import Any
 from draster._errors import MemoryBudgetError
 from draster._expr import build, tree
 from draster._expr.nodes import Expr
+from draster._storage.converted import fingerprints, innermost
 from draster._storage.folder import Folder, open_folder
 from draster._storage.sink import Writer
-from draster._storage.source import Source, digest
+from draster._storage.source import Source, StaleSourceError, digest
 from draster._storage.staging import Staging
 from draster.scheduling.budget import Budget
-from draster.scheduling.disk import check_space
+from draster.scheduling.disk import check_outside, check_space
 from draster.scheduling.journal import Journal, Markers
 from draster.scheduling.passes import Output, Pass, Schedule, schedule
 from draster.scheduling.runners import Runner, is_handed_over, reads_dask, runner_for
 from draster.scheduling.task import Outcome, Program, SlabGraphs
 
+_SCRATCH = "scratch"
 _BOOT_TIME_JITTER = 5  # seconds by which clock corrections may move the reported boot time
 
 
@@ -61,7 +63,7 @@ class Job:
         if not work.exists():  # refuse what we can before making so much as a lock
             self._check(sources)
             check_space(planned.passes, {}, self.staging.folder, self.scratch)
-        states = [source.fingerprint() for source in sources]
+        states = fingerprints(sources)
         with runner_for(self.scheduler) as runner, self.staging.lock():
             journal, planned = self._begin(planned, sources, digest(states))
             report = Report(tasks_skipped=sum([p.grid.size for p in planned.passes]))
@@ -83,8 +85,11 @@ class Job:
         return report
 
     def _check(self, sources: Sequence[Source]) -> None:
-        locations = {location for source in sources for location in source.locations}
+        stored = set(map(innermost, sources))
+        locations = {location for source in stored for location in source.locations}
         self.staging.check(self.writer.entries or [self.staging.name], locations)
+        if self.scratch.location != self.staging.work.locate(_SCRATCH):
+            check_outside(self.scratch, {self.staging.target, *locations})
 
     def _begin(
         self, planned: Schedule, sources: Sequence[Source], state: str
@@ -98,31 +103,28 @@ class Job:
             layout, [o.name for o in self.outputs], [*map(tree.fingerprint, self.inputs)]
         )
         journal = Journal(identity, state, planned.routes, self.scratch.location)
-        earlier = None
+        earlier, boot = None, psutil.boot_time()
         try:
             earlier = Journal.load(work)
             if earlier is not None and (earlier.sealed or markers.done()):
                 self._check_same(earlier, journal)
-                planned, journal = self.schedule(earlier), earlier
+                if abs((earlier.unsynced_since_boot or boot) - boot) <= _BOOT_TIME_JITTER:
+                    planned, journal = self.schedule(earlier), earlier
         except (FileExistsError, MemoryBudgetError, ValueError) as error:
             if not self.overwrite:
                 error.add_note(
                     "To drop that job and start again, use overwrite=True (--overwrite)."
                 )
                 raise
-        if journal.sealed:
-            return journal, planned
-
-        self._check(sources)
-        if earlier is not None and earlier.scratch != self.scratch.location:
+        if not journal.sealed:
+            self._check(sources)
+        moved = earlier is not None and earlier.scratch != self.scratch.location
+        if earlier is not None and moved:
             self._remove_scratch_of(earlier)
-        boot = psutil.boot_time()
+        if moved or journal is not earlier:
+            self.scratch.remove()  # no journal vouches for what may lie there
         if journal is not earlier:
-            self.scratch.remove()
             self.staging.discard()
-        elif abs((journal.unsynced_since_boot or boot) - boot) > _BOOT_TIME_JITTER:
-            markers.clear()
-            journal.unsynced_since_boot = None
         elif work.sync and journal.unsynced_since_boot:
             os.sync()  # what the earlier run wrote is published with the rest
             journal.unsynced_since_boot = None
@@ -143,7 +145,7 @@ class Job:
 
     def _remove_scratch_of(self, earlier: Journal) -> None:
         # The journal is only a file: remove nothing but a folder named as we name ours.
-        if earlier.scratch.startswith("/") and earlier.scratch.endswith(scratch_name(self.staging)):
+        if os.path.isabs(earlier.scratch) and earlier.scratch.endswith(_scratch_name(self.staging)):
             open_folder(earlier.scratch).remove()
 
     def _write(
@@ -218,10 +220,15 @@ class Job:
         return done
 
     def _check_unchanged(self, sources: Sequence[Source], states: Sequence[str]) -> None:
-        for source, state in zip(sources, states, strict=True):
-            if source.locations and source.fingerprint() != state:
-                Markers(self.staging.work).clear()
-                raise OSError(f"{source.label} changed while it was read; nothing was published")
+        stored = {s: state for s, state in zip(sources, states, strict=True) if s.locations}
+        try:
+            now = dict(zip(stored, fingerprints(list(stored)), strict=True))
+            changed = [source.label for source in stored if now[source] != stored[source]]
+        except StaleSourceError as error:
+            changed = [error.location]
+        if changed:
+            Markers(self.staging.work).clear()
+            raise OSError(f"{changed[0]} changed while it was read; nothing was published")
 
     def _abandon(self, error: BaseException) -> None:
         """Keep what a second run can use, and nothing else."""
@@ -235,8 +242,12 @@ class Job:
             self.staging.finish()
 
 
-def scratch_name(staging: Staging) -> str:
-    """Of the job's own folder inside a scratch folder that other jobs may share."""
+def scratch_folder(staging: Staging, shared: Folder | None) -> Folder:
+    """The job's own: in its work folder, or in a folder that other jobs may share."""
+    return staging.work.child(_SCRATCH) if shared is None else shared.child(_scratch_name(staging))
+
+
+def _scratch_name(staging: Staging) -> str:
     return f"draster-scratch-{digest(staging.target)[:16]}"
 
 

@@ -51,7 +51,7 @@ class Journal:
 
 
 def _route(fields: dict[str, Any]) -> Route:
-    stops = [Stop(tuple(stop["path"]), tuple(stop["slab"])) for stop in fields["stops"]]
+    stops = [Stop(*[tuple(stop[name]) for name in Stop._fields]) for stop in fields["stops"]]
     return Route(tuple(stops), tuple(fields["slab"]))
 
 

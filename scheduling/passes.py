@@ -105,15 +105,20 @@ def schedule(
         routes = [router.route(output.expr, output.sink) for output in outputs]
 
     passes: list[Pass] = []
+    tiled = []
     for output, route in zip(outputs, routes, strict=True):
-        passes += _passes(output, route, scratch, len(passes))
+        own = _passes(output, route, scratch, len(passes))
+        tiles = [p.scratch.tile for p in own if p.scratch]
+        stops = [stop._replace(tile=tile) for stop, tile in zip(route.stops, tiles, strict=True)]
+        tiled.append(Route(tuple(stops), route.slab))
+        passes += own
     memories = [TaskMemory(p.expr, p.sink, verify=verify, device=device) for p in passes]
     needs = [memory.least_bytes(p.slab) for memory, p in zip(memories, passes, strict=True)]
     slots, task_bytes = budget.share(max(needs, default=0), cause)
     for memory, p in zip(memories, passes, strict=True):
         p.limits = memory.limits(task_bytes, cost, p.slab)
         p.task_bytes = memory.task_bytes(math.prod(p.slab), p.limits)
-    return Schedule(list(routes), passes, slots)
+    return Schedule(tiled, passes, slots)
 
 
 def _passes(output: Output, route: Route, scratch: Folder, first: int) -> list[Pass]:
@@ -144,7 +149,7 @@ def _passes(output: Output, route: Route, scratch: Folder, first: int) -> list[P
             break
         stand_in = stand_ins[number]
         reader = readers[id(stand_in)]
-        tile = footprint(exprs[reader], slabs[reader], stand_in)
+        tile = route.stops[number].tile or footprint(exprs[reader], slabs[reader], stand_in)
         folder = scratch.child(str(first + number))
         files = Intermediate(folder, expr.shape, expr.dtype, slab, tile)
         real[id(stand_in)] = files.source

@@ -41,6 +41,7 @@ class Stop(NamedTuple):
 
     path: tuple[int, ...]
     slab: Shape
+    tile: Shape | None = None  # what a slab of the reading pass takes, once that is known
 
 
 class Route(NamedTuple):

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from draster._regions.box import Box, ceil_div
-from draster._storage.source import Source, Traffic
+from draster._storage.source import Source, Traffic, digest
 
 
 class ConvertedSource(Source):
@@ -31,7 +32,11 @@ class ConvertedSource(Source):
         self.convert(values, out)
 
     def fingerprint(self) -> str:
-        return f"{self.inner.fingerprint()} as {self.dtype!r}"
+        return fingerprints([self])[0]
+
+    def signature(self) -> Any:
+        """What sets this conversion apart from others, with the same `repr` in every process."""
+        return self.dtype
 
     def probe(self) -> None:
         self.inner.probe()
@@ -49,3 +54,16 @@ def innermost(source: Source) -> Source:
     while isinstance(source, ConvertedSource):
         source = source.inner
     return source
+
+
+def fingerprints(sources: Sequence[Source]) -> list[str]:
+    """One for each. What several of them read is listed or hashed only once."""
+    stored = {source: source.fingerprint() for source in dict.fromkeys(map(innermost, sources))}
+    found = []
+    for source in sources:
+        conversions = []
+        while isinstance(source, ConvertedSource):
+            conversions.append(source.signature())
+            source = source.inner
+        found.append(digest(stored[source], conversions))
+    return found

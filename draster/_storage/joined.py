@@ -32,7 +32,7 @@ class JoinedSource(Source):
     @staticmethod
     def accepts(members: Sequence[Source], *, stacked: bool) -> bool:
         first = members[0]
-        if isinstance(first, MemorySource) or not first.locations:
+        if isinstance(first, MemorySource) or not all(member.locations for member in members):
             return False
         if not stacked and first.shape[0] % first.chunks[0]:
             return False

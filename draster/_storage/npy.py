@@ -15,6 +15,7 @@ from numpy.lib import format as npy_format
 from draster._limits import MAX_NPY_HEADER_BYTES
 from draster._regions.box import Shape
 from draster._storage.folder import Folder
+from draster._storage.metadata import Metadata
 from draster._storage.raw import RawSink, RawSource, allocate, checked_shape, write_at
 from draster._storage.sink import ArraySpec, WriteOptions, Writer
 from draster._storage.source import Contents, Source
@@ -43,7 +44,8 @@ def open_npy(file: StoredFile) -> Contents:
     shape, axes = checked_shape(shape, label), None
     if fortran and len(shape) > 1:
         shape, axes = shape[::-1], tuple(reversed(range(len(shape))))
-    source = RawSource(folder, key, offset, shape, dtype, axes=axes, size_bytes=size_bytes)
+    source = file.raw(offset, shape, dtype, Metadata())
+    source.axes = axes
     return Contents("npy", {"": source})
 
 

@@ -12,12 +12,12 @@ import numpy as np
 from draster._limits import MAX_ELEMENTS, MAX_RANK
 from draster._regions.box import Box, Shape, c_strides
 from draster._storage import pieces
-from draster._storage.folder import Folder
+from draster._storage.folder import Folder, Stat
 from draster._storage.local import flush, make_folders, naming
 from draster._storage.metadata import Metadata
 from draster._storage.runs import Runs, as_bytes, byte_offset, find_runs, transfer
 from draster._storage.sink import Sink
-from draster._storage.source import Source, Traffic, digest
+from draster._storage.source import Source, StaleSourceError, Traffic, digest
 
 # A short run gets small pages in the page cache, which costs as much as writing this many more
 # bytes. Set by W2 of benchmarks/out_of_core.py.
@@ -51,6 +51,7 @@ class RawSource(Source):
     """`size_bytes` is the file's size, for a caller that knows it: then nothing is touched."""
 
     ranged = True
+    opened: Stat | None = None  # the file's, if its header gave the offset, shape and dtype
 
     def __init__(
         self,
@@ -60,7 +61,6 @@ class RawSource(Source):
         shape: Shape,
         dtype: np.dtype[Any],
         *,
-        metadata: Metadata = Metadata(),  # noqa: B008
         axes: Shape | None = None,
         size_bytes: int | None = None,
     ) -> None:
@@ -69,7 +69,7 @@ class RawSource(Source):
         self.locations = (self.label,)
         self.remote = folder.remote
         self.dtype = np.dtype(dtype)
-        self.metadata, self.axes = metadata, axes
+        self.axes = axes
         self._set_shape(checked_shape(shape, self.label))
         self._check_size(folder.require(key).size_bytes if size_bytes is None else size_bytes)
 
@@ -94,6 +94,8 @@ class RawSource(Source):
 
     def fingerprint(self) -> str:
         stat = self.folder.require(self.key)
+        if self.opened not in (None, stat):
+            raise StaleSourceError(self.label)
         return digest(self.label, stat, self.offset, self.shape, self.dtype, self.axes)
 
     def probe(self) -> None:

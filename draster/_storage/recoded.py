@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from draster._storage.converted import ConvertedSource
-from draster._storage.source import Source, digest
+from draster._storage.source import Source
 
 
 class Packing(NamedTuple):
@@ -54,8 +54,8 @@ class UnpackedSource(ConvertedSource):
         for mark in missing:
             np.copyto(out, np.nan, where=(values == mark) | (numbers == mark))
 
-    def fingerprint(self) -> str:
-        return digest(super().fingerprint(), self.packing)
+    def signature(self) -> Any:
+        return self.dtype, self.packing
 
     def overhead_bytes(self, box_bytes: int) -> int:
         return super().overhead_bytes(box_bytes) + 3 * box_bytes // self.dtype.itemsize
@@ -81,5 +81,5 @@ class RetimedSource(ConvertedSource):
         out += self.shift
         np.copyto(out, self._NOT_A_TIME if self.dtype.kind == "i" else np.nan, where=~known)
 
-    def fingerprint(self) -> str:
-        return digest(super().fingerprint(), self.factor, self.shift)
+    def signature(self) -> Any:
+        return self.dtype, self.factor, self.shift

@@ -11,6 +11,7 @@ import numpy as np
 from draster._regions.box import Box, ceil_div
 from draster._storage.sink import Sink, Writer
 from draster._storage.source import Source, Traffic
+from draster._storage.zarr.source import ZarrSource
 
 
 class RegionWriter(Writer):
@@ -18,7 +19,7 @@ class RegionWriter(Writer):
 
     entries = ()
 
-    def __init__(self, source: Source, sink: Sink, region: Box) -> None:
+    def __init__(self, source: ZarrSource, sink: Sink, region: Box) -> None:
         self.region = region
         self.outer = Box(
             tuple([a - a % unit for a, unit in zip(region.start, sink.unit, strict=True)]),
@@ -31,7 +32,10 @@ class RegionWriter(Writer):
         self.sinks = {"": _BoxSink(sink, self.outer)}
 
     def signature(self) -> Any:
-        return {"region": self.region, "shape": self._source.shape, "chunks": self._source.chunks}
+        source = self._source
+        # An array that was made anew lacks the slabs that an earlier run wrote.
+        made = source.marker and source.folder.require(source.marker)
+        return {"region": self.region, "shape": source.shape, "chunks": source.chunks, "made": made}
 
     def create(self) -> None:
         """The array exists."""

@@ -24,6 +24,7 @@ class Intermediate:
     def __init__(
         self, folder: Folder, shape: Shape, dtype: np.dtype[Any], slab: Shape, tile: Shape
     ) -> None:
+        self.tile = tile
         self.sink = _ScratchSink(folder, shape, dtype, slab, tile)
         self.source = _ScratchSource(folder, shape, dtype, slab, tile)
 

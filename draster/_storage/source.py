@@ -28,6 +28,17 @@ def digest(*facts: object) -> str:
     return hashlib.blake2b(repr(facts).encode(), digest_size=16).hexdigest()
 
 
+class StaleSourceError(OSError):
+    """What was read from a header no longer describes the file."""
+
+    def __init__(self, location: str) -> None:
+        super().__init__(location)
+        self.location = location
+
+    def __str__(self) -> str:
+        return f"{self.location} has changed since it was opened; open it again"
+
+
 class Source(ABC):
     """An array that can be read box by box, from several threads at once.
 
@@ -55,7 +66,10 @@ class Source(ABC):
 
     @abstractmethod
     def fingerprint(self) -> str:
-        """A digest that changes when the stored values do. Raises if they cannot be reached."""
+        """A digest that changes when the stored values do.
+
+        Raises if they cannot be reached, or are no longer laid out as when they were opened.
+        """
 
     def probe(self) -> None:  # noqa: B027
         """Raise, quickly, if this process cannot reach the source."""

@@ -54,11 +54,14 @@ class LocalStaging(Staging):
         self._check_apart(paths, [path for path in set(source_locations) if os.path.isabs(path)])
         self.parent.check_writable()
         for path in filter(os.path.lexists, paths):
-            if not self.overwrite:
-                raise self._exists_error(path)
-            names = os.listdir(path) if os.path.isdir(path) else []
-            if names and not any(marker in names for marker in MARKERS):
-                raise self._foreign_error(path)
+            self._check_replaceable(path)
+
+    def _check_replaceable(self, path: str) -> None:
+        if not self.overwrite:
+            raise self._exists_error(path)
+        names = os.listdir(path) if os.path.isdir(path) else []
+        if names and not any(marker in names for marker in MARKERS):
+            raise self._foreign_error(path)
 
     def _check_apart(self, paths: list[str], sources: list[str]) -> None:
         """Files are compared by identity, which sees through links of both kinds."""
@@ -144,9 +147,8 @@ class LocalStaging(Staging):
         staged, path = self.folder.locate(entry), self.parent.locate(entry)
         swap = self.work.locate(f"{_SWAP}/{entry}")
         if os.path.lexists(staged):
-            exists = os.path.lexists(path)
-            if exists and not self.overwrite:
-                raise self._exists_error(path)
+            if exists := os.path.lexists(path):
+                self._check_replaceable(path)  # it may have appeared since the job began
             if exists and (os.path.isdir(staged) or os.path.isdir(path)):
                 # Named by its inode, so that a rerun can tell whether the exchange took place.
                 self._move(staged, f"{swap}/{os.lstat(staged).st_ino}")

@@ -11,11 +11,11 @@ import numpy as np
 
 from draster._regions.box import Box, Shape, c_strides
 from draster._storage import pieces
-from draster._storage.folder import Folder, Span, not_found, open_parent
+from draster._storage.folder import Folder, Span, Stat, not_found, open_parent
 from draster._storage.metadata import Metadata
 from draster._storage.raw import RawSource, checked_shape
 from draster._storage.runs import byte_offset
-from draster._storage.source import Source, digest
+from draster._storage.source import Source, StaleSourceError, digest
 
 MERGED_READ_BYTES = 2**19  # neighbouring ranges are read together up to this size
 _MERGED_GAP_BYTES = 2**12
@@ -52,7 +52,7 @@ class StoredFile(NamedTuple):
     def check_unchanged(self) -> None:
         """Offsets that were read from a header hold only for that version of the file."""
         if self.folder.require(self.key) != (self.size_bytes, self.version):
-            raise OSError(f"{self.location} has changed since it was opened; open it again")
+            raise StaleSourceError(self.location)
 
     @contextlib.contextmanager
     def naming_errors(self, *kinds: type[Exception]) -> Iterator[None]:
@@ -75,8 +75,9 @@ class StoredFile(NamedTuple):
         return self.stream() if self.folder.remote else contextlib.nullcontext(self.location)
 
     def raw(self, offset: int, shape: Shape, dtype: np.dtype[Any], metadata: Metadata) -> RawSource:
-        where = self.folder, self.key, offset
-        return RawSource(*where, shape, dtype, metadata=metadata, size_bytes=self.size_bytes)
+        source = RawSource(self.folder, self.key, offset, shape, dtype, size_bytes=self.size_bytes)
+        source.metadata, source.opened = metadata, Stat(self.size_bytes, self.version)
+        return source
 
     def read_boxes(self, shape: Shape, parts: Iterable[tuple[int, Box, np.ndarray]]) -> None:
         """For each offset, fill the view from the box of the array of `shape` that lies there."""

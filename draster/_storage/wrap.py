@@ -113,6 +113,8 @@ def _wrap_h5py(dataset: Any) -> Source:
 class _IndexedSource(Source):
     """An array that only its own library can read."""
 
+    part: Any = None  # which of the things at `locations` it is, where the label does not say
+
     def __init__(self, array: Any, label: str, dtype: np.dtype[Any], metadata: Metadata) -> None:
         check_dtype(dtype)
         self.array, self.label, self.dtype, self.metadata = array, label, dtype, metadata
@@ -136,7 +138,7 @@ class _IndexedSource(Source):
             return digest(self.label, self.shape, self.dtype, self._hash_values())
         stamps = [(os.path.isfile(path) and StoredFile.at(path)[2:]) for path in self.locations]
         files = [sorted(open_folder(path).scan()) for path in self.locations]
-        return digest(self.label, self.shape, stamps, files)
+        return digest(self.label, self.part, self.shape, stamps, files)
 
     def _hash_values(self) -> str:
         """With no files to look at, nothing else tells whether the array has changed."""
@@ -176,7 +178,7 @@ class _ZarrPythonSource(_IndexedSource):
         super().__init__(array, label, dtype, metadata)
         place = getattr(store, "root", None) or getattr(store, "path", None)
         if place and os.path.exists(place):
-            self.locations = (local_path(place),)
+            self.locations, self.part = (local_path(place),), array.path
 
     def _values(self, box: Box) -> Any:
         values = self.array[box.slices]
@@ -199,7 +201,8 @@ class _TensorStoreSource(_IndexedSource):
         label = local_path(files.path) if local else "a TensorStore array"
         origin = array.translate_to[0] if array.rank else array
         super().__init__(origin, label, array.dtype.numpy_dtype, metadata)
-        self.locations = (label,) if local else ()
+        if local:
+            self.locations, self.part = (label,), array.spec().to_json()
 
     def _values(self, box: Box) -> Any:
         return self.array[box.slices].read().result()

@@ -270,3 +270,11 @@ def test_what_hdf5_cannot_hold_is_refused(tmp_path, dtype, target, options, erro
     with pytest.raises(error, match=message):
         dr.store(arange(4, dtype=dtype), tmp_path / target, **options)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_compressed_target_of_many_slabs_is_verified(tmp_path):
+    data = arange(64, 128, 256)
+    options = {"compressor": "gzip", "chunks": (1, 32, 64), "memory": "12MiB", "verify": True}
+    assert dr.store(data, tmp_path / "out.h5", **options).tasks_run > 2
+    with h5py.File(tmp_path / "out.h5") as file:
+        assert_same(file["data"][...], data)

@@ -1,13 +1,19 @@
 """A stopped job goes on from its journal, or refuses to."""
 
+import contextlib
 import json
+import shutil
 import threading
 
+import numpy as np
 import psutil
 import pytest
 import zarr
 
 import draster as dr
+from draster._storage.staging_local import LocalStaging
+from draster._storage.zarr.source import ZarrSource
+from draster.scheduling import passes
 from draster.scheduling.journal import Markers
 from tests.support import arange, assert_same
 
@@ -27,8 +33,9 @@ class Job:
         options = {"chunks": (16, 16, -1), "memory": "4MiB", "sync": False} | options
         return dr.plan(dr.permute_dims(dr.open(self.source), (1, 2, 0)), self.target, **options)
 
-    def stop_in_pass(self, number, **options):
-        """Run until three slabs of that pass are done."""
+    @contextlib.contextmanager
+    def stopping_in_pass(self, number):
+        """A job within this runs until three slabs of that pass are done."""
         add, lock, added = Markers.add, threading.Lock(), []
 
         def add_or_stop(markers, *slab):
@@ -40,10 +47,22 @@ class Job:
 
         with self.monkeypatch.context() as patch, pytest.raises(InterruptedError) as stopped:
             patch.setattr(Markers, "add", add_or_stop)
-            self.plan(**options).run()
+            yield added
         assert "Run it again" in stopped.value.__notes__[0]
+
+    def stop_in_pass(self, number, **options):
+        with self.stopping_in_pass(number) as added:
+            self.plan(**options).run()
         assert not self.target.exists()
         return len(added)
+
+    def stop_before_publishing(self, **options):
+        def stop(*_):
+            raise InterruptedError
+
+        with self.monkeypatch.context() as patch, pytest.raises(InterruptedError):
+            patch.setattr(LocalStaging, "publish", stop)
+            self.plan(**options).run()
 
     def finish(self, **options):
         report = self.plan(**options).run()
@@ -128,3 +147,83 @@ def test_a_journal_from_a_later_release_is_kept(job):
     with pytest.raises(ValueError, match="format version 99"):
         job.plan().run()
     assert journal.exists()
+
+
+def test_scratch_files_are_read_as_they_were_laid_out(job, monkeypatch):
+    """Another release may judge differently what a slab reads."""
+    done = job.stop_in_pass(1)
+    monkeypatch.setattr(passes, "footprint", lambda expr, slab, source: source.shape)
+    assert job.finish().tasks_skipped == done
+
+
+def test_files_left_in_a_new_scratch_folder_are_not_trusted(job, tmp_path):
+    job.stop_in_pass(1, scratch=tmp_path / "a")
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
+    for path in tmp_path.glob("b/*/0/*"):
+        path.write_bytes(bytes(path.stat().st_size))
+    job.finish(scratch=tmp_path / "b")
+
+
+@pytest.mark.parametrize("place", ["in.zarr", "in.zarr/c", "out.zarr/tmp"])
+def test_scratch_lies_in_no_source_or_target(job, tmp_path, place):
+    before = sorted(tmp_path.rglob("*"))
+    with pytest.raises(ValueError, match=r"scratch folder .* lies inside"):
+        job.plan(scratch=tmp_path / place).run()
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_a_sealed_target_that_was_not_synced_is_redone_after_a_restart(job, monkeypatch):
+    job.stop_before_publishing(compressor="none")
+    max(path for path in job.work.glob("new/*/c/**/*") if path.is_file()).write_bytes(b"")
+    monkeypatch.setattr(psutil, "boot_time", lambda: 2.0**40)
+    assert job.finish(compressor="none").tasks_skipped == 0
+
+
+def test_a_folder_that_appears_at_the_target_is_not_overwritten(job):
+    job.stop_before_publishing()
+    job.target.mkdir()
+    (job.target / "thesis.tex").write_text("mine")
+    with pytest.raises(FileExistsError, match="holds no Zarr"):
+        job.plan(overwrite=True).run()
+    assert (job.target / "thesis.tex").read_text() == "mine"
+
+
+def test_a_region_job_does_not_go_on_in_an_array_that_was_made_anew(job):
+    def create():
+        shape, chunks = (128, 256, 64), (16, 16, 64)
+        zarr.create_array(job.target, shape=shape, chunks=chunks, dtype=DATA.dtype, overwrite=True)
+
+    create()
+    with job.stopping_in_pass(1):
+        job.plan(chunks=None, region=()).run()
+    create()
+    with pytest.raises(FileExistsError, match="job has changed"):
+        job.plan(chunks=None, region=()).run()
+    assert job.finish(chunks=None, region=(), overwrite=True).tasks_skipped == 0
+
+
+def test_a_source_that_many_arrays_share_is_looked_at_once_a_check(job, monkeypatch):
+    calls, fingerprint = [], ZarrSource.fingerprint
+    monkeypatch.setattr(ZarrSource, "fingerprint", lambda s: calls.append(s) or fingerprint(s))
+    x = dr.open(job.source)
+    dr.store({str(i): dr.astype(x[i], "f8") for i in range(5)}, job.target, sync=False)
+    assert len(calls) == 2
+    assert_same(zarr.open_group(job.target)["4"][...], DATA[4].astype("f8"))
+
+
+@pytest.mark.parametrize("suffix", [".npy", ".zarr", ".h5", ".safetensors"])
+def test_a_source_that_was_replaced_after_it_was_opened_is_refused(tmp_path, suffix):
+    path, data = tmp_path / f"in{suffix}", arange(4, 6)
+    dr.store(data, path, compressor="none")
+    x = dr.open(path)
+    dr.store(data.T, path, compressor="none", overwrite=True)
+    with pytest.raises(OSError, match="has changed since it was opened"):
+        dr.store(x, tmp_path / "out.npy")
+
+
+def test_a_zarr_source_may_grow_after_it_was_opened(job, tmp_path):
+    x, stored = dr.open(job.source), zarr.open_array(job.source)
+    stored.append(DATA[:1])
+    stored.attrs["note"] = "longer"
+    dr.store(x[-1], tmp_path / "out.npy")
+    assert_same(np.load(tmp_path / "out.npy"), DATA[-1])

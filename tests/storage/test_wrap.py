@@ -103,3 +103,15 @@ def test_what_cannot_be_opened_says_why(tmp_path):
         assert name in str(caught.value)
     with pytest.raises(ValueError, match=r"out\.csv.*\.zarr, \.npy"):
         writer_for("out.csv")
+
+
+def test_parts_of_one_store_have_different_fingerprints(tmp_path):
+    with zarr.storage.ZipStore(tmp_path / "a.zip", mode="w") as store:
+        for name in "ab":
+            zarr.create_array(store, name=name, data=DATA)
+    group = zarr.open_group(zarr.storage.ZipStore(tmp_path / "a.zip"), mode="r")
+    zarr.create_array(tmp_path / "a.zarr", data=DATA)
+    whole = tensorstore.open({"driver": "zarr3", "kvstore": f"file://{tmp_path}/a.zarr"}).result()
+    for pair in (group["a"], group["b"]), (whole[:3], whole[3:]):
+        assert wrap_stored(pair[0]).fingerprint() != wrap_stored(pair[1]).fingerprint()
+        assert wrap_stored(pair[0]).fingerprint() == wrap_stored(pair[0]).fingerprint()

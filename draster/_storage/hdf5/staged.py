@@ -88,7 +88,7 @@ class StagedSink(Sink):
 
 
 class StagedSource(Source):
-    """What a `StagedSink` has written by the time of the first read."""
+    """What a `StagedSink` has written so far."""
 
     def __init__(self, sink: StagedSink) -> None:
         self.sink, self.label = sink, sink.folder.location
@@ -96,11 +96,13 @@ class StagedSource(Source):
         self._staged: list[tuple[Box, str]] = []
 
     def read(self, box: Box, out: np.ndarray) -> None:
-        self._staged = self._staged or self.sink.staged()
-        missing = set(Grid(self.shape, self.chunks).touching(box))
-        for staged, key in self._staged:
+        grid, known = Grid(self.shape, self.chunks), self._staged
+        if sum([staged.intersect(box).size for staged, _ in known]) < box.size:
+            known = self._staged = self.sink.staged()
+        missing = set(grid.touching(box))
+        for staged, key in known:
             if (wanted := staged.intersect(box)).size:
-                missing.difference_update(Grid(self.shape, self.chunks).touching(wanted))
+                missing.difference_update(grid.touching(wanted))
                 for cell, data in self.sink.chunks_in(staged, key, wanted):
                     part = cell.intersect(box)
                     values = part_of(self.sink.decoded(data), part.relative_to(cell.start))

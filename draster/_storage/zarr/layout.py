@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -86,6 +87,21 @@ class Layout:
         if isinstance(chain, Chain):
             chain = replace(chain, stored=self.dtype)
         return replace(self, dtype=dtype, chain=chain)
+
+    def still_reads(self, text: bytes | None) -> bool:
+        """Whether this suits the array whose document is now `text`, which may have grown."""
+        try:
+            now = parse_layout(json.loads(text or b""), "")
+        except (ValueError, TypeError):
+            return False
+        if now.dtype == dtypes.TEXT:
+            now = now.seen_as(self.dtype)
+        return self._coding() == now._coding() and all(map(int.__le__, self.shape, now.shape))
+
+    def _coding(self) -> tuple[Any, ...]:
+        fill = None if self.dtype.hasobject else self.fill.tobytes()
+        files = self.file_shape, self.key_prefix, self.separator
+        return self.dtype, self.chunks, self.order, self.compressor.name, fill, files
 
 
 def parse_layout(document: Document, label: str) -> Layout:

@@ -185,7 +185,7 @@ def open_region(
     sync: bool = True,
     storage_options: StorageOptions = None,
     work: Folder | None = None,
-) -> tuple[Source, Sink]:
+) -> tuple[ZarrSource, Sink]:
     """An existing array, to read and to replace whole chunks of.
 
     With `work`, a folder on the same file system, temporary files are kept out of the array.

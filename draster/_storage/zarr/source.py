@@ -13,7 +13,7 @@ from draster._regions.box import Box, Grid, c_strides
 from draster._storage import pieces
 from draster._storage.folder import Folder, Span
 from draster._storage.metadata import Metadata
-from draster._storage.source import Source, Traffic, digest
+from draster._storage.source import Source, StaleSourceError, Traffic, digest
 from draster._storage.zarr.cells import Cell, cells
 from draster._storage.zarr.layout import NO_CHUNK, Layout
 
@@ -157,6 +157,8 @@ class ZarrSource(Source):
 
     def fingerprint(self) -> str:
         marker = self.marker and self.folder.require(self.marker)
+        if self.marker and not self.layout.still_reads(self.folder.read(self.marker)):
+            raise StaleSourceError(self.label)
         # A sum does not depend on the order of the listing, which need not be held.
         files = (file for file in self.folder.scan() if not file[0].endswith(".DS_Store"))
         return digest(self.label, marker, sum(int(digest(file), 16) for file in files))
