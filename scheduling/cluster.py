@@ -6,10 +6,12 @@ import collections
 import contextlib
 import logging
 import pickle
+import signal
 import threading
 import uuid
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from multiprocessing import resource_tracker
 from typing import Any
 
 import cloudpickle
@@ -103,6 +105,11 @@ class ClusterRunner(Runner):
             )
         return lambda key, function, *args: Task(key, worker.call, shipment, function, *args)
 
+    def keep(self, key: Any, node: Any) -> Graph:
+        """A graph that refers to `node`, which stays on the cluster for as long as this does."""
+        with _large_graphs():
+            return {key: self.client.get({key: node}, [key], sync=False)[0]}
+
     def run(
         self,
         graph: Graph,
@@ -133,7 +140,7 @@ class ClusterRunner(Runner):
         # Without these files, a worker that we cannot reach starts no more tasks either.
         for folder in self._places.folders.values():
             with contextlib.suppress(OSError):
-                folder.child("probe").remove()
+                folder.child("probe").delete([self._places.token])
         self._places.folders = {}
         shipment, self._shipment = self._shipment, None
         if shipment is not None and self.client.status == "running":
@@ -175,19 +182,31 @@ def connect(scheduler: Any) -> Iterator[ClusterRunner]:
 def local_cluster(workers: int, device: str | None = None) -> Iterator[distributed.Client]:
     """Worker processes on this machine, listening on loopback only."""
     start = gpu_cluster if device == "cuda" else distributed.LocalCluster
-    with (
-        start(
-            n_workers=workers,
-            threads_per_worker=max(1, usable_cores() // workers),
-            memory_limit=2 * default_memory() // workers,
-            host=_LOOPBACK,
-            dashboard_address=f"{_LOOPBACK}:0",
-            worker_dashboard_address=f"{_LOOPBACK}:0",
-            silence_logs=logging.ERROR,
-        ) as cluster,
-        distributed.Client(cluster, set_as_default=False) as client,
-    ):
-        yield client
+    with contextlib.ExitStack() as stack:
+        with _deaf_to_ctrl_c():
+            cluster = stack.enter_context(
+                start(
+                    n_workers=workers,
+                    threads_per_worker=max(1, usable_cores() // workers),
+                    memory_limit=2 * default_memory() // workers,
+                    host=_LOOPBACK,
+                    dashboard_address=f"{_LOOPBACK}:0",
+                    worker_dashboard_address=f"{_LOOPBACK}:0",
+                    silence_logs=logging.CRITICAL,  # a task's error reaches the caller anyway
+                )
+            )
+        yield stack.enter_context(distributed.Client(cluster, set_as_default=False))
+
+
+@contextlib.contextmanager
+def _deaf_to_ctrl_c() -> Iterator[None]:
+    """Processes started within this never see it: a terminal sends it to all, and we stop them."""
+    resource_tracker.ensure_running()  # starting it later would unblock the signal
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def active_cluster_bytes() -> int | None:

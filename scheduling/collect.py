@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
 import threading
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from dask.task_spec import Task
 
@@ -21,10 +21,14 @@ from draster.scheduling.budget import Budget, TaskMemory, request_cost
 from draster.scheduling.edges import Edges
 from draster.scheduling.exchange import Exchange
 from draster.scheduling.feed import Feed, as_blocks
+from draster.scheduling.gpu import wait_for_stream
 from draster.scheduling.held import Wanted, holding
 from draster.scheduling.runners import Runner, reads_dask
 from draster.scheduling.slabs import SlabSearch
 from draster.scheduling.stage import stage
+
+if TYPE_CHECKING:
+    from draster.scheduling.cluster import ClusterRunner
 
 _SENT_BYTES = 2**25  # the most that a task sends to the client
 _COPIES = 4  # of a slab on a worker: being made, waiting, and being sent
@@ -49,7 +53,7 @@ def collect(expr: Expr, runner: Runner, allowed: int, device: Device) -> Any:
         edges = exchange.grouped(expr, edges)
     expr = exchange.prepared(expr, edges)
     if runner.remote:
-        _fetch(expr, edges, out, runner, budget, device)
+        _fetch(expr, edges, out, cast("ClusterRunner", runner), budget, device)
     else:
         _fill_in_place(expr, edges, out, runner, budget, device)
     return out
@@ -78,7 +82,11 @@ def _fill_in_place(
             local.evaluator.stop = stop
         with holding(feed.stand_ins, wanted, blocks):
             local.evaluator.fill(stripped, box, out[(*box.slices, ...)])
+        if device == "cuda":
+            wait_for_stream()
 
+    if device == "cuda":
+        wait_for_stream()  # the caller's is not the tasks'
     tasks = {}
     for position in grids.positions(edges):
         key, box = ("draster-fill", *position), grids.box_at(edges, position)
@@ -87,7 +95,7 @@ def _fill_in_place(
 
 
 def _fetch(
-    expr: Expr, edges: Edges, out: Any, runner: Runner, budget: Budget, device: Device
+    expr: Expr, edges: Edges, out: Any, runner: ClusterRunner, budget: Budget, device: Device
 ) -> None:
     array = stage(expr, grids.to_chunks(edges), edges, device, "compute")
     evaluator = evaluator_for(device, Limits())
@@ -96,15 +104,15 @@ def _fetch(
         view = out[(*grids.box_at(edges, key[1:]).slices, ...)]
         evaluator.fill(build.from_array(chunk), Box.whole(view.shape), view)
 
-    # A few at a time, or finished slabs would pile up on the workers and be spilled. But in two
-    # graphs, the tasks upstream of both would run twice.
-    at_once = None if Feed([expr]).arrays else 2 * budget.threads * budget.processes
-    keys = ((array.name, *position) for position in grids.positions(edges))
-    layer = array.dask.layers[array.name]
-    while batch := list(itertools.islice(keys, at_once)):
-        if at_once is None:
-            graph = dict(array.__dask_optimize__(array.dask, batch))
-        else:
-            needed = {*batch, *layer[batch[0]].dependencies}
-            graph = {key: layer[key] for key in needed}
-        runner.run(graph, batch, place, slots=budget.threads, stop=threading.Event())
+    keys = [(array.name, *position) for position in grids.positions(edges)]
+    run = functools.partial(runner.run, on_result=place, slots=0, stop=threading.Event())
+    if Feed([expr]).arrays:  # in two graphs, the tasks upstream of both would run twice
+        run(dict(array.__dask_optimize__(array.dask, keys)), keys)
+        return
+    # A few at a time, or finished slabs would pile up on the workers and be spilled.
+    layer, at_once = array.dask.layers[array.name], 2 * budget.threads * budget.processes
+    (plan,) = layer[keys[0]].dependencies
+    kept = runner.keep(plan, layer[plan])
+    for first in range(0, len(keys), at_once):
+        batch = keys[first : first + at_once]
+        run(kept | {key: layer[key] for key in batch}, batch)

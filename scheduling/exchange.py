@@ -33,9 +33,10 @@ from draster.scheduling.stage import stage
 _RADIX = 32
 _WASTE = 4  # how many times its share of the input a task may take in; an exchange costs as much
 _GROUP_BYTES = (2**22, 2**26)  # the range of what one task makes; set by benchmarks/cluster.py
-# On GPUs the copies cost nothing beside the tasks and the transfers. So a task takes in many
-# parcels, and chunks are seldom brought together to make them; set by benchmarks/gpu.py.
-_GPU_MAKER_BYTES, _GPU_TAKER_BYTES = 2**24, 2**28
+# On GPUs the copies cost nothing beside the tasks and the transfers, so groups are larger: most
+# of all those that take parcels, since makers must first be brought their chunks. Set by
+# benchmarks/gpu.py.
+_GPU_MAKER_BYTES, _GPU_TAKER_BYTES = 2**27, 2**29
 _LEAST_GROUPS = 8
 _FORWARDED_BYTES = 1024
 _MAX_DEPTH = 64  # below this many nodes, blocks go straight to their tasks

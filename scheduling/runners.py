@@ -142,8 +142,10 @@ def _active_scheduler() -> Any:
         with contextlib.suppress(ValueError):
             distributed.get_worker()
             return "threads"  # a task that waited for others could wait for ever
+        if isinstance(configured, distributed.Client):
+            return configured
         with contextlib.suppress(ValueError):
-            return distributed.default_client()
+            return distributed.Client.current()
     return "threads"
 
 

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from draster._expr.materialize import device_of
 from draster._expr.tree import walk
 from draster.scheduling import edges as grids
 from draster.scheduling.exchange import Exchange
@@ -20,10 +21,12 @@ class FedSlabGraphs(SlabGraphs):
     """Each slab depends on the blocks that it needs, so dask computes and drops them in step."""
 
     def __init__(self, program: Program, runner: Runner) -> None:
-        passes, exchange = program.passes, Exchange("cpu")
+        passes = program.passes
         exprs = as_blocks([sweep.expr for sweep in passes], memory=runner.remote)
         self._exprs = [
-            exchange.prepared(expr, grids.regular(expr.shape, sweep.slab)) if expr.size else expr
+            Exchange(device_of(expr)).prepared(expr, grids.regular(expr.shape, sweep.slab))
+            if expr.size
+            else expr
             for expr, sweep in zip(exprs, passes, strict=True)
         ]
         self._feed = feed = Feed(self._exprs)

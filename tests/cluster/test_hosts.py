@@ -82,13 +82,14 @@ def test_a_worker_is_killed_and_another_joins(hosts, copy, tmp_path):
     doomed, survivor = start_worker(0.2), start_worker(0.2)
     client = cluster.start_job(copy)
     wait_until(lambda: writers()[doomed.pid] >= 2 and writers()[survivor.pid])
-    survivor.send_signal(signal.SIGSTOP)  # or it might finish before the new worker is up
+    hold = tmp_path / f"log.hold-{survivor.pid}"
+    hold.touch()  # or it might finish before the new worker is up
     doomed.kill()
     doomed.wait()
     lost = [slab for pid, slab in logged(log) if pid == doomed.pid][-1]
     joiner = start_worker(0.01)
     wait_until(lambda: writers()[joiner.pid])
-    survivor.send_signal(signal.SIGCONT)
+    hold.unlink()
     out, errors = client.communicate(timeout=120)
 
     assert client.returncode == 0, errors

@@ -1,4 +1,4 @@
-"""Put into a worker, this logs each slab as it is written, and can slow or fail it."""
+"""Put into a worker, this logs each slab as it is written, and can slow, hold or fail it."""
 
 import os
 import time
@@ -14,6 +14,7 @@ def watch(log, seconds=0.0, fail_at=None):
             raise OSError("the disk is on fire")
         _write(workspace, sweep, box)
         time.sleep(seconds)
+        wait_until(lambda: not os.path.exists(f"{log}.hold-{os.getpid()}"))
         with open(log, "a") as file:
             print(os.getpid(), bool(sweep.scratch), *box.start, file=file)
 
