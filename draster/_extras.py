@@ -1,9 +1,15 @@
-"""Libraries that come with an extra."""
+"""Libraries that may be absent, or slow to import."""
 
 from __future__ import annotations
 
 import importlib
+import sys
 from typing import Any
+
+
+def is_instance(obj: Any, module: str, name: str) -> bool:
+    """`isinstance` that imports nothing: an object of a class implies that its module is loaded."""
+    return isinstance(obj, getattr(sys.modules.get(module), name, ()))
 
 
 def require(module: str, extra: str, purpose: str) -> Any:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import itertools
 import os
-import sys
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -17,10 +16,10 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, List, Task, TaskRef
 
 from draster._expr import build
-from draster._expr.blocks import Limits
-from draster._expr.materialize import evaluator_for, materialize
-from draster._expr.nodes import Expr, Leaf
-from draster._expr.tree import fingerprint, lower, rewrite, sources
+from draster._expr.materialize import empty_on, materialize
+from draster._expr.nodes import Expr
+from draster._expr.tree import fingerprint, lower, map_sources, sources
+from draster._extras import is_instance
 from draster._kernels import Device
 from draster._regions.box import Box, c_strides, contiguous_cell
 from draster._regions.piece import Piece
@@ -46,7 +45,7 @@ class DaskSource(BlockSource):
                 "call its compute_chunk_sizes() first"
             )
         meta = array._meta
-        on_gpu = "cupy" in sys.modules and isinstance(meta, sys.modules["cupy"].ndarray)
+        on_gpu = is_instance(meta, "cupy", "ndarray")
         if isinstance(meta, np.ma.MaskedArray) or not (
             on_gpu or isinstance(meta, np.ndarray | np.generic)
         ):
@@ -80,7 +79,7 @@ class MemoryBlocks(DaskSource):
         name = f"draster-block-{tokenize(token, edges)}"
         graph = {}
         for position in grids.positions(edges):
-            block = whole[(*grids.box_at(edges, position).slices, ...)]
+            block = grids.box_at(edges, position).of(whole)
             graph[name, *position] = DataNode((name, *position), block)
         chunks = grids.to_chunks(edges)
         super().__init__(new_array(graph, name, chunks, whole.dtype, device_of(whole)))
@@ -92,25 +91,15 @@ def new_array(
     chunks: Any,
     dtype: np.dtype[Any],
     device: Device,
-    inputs: Sequence[da.Array] = (),
+    inputs: Sequence[Any] = (),
 ) -> da.Array:
-    meta = np.empty((0,) * len(chunks), dtype)
-    if device == "cuda":
-        meta = evaluator_for(device, Limits()).empty(meta.shape, dtype)
+    meta = empty_on(device, (0,) * len(chunks), dtype)
     layers = HighLevelGraph.from_collections(name, graph, dependencies=inputs)
     return da.Array(layers, name, chunks, meta=meta)
 
 
 def leaf_of(array: da.Array) -> Expr:
     return build.from_source(DaskSource(array))
-
-
-def replace_sources(expr: Expr, new: Mapping[int, Source]) -> Expr:
-    def replaced(node: Expr) -> Expr | None:
-        source = new.get(id(node.source)) if isinstance(node, Leaf) else None
-        return source and Leaf(source, node.metadata)
-
-    return rewrite(expr, replaced) if new else expr
 
 
 def as_blocks(exprs: Sequence[Expr], *, memory: bool) -> list[Expr]:
@@ -126,11 +115,11 @@ def as_blocks(exprs: Sequence[Expr], *, memory: bool) -> list[Expr]:
                 edges = grids.regular(source.shape, cell)
                 made[key] = MemoryBlocks(source.array, _token(source), edges)
     new = {
-        key: _converted(source, made[id(origin)])
-        for key, source in found.items()
+        source: _converted(source, made[id(origin)])
+        for source in found.values()
         if id(origin := innermost(source)) in made and not isinstance(source, DaskSource)
     }
-    return [replace_sources(expr, new) for expr in exprs]
+    return [map_sources(expr, new.get) for expr in exprs]
 
 
 def _converted(source: Source, origin: DaskSource) -> DaskSource:
@@ -190,11 +179,11 @@ class Feed:
         self.arrays = [source.array for source in fed]
         self.stand_ins = [StandIn(s.edges, s.dtype, s.device) for s in fed]
         self._numbers = {source: number for number, source in enumerate(fed)}
-        self._new = dict(zip(map(id, fed), self.stand_ins, strict=True))
+        self._new: dict[Source, Source] = dict(zip(fed, self.stand_ins, strict=True))
 
     def stripped(self, expr: Expr) -> Expr:
         """Without the dask arrays' graphs."""
-        return replace_sources(expr, self._new)
+        return map_sources(expr, self._new.get)
 
     def graph(self, tasks: Mapping[Any, Task]) -> dict[Any, Any]:
         """The tasks, with all that they depend on, optimised as dask.array would."""

@@ -157,7 +157,8 @@ class Job:
         done = self._still_done(passes, markers)
         check_space(passes, done, self.staging.folder, self.scratch)
         staged = {"the scratch folder": self.scratch} if any(p.scratch for p in passes) else {}
-        runner.probe(sources, {"the target's work folder": self.staging.work, **staged})
+        distinct = list(dict.fromkeys(map(innermost, sources)))
+        runner.probe(distinct, {"the target's work folder": self.staging.work, **staged})
         self.writer.create()
         if self.verify:
             written = self.writer.written()

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from draster._expr.blocks import Limits
 from draster._expr.estimate import estimate
 from draster._expr.nodes import Expr, Leaf
-from draster._expr.tree import node_at, replace, rewrite, sources, walk
+from draster._expr.tree import map_sources, node_at, replace, sources, walk
 from draster._regions.box import Box, Grid, Shape
 from draster._storage.folder import Folder
 from draster._storage.scratch import Intermediate
@@ -136,14 +136,9 @@ def _passes(output: Output, route: Route, scratch: Folder, first: int) -> list[P
     readers = {id(s): n for n, expr in enumerate(exprs) for s in sources(expr)} if stand_ins else {}
 
     passes = []
-    real: dict[int, Source] = {}
-
-    def realise(node: Expr) -> Expr | None:
-        source = real.get(id(node.source)) if isinstance(node, Leaf) else None
-        return source and Leaf(source, node.metadata)
-
+    real: dict[Source, Source] = {}
     for number, (expr, slab) in enumerate(zip(exprs, slabs, strict=True)):
-        nodes = walk(rewrite(expr, realise) if real else expr)
+        nodes = walk(map_sources(expr, real.get) if real else expr)
         if number == len(stand_ins):
             passes.append(Pass(output.name, nodes, output.sink, slab))
             break
@@ -152,6 +147,6 @@ def _passes(output: Output, route: Route, scratch: Folder, first: int) -> list[P
         tile = route.stops[number].tile or footprint(exprs[reader], slabs[reader], stand_in)
         folder = scratch.child(str(first + number))
         files = Intermediate(folder, expr.shape, expr.dtype, slab, tile)
-        real[id(stand_in)] = files.source
+        real[stand_in] = files.source
         passes.append(Pass(output.name, nodes, files.sink, slab, files, reader - number))
     return passes

@@ -12,8 +12,7 @@ from draster._api.dlpack import check_writable
 from draster._api.kinds import common_device, from_buffer, is_lazy, lazy_result, to_buffer, to_expr
 from draster._api.streams import following
 from draster._expr import build, ops
-from draster._expr.blocks import Limits
-from draster._expr.materialize import evaluator_for, materialize
+from draster._expr.materialize import empty_on, materialize
 from draster._kernels import Kernels, kernels_for
 from draster._regions.region import Copy, Region, checked, covers
 from draster._storage.memory import device_of
@@ -85,7 +84,7 @@ def _raster(
     device = common_device(arrays)
     kernels = kernels_for(device)
     if covers(copies, math.prod(shape)):
-        out = evaluator_for(device, Limits()).empty(shape, dtype)
+        out = empty_on(device, shape, dtype)
     else:
         out = materialize(ops.broadcast_to(fill, shape), device)
     if copies:

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from draster._expr.nodes import Expr, Leaf
-from draster._expr.tree import rewrite
+from draster._expr.nodes import Expr
+from draster._expr.tree import map_sources
 from draster._storage.converted import ConvertedSource
 from draster._storage.memory import check_dtype
 from draster._storage.metadata import Metadata
@@ -54,16 +54,8 @@ def mapped(formula: Formula, dtype: np.dtype[Any] | None = None) -> Expr:
     if dtype is None:
         dtype = term(np.empty(0, base.dtype)).dtype
     check_dtype(dtype)
-    made: dict[int, Source] = {}
-
-    def convert(node: Expr) -> Expr | None:
-        if not isinstance(node, Leaf):
-            return None
-        if id(node.source) not in made:
-            made[id(node.source)] = _MappedSource(node.source, dtype, term)
-        return Leaf(made[id(node.source)], node.metadata)
-
-    return rewrite(base, convert).with_metadata(layout_of(base))
+    converted = map_sources(base, lambda source: _MappedSource(source, dtype, term))
+    return converted.with_metadata(layout_of(base))
 
 
 def layout_of(expr: Expr) -> Metadata:

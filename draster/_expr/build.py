@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from draster._expr.nodes import STILL, Affine, Concat, Expr, Leaf, Move, Reshape, axis_groups
-from draster._expr.tree import rewrite, sources
+from draster._expr.tree import map_sources, sources
 from draster._limits import MAX_ELEMENTS, MAX_RANK
 from draster._regions.box import Box, Shape, c_strides
 from draster._regions.divide import split_coordinate
@@ -172,21 +172,12 @@ def astype(expr: Expr, dtype: np.dtype[Any]) -> Expr:
     if dtype == expr.dtype:
         return expr
     check_dtype(dtype)
-    converted: dict[int, Source] = {}
-
-    def convert(node: Expr) -> Expr | None:
-        if not isinstance(node, Leaf):
-            return None
-        if id(node.source) not in converted:
-            converted[id(node.source)] = ConvertedSource(node.source, dtype)
-        return Leaf(converted[id(node.source)], node.metadata)
-
     metadata = expr.metadata
     if metadata.fill_value is not None:
         with np.errstate(all="ignore"):
             fill_value = np.asarray(metadata.fill_value, expr.dtype).astype(dtype)[()]
         metadata = dataclasses.replace(metadata, fill_value=fill_value)
-    return rewrite(expr, convert).with_metadata(metadata)
+    return map_sources(expr, lambda source: ConvertedSource(source, dtype)).with_metadata(metadata)
 
 
 def _set(values: Sequence[int], index: int, value: int) -> Shape:

@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from draster._expr import build
 from draster._expr.blocks import Limits
 from draster._expr.estimate import tangle_to_cut
@@ -14,7 +16,7 @@ from draster._expr.nodes import Expr
 from draster._expr.tree import node_at, path_to, replace, sources
 from draster._kernels import Device
 from draster._limits import MAX_ELEMENTS
-from draster._regions.box import Box
+from draster._regions.box import Box, Shape
 
 
 def device_of(expr: Expr) -> Device:
@@ -29,6 +31,14 @@ def evaluator_for(device: Device, limits: Limits, threads: int | None = 1) -> Ev
 
         return CudaEvaluator(limits)
     return Evaluator(limits, threads)
+
+
+def empty_on(device: Device, shape: Shape, dtype: np.dtype[Any]) -> Any:
+    if device == "cuda":
+        from draster._kernels.cuda import memory
+
+        return memory.empty(shape, dtype)
+    return np.empty(shape, dtype)
 
 
 def held_by(device: Device, expr: Expr) -> Expr:

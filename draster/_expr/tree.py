@@ -40,6 +40,17 @@ def rewrite(expr: Expr, substitute: Callable[[Expr], Expr | None]) -> Expr:
     return new[id(expr)]
 
 
+def map_sources(expr: Expr, substitute: Callable[[Source], Source | None]) -> Expr:
+    """`expr` with each source replaced by `substitute(source)`, unless that is None."""
+    new = {id(source): substitute(source) for source in sources(expr)}
+
+    def leaf(node: Expr) -> Expr | None:
+        source = new[id(node.source)] if isinstance(node, Leaf) else None
+        return source and Leaf(source, node.metadata)
+
+    return rewrite(expr, leaf) if any(new.values()) else expr
+
+
 def replace(expr: Expr, old: Expr, new: Expr) -> Expr:
     return rewrite(expr, lambda node: new if node is old else None)
 

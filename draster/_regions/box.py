@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 Shape = tuple[int, ...]
 
@@ -52,6 +52,10 @@ class Box(NamedTuple):
     def slices(self) -> tuple[slice, ...]:
         return tuple(map(slice, self.start, self.stop))
 
+    def of(self, array: Any) -> Any:
+        """The view of this box of a NumPy or CuPy array, at rank 0 too."""
+        return array[(*self.slices, ...)]
+
     def intersect(self, other: Box) -> Box:
         start = tuple(map(max, self.start, other.start))
         return Box(start, tuple(map(max, start, map(min, self.stop, other.stop))))
@@ -91,7 +95,8 @@ class Grid(NamedTuple):
         return tuple(reversed(position))
 
     def boxes(self) -> Iterator[Box]:
-        return map(self.box, itertools.product(*map(range, self.counts)))
+        """In row-major order. Unlike `touching`, this holds no list as long as an axis."""
+        return map(self.box, map(self.position, range(self.size)))
 
     def spans(self, box: Box) -> list[range]:
         """For each axis, the cells that a non-empty `box` touches."""
@@ -101,3 +106,8 @@ class Grid(NamedTuple):
     def touching(self, box: Box) -> Iterator[Shape]:
         """The positions of the cells that a non-empty `box` touches, in row-major order."""
         return itertools.product(*self.spans(box))
+
+
+def contiguous_boxes(shape: Shape, items: int) -> Iterator[Box]:
+    """Boxes of up to `items` elements that follow one another in a row-major array."""
+    return Grid(shape, contiguous_cell(shape, items)).boxes()

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from draster._kernels import Device, kernels_for
-from draster._regions.box import Box, Grid, Shape, contiguous_cell
+from draster._regions.box import Box, Shape, contiguous_boxes
 from draster._storage.source import Source, Traffic
 
 _HASH_BLOCK_BYTES = 2**20
@@ -49,7 +49,7 @@ class MemorySource(Source):
         return ()
 
     def read(self, box: Box, out: np.ndarray) -> None:
-        part = self.array[(*box.slices, ...)]
+        part = box.of(self.array)
         if self.device == "cpu":
             kernels_for("cpu").copy(out, part, threads=1)
         else:
@@ -62,8 +62,8 @@ class MemorySource(Source):
 
         digest = xxhash.xxh3_128(repr((self.shape, self.dtype)).encode())
         items = max(1, _HASH_BLOCK_BYTES // max(1, self.dtype.itemsize))
-        for box in Grid(self.shape, contiguous_cell(self.shape, items)).boxes():
-            block = self.array[(*box.slices, ...)]
+        for box in contiguous_boxes(self.shape, items):
+            block = box.of(self.array)
             if self.device != "cpu" or not block.flags.c_contiguous:
                 self.read(box, block := np.empty(box.shape, self.dtype))
             digest.update(block.reshape(-1).view(np.uint8).data)

@@ -17,7 +17,7 @@ from draster._regions.box import Shape
 from draster._storage.folder import Folder
 from draster._storage.metadata import Metadata
 from draster._storage.raw import RawSink, RawSource, allocate, checked_shape, write_at
-from draster._storage.sink import ArraySpec, WriteOptions, Writer
+from draster._storage.sink import ArraySpec, WriteOptions, Writer, made_of
 from draster._storage.source import Contents, Source
 from draster._storage.stored_file import StoredFile
 
@@ -74,12 +74,6 @@ def _read_header(folder: Folder, key: str, size_bytes: int) -> tuple[str, int]:
     return head[start:stop].decode(encoding, "replace"), stop
 
 
-def _has_type(dtype: np.dtype[Any]) -> bool:
-    if dtype.names is not None:
-        return all(_has_type(dtype[name].base) for name in dtype.names)
-    return not dtype.hasobject and dtype.isbuiltin != 2  # 2 is a type from another package
-
-
 def _header(shape: Shape, dtype: np.dtype[Any]) -> bytes:
     descr = dtype.descr if dtype.names is not None else dtype.str
     text = f"{{'descr': {descr!r}, 'fortran_order': False, 'shape': {shape!r}, }}"
@@ -106,17 +100,9 @@ class NpyWriter(Writer):
             raise ValueError(
                 f"a .npy file holds one array, not {len(arrays)}: pick one, or store them as .zarr"
             )
-        refused = {
-            "chunks": options.chunks_given,
-            "shards": options.shards_given or options.shard_files is not None,
-            "compressor": options.compressor not in (None, "none"),
-            "zarr_format": options.zarr_format is not None,
-        }
-        for option, given in refused.items():
-            if given:
-                raise ValueError(f"a .npy file has no {option}: leave it out, or store as .zarr")
+        options.refuse(name, "a .npy file", "chunks", "shards", "compressor", "zarr_format")
         ((array_name, spec),) = arrays.items()
-        if not _has_type(spec.dtype):
+        if not made_of(spec.dtype, "biufcmMSUV"):
             raise TypeError(
                 f"the .npy format has no {spec.dtype} type: store it as .zarr or .safetensors"
             )

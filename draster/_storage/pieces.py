@@ -7,15 +7,15 @@ import itertools
 import math
 import os
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from draster._kernels import kernels_for
-from draster._regions.box import Box, Grid, Shape, c_strides
+from draster._regions.box import Box, Grid, Shape, c_strides, contiguous_boxes
 from draster._storage.folder import Folder, Span, not_found
 from draster._storage.local import ABSENT, naming
-from draster._storage.runs import FEW_RUNS, Runs, as_bytes, find_runs, transfer
+from draster._storage.runs import FEW_RUNS, Runs, as_bytes, byte_offset, find_runs, transfer
 from draster._storage.source import Traffic
 
 # Reading through a gap this long costs about as much as another request.
@@ -42,12 +42,6 @@ class Piece(NamedTuple):
 
 def copy(dst: np.ndarray, src: np.ndarray) -> None:
     kernels_for("cpu").copy(dst, src, threads=1)
-
-
-def part_of(array: np.ndarray, box: Box) -> np.ndarray:
-    """A view of `box`, at rank 0 too."""
-    index: Any = (*box.slices, ...)
-    return array[index]
 
 
 def buffer_bytes(box_bytes: int, itemsize: int) -> int:
@@ -202,9 +196,9 @@ def _cut(piece: Piece, gap_bytes: int, limit_bytes: int) -> Iterator[tuple[Runs,
     if tuple(cell) == out.shape:
         yield find_runs(out.shape, strides, out.itemsize, piece.offset, gap_bytes), out
         return
-    for box in _boxes(Grid(out.shape, tuple(cell))):
-        dst = part_of(out, box)
-        offset = piece.offset + sum(map(int.__mul__, box.start, strides))
+    for box in Grid(out.shape, tuple(cell)).boxes():
+        dst = box.of(out)
+        offset = piece.offset + byte_offset(box, strides)
         yield find_runs(dst.shape, strides, out.itemsize, offset, gap_bytes), dst
 
 
@@ -242,20 +236,6 @@ def _truncated(path: str) -> ValueError:
     return ValueError(f"{path} is truncated: it ends before its data does")
 
 
-def row_blocks(shape: Shape, limit: int) -> Iterator[Box]:
-    """Boxes of up to `limit` items that follow one another in row-major order."""
-    cell = []
-    for extent in reversed(shape):
-        cell.append(max(min(extent, limit), 1))
-        limit //= extent
-    return _boxes(Grid(shape, tuple(reversed(cell))))
-
-
-def _boxes(grid: Grid) -> Iterator[Box]:
-    """Unlike `itertools.product`, this holds no list as long as an axis."""
-    return map(grid.box, map(grid.position, range(grid.size)))
-
-
 def packed(views: Iterable[np.ndarray], buffer: np.ndarray) -> Iterator[memoryview]:
     """The row-major bytes of one view after another, gathered in `buffer` where they must be."""
     used = 0
@@ -268,8 +248,8 @@ def packed(views: Iterable[np.ndarray], buffer: np.ndarray) -> Iterator[memoryvi
             continue
         blocks: Iterable[np.ndarray] = [view]
         if view.nbytes > buffer.nbytes:
-            boxes = row_blocks(view.shape, buffer.nbytes // view.itemsize)
-            blocks = map(part_of, itertools.repeat(view), boxes)
+            boxes = contiguous_boxes(view.shape, buffer.nbytes // view.itemsize)
+            blocks = map(Box.of, boxes, itertools.repeat(view))
         for block in blocks:
             if used + block.nbytes > buffer.nbytes:
                 yield buffer[:used].data

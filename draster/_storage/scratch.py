@@ -66,7 +66,7 @@ class _ScratchSink(_Files, Sink):
 
         def views(slab: Box) -> Iterator[np.ndarray]:
             for piece in self._pieces(slab, slab):
-                yield pieces.part_of(data, piece.relative_to(box.start))
+                yield piece.relative_to(box.start).of(data)
 
         if data.nbytes:
             files = self._files(box)
@@ -102,7 +102,7 @@ class _ScratchSource(_Files, Source):
                 strides = c_strides(piece.shape, itemsize)
                 offset = _items_before(piece, slab) * itemsize
                 offset += byte_offset(part.relative_to(piece.start), strides)
-                dst = pieces.part_of(out, part.relative_to(box.start))
+                dst = part.relative_to(box.start).of(out)
                 yield pieces.Piece(key, offset, strides, dst, slab.size * itemsize)
 
     def fingerprint(self) -> str:

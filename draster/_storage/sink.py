@@ -5,16 +5,16 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from draster._regions.box import Box, Shape
+from draster._storage.folder import Folder
 from draster._storage.metadata import Metadata
 from draster._storage.source import Source, Traffic
 
-if TYPE_CHECKING:
-    from draster._storage.folder import Folder
+LONE_NAME = "data"  # of an array that has no name, in a format that needs one
 
 
 class Sink(ABC):
@@ -63,6 +63,26 @@ class WriteOptions:
     compressor: str | None = None
     zarr_format: int | None = None
     shard_files: int | str | None = None  # a checkpoint's number of files, or the size of each
+
+    def refuse(self, name: str, kind: str, *lacking: str) -> None:
+        """Raise if any of the options that the target's format lacks is given."""
+        given = {
+            "chunks": self.chunks_given,
+            "shards": self.shards_given or self.shard_files is not None,
+            "compressor": self.compressor not in (None, "none"),
+            "zarr_format": self.zarr_format is not None,
+        }
+        for option in filter(given.__getitem__, lacking):
+            raise ValueError(
+                f"{name} is {kind}, which has no {option}; leave that option out, or use .zarr"
+            )
+
+
+def made_of(dtype: np.dtype[Any], kinds: str) -> bool:
+    """Whether the dtype, or each field of a record, is one of NumPy's own of these kinds."""
+    if dtype.names is not None:
+        return all(made_of(dtype[name].base, kinds) for name in dtype.names)
+    return dtype.kind in kinds and dtype.isbuiltin != 2  # 2 is a type from another package
 
 
 class Writer(ABC):

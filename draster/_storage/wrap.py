@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from draster._extras import is_instance
 from draster._regions.box import Box, Grid, contiguous_cell
 from draster._storage.folder import local_path, open_folder, open_parent
 from draster._storage.memory import check_dtype
@@ -27,18 +28,13 @@ def wrap_stored(obj: Any) -> Source | None:
     """None if `obj` is of no such kind, or is best treated as an array in memory."""
     if isinstance(obj, np.memmap):
         return _wrap_memmap(obj)
-    if _is(obj, "zarr", "Array"):
+    if is_instance(obj, "zarr", "Array"):
         return _wrap_zarr(obj)
-    if _is(obj, "tensorstore", "TensorStore"):
+    if is_instance(obj, "tensorstore", "TensorStore"):
         return _TensorStoreSource(obj)
-    if _is(obj, "h5py", "Dataset"):
+    if is_instance(obj, "h5py", "Dataset"):
         return _wrap_h5py(obj)
     return None
-
-
-def _is(obj: Any, module: str, name: str) -> bool:
-    """`isinstance`, without importing the library."""
-    return isinstance(obj, getattr(sys.modules.get(module), name, ()))
 
 
 def _wrap_memmap(array: np.memmap) -> Source | None:

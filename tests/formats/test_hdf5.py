@@ -278,3 +278,11 @@ def test_a_compressed_target_of_many_slabs_is_verified(tmp_path):
     assert dr.store(data, tmp_path / "out.h5", **options).tasks_run > 2
     with h5py.File(tmp_path / "out.h5") as file:
         assert_same(file["data"][...], data)
+
+
+def test_a_new_axis_does_not_take_the_name_of_an_old_one(tmp_path):
+    dr.store(arange(2, 3), tmp_path / "a.nc")
+    dr.store(dr.stack([dr.open(tmp_path / "a.nc")] * 2), tmp_path / "b.nc")
+    with netCDF4.Dataset(tmp_path / "b.nc") as file:
+        assert file["data"].dimensions == ("data_dim_2", "data_dim_0", "data_dim_1")
+        assert_same(file["data"][...].data, np.stack([arange(2, 3)] * 2))

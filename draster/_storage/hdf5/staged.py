@@ -16,7 +16,7 @@ import numpy as np
 from draster._regions.box import Box, Grid, Shape
 from draster._storage.folder import Folder, not_found
 from draster._storage.hdf5 import filters
-from draster._storage.pieces import copy, part_of
+from draster._storage.pieces import copy
 from draster._storage.runs import as_bytes
 from draster._storage.sink import Sink
 from draster._storage.source import Source, Traffic, digest
@@ -45,7 +45,7 @@ class StagedSink(Sink):
             cell = grid.box(position)
             if cell.shape != self.unit:  # HDF5 stores a chunk at the edge whole
                 as_bytes(chunk)[:] = 0
-            copy(part_of(chunk, Box.whole(cell.shape)), part_of(data, cell.relative_to(box.start)))
+            copy(Box.whole(cell.shape).of(chunk), cell.relative_to(box.start).of(data))
             part = as_bytes(chunk).data if self.level is None else filters.encode(chunk, self.level)
             lengths.append(len(part))
             yield part
@@ -105,8 +105,8 @@ class StagedSource(Source):
                 missing.difference_update(grid.touching(wanted))
                 for cell, data in self.sink.chunks_in(staged, key, wanted):
                     part = cell.intersect(box)
-                    values = part_of(self.sink.decoded(data), part.relative_to(cell.start))
-                    part_of(out, part.relative_to(box.start))[...] = values
+                    values = part.relative_to(cell.start).of(self.sink.decoded(data))
+                    part.relative_to(box.start).of(out)[...] = values
         if missing:
             raise not_found(f"chunk {min(missing)} in {self.label}")
 

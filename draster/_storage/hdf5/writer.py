@@ -6,6 +6,7 @@ beside the file, and `seal` puts them in. The file's structure is written only b
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -18,12 +19,10 @@ from draster._storage.folder import Folder, checked_key
 from draster._storage.hdf5.layout import LIBVER, Dataset, clashing_dimension, lay_out
 from draster._storage.hdf5.staged import StagedSink, StagedSource
 from draster._storage.local import flush, naming
-from draster._storage.pieces import part_of
 from draster._storage.raw import RawSink, RawSource, allocate, check_byte_writes
-from draster._storage.sink import ArraySpec, Sink, WriteOptions, Writer
+from draster._storage.sink import LONE_NAME, ArraySpec, Sink, WriteOptions, Writer, made_of
 from draster._storage.source import Source, digest
 
-_LONE_NAME = "data"
 _DEFAULT_LEVEL = 4
 _MAX_CHUNK_BYTES = 2**32 - 1
 _TEXT_CHUNK_ITEMS = 4096
@@ -46,7 +45,7 @@ class Hdf5Writer(Writer):
         self.folder, self.name, self.entries = folder, name, (name,)
         self.staging = folder.child(f"{name}.chunks")
         self.datasets = datasets = {
-            checked_key(key or _LONE_NAME): _dataset(key or _LONE_NAME, spec, options, self.netcdf)
+            checked_key(key or LONE_NAME): _dataset(key or LONE_NAME, spec, options, self.netcdf)
             for key, spec in arrays.items()
         }
         clash = clashing_dimension(datasets)
@@ -58,7 +57,7 @@ class Hdf5Writer(Writer):
         if netcdf and (bad := [dim for dim in dims if "/" in str(dim)]):
             raise ValueError(f"the dimension name {bad[0]!r} cannot hold a '/' in {name}")
         self.layout = lay_out(datasets, group_attrs, netcdf=netcdf)
-        self.sinks = {key: self._sink(key or _LONE_NAME, i) for i, key in enumerate(arrays)}
+        self.sinks = {key: self._sink(key or LONE_NAME, i) for i, key in enumerate(arrays)}
 
     def _sink(self, name: str, number: int) -> Sink:
         shape, dtype, *_, chunks, level = self.datasets[name]
@@ -96,7 +95,7 @@ class Hdf5Writer(Writer):
         with naming(path), h5py.File(path, "r+", libver=LIBVER, locking=False) as hdf5:
             for name, sink in self.sinks.items():
                 if isinstance(sink, StagedSink) and all(sink.shape):
-                    _assemble(sink, hdf5[self.layout.paths[name or _LONE_NAME]])
+                    _assemble(sink, hdf5[self.layout.paths[name or LONE_NAME]])
         if self.folder.sync:
             flush([path])
 
@@ -113,10 +112,7 @@ class NetcdfWriter(Hdf5Writer):
 
 
 def _check_options(name: str, options: WriteOptions) -> None:
-    if options.shards_given or options.shard_files is not None:
-        raise ValueError(f"{name} is HDF5, which has no shards; leave that option out")
-    if options.zarr_format is not None:
-        raise ValueError(f"{name} is HDF5, which has no zarr_format; leave that option out")
+    options.refuse(name, "HDF5", "shards", "zarr_format")
     if options.compressor not in (None, "none", "gzip"):
         raise ValueError(
             f"HDF5 readers need a plugin for {options.compressor}; "
@@ -128,13 +124,13 @@ def _dataset(name: str, spec: ArraySpec, options: WriteOptions, netcdf: bool) ->
     metadata, dtype, attrs = spec.metadata, spec.dtype, dict(spec.metadata.attrs)
     if netcdf and dtype.kind != "U" and dtype.str[1:] not in _NETCDF_DTYPES:
         raise TypeError(f"NetCDF has no type for {dtype}, the dtype of {name!r}; use .zarr")
-    if dtype.kind != "U" and not _has_type(dtype):
+    if dtype.kind != "U" and not made_of(dtype, "biufcSV"):
         raise TypeError(f"HDF5 has no type for {dtype}, the dtype of {name!r}; use .zarr")
     if attrs.get("_FillValue") is not None and dtype.kind in "iuf":
         attrs["_FillValue"] = dtype.type(attrs["_FillValue"])
     dims = metadata.dims or (None,) * len(spec.shape)
     if netcdf:
-        dims = tuple(dim or f"{name.rpartition('/')[2]}_dim_{i}" for i, dim in enumerate(dims))
+        dims = _named_dims(name.rpartition("/")[2], dims)
 
     # Whatever compressed the source, deflate is the one method that every reader has.
     carried = metadata.compressor
@@ -152,10 +148,13 @@ def _dataset(name: str, spec: ArraySpec, options: WriteOptions, netcdf: bool) ->
     return Dataset(spec.shape, dtype, dims, attrs, fill_value, chunks, (chunks and level) or None)
 
 
-def _has_type(dtype: np.dtype[Any]) -> bool:
-    if dtype.names is not None:
-        return all(_has_type(dtype[name].base) for name in dtype.names)
-    return dtype.kind in "biufcSV" and dtype.isbuiltin != 2  # 2 is a type from another package
+def _named_dims(name: str, dims: tuple[str | None, ...]) -> tuple[str, ...]:
+    """Axis `i` is `NAME_dim_i` if it has no name, unless another axis came with that one."""
+    named = list(dims)
+    for axis, dim in enumerate(dims):
+        names = (f"{name}_dim_{number}" for number in itertools.count(axis))
+        named[axis] = dim or next(spare for spare in names if spare not in named)
+    return tuple(map(str, named))
 
 
 def _assemble(sink: StagedSink, dataset: h5py.Dataset) -> None:
@@ -165,7 +164,7 @@ def _assemble(sink: StagedSink, dataset: h5py.Dataset) -> None:
         placed[tuple(slice(span.start, span.stop) for span in grid.spans(box))] = True
         for cell, data in sink.chunks_in(box, key, box):
             if sink.dtype.kind == "U":
-                text = part_of(sink.decoded(data), Box.whole(cell.shape))
+                text = Box.whole(cell.shape).of(sink.decoded(data))
                 dataset[cell.slices] = text.astype(object)
             else:
                 dataset.id.write_direct_chunk(cell.start, data)

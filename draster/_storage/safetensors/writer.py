@@ -17,11 +17,10 @@ from draster._storage.converted import ConvertedSource
 from draster._storage.folder import Folder
 from draster._storage.raw import RawSink, RawSource, allocate, check_byte_writes, write_at
 from draster._storage.safetensors import DTYPES, INDEX_SUFFIX, LENGTH_BYTES, METADATA
-from draster._storage.sink import ArraySpec, WriteOptions, Writer
+from draster._storage.sink import LONE_NAME, ArraySpec, WriteOptions, Writer
 from draster._storage.source import Source, digest
 
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
-_LONE_NAME = "data"
 _DEFAULT_SHARD_BYTES = 5 * 10**9
 
 
@@ -70,7 +69,7 @@ class SafetensorsWriter(Writer):
             }
             self.index = {
                 "metadata": {"total_size": sum(map(_nbytes, arrays.values()))},
-                "weight_map": {n or _LONE_NAME: key for key in members for n in members[key]},
+                "weight_map": {n or LONE_NAME: key for key in members for n in members[key]},
             }
         self.files = {key: _lay_out({n: arrays[n] for n in members[key]}, attrs) for key in members}
         self.entries = (*self.files, name) if sharded else (name,)
@@ -112,13 +111,7 @@ def _check_request(
             f"to shard a checkpoint, name the target *{INDEX_SUFFIX}, and give as shards "
             "a number of files or the size of each, such as 2 or '5GB'"
         )
-    asked = {
-        "chunks": options.chunks_given,
-        "compressor": options.compressor not in (None, "none"),
-        "zarr_format": options.zarr_format is not None,
-    }
-    for option in filter(asked.get, asked):
-        raise ValueError(f"{name} is safetensors, which has no {option}; leave that option out")
+    options.refuse(name, "safetensors", "chunks", "compressor", "zarr_format")
     if METADATA in arrays:
         raise ValueError(f"safetensors keeps the name {METADATA!r} for itself")
     for key, spec in arrays.items():
@@ -150,7 +143,7 @@ def _lay_out(arrays: Mapping[str, ArraySpec], attrs: Mapping[str, str]) -> _File
         starts[name], end = end, end + _nbytes(arrays[name])
     header: dict[str, Any] = {METADATA: attrs} if attrs else {}
     for name, spec in arrays.items():
-        header[name or _LONE_NAME] = {
+        header[name or LONE_NAME] = {
             "dtype": _CODES[_little(spec.dtype)],
             "shape": list(spec.shape),
             "data_offsets": [starts[name], starts[name] + _nbytes(spec)],

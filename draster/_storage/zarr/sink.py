@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
-from draster._regions.box import Box, Grid
+from draster._regions.box import Box, Grid, contiguous_boxes
 from draster._storage import pieces
 from draster._storage.folder import Folder, Parts
 from draster._storage.sink import Sink
@@ -80,7 +80,7 @@ class ZarrSink(Sink):
         if layout.chain.raw:
             if src.shape == shape:
                 return pieces.packed([src], buffer)
-            blocks = pieces.row_blocks(shape, buffer.nbytes // src.itemsize)
+            blocks = contiguous_boxes(shape, buffer.nbytes // src.itemsize)
             return (self._padded(src, block, buffer).data for block in blocks)
         if src.shape != shape or not src.flags.c_contiguous:
             src = self._padded(src, Box.whole(shape), buffer).view(self.dtype).reshape(shape)
@@ -90,11 +90,11 @@ class ZarrSink(Sink):
     def _padded(self, src: np.ndarray, block: Box, buffer: np.ndarray) -> np.ndarray:
         """The bytes of a block of the chunk that starts with `src` and ends with fill."""
         dst = np.ndarray(block.shape, self.dtype, buffer)
-        src = pieces.part_of(src, block)
+        src = block.of(src)
         if src.shape != dst.shape:
             pieces.copy(dst, np.broadcast_to(self.layout.fill, dst.shape))
         if src.size:
-            pieces.copy(pieces.part_of(dst, Box.whole(src.shape)), src)
+            pieces.copy(Box.whole(src.shape).of(dst), src)
         return buffer[: dst.nbytes]
 
     def _left_out(self, src: np.ndarray) -> bool:
@@ -105,7 +105,7 @@ class ZarrSink(Sink):
             return False
         word = np.dtype(f"u{math.gcd(src.itemsize, 8)}")
         words, fill_words = src[..., None].view(word), np.frombuffer(fill, word)
-        blocks: Iterable[Box] = pieces.row_blocks(src.shape, max(2**16 // src.itemsize, 1))
+        blocks = contiguous_boxes(src.shape, max(2**16 // src.itemsize, 1))
         return all((words[block.slices] == fill_words).all() for block in blocks)
 
     def _buffer_bytes(self) -> int:
