@@ -127,7 +127,7 @@ def turn(workers=2):
                 "dask, p2p": lambda x, chunks: x.rechunk(chunks, method="p2p"),
             }
             for name, rechunk in contenders.items():
-                if width == 1024 or name in ("draster", "dask, tasks"):
+                if width == 1024 or "p2p" not in name:
                     outcome = best_turn(client, rechunk, rows, (SIDE, width))
                     print(
                         f"{SIDE // width} rows to columns on {workers} workers, {name}: {outcome}"

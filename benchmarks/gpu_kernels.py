@@ -3,7 +3,6 @@
 import functools
 import math
 import time
-import timeit
 from concurrent.futures import ThreadPoolExecutor
 from statistics import geometric_mean, median
 
@@ -144,7 +143,8 @@ def microseconds(contenders, number):
 
     def timed(function):
         start = time.perf_counter()
-        timeit.timeit(function, number=number)
+        for _ in range(number):
+            function()
         cupy.cuda.Device().synchronize()
         return (time.perf_counter() - start) / number * 1e6
 

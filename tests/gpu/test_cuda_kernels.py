@@ -109,6 +109,14 @@ def test_random_tables(cupy, cuda, seed, ordered):
     check(cupy, cuda, src_end, dst_end, table_call(np.array(rows), itemsize, ordered))
 
 
+def test_a_table_of_a_few_large_forms_and_many_small(cupy, cuda):
+    forms = [[300, 500, 4, 1200, 2000, 4], [500, 300, 4, 2000, 1200, 4]] * 5
+    forms += [[n, 3, 12, 4, 12, 4] for n in range(1, 30)]
+    ends = np.cumsum([0] + [4 * form[0] * form[1] for form in forms])
+    table = np.column_stack([ends[:-1], ends[:-1], forms])
+    check(cupy, cuda, ends[-1], ends[-1], table_call(table, 4))
+
+
 def test_the_last_of_thousands_of_regions_wins(cupy, cuda):
     rows = [[4 * n, 0, 3000 - n, 0, 4] for n in range(3000)]
     check(cupy, cuda, 12000, 12000, table_call(np.array(rows), 4, ordered=True))
@@ -175,7 +183,7 @@ def test_join(cupy, cuda, stack, axis, dtype):
 def test_long_lists_are_read_from_the_structs_as_python_reads_them(cupy, cuda):
     whole = cupy.asarray(arange(200, 6, 8))
     arrays = [whole[n, n % 4 :, :: (-1) ** n] for n in range(200)]
-    rows = cuda.fields._from_structs(arrays, cuda.fields._layout())
+    rows = cuda.fields._from_structs(tuple(arrays), cuda.fields._layout())
     assert rows.tolist() == [[x.data.ptr, *x.shape, *x.strides] for x in arrays]
     expected = np.concatenate([x.get() for x in arrays])
     assert_same(cuda.join(arrays, 0, stack=False).get(), expected)

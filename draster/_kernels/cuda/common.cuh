@@ -50,6 +50,20 @@ template <class T> __device__ __forceinline__ T& global(u64 address) {
     return *(T*)__cvta_global_to_generic(address);
 }
 
+// The first `bytes` of the aligned vector at `address`. Reads no further: the array may end there.
+__device__ __forceinline__ uint4 load_start(u64 address, int bytes) {
+    if (bytes >= 16) return global<uint4>(address);
+    uint2 pair = {};
+    u32 word = 0, half = 0, byte = 0;
+    if (bytes & 8) pair = global<uint2>(address);
+    if (bytes & 4) word = global<u32>(address + (bytes & 8));
+    if (bytes & 2) half = global<u16>(address + (bytes & 12));
+    if (bytes & 1) byte = global<u8>(address + (bytes & 14));
+    const u32 end = half | byte << 8 * (bytes & 2);
+    const uint2 rest = make_uint2(bytes & 4 ? word : end, end);
+    return make_uint4(bytes & 8 ? pair.x : rest.x, bytes & 8 ? pair.y : rest.y, rest.x, rest.y);
+}
+
 // Bytes `shift` to `shift + 16` of the 32 in `low` and `high`.
 __device__ __forceinline__ uint4 realign(uint4 low, uint4 high, u32 shift) {
     u32 w[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};

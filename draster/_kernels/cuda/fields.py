@@ -31,6 +31,7 @@ _WORDS = np.asarray(
 class _Layout(NamedTuple):
     """Counted in words from the start of a struct."""
 
+    type: int
     shape: int  # a C++ vector: pointers to its first element, and past its last
     strides: int
     dtype: int
@@ -41,38 +42,44 @@ class _Layout(NamedTuple):
 
 def describe(arrays: Sequence[Any]) -> Int64s | None:
     """A row of `address, *shape, *strides` for each, if all are CuPy's, of one dtype and rank."""
-    arrays = tuple(arrays)
-    if set(map(type, arrays)) != {cupy.ndarray}:
-        return None
     if len(arrays) >= MANY_ARRAYS and (layout := _layout()):
-        rows = _from_structs(arrays, layout)
+        rows = _from_structs(tuple(arrays), layout)
         if rows is not None:
             return rows
+    if set(map(type, arrays)) != {cupy.ndarray}:
+        return None
     dtype, rank = arrays[0].dtype, arrays[0].ndim
     if any(x.dtype != dtype or x.ndim != rank for x in arrays):
         return None
     return np.array([(address(x), *x.shape, *x.strides) for x in arrays], np.int64)
 
 
-def _from_structs(arrays: Sequence[Any], layout: _Layout) -> Int64s | None:
+def _from_structs(arrays: tuple[Any, ...], layout: _Layout) -> Int64s | None:
     """None unless the arrays share one dtype object and rank, and are on the current GPU."""
-    structs = np.fromiter(map(id, arrays), np.int64, len(arrays))
-    rank, pointers = arrays[0].ndim, _read(structs, layout.data)
+    items = _index(id(arrays) + tuple.__basicsize__)
+    structs = _index(_WORDS[items : items + len(arrays)])
+    if (_read(structs, layout.type) != id(cupy.ndarray)).any():
+        return None
+    rank, pointers = arrays[0].ndim, _index(_read(structs, layout.data))
     shapes, strides = _read(structs, layout.shape), _read(structs, layout.strides)
+    gpus = _read(pointers, layout.device_id).astype(np.int32)
     if (
         (_read(structs, layout.dtype) != id(arrays[0].dtype)).any()
         or (_read(structs, layout.shape + 1) - shapes != 8 * rank).any()
-        or (
-            _read(pointers, layout.device_id).astype(np.int32) != cupy.cuda.runtime.getDevice()
-        ).any()
+        or (gpus != cupy.cuda.runtime.getDevice()).any()
     ):
         return None
-    columns = [_read(vector, axis) for vector in (shapes, strides) for axis in range(rank)]
+    vectors = _index(shapes), _index(strides)
+    columns = [_read(vector, axis) for vector in vectors for axis in range(rank)]
     return np.array([_read(pointers, layout.ptr), *columns]).T
 
 
-def _read(addresses: Any, word: int) -> Any:
-    return _WORDS[word:][(addresses >> 3) - 1]
+def _index(addresses: Any) -> Any:
+    return (addresses >> 3) - 1
+
+
+def _read(indices: Any, word: int) -> Any:
+    return _WORDS[word:][indices]
 
 
 @functools.cache
@@ -82,16 +89,19 @@ def _layout() -> _Layout | None:
     probe = cupy.ndarray(shape, "uint8", pointer)
 
     def words(obj: Any) -> list[int]:
-        return [int(_read(id(obj), word)) for word in range(type(obj).__basicsize__ // 8)]
+        return [int(_read(_index(id(obj)), word)) for word in range(type(obj).__basicsize__ // 8)]
 
-    fields = words(probe)
+    fields, held = words(probe), (probe,)
+    if _read(_index(id(held)), tuple.__basicsize__ // 8) != id(probe):
+        return None
     vectors = {
-        tuple([int(_read(first, axis)) for axis in range(len(shape))]): word
+        tuple([int(_read(_index(first), axis)) for axis in range(len(shape))]): word
         for word, first in enumerate(fields[:-2])
         if first > 2**16 and fields[word + 1] == first + 8 * len(shape) <= fields[word + 2]
     }
     try:
         return _Layout(
+            fields.index(id(cupy.ndarray)),
             vectors[shape],
             vectors[probe.strides],
             fields.index(id(probe.dtype)),

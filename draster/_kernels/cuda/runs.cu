@@ -10,7 +10,7 @@ struct Plan {
     Axis axes[31];
 };
 
-// What the slot holds whose bytes `begin` to `end` are those at `from + begin` onwards.
+// A slot's bytes, which lie at `from`. The run covers `begin` to `end`, counted from there.
 __device__ __forceinline__ uint4 load_slot(u64 from, int begin, int end) {
 #if FILL == 8
     const uint2 item = global<uint2>(from);
@@ -20,17 +20,16 @@ __device__ __forceinline__ uint4 load_slot(u64 from, int begin, int end) {
     const u32 word = global<UnitOf<FILL>::type>(from) * repeat;
     return make_uint4(word, word, word, word);
 #else
-    // Only aligned vectors that hold a wanted byte are read, so no read leaves the allocation.
     const int shift = from & 15;
     uint4 low = {}, high = {};
-    if (shift + begin < 16) low = global<uint4>(from - shift);
-    if (shift + end > 16) high = global<uint4>(from - shift + 16);
+    if (shift + begin < 16) low = load_start(from - shift, shift + end);
+    if (shift && shift + end > 16) high = load_start(from - shift + 16, shift + end - 16);
     return realign(low, high, shift);
 #endif
 }
 
 __device__ __forceinline__ void store_slot(u64 to, uint4 value, int begin, int end) {
-    if (end - begin == 16) {
+    if (begin == 0 && end >= 16) {
         global<uint4>(to) = value;
         return;
     }
@@ -42,7 +41,8 @@ __device__ __forceinline__ void store_slot(u64 to, uint4 value, int begin, int e
         } else if (begin < at + 4 && at < end) {
 #pragma unroll
             for (int b = 0; b < 4; b++)
-                if (begin <= at + b && at + b < end) global<u8>(to + at + b) = words[at / 4] >> 8 * b;
+                if (begin <= at + b && at + b < end)
+                    global<u8>(to + at + b) = words[at / 4] >> 8 * b;
         }
     }
 }
@@ -75,9 +75,10 @@ extern "C" __global__ void runs(i64 src, i64 dst, const i64* src_list, const i64
         const int position = slot[i] * 16 - (run & 15);
         to[i] = run + position;
         begin[i] = max(0, -position);
-        end[i] = first + i * blockDim.x < plan.slots ? min(16, (int)plan.run_bytes - position) : 0;
-        if (begin[i] < end[i])
-            held[i] = load_slot(locate(src, src_list, from[i]) + (FILL ? 0 : position), begin[i], end[i]);
+        end[i] = first + i * blockDim.x < plan.slots ? (int)plan.run_bytes - position : 0;
+        if (begin[i] >= end[i]) continue;
+        const u64 start = locate(src, src_list, from[i]) + (FILL ? 0 : position);
+        held[i] = load_slot(start, begin[i], end[i]);
     }
 #pragma unroll
     for (int i = 0; i < SLOTS_PER_THREAD; i++)

@@ -40,12 +40,11 @@ def run_table(
     elif total_bytes and (table[:, 2:] == table[0, 2:]).all():
         _alike(table, rank, itemsize)
     elif total_bytes >= large_bytes:
-        forms = np.ascontiguousarray(table[:, 2:]).view(f"V{24 * rank}").ravel()
-        form_of = np.unique(forms, return_inverse=True)[1]
-        is_large = np.bincount(form_of, region_bytes) >= large_bytes
-        for form in np.flatnonzero(is_large):
-            _alike(table[form_of == form], rank, itemsize)
-        _together(table[~is_large[form_of]], rank, itemsize, ordered=False)
+        left = np.ones(len(table), bool)
+        for rows in _large_forms(table, region_bytes, large_bytes):
+            _alike(table[rows], rank, itemsize)
+            left[rows] = False
+        _together(table[left], rank, itemsize, ordered=False)
     else:
         _together(table, rank, itemsize, ordered=False)
 
@@ -74,6 +73,17 @@ class MovableTable:
         variant, blocks, rank, _ = self._launch
         arguments = self._words.data.ptr, len(self._table), rank, src_shift, dst_shift
         kernel_of(variant)((blocks,), (THREADS,), arguments)
+
+
+def _large_forms(table: Int64s, region_bytes: Int64s, large_bytes: float) -> list[Int64s]:
+    """The rows of each size and strides that add up to `large_bytes`."""
+    sizes, size_of = np.unique(region_bytes, return_inverse=True)  # quick, and rules out most
+    (rows,) = (np.bincount(size_of) * sizes >= large_bytes)[size_of].nonzero()
+    forms = table[rows, 2:]
+    forms = np.ascontiguousarray(forms).view(f"V{8 * forms.shape[1]}").ravel()
+    form_of = np.unique(forms, return_inverse=True)[1]
+    large = np.flatnonzero(np.bincount(form_of, region_bytes[rows]) >= large_bytes)
+    return [rows[form_of == form] for form in large]
 
 
 def _one_by_one(table: Int64s, rank: int, itemsize: int) -> None:

@@ -81,20 +81,19 @@ __device__ __forceinline__ void walk(const Plan& plan, u32 begin, u32 end, u32 n
     }
 }
 
+// Whole vectors, without waiting for them.
 __device__ __forceinline__ void start_loads(const Plan& plan, const Tables& tables) {
 #pragma unroll 2
     for (u32 i = threadIdx.x; i < plan.runs * plan.slots_per_run.value; i += blockDim.x) {
         u32 run = i;
         const u32 at = plan.slots_per_run.split(run) * 16, start = tables.run_places[run];
-        const int left = (start & 15) + plan.run_bytes - at;
-        if (left <= 0) continue;
+        if (at + 16 > (start & 15) + plan.run_bytes) continue;
         const u32 place = swizzle(plan, (start & ~15) + at);
         const u64 address = tables.run_addresses[run] + at;
 #if __CUDA_ARCH__ >= 800
-        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
+        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;"
                      :
-                     : "r"((u32)__cvta_generic_to_shared(shared_vectors) + place), "l"(address),
-                       "r"(min(left, 16))
+                     : "r"((u32)__cvta_generic_to_shared(shared_vectors) + place), "l"(address)
                      : "memory");
 #else
         shared<uint4>(place) = global<uint4>(address);
@@ -102,7 +101,14 @@ __device__ __forceinline__ void start_loads(const Plan& plan, const Tables& tabl
     }
 }
 
-__device__ __forceinline__ void finish_loads() {
+// The part of a vector in which a run may end, and then the wait.
+__device__ __forceinline__ void finish_loads(const Plan& plan, const Tables& tables) {
+#pragma unroll 1
+    for (u32 run = threadIdx.x; run < plan.runs; run += blockDim.x) {
+        const u32 start = tables.run_places[run], end = (start & 15) + plan.run_bytes;
+        const u32 at = end & ~15, place = swizzle(plan, (start & ~15) + at);
+        if (end > at) shared<uint4>(place) = load_start(tables.run_addresses[run] + at, end - at);
+    }
 #if __CUDA_ARCH__ >= 800
     asm volatile("cp.async.wait_all;" ::: "memory");
 #endif
@@ -119,7 +125,8 @@ __device__ __forceinline__ void collect(const Plan& plan, const Tables& tables, 
     typedef UnitOf<2 * AT_ONCE>::type Packed;
     Packed packed[ITEMS / AT_ONCE];
 #pragma unroll
-    for (int i = 0; i < ITEMS / AT_ONCE; i++) packed[i] = ((Packed*)(tables.column_places + column))[i];
+    for (int i = 0; i < ITEMS / AT_ONCE; i++)
+        packed[i] = ((Packed*)(tables.column_places + column))[i];
 #pragma unroll
     for (int i = 0; i < ITEMS / 2; i++) {
         const u32 pair = swizzle(plan, ((u32*)packed)[i] + base * 0x10001);
@@ -128,7 +135,8 @@ __device__ __forceinline__ void collect(const Plan& plan, const Tables& tables, 
     }
 #else
 #pragma unroll
-    for (int i = 0; i < ITEMS; i++) places[i] = swizzle(plan, base + tables.column_places[column + i]);
+    for (int i = 0; i < ITEMS; i++)
+        places[i] = swizzle(plan, base + tables.column_places[column + i]);
 #endif
 
 #pragma unroll
@@ -186,15 +194,17 @@ __device__ __forceinline__ void stage_rows(const Plan& plan, const Tables& table
         Vector vectors[ROWS];
         collect(plan, tables, row, slot * ITEMS, vectors);
 #pragma unroll
-        for (int r = 0; r < ROWS; r++) shared<Vector>(staged_place(plan, row + r, slot * WIDTH)) = vectors[r];
+        for (int r = 0; r < ROWS; r++)
+            shared<Vector>(staged_place(plan, row + r, slot * WIDTH)) = vectors[r];
     }
     __syncthreads();
 }
 
 __device__ __forceinline__ void store_bodies(const Plan& plan, const Tables& tables) {
     const int TOGETHER = STAGED ? 1 : ROWS;
+    const u32 steps = plan.rows / TOGETHER * plan.slots_per_row.value;
 #pragma unroll 1
-    for (u32 i = threadIdx.x; i < plan.rows / TOGETHER * plan.slots_per_row.value; i += blockDim.x) {
+    for (u32 i = threadIdx.x; i < steps; i += blockDim.x) {
         u32 row = i;
         const u32 slot = plan.slots_per_row.split(row);
         row *= TOGETHER;
@@ -209,23 +219,28 @@ __device__ __forceinline__ void store_bodies(const Plan& plan, const Tables& tab
         collect(plan, tables, row, at / UNIT, vectors);
 #endif
 #pragma unroll
-        for (int r = 0; r < TOGETHER; r++) global<Vector>(tables.row_addresses[row + r] + at) = vectors[r];
+        for (int r = 0; r < TOGETHER; r++)
+            global<Vector>(tables.row_addresses[row + r] + at) = vectors[r];
     }
 }
 
-__device__ __forceinline__ void store_item(const Plan& plan, const Tables& tables, u32 row, u32 at) {
-    const u32 place = STAGED ? staged_place(plan, row, at)
-                             : swizzle(plan, tables.row_places[row] + tables.column_places[at / UNIT]);
+__device__ __forceinline__ void store_item(const Plan& plan, const Tables& tables, u32 row,
+                                           u32 at) {
+    const u32 place =
+        STAGED ? staged_place(plan, row, at)
+               : swizzle(plan, tables.row_places[row] + tables.column_places[at / UNIT]);
     global<Unit>(tables.row_addresses[row] + at) = shared<Unit>(place);
 }
 
-__device__ __forceinline__ void store_ends(const Plan& plan, const Tables& tables, bool heads, bool tails) {
+__device__ __forceinline__ void store_ends(const Plan& plan, const Tables& tables, bool heads,
+                                           bool tails) {
 #pragma unroll 1
     for (u32 i = threadIdx.x * UNIT; i < plan.rows * CUT_BYTES; i += blockDim.x * UNIT) {
         const u32 row = i / CUT_BYTES, at = i % CUT_BYTES;
         const Body body(plan, tables.row_addresses[row]);
         if (heads && at < body.begin) store_item(plan, tables, row, at);
-        if (tails && body.end + at < plan.columns * UNIT) store_item(plan, tables, row, body.end + at);
+        if (tails && body.end + at < plan.columns * UNIT)
+            store_item(plan, tables, row, body.end + at);
     }
 }
 
@@ -276,7 +291,7 @@ extern "C" __global__ void tiled(i64 src, i64 dst, const i64* src_list, const i6
         walk(plan, plan.rows_end, plan.columns_end, column, unused, place);
         tables.column_places[column] = place;
     }
-    finish_loads();
+    finish_loads(plan, tables);
 
     if (STAGED) stage_rows(plan, tables);
     if (ENDS == RAGGED) store_ends(plan, tables, true, true);

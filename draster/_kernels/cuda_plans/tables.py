@@ -57,7 +57,10 @@ def table_launch(
 
 
 def _innermost_first(axes: Int64s) -> Int64s:
-    axes = np.where(axes[:, :, :1] == 1, np.array([1, 0, 0]), axes)
+    axes = axes.copy()
+    axes[axes[:, :, 0] == 1, 1:] = 0
+    if (axes[:, :-1, 2] >= np.abs(axes[:, 1:, 2]))[axes[:, :-1, 0] > 1].all():
+        return axes[:, ::-1]  # the usual case, which needs no sorting
     order = np.argsort(np.abs(axes[:, :, 2]), axis=1)
     return np.take_along_axis(axes, order[:, :, None], axis=1)
 

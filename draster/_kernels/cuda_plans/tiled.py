@@ -212,7 +212,7 @@ def _source_runs(tile: list[Axis], unit: int, bits: int) -> Runs:
         pitches[k] = span + (src - span) % VECTOR_BYTES
         axes.append(TileAxis(size, pitches[k], src))
         span += (size - 1) * pitches[k]
-    slots_per_run = ceil_div(run_bytes + slack, VECTOR_BYTES)
+    slots_per_run = max(1, (run_bytes + slack) // VECTOR_BYTES)
     return Runs(axes, run_bytes, run_start, slots_per_run, pitches, span, aligned_to)
 
 
