@@ -9,12 +9,21 @@ import numpy as np
 
 from draster._api import values
 from draster._api.array import Array
-from draster._api.dlpack import is_instance
 from draster._api.formulas import MAX_TERMS, Formula, Term, layout_of
-from draster._api.kinds import apply, from_buffer, is_lazy, lazy_result, to_buffer, to_expr
+from draster._api.kinds import (
+    apply,
+    check_is_array,
+    from_buffer,
+    is_lazy,
+    is_lazy_list,
+    lazy_result,
+    to_buffer,
+    to_expr,
+)
 from draster._expr import build, ops
 from draster._expr.materialize import device_of
 from draster._expr.nodes import Expr
+from draster._extras import is_instance
 from draster._kernels import Device
 
 Extents = int | Sequence[int]
@@ -32,11 +41,13 @@ def asarray(
     """Wrap an in-memory, memory-mapped, Zarr, h5py, TensorStore or dask array. Reads nothing.
 
     A wrapped array is read when the result is evaluated, so later changes to it show; with
-    `copy=True`, one in memory is copied now. Python scalars and lists are converted as by NumPy.
+    `copy=True`, one in memory is copied now. A list of stored arrays is stacked; scalars and other
+    lists are converted as by NumPy.
     """
     if is_instance(obj, "xarray", "DataArray"):
         obj = obj.data
-    if not (is_lazy(obj) or hasattr(obj, "__dlpack_device__")):
+    if not (is_lazy(obj) or is_lazy_list(obj) or hasattr(obj, "__dlpack_device__")):
+        check_is_array(obj)
         obj, copy = np.asarray(obj, dtype, copy=copy), None
     array = obj if isinstance(obj, Array) else Array(to_expr(obj))
     cast = dtype is not None and array.dtype != dtype

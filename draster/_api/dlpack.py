@@ -12,16 +12,12 @@ from typing import Any
 
 import numpy as np
 
+from draster._extras import is_instance
 from draster._kernels import kernels_for
 from draster._storage.memory import device_of
 
 CPU, CUDA, CUDA_PINNED, CUDA_MANAGED = 1, 2, 3, 13  # DLPack's device types
 _NARROW_FLOATS = ("bfloat16", "float8")
-
-
-def is_instance(obj: Any, module: str, name: str) -> bool:
-    """`isinstance` that imports nothing: an object of a class implies that its module is loaded."""
-    return isinstance(obj, getattr(sys.modules.get(module), name, ()))
 
 
 def import_array(obj: Any) -> Any:

@@ -2,65 +2,73 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import copy
+from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
 from draster._api.array import Array
 
 
-class Group(Mapping[str, Array]):
+class Group(MutableMapping[str, Array]):
     """Lazy arrays by name, and the attributes of the groups that hold them.
 
-    The names of nested arrays hold "/", and `group["a"]` is the group of those under "a/".
-    `group | {"name": array}` is a group with that array added or replaced, and
-    `del group["name"]` or `group["name"] = array` changes this one; no file is touched.
+    The names of nested arrays hold "/", and `group["a"]` is a view of those under "a/". It is
+    edited like a dict, and `group | {"name": array}` is a new group; no file is touched.
     """
 
     def __init__(
         self, arrays: Mapping[str, Array], group_attrs: Mapping[str, Mapping[str, Any]]
     ) -> None:
+        # These two are the outermost group's, and its views share them.
         self._arrays = dict(arrays)
-        self._group_attrs = {path: dict(attrs) for path, attrs in group_attrs.items()}
-        self._group_attrs.setdefault("", {})
+        self._attrs = {"": {}} | {path: dict(attrs) for path, attrs in group_attrs.items()}
+        self._prefix = ""
 
     @property
     def attrs(self) -> dict[str, Any]:
-        return self._group_attrs[""]
+        return self._attrs[self._prefix.removesuffix("/")]
+
+    @property
+    def _group_attrs(self) -> dict[str, dict[str, Any]]:
+        return {"": self.attrs} | self._own(self._attrs)
+
+    def _own(self, items: Mapping[str, Any]) -> dict[str, Any]:
+        prefix = self._prefix
+        return {key.removeprefix(prefix): v for key, v in items.items() if key.startswith(prefix)}
 
     def __getitem__(self, name: str) -> Any:
-        if name in self._arrays:
-            return self._arrays[name]
+        if name in self:
+            return self._arrays[self._prefix + name]
         path = name.strip("/") if isinstance(name, str) else ""
-        if path in self._arrays and path:
-            return self._arrays[path]
-        if not path or path not in self._group_attrs:
+        if path and path in self:
+            return self[path]
+        if not path or self._prefix + path not in self._attrs:
             raise KeyError(name)
-        attrs = {"": self._group_attrs[path], **_below(self._group_attrs, path)}
-        return Group(_below(self._arrays, path), attrs)
+        view = copy.copy(self)
+        view._prefix += f"{path}/"
+        return view
 
     def __setitem__(self, name: str, array: Any) -> None:
-        self._arrays[name] = array
+        self._arrays[self._prefix + name] = array
 
     def __delitem__(self, name: str) -> None:
-        del self._arrays[name]
+        del self._arrays[self._prefix + name]
 
     def __contains__(self, name: object) -> bool:
-        return name in self._arrays
+        return isinstance(name, str) and self._prefix + name in self._arrays
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._arrays)
+        return iter(self._own(self._arrays))
 
     def __len__(self) -> int:
-        return len(self._arrays)
+        return len(self._own(self._arrays))
 
     def __or__(self, arrays: Mapping[str, Any]) -> Group:
-        return Group({**self._arrays, **arrays}, self._group_attrs)
+        return Group({**self, **arrays}, self._group_attrs)
 
     def __repr__(self) -> str:
-        lines = [f"  {name!r}: {array.dtype} {array.shape}" for name, array in self.items()]
+        lines = [
+            f"  {name!r}: {f'{x.dtype} {x.shape}' if hasattr(x, 'dtype') else type(x).__name__}"
+            for name, x in self.items()
+        ]
         return "\n".join([f"<draster group of {len(self)} arrays>", *lines])
-
-
-def _below(items: Mapping[str, Any], path: str) -> dict[str, Any]:
-    prefix = f"{path}/"
-    return {name.removeprefix(prefix): v for name, v in items.items() if name.startswith(prefix)}

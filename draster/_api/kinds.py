@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from draster._api.array import Array
-from draster._api.dlpack import export_array, import_array, is_instance
+from draster._api.dlpack import export_array, import_array
+from draster._api.meaning import check_joinable
 from draster._api.streams import following
-from draster._expr import build
+from draster._expr import build, ops
 from draster._expr.materialize import materialize
 from draster._expr.nodes import Expr
+from draster._extras import is_instance
 from draster._storage.memory import check_dtype, device_of
 
 
@@ -33,12 +36,34 @@ def is_lazy(obj: Any) -> bool:
     )
 
 
+def is_lazy_list(obj: Any) -> bool:
+    """Whether `obj` lists stored arrays, all of which NumPy would load to convert it."""
+    if not isinstance(obj, list | tuple):
+        return False
+    one_of_each = dict(zip(map(type, obj), obj, strict=True)).values()
+    return any(is_lazy(item) or isinstance(item, np.memmap) for item in one_of_each)
+
+
+def check_is_array(obj: Any) -> None:
+    """Refuse what NumPy would convert, but into something else or only by loading it."""
+    if isinstance(obj, os.PathLike):
+        raise TypeError(f"{obj} is a path and not an array: use draster.open")
+    if isinstance(obj, Mapping) or is_instance(obj, "zarr", "Group"):
+        raise TypeError(f"this {type(obj).__name__} is a group and not an array: pick one by name")
+    if type(obj).__module__.startswith("xarray") and getattr(obj, "chunks", None):
+        raise TypeError("this xarray object is lazy, and would be loaded: pass its `.data`")
+
+
 def to_buffer(obj: Any) -> Any:
     """An eager array as a NumPy or CuPy array, sharing its memory."""
     if type(obj) is not np.ndarray and not is_instance(obj, "cupy", "ndarray"):
         if is_instance(obj, "numpy.ma", "MaskedArray"):
             raise TypeError("masked arrays are not supported: pass `.filled()`, or data and mask")
-        obj = import_array(obj) if _is_foreign(obj) else np.asarray(obj)
+        if _is_foreign(obj):
+            obj = import_array(obj)
+        else:
+            check_is_array(obj)
+            obj = np.asarray(obj)
     check_dtype(obj.dtype)
     return obj
 
@@ -79,6 +104,10 @@ def to_expr(obj: Any) -> Expr:
         from draster.scheduling.arrays import from_dask
 
         return from_dask(obj)
+    if is_lazy_list(obj):
+        exprs = list(map(to_expr, obj))
+        check_joinable(exprs)
+        return ops.stack(exprs)
     if isinstance(obj, np.memmap) or is_lazy(obj):
         from draster._storage.wrap import wrap_stored
 

@@ -12,10 +12,9 @@ from draster._api.meaning import check_joinable
 from draster._api.streams import following
 from draster._expr import ops, padding, patterns
 from draster._expr.nodes import Expr
+from draster._expr.ops import Axes
 from draster._kernels import kernels_for
 from draster._storage.memory import device_of
-
-Axes = int | Sequence[int]
 
 
 def _copied(x: Any, view: Callable[[Any], Any], operation: Callable[[Expr], Expr]) -> Any:
@@ -229,7 +228,14 @@ def pad(array: Any, pad_width: Any, mode: str = "constant", **kwargs: Any) -> An
 def rearrange(x: Any, pattern: str, /, **sizes: int) -> Any:
     """Split, reorder, merge and repeat axes by an einops pattern, such as "t y x -> (y x) t".
 
-    `sizes` gives the lengths that the shape does not determine.
+    `sizes` gives the lengths that the shape does not determine. A list of arrays is stacked first.
     """
+    if isinstance(x, list | tuple) and x and all(hasattr(item, "shape") for item in x):
+
+        def operation(*exprs: Expr) -> Expr:
+            check_joinable(exprs)
+            return patterns.rearrange(ops.stack(exprs), pattern, sizes)
+
+        return apply(operation, *x)
     key = "rearrange", pattern, sizes
     return apply(lambda e: patterns.rearrange(e, pattern, sizes), x, key=key)

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from draster._api.chunking import array_specs
-from draster._api.group import Group
-from draster._api.kinds import is_instance, to_expr
+from draster._api.contents import GroupAttrs, contents_of
 from draster._api.meaning import check_readable_as
 from draster._expr import build
 from draster._expr.nodes import Expr
+from draster._extras import is_instance
 from draster._regions.box import Box, Shape
 from draster._storage.folder import Location, StorageOptions, open_folder
 
@@ -110,7 +110,7 @@ def plan(
     from draster.scheduling.plan import Plan
     from draster.scheduling.runners import runner_for, without_round_trips
 
-    exprs, group_attrs = _contents(x)
+    exprs, group_attrs = contents_of(x)
     exprs = {name: without_round_trips(expr) for name, expr in exprs.items()}
     memory = None if memory is None else parse_size(memory, "memory")
     device_memory = None if device_memory is None else parse_size(device_memory, "device_memory")
@@ -160,40 +160,19 @@ def plan(
     )
 
 
-def _contents(x: Any) -> tuple[dict[str, Expr], Mapping[str, Mapping[str, Any]]]:
-    """The arrays by name, where a lone one is named "", and the attributes of their groups."""
-    if any(is_instance(x, "xarray", kind) for kind in ("Dataset", "DataArray", "DataTree")):
-        from draster._api.xarray_group import group_from_dataset
-
-        x = group_from_dataset(x)
-    if isinstance(x, str | os.PathLike):
-        raise TypeError("the first argument is the array, and not its path: use draster.open")
-    if not isinstance(x, Mapping):
-        return {"": to_expr(x)}, {}
-    exprs = {}
-    group_attrs = dict(x._group_attrs) if isinstance(x, Group) else {}
-    for name, value in x.items():
-        if not isinstance(name, str) or not name:
-            raise ValueError(f"the name of an array must be text that is not empty, not {name!r}")
-        inner, inner_attrs = _contents(value)
-        exprs |= {f"{name}/{path}" if path else name: expr for path, expr in inner.items()}
-        group_attrs |= {f"{name}/{path}" if path else name: a for path, a in inner_attrs.items()}
-    return exprs, group_attrs
-
-
 def _location_of(target: Any, region: Any) -> Location:
     if region is not None and is_instance(target, "zarr", "Array"):
         if is_instance(target.store, "zarr.storage", "LocalStore") and not target.read_only:
             return os.path.join(target.store.root, target.path)
         raise TypeError("a Zarr array as the target must be writable and local; or give its URL")
     if not isinstance(target, str | os.PathLike):
-        raise TypeError(f"the target must be a path or a URL, not a {type(target).__name__}")
+        raise TypeError(f"the target must be a path or a URL, not {type(target).__name__}")
     return target
 
 
 def _new_target(
     exprs: Mapping[str, Expr],
-    group_attrs: Mapping[str, Mapping[str, Any]],
+    group_attrs: GroupAttrs,
     target: Location,
     staging: Staging,
     memory: int | None,

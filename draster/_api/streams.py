@@ -8,7 +8,8 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from draster._api.dlpack import CUDA, is_instance
+from draster._api.dlpack import CUDA
+from draster._extras import is_instance
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor

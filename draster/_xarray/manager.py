@@ -16,10 +16,10 @@ from xarray.namedarray.parallelcompat import ChunkManagerEntrypoint
 import draster
 from draster._api import values
 from draster._api.array import Array
-from draster._api.dlpack import is_instance
 from draster._api.formulas import layout_of
 from draster._api.kinds import is_dask, is_lazy, to_expr
 from draster._expr.nodes import Expr
+from draster._extras import is_instance
 from draster._regions.box import Shape
 
 

@@ -100,7 +100,7 @@ def test_what_is_missing_is_named(tmp_path):
         dr.open(tmp_path)
     with pytest.raises(ValueError, match="list is empty"):
         dr.open([])
-    with pytest.raises(TypeError, match="cannot open a int"):
+    with pytest.raises(TypeError, match="cannot open this int"):
         dr.open(3)
     save_hdf5(tmp_path / "a.h5", PLANES)
     with pytest.raises(ValueError, match="no array 'y'; it has 'x'"):

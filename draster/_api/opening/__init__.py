@@ -33,6 +33,8 @@ def open(
     from draster._api.opening.files import read_files
     from draster._api.opening.picking import one_array
 
+    if not isinstance(name, str | None):
+        raise TypeError(f"name must be the name of one array, not {name!r}; see open_group")
     opened = read_files(source, storage_options, dtype, shape, offset)
     return Array(one_array(opened, name, _checked_concat(concat)))
 

@@ -32,9 +32,8 @@ def read_files(
             "a raw binary file needs both a dtype and a shape; no other file takes them"
         )
     single = isinstance(source, str | bytes | os.PathLike)
-    if not single and not isinstance(source, Iterable):
-        raise TypeError(f"cannot open a {type(source).__name__}: give a path, a URL or a list")
-    typed: list[Any] = [source] if single else list(source)  # type: ignore[arg-type]
+    listed = not single and isinstance(source, Iterable) and not hasattr(source, "shape")
+    typed: list[Any] = list(source) if listed else [source]  # type: ignore[arg-type]
     if not typed:
         raise ValueError("there are no files to open: the list is empty")
     locations = [found for one in typed for found in expand(one, storage_options, raw=raw)]

@@ -30,7 +30,10 @@ _ZARR_KEYS = ("zarr.json", ".zarray", ".zgroup")
 def expand(location: Location, storage_options: StorageOptions, *, raw: bool) -> list[str]:
     """A file or store stands for itself, even if its name looks like a glob."""
     if not isinstance(location, str | bytes | os.PathLike):
-        raise TypeError(f"cannot open a {type(location).__name__}: give a path or a URL")
+        raise TypeError(
+            f"cannot open this {type(location).__name__}: give a path, a URL or a list of them, "
+            "or wrap an array with draster.asarray"
+        )
     text = os.fsdecode(location)
     if is_url(text):
         if text.lower().startswith("http"):  # nothing lists these, and "?" starts a query
