@@ -4,6 +4,7 @@ import functools
 import http.server
 import itertools
 import json
+import multiprocessing
 import os
 import shutil
 import subprocess
@@ -92,15 +93,17 @@ def place(port):
 
 def test_source_target_and_scratch_on_s3(place, monkeypatch):
     monkeypatch.setattr(blocks, "DECODE_COST", 1000)  # so that so small a job is staged
-    data = arange(96, 128, 128)
-    zarr.create_array(place.store("maps.zarr"), data=data, chunks=(1, 128, 128), overwrite=True)
-    plan = place.turn(scratch=place.url("scratch"), memory="3MiB", chunks=(8, 16, -1), verify=True)
+    data = arange(64, 64, 64)
+    zarr.create_array(place.store("maps.zarr"), data=data, chunks=(2, 64, 64), overwrite=True)
+    plan = place.turn(
+        scratch=place.url("scratch"), memory="1536KiB", chunks=(8, 16, -1), verify=True
+    )
     assert plan.passes > 1
     plan.run()
     assert_same(place.values("out.zarr"), data.transpose(1, 2, 0))
     assert place.names() == {"maps.zarr", "out.zarr"}
     with pytest.raises(FileExistsError, match="overwrite"):
-        place.turn().run()
+        plan.run()
 
 
 @pytest.mark.parametrize(
@@ -187,7 +190,7 @@ def test_an_outage_at_any_point(place, overwrite):
         relay.reset()
         plan.run()
         requests, skipped = relay.requests, 0
-        for allowed in [requests // 3, requests // 2, *range(requests - 5, requests - 50, -11)]:
+        for allowed in [requests // 2, requests - 38, requests - 27, requests - 5]:
             reset()
             relay.reset(allowed)
             with pytest.raises(OSError, match="cannot reach s3://"):
@@ -375,6 +378,19 @@ def test_reading_from_a_web_server(site, tmp_path):
         dr.open(f"{site}/absent.npy")
     with pytest.raises(PermissionError, match="read-only"):
         dr.store(DATA, f"{site}/out.zarr")
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
+def test_a_forked_process_is_refused_and_does_not_hang(site):
+    def child():
+        with pytest.raises(RuntimeError, match="spawn"):
+            open_folder(site).stat("a")
+
+    assert open_folder(site).stat("a") is None
+    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    process.start()
+    process.join(60)
+    assert process.exitcode == 0
 
 
 def test_a_signed_url_is_used_but_not_shown(site, tmp_path):

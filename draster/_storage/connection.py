@@ -15,7 +15,7 @@ from typing import Any
 from draster._storage.folder import StorageOptions
 
 # Our name for each option, and the others that s3fs, gcsfs, boto3 and obstore give it.
-_OPTIONS = {
+_OPTIONS: dict[str, dict[str, tuple[str, ...]]] = {
     "s3": {
         "key": ("username", "aws_access_key_id", "access_key_id"),
         "secret": ("password", "aws_secret_access_key", "secret_access_key"),

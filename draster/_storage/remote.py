@@ -10,6 +10,7 @@ import collections
 import concurrent.futures
 import functools
 import itertools
+import os
 import re
 import threading
 from collections.abc import Awaitable, Callable, Iterable, Iterator
@@ -31,10 +32,11 @@ _loop_lock = threading.Lock()
 
 
 @functools.cache
-def _start_loop() -> asyncio.AbstractEventLoop:
+def _start_loop() -> tuple[asyncio.AbstractEventLoop, int]:
+    """The loop, and the process that it runs in."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="draster-requests", daemon=True).start()
-    return loop
+    return loop, os.getpid()
 
 
 class RemoteFolder(Folder):
@@ -72,7 +74,11 @@ class RemoteFolder(Folder):
             raise failure
 
         with _loop_lock:
-            loop = _start_loop()
+            loop, pid = _start_loop()
+        if pid != os.getpid():  # obstore's threads are gone too, so a request would hang
+            raise RuntimeError(
+                "a forked process cannot use URLs once its parent has: start it with 'spawn'"
+            )
         return asyncio.run_coroutine_threadsafe(run(), loop)
 
     def _explain(self, key: str, error: Exception) -> OSError:
