@@ -145,12 +145,11 @@ def timed_turn(make, expected, client):
 
 def turn(options, client=None):
     """dask at the best of its methods and of the sizes of its intermediate blocks."""
-    peers = {
-        "tasks": {"method": "tasks"},
-        "tasks, 256 MiB": {"method": "tasks", "block_size_limit": 256 * MiB, "threshold": 1},
-    }
-    if client:
+    peers = {"tasks": {"method": "tasks"}}
+    if client:  # larger intermediate blocks only slow it there
         peers["p2p"] = {"method": "p2p"}
+    else:
+        peers["tasks, 256 MiB"] = {"method": "tasks", "block_size_limit": 256 * MiB, "threshold": 1}
     print("| Turn | draster, s | " + " | ".join(f"dask {name}" for name in peers) + " | Gain |")
     print("|---" * (len(peers) + 3) + "|")
     dr.asarray(da.ones((64, 64), chunks=8)).T.to_dask(4).compute()  # loads the kernels

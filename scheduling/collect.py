@@ -10,7 +10,7 @@ from dask.task_spec import Task
 
 from draster._expr import build
 from draster._expr.blocks import Limits
-from draster._expr.materialize import evaluator_for
+from draster._expr.materialize import empty_on, evaluator_for
 from draster._expr.nodes import Expr
 from draster._expr.tree import sources
 from draster._kernels import Device
@@ -40,7 +40,7 @@ def collect(expr: Expr, runner: Runner, allowed: int, device: Device) -> Any:
     _, spare_bytes = held.share(
         1, "to hold the result (`draster.store` writes one that does not fit)"
     )
-    out = evaluator_for(device, Limits()).empty(expr.shape, expr.dtype)
+    out = empty_on(device, expr.shape, expr.dtype)
     if not expr.nbytes:
         return out
     budget, exchange = runner.budget(None), Exchange(device)
@@ -81,7 +81,7 @@ def _fill_in_place(
             local.evaluator = evaluator_for(device, Limits())
             local.evaluator.stop = stop
         with holding(feed.stand_ins, wanted, blocks):
-            local.evaluator.fill(stripped, box, out[(*box.slices, ...)])
+            local.evaluator.fill(stripped, box, box.of(out))
         if device == "cuda":
             wait_for_stream()
 
@@ -101,7 +101,7 @@ def _fetch(
     evaluator = evaluator_for(device, Limits())
 
     def place(key: Any, chunk: Any) -> None:
-        view = out[(*grids.box_at(edges, key[1:]).slices, ...)]
+        view = grids.box_at(edges, key[1:]).of(out)
         evaluator.fill(build.from_array(chunk), Box.whole(view.shape), view)
 
     keys = [(array.name, *position) for position in grids.positions(edges)]

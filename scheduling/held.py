@@ -45,7 +45,7 @@ class BlockSource(Source):
     def overhead_bytes(self, box_bytes: int) -> int:
         return 0
 
-    def positions(self, numbers: Sequence[int]) -> Int64s:
+    def positions(self, numbers: Sequence[int] | Int64s) -> Int64s:
         """One row for each block."""
         column = np.array(numbers, np.int64)[:, None]
         counts = np.array(grids.counts(self.edges), np.int64)

@@ -214,7 +214,7 @@ def _candidates(expr: Expr) -> list[Expr]:
     below_reshapes = [node.children[0] for node in chain if isinstance(node, Reshape)]
     views = [node for node in chain if isinstance(node, Affine)]
     nodes = {id(node): node for node in (chain[-1], expr, *views[-1:], *below_reshapes[::-1])}
-    return [node for node in nodes.values() if node.size <= 4 * expr.size][:_MAX_CANDIDATES]
+    return [node for node in nodes.values() if 1 < node.size <= 4 * expr.size][:_MAX_CANDIDATES]
 
 
 def _fan(pieces: int, count: int) -> int:

@@ -136,7 +136,7 @@ def stage(
             key = (name, *places[0])
             graph[key] = Task(key, make_chunk, TaskRef(plan), boxes[0], *inputs)
             continue
-        together = (f"draster-gather-{token}", *group)
+        together: Any = (f"draster-gather-{token}", *group)
         graph[together] = Task(together, make_chunks, TaskRef(plan), boxes, *inputs)
         for index, place in enumerate(places):
             graph[name, *place] = Task((name, *place), operator.getitem, TaskRef(together), index)

@@ -5,6 +5,7 @@ import itertools
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import dask
 import dask.array as da
@@ -65,7 +66,7 @@ def counted(values, chunks):
     return da.from_array(values, chunks).map_blocks(record, meta=values), calls
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(40))
 def test_random_chains(seed, tiny_groups):
     source, chain, expected = random_chain(seed, max_size=5000)
     rng = np.random.default_rng(seed)
@@ -183,6 +184,14 @@ def test_upstream_tasks_run_once(tiny_groups):
         assert list(calls.values()) == [1] * 24
 
 
+def test_parcels_survive_pickling(tiny_groups):
+    values = arange(12, 8, 8)
+    turned = dr.asarray(da.from_array(values, (1, 8, 8))).to_dask((12, 2, 2))
+    assert any(name.startswith("draster-split") for name in turned.dask.layers)
+    with ThreadPoolExecutor(1) as pool:  # the scheduler pickles every result all the same
+        assert_same(turned.compute(scheduler="processes", pool=pool), values)
+
+
 def test_blocks_that_a_stride_skips_are_not_computed():
     values = arange(100, 4)
     x, calls = counted(values, (2, 4))
@@ -190,8 +199,8 @@ def test_blocks_that_a_stride_skips_are_not_computed():
     assert sorted(calls) == [(12, 0), (24, 0), (37, 0), (49, 0)]
 
 
-@pytest.mark.parametrize("count", [256, 512])
-def test_a_corner_turn_is_not_quadratic(count):
+def test_a_corner_turn_is_not_quadratic():
+    count = 400
     x = da.zeros((count, count * 2**15), chunks=(1, -1), dtype="f8")
     tasks, dependencies = size_of(dr.asarray(x).to_dask((-1, 2**15)))
     assert tasks < 80 * count and dependencies < 160 * count

@@ -128,3 +128,9 @@ def test_a_round_trip_is_stored_from_its_source(tmp_path):
     dr.store(x, tmp_path / "b.zarr")
     assert zarr.open_array(tmp_path / "b.zarr").shape == (8, 9)
     assert_same(stored(tmp_path / "b.zarr"), arange(9, 8).T)
+
+
+def test_one_value_broadcast_over_many_slabs(tmp_path):
+    x = dr.broadcast_to(dr.asarray(np.float32(1)), (4000, 4096))
+    plan = dr.plan(x, tmp_path / "a.zarr", chunks=(1, -1), compressor="none", memory="128KiB")
+    assert plan.passes == 1 and plan.tasks > 100

@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import dask.array as da
 import distributed
@@ -99,6 +100,23 @@ def test_budgets_come_from_the_workers(client, tmp_path):
         assert 0.2 * LIMIT < plan.memory_bytes < 0.6 * LIMIT
     with pytest.raises(dr.MemoryBudgetError, match="smallest worker's limit"):
         dr.plan(x, target, chunks=(-1, 256, 256), memory="64GiB", scheduler=client)
+
+
+def test_a_smaller_worker_runs_fewer_slabs_or_is_refused():
+    def slots(limit, task_bytes):
+        memory = SimpleNamespace(
+            memory_limit=limit,
+            memory_target_fraction=0.5,
+            memory_spill_fraction=False,
+            memory_pause_fraction=0.8,
+        )
+        small = SimpleNamespace(memory_manager=memory, name="small", address="there")
+        program = SimpleNamespace(passes=[SimpleNamespace(task_bytes=task_bytes)], slots=4)
+        return worker._slots(program, small)
+
+    assert [slots(limit * 2**40, 2**40) for limit in (0, 9, 5, 1.5)] == [4, 4, 2, 1]
+    with pytest.raises(dr.MemoryBudgetError, match="worker small"):
+        slots(2**40, 2**40)
 
 
 def count_unpickling(log):
