@@ -222,10 +222,11 @@ def measure_start():
         return float(subprocess.check_output(command, env=os.environ | settings))
 
     print("\n| Start | seconds |\n|---|---|")
-    for module in ("numpy", "draster"):
-        print(
-            f"| `import {module}` | {min(child('0', f'import {module}') for _ in range(5)):.3f} |"
-        )
+    with tempfile.TemporaryDirectory() as folder:  # both from bytecode, as once installed
+        cached = {"PYTHONPYCACHEPREFIX": folder, "PYTHONDONTWRITEBYTECODE": ""}
+        for module in ("numpy", "draster"):
+            best = min(child("0", f"import {module}", **cached) for _ in range(6))
+            print(f"| `import {module}` | {best:.3f} |")
     setup = "import numpy, draster; x = numpy.ones((999, 999))"
     times = []
     for _ in range(2):
