@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from draster._kernels import Int64s
+
 from . import dispatch
 from .dispatch import DIRECT_MOVES, shape_of
 from .jobs import address

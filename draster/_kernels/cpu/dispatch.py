@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from draster._kernels import Int64s
+
 from .jobs import address, run_job, thread_count
 from .layout import CACHE_BYTES, LANE_BYTES, NEEDS_THREADS, NO_LIMIT
 from .native import library

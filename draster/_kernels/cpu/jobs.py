@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from draster._kernels.cores import usable_cores
+
 from .layout import ARGUMENTS, ARRAY_DATA, JOB_WORDS, LINE_BYTES
 from .native import library
 

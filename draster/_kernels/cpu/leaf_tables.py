@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from draster._kernels import Int64s
+
 from .layout import LANE_BYTES, LEAVES, MOVE_WIDTHS, SHUFFLE_LOADS, ZIPS
 from .tiling import Box, Geometry, contiguous_chain, volume
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from draster._kernels import Int64s
+
 from . import layout as at
 from .layout import LANE_BYTES, LINE_BYTES
 from .leaf_tables import NO_ROWS, choose_leaf, offsets, starts
