@@ -36,7 +36,9 @@ def test_a_bfloat16_output_opens():
 @pytest.mark.parametrize(("name", "skipped"), [("first_pass", 2), ("second_pass", 5)])
 def test_unfinished_jobs_finish(tmp_path, name, skipped):
     target = tmp_path / f"{name}.zarr"
-    shutil.copytree(V1 / f"{name}.zarr.draster-work", f"{target}.draster-work")
+    work = shutil.copytree(V1 / f"{name}.zarr.draster-work", tmp_path / f"{name}.zarr.draster-work")
+    journal = work / "journal.json"  # it names where the job was begun
+    journal.write_text(journal.read_text().replace("/data/", f"{tmp_path}/"))
     report = dr.store(chain(dr, dr.asarray(DATA)), target, chunks=(18, 6))
     assert (report.tasks_skipped, report.tasks_run) == (skipped, 7 - skipped)
     assert_same(zarr.open_array(target)[...], chain(np, DATA))
