@@ -21,6 +21,7 @@ from draster._storage.memory import MemorySource
 
 _MAX_CALLS = 256
 _MAX_ROWS = 256
+_OTHER = object()
 
 
 class _Call(NamedTuple):
@@ -85,7 +86,7 @@ class _Recorder(CudaEvaluator):
 
 
 def _frozen(value: Any) -> Hashable:
-    """A key that tells 1 from 1.0 and True. Other than built-in values are NotImplemented."""
+    """A key that tells 1 from 1.0 and True. Other than built-in values are `_OTHER`."""
     kind = type(value)
     if kind is int or kind is str or value is None:
         return value
@@ -93,8 +94,8 @@ def _frozen(value: Any) -> Hashable:
         return kind, *map(_frozen, value)
     if kind is dict:
         return kind, *map(_frozen, value.items())
-    return (kind, repr(value)) if kind is float or kind is bool else NotImplemented
+    return (kind, repr(value)) if kind is float or kind is bool else _OTHER
 
 
 def _is_plain(key: Hashable) -> bool:
-    return all(map(_is_plain, key)) if isinstance(key, tuple) else key is not NotImplemented
+    return all(map(_is_plain, key)) if isinstance(key, tuple) else key is not _OTHER

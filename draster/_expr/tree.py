@@ -46,7 +46,7 @@ def map_sources(expr: Expr, substitute: Callable[[Source], Source | None]) -> Ex
 
     def leaf(node: Expr) -> Expr | None:
         source = new[id(node.source)] if isinstance(node, Leaf) else None
-        return source and Leaf(source, node.metadata)
+        return None if source is None else Leaf(source, node.metadata)
 
     return rewrite(expr, leaf) if any(new.values()) else expr
 

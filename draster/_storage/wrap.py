@@ -100,7 +100,7 @@ def _wrap_h5py(dataset: Any) -> Source:
 
             return dataset_source(dataset, StoredFile.at(file.filename))
     metadata = Metadata(chunks=dataset.chunks, attrs=read_attrs(dataset, netcdf=False))
-    source = _IndexedSource(dataset, f"{file.filename}:{dataset.name}", dataset.dtype, metadata)
+    source = _H5pySource(dataset, f"{file.filename}:{dataset.name}", dataset.dtype, metadata)
     if os.path.isfile(file.filename):
         source.locations = (local_path(file.filename),)
     return source
@@ -151,6 +151,13 @@ class _IndexedSource(Source):
     def overhead_bytes(self, box_bytes: int) -> int:
         chunk_bytes = 0 if self.ranged else math.prod(self.chunks) * self.dtype.itemsize
         return 4 * max(box_bytes, chunk_bytes)
+
+
+class _H5pySource(_IndexedSource):
+    def fingerprint(self) -> str:
+        # Writes that wait in HDF5's cache would otherwise reach the file while it is read.
+        self.array.file.flush()
+        return super().fingerprint()
 
 
 class _ZarrPythonSource(_IndexedSource):

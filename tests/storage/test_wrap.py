@@ -4,6 +4,7 @@ import pytest
 import tensorstore
 import zarr
 
+import draster as dr
 from draster._storage.formats import open_contents, writer_for
 from draster._storage.wrap import wrap_stored
 from tests.storage.boxes import assert_reads, read
@@ -115,3 +116,11 @@ def test_parts_of_one_store_have_different_fingerprints(tmp_path):
     for pair in (group["a"], group["b"]), (whole[:3], whole[3:]):
         assert wrap_stored(pair[0]).fingerprint() != wrap_stored(pair[1]).fingerprint()
         assert wrap_stored(pair[0]).fingerprint() == wrap_stored(pair[0]).fingerprint()
+
+
+def test_a_dataset_with_unflushed_writes_is_stored(tmp_path):
+    data = arange(4096, 1024)  # more than HDF5's cache holds, so that reading flushes it
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        dataset = file.create_dataset("a", data=data, chunks=(64, 256), compression="lzf")
+        dr.store(dataset, tmp_path / "out.npy", memory="128MiB", sync=False)
+    np.testing.assert_array_equal(np.load(tmp_path / "out.npy"), data)
