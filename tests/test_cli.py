@@ -79,6 +79,12 @@ def test_bad_input_gets_one_line_and_nothing_is_written(draster, tmp_path, words
     assert sorted(tmp_path.rglob("*")) == before
 
 
+def test_a_missing_target_is_explained(draster):
+    result = draster("copy", "in.zarr")
+    assert result.exit_code == 2
+    assert "give a source and a target" in result.stderr
+
+
 def test_a_local_cluster(draster, tmp_path):
     words = ["copy", tmp_path / "in.zarr", tmp_path / "out.zarr", "--workers", "2", "--quiet"]
     done = subprocess.run([sys.executable, "-m", "draster", *words], cwd=ROOT, capture_output=True)

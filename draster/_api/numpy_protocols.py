@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -23,7 +24,11 @@ def array_function(
 ) -> Any:
     if not all(map(_is_plain, types)):
         return NotImplemented
-    kwargs = dict(kwargs)
+    names = _positional_names(function)
+    place = names.index("out") if "out" in names else len(args)
+    args, kwargs = args[:place], {**dict(zip(names[place:], args[place:], strict=False)), **kwargs}
+    if function is np.nan_to_num and not kwargs.pop("copy", True):
+        kwargs["out"] = args[0]
     if (out := kwargs.pop("out", None)) is not None:
         return _written(out, array_function(function, types, args, kwargs))
     if move := numpy_moves.MOVES.get(function):
@@ -68,6 +73,15 @@ def _is_plain(kind: type) -> bool:
         or kind is np.ndarray
         or kind.__module__.partition(".")[0] in ("cupy", "dask")
     )
+
+
+@functools.cache
+def _positional_names(function: Callable[..., Any]) -> list[str]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # some that are written in C have no signature
+        return []
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
 
 @functools.cache

@@ -121,3 +121,20 @@ def test_functions_that_work_in_place_are_refused(call, make):
     with pytest.raises((TypeError, ValueError)):
         results(call, make(array))
     assert_same(array, arange(3, 3))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "np.clip(x, 2, 5, x)",
+        "np.cumsum(x, 1, None, x)",
+        "np.take(x, [1, 9], 0, x, 'clip')",
+        "np.nan_to_num(x, copy=False)",
+    ],
+)
+def test_a_function_that_writes_in_place_changes_the_handle(call):
+    array = np.array([[1, np.nan, 3], [4, 5, 6]])
+    x = stored(array.copy())
+    results(call, x)
+    results(call, array)
+    assert_same(x, array)
