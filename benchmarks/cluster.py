@@ -85,12 +85,10 @@ def store(options):
         states = client.run(worker_state)
     threads, workers = min(seconds["threads"]), min(seconds["workers"])
     restarts = len(set(before.values()) - {pid for pid, _, _ in states.values()})
+    print("| Threads, s | Workers, s | Ratio | Peak of limit, MiB | Spills | Restarts |")
+    print("|---" * 6 + "|")
     print(
-        "| Threads, s | Workers, s | Ratio | First job, s | Peak of limit, MiB | Spills | Restarts |"
-    )
-    print("|---" * 7 + "|")
-    print(
-        f"| {threads:.2f} | {workers:.2f} | {workers / threads:.2f} | {seconds['workers'][0]:.2f} "
+        f"| {threads:.2f} | {workers:.2f} | {workers / threads:.2f} "
         f"| {max(peak for _, peak, _ in states.values()):.0f} of {limit // MiB} "
         f"| {sum(spills for _, _, spills in states.values()):.0f} | {restarts} |"
     )
@@ -183,8 +181,8 @@ def turn_on_workers(options):
 
 
 # The model's assumptions. Only the first two were measured, by `store` and `tasks`.
-THREAD_BYTES_PER_SECOND = 300e6  # of the array, through one pass
-SCHEDULER_SECONDS_PER_TASK = 0.003
+THREAD_BYTES_PER_SECOND = 70e6  # of the array, through one pass
+SCHEDULER_SECONDS_PER_TASK = 0.0037
 REQUEST_SECONDS = 0.001  # for each separate read or write on a shared file system
 WORKER_BYTES_PER_SECOND = 1.25e9  # read and written together: 10 Gbit/s
 STORAGE_BYTES_PER_SECOND = 100e9
