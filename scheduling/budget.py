@@ -17,7 +17,7 @@ from draster._expr.blocks import Limits, largest_block_bytes
 from draster._expr.materialize import device_of
 from draster._expr.nodes import Expr, Leaf, Take
 from draster._expr.tree import walk
-from draster._kernels import Device
+from draster._kernels import Device, checked_device
 from draster._regions.box import Shape, ceil_div
 from draster._storage.memory import MemorySource
 from draster._storage.sink import Sink
@@ -27,6 +27,7 @@ MiB = 2**20
 _RESERVE_BYTES, _RESERVE_SHARE = 160 * MiB, 0.4
 _THREAD_BYTES = 32 * MiB  # with less for each, more threads only make the requests smaller
 _BLOCK_BYTES = (4096, 32 * MiB)  # the range of a task's block buffer
+_PINNED_BLOCK_BYTES = 8 * MiB  # larger ones cost more to pin than they save
 _ROWS = (32, 2**21)  # the range of its shift tables
 _ROW_BYTES = 48  # for each coordinate of a row, in all the copies that clipping makes
 _COLD_REQUEST_COST = 256 * 2**10  # a read that misses the page cache
@@ -65,13 +66,7 @@ def default_memory() -> int:
 
 def choose_device(device: str | None, exprs: Iterable[Expr]) -> Device:
     """The device that the user names, else where the data is."""
-    if device is None:
-        return "cuda" if "cuda" in map(device_of, exprs) else "cpu"
-    if device == "cpu":
-        return "cpu"
-    if device == "cuda":
-        return "cuda"
-    raise ValueError(f"device must be 'cpu' or 'cuda', not {device!r}")
+    return checked_device(device) or ("cuda" if "cuda" in map(device_of, exprs) else "cpu")
 
 
 def request_cost(nbytes: int) -> int:
@@ -140,7 +135,9 @@ class TaskMemory:
             if not (isinstance(source, MemorySource) and source.device == device)
         ]
         self._sink, self._verify = sink, verify
+        self._device = device
         self._blocks = 2 if device == "cuda" else 1  # one is read while the other is uploaded
+        self._most_block_bytes = _PINNED_BLOCK_BYTES if device == "cuda" else _BLOCK_BYTES[1]
         self._itemsize = expr.dtype.itemsize
         self._row_bytes = _ROW_BYTES * (1 + max([node.ndim for node in nodes]))
         self._table_share = 4 if any(isinstance(node, Take) for node in nodes) else 32
@@ -176,9 +173,11 @@ class TaskMemory:
         room = allowed_bytes if slab else (allowed_bytes + least) // 2
         share = allowed_bytes
         while True:
-            block_bytes = min(max(share // 8, _BLOCK_BYTES[0]), _BLOCK_BYTES[1])
+            block_bytes = min(max(share // 8, _BLOCK_BYTES[0]), self._most_block_bytes)
             rows = min(share // self._table_share // self._row_bytes, 4 * self._size, _ROWS[1])
             limits = Limits(block_bytes, max(rows, _ROWS[0]), request_cost)
+            if self._device == "cuda":
+                limits = limits._replace(cached_bytes=block_bytes)
             if not share or self.task_bytes(math.prod(slab or self.unit), limits) <= room:
                 return limits
             share //= 2

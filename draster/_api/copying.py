@@ -34,7 +34,7 @@ def _copy_into(dst: Any, src: Any, casting: Any) -> None:
         raise ValueError("assignment destination is read-only")
     if is_lazy(src):
         src = lazy_result(to_expr(src), []).compute(device=device)
-    source = src if isinstance(src, int | float | complex) else to_buffer(src)
+    source: Any = src if isinstance(src, int | float | complex) else to_buffer(src)
     if getattr(source, "dtype", None) != target.dtype:
         np.copyto(target, source, casting=casting)  # a conversion, not a move
         return

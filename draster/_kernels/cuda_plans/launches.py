@@ -11,8 +11,8 @@ from draster._kernels.cuda_plans.loops import (
     VECTOR_BYTES,
     Launch,
     Loops,
-    parts_of,
     normalise,
+    parts_of,
 )
 from draster._kernels.cuda_plans.tiled import tiled_launch
 
