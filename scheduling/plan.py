@@ -16,8 +16,6 @@ class Plan:
     sizes count uncompressed bytes, intermediates included; `read_bytes` is an estimate.
     """
 
-    __module__ = "draster"
-
     def __init__(self, job: Job, /) -> None:
         self._job = job
         self._schedule = job.schedule()

@@ -20,6 +20,7 @@ from draster._expr import build, indexing, ops
 from draster._expr.materialize import device_of
 from draster._expr.nodes import Expr
 from draster._expr.tree import walk
+from draster._kernels import checked_device
 
 if TYPE_CHECKING:
     import dask.array
@@ -248,8 +249,6 @@ class Array(Operators):
 
     def to_device(self, device: str, /, *, stream: Any = None) -> Array:
         """This array if it is on `device`; otherwise its values, moved there at once."""
-        from draster._api.creation import checked_device
-
         if stream is not None:
             raise ValueError("`stream` is not supported: the copy runs on the current stream")
         chosen = checked_device(device)

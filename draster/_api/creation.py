@@ -24,15 +24,9 @@ from draster._expr import build, ops
 from draster._expr.materialize import device_of
 from draster._expr.nodes import Expr
 from draster._extras import is_instance
-from draster._kernels import Device
+from draster._kernels import checked_device
 
 Extents = int | Sequence[int]
-
-
-def checked_device(device: Any) -> Device | None:
-    if device not in (None, "cpu", "cuda"):
-        raise ValueError(f"device must be 'cpu' or 'cuda', not {device!r}")
-    return device
 
 
 def asarray(

@@ -14,8 +14,8 @@ import draster
 from draster._api.array import Array
 from draster._api.group import Group
 from draster._api.opening.files import read_files
-from draster._api.opening.picking import matching, pick
-from draster._cli.editing import check_in_step, rearranged, selected
+from draster._api.opening.picking import pick
+from draster._cli.editing import edited
 from draster._cli.parsing import merged, parse_chunks, parse_selection, parse_shards, parse_sizes
 from draster._cli.sources import source_options, typed_sources
 from draster._cli.terminal import printable
@@ -162,7 +162,7 @@ def copy(
         # A pattern names the axes that have no name, once any may have one.
         metadata = dataclasses.replace(x._expr.metadata, dims=(None,) * x.ndim)
         x = Array(x._expr.with_metadata(metadata))
-    x = _edited(x, apply_to, select, pattern, sizes or {})
+    x = edited(x, apply_to, select, pattern, sizes or {})
     if quiet:
         options["progress"] = False
 
@@ -189,26 +189,3 @@ def copy(
 def _by_name(options: dict[str, Any]) -> bool:
     asked = [options[key] for key in ("chunks", "shards") if isinstance(options[key], dict)]
     return any(isinstance(axis, str) for option in asked for axis in option)
-
-
-def _edited(
-    x: Array | Group,
-    apply_to: Sequence[str],
-    selection: Any,
-    pattern: str | None,
-    sizes: dict[str, int],
-) -> Array | Group:
-    whole = {"": x._expr} if isinstance(x, Array) else {name: a._expr for name, a in x.items()}
-    arrays = whole
-    if apply_to:
-        if isinstance(x, Array):
-            raise ValueError("--apply-to picks among several arrays, and this job has only one")
-        arrays = {name: arrays[name] for name in matching(list(arrays), apply_to, "the source")}
-    if selection is not None:
-        arrays = selected(arrays, selection)
-        check_in_step(whole, arrays)
-    if pattern is not None:
-        arrays = rearranged(arrays, pattern, sizes, every=bool(apply_to))
-    if isinstance(x, Array):
-        return Array(arrays[""])
-    return x | {name: Array(expr) for name, expr in arrays.items()}

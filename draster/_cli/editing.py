@@ -10,8 +10,11 @@ import posixpath
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from draster._api.array import Array
+from draster._api.group import Group
 from draster._api.opening import conventions
 from draster._api.opening.joining import listed
+from draster._api.opening.picking import matching
 from draster._expr import build, indexing
 from draster._expr.nodes import Expr
 from draster._expr.patterns import ELLIPSIS, Factor, Side, parse, rearrange
@@ -20,7 +23,31 @@ Arrays = Mapping[str, Expr]
 Axis = int | str
 
 
-def selected(arrays: Arrays, selection: tuple[Any, ...] | Mapping[Axis, Any]) -> dict[str, Expr]:
+def edited(
+    x: Array | Group,
+    apply_to: Sequence[str],
+    selection: Any,
+    pattern: str | None,
+    sizes: dict[str, int],
+) -> Array | Group:
+    """`x` selected and then rearranged: all of it, or the arrays that `apply_to` names."""
+    whole = {"": x._expr} if isinstance(x, Array) else {name: a._expr for name, a in x.items()}
+    arrays = whole
+    if apply_to:
+        if isinstance(x, Array):
+            raise ValueError("--apply-to picks among several arrays, and this job has only one")
+        arrays = {name: arrays[name] for name in matching(list(arrays), apply_to, "the source")}
+    if selection is not None:
+        arrays = _selected(arrays, selection)
+        _check_in_step(whole, arrays)
+    if pattern is not None:
+        arrays = _rearranged(arrays, pattern, sizes, every=bool(apply_to))
+    if isinstance(x, Array):
+        return Array(arrays[""])
+    return x | {name: Array(expr) for name, expr in arrays.items()}
+
+
+def _selected(arrays: Arrays, selection: tuple[Any, ...] | Mapping[Axis, Any]) -> dict[str, Expr]:
     """`selection` is an index, or has one entry for each of some axes or dimensions."""
     if isinstance(selection, tuple):
         dims = _main_dims(arrays, lambda x: True, "--select")
@@ -62,7 +89,7 @@ def _indexed(x: Expr, index: tuple[Any, ...]) -> Expr:
     return result
 
 
-def check_in_step(before: Arrays, after: Arrays) -> None:
+def _check_in_step(before: Arrays, after: Arrays) -> None:
     """Raise if arrays that were cut share a dimension with one that was left as it is."""
     cut = {
         dim: name
@@ -79,7 +106,7 @@ def check_in_step(before: Arrays, after: Arrays) -> None:
                 )
 
 
-def rearranged(
+def _rearranged(
     arrays: Arrays, pattern: str, sizes: Mapping[str, int], *, every: bool
 ) -> dict[str, Expr]:
     """Arrays with no dimension names are skipped if their rank does not fit, unless `every`."""

@@ -16,6 +16,12 @@ Device = Literal["cpu", "cuda"]
 Int64s = NDArray[np.int64]
 
 
+def checked_device(device: Any) -> Device | None:
+    if device not in (None, "cpu", "cuda"):
+        raise ValueError(f"device must be 'cpu' or 'cuda', not {device!r}")
+    return device
+
+
 class Kernels(Protocol):
     """What each back end (`cpu`, `cuda`, `reference`) provides as module-level functions.
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from . import Int64s
+from draster._kernels import Int64s
 
 
 def address(array: np.ndarray) -> int:

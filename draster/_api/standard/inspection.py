@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from draster._api.creation import checked_device
 from draster._api.standard import dtypes
+from draster._kernels import checked_device
 from draster._limits import MAX_RANK
 
 

@@ -12,11 +12,10 @@ from typing import Any
 import numpy as np
 
 from draster._kernels import Int64s
-
-from . import dispatch
-from .dispatch import DIRECT_MOVES, shape_of
-from .jobs import address
-from .native import library
+from draster._kernels.cpu import dispatch
+from draster._kernels.cpu.dispatch import DIRECT_MOVES, shape_of
+from draster._kernels.cpu.jobs import address
+from draster._kernels.cpu.native import library
 
 __all__ = ["address", "contiguous", "copy", "copy_padded", "gather", "join", "run_table"]
 

@@ -9,7 +9,7 @@ from typing import Any
 import llvmlite.binding as llvm
 import numba
 
-from . import direct, entries, threads, tiled
+from draster._kernels.cpu import direct, entries, threads, tiled
 
 # Two halves that do not call each other, to compile at the same time.
 HALVES = (

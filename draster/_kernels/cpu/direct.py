@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from draster._limits import MAX_RANK
-
-from . import vectors
-from .emit import Code, Int, Variable, inline, words
-from .layout import (
+from draster._kernels.cpu import vectors
+from draster._kernels.cpu.emit import Code, Int, Variable, inline, words
+from draster._kernels.cpu.layout import (
     CACHE_BYTES,
     COPIED,
     LANE_BYTES,
@@ -15,6 +13,7 @@ from .layout import (
     NEEDS_THREADS,
     TRANSPOSE_ITEMSIZES,
 )
+from draster._limits import MAX_RANK
 
 _AXIS_BYTES = 32  # size, src stride, dst stride, position
 _SHORT_LOOP = 8

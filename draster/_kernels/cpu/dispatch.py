@@ -10,12 +10,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from draster._kernels import Int64s
-
-from .jobs import address, run_job, thread_count
-from .layout import CACHE_BYTES, LANE_BYTES, NEEDS_THREADS, NO_LIMIT
-from .native import library
-from .program import Program, make_program
-from .tiling import Axis, normal_form
+from draster._kernels.cpu.jobs import address, run_job, thread_count
+from draster._kernels.cpu.layout import CACHE_BYTES, LANE_BYTES, NEEDS_THREADS, NO_LIMIT
+from draster._kernels.cpu.native import library
+from draster._kernels.cpu.program import Program, make_program
+from draster._kernels.cpu.tiling import Axis, normal_form
 
 # `python -m benchmarks.kernels` set these.
 DIRECT_MOVES = 2**15  # a region of more is worth running a program

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from . import vectors
-from .emit import Code, Int, Variable, inline, words
-from .layout import (
+from draster._kernels.cpu import vectors
+from draster._kernels.cpu.emit import Code, Int, Variable, inline, words
+from draster._kernels.cpu.layout import (
     ARGUMENTS,
     ARRAY_DATA,
     ARRAY_DTYPE,

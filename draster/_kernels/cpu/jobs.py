@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 from draster._kernels.cores import usable_cores
-
-from .layout import ARGUMENTS, ARRAY_DATA, JOB_WORDS, LINE_BYTES
-from .native import library
+from draster._kernels.cpu.layout import ARGUMENTS, ARRAY_DATA, JOB_WORDS, LINE_BYTES
+from draster._kernels.cpu.native import library
 
 THREAD_BYTES = 2**22  # the least work that pays for starting a thread
 _SLABS_A_THREAD = 6  # so that a thread that is slow or late holds the others up little

@@ -9,9 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from draster._kernels import Int64s
-
-from .layout import LANE_BYTES, LEAVES, MOVE_WIDTHS, SHUFFLE_LOADS, ZIPS
-from .tiling import Box, Geometry, contiguous_chain, volume
+from draster._kernels.cpu.layout import LANE_BYTES, LEAVES, MOVE_WIDTHS, SHUFFLE_LOADS, ZIPS
+from draster._kernels.cpu.tiling import Box, Geometry, contiguous_chain, volume
 
 NO_ROWS = np.empty((0, 1), np.int64)
 _UNUSED = 0x80  # a pick that gives zero

@@ -9,9 +9,9 @@ from __future__ import annotations
 from functools import reduce
 from typing import Any
 
-from . import vectors
-from .emit import Code, Int
-from .layout import INNER, LANE_BYTES, LEAF, LEAVES, OUTER
+from draster._kernels.cpu import vectors
+from draster._kernels.cpu.emit import Code, Int
+from draster._kernels.cpu.layout import INNER, LANE_BYTES, LEAF, LEAVES, OUTER
 
 
 def rows(code: Code, program: Int, table: int, row_words: int) -> Any:

@@ -12,11 +12,10 @@ from typing import NamedTuple
 import numpy as np
 
 from draster._kernels import Int64s
-
-from . import layout as at
-from .layout import LANE_BYTES, LINE_BYTES
-from .leaf_tables import NO_ROWS, choose_leaf, offsets, starts
-from .tiling import Axis, Box, Geometry, normal_form, volume
+from draster._kernels.cpu import layout as at
+from draster._kernels.cpu.layout import LANE_BYTES, LINE_BYTES
+from draster._kernels.cpu.leaf_tables import NO_ROWS, choose_leaf, offsets, starts
+from draster._kernels.cpu.tiling import Axis, Box, Geometry, normal_form, volume
 
 # `python -m benchmarks.kernels` set these.
 _RUN_BYTES, _LONG_RUN_BYTES = 160, 448  # what a block's runs in the destination aim for

@@ -8,9 +8,9 @@ choice of slots affects speed alone.
 
 from __future__ import annotations
 
-from . import vectors
-from .emit import Code, Int, Variable
-from .layout import LINE_BYTES
+from draster._kernels.cpu import vectors
+from draster._kernels.cpu.emit import Code, Int, Variable
+from draster._kernels.cpu.layout import LINE_BYTES
 
 END = LINE_BYTES // 8  # the word of a slot that holds the address where its run ended
 

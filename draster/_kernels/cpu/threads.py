@@ -7,8 +7,8 @@ for milliseconds. What such a thread looks at, the *team*, is freed by the last 
 
 from __future__ import annotations
 
-from .emit import Code, Int, inline
-from .layout import C_INT, FIRST, JOB_WORDS, SCRATCH, SCRATCH_BYTES, STOP
+from draster._kernels.cpu.emit import Code, Int, inline
+from draster._kernels.cpu.layout import C_INT, FIRST, JOB_WORDS, SCRATCH, SCRATCH_BYTES, STOP
 
 _KERNEL, _JOB, _SLABS, _CLAIMED, _DONE, _ARRIVED, _MEMBERS = range(7)
 _SPINS = 2**18  # about 100 microseconds, before the caller starts to sleep

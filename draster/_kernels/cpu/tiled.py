@@ -6,11 +6,11 @@ at a time, so that reading, shuffling and writing overlap.
 
 from __future__ import annotations
 
-from . import layout as at
-from . import streaming, vectors
-from .emit import Code, Int, Variable, inline, words
-from .layout import ARGUMENTS, FIRST, SCRATCH, STOP
-from .leaves import rows, run_leaf
+from draster._kernels.cpu import layout as at
+from draster._kernels.cpu import streaming, vectors
+from draster._kernels.cpu.emit import Code, Int, Variable, inline, words
+from draster._kernels.cpu.layout import ARGUMENTS, FIRST, SCRATCH, STOP
+from draster._kernels.cpu.leaves import rows, run_leaf
 
 # The words of a tile's place: offset in the source, address in the destination, address of its
 # first source in the list of sources, and address of the buffer where it may be staged.

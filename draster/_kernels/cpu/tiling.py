@@ -14,7 +14,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .layout import LANE_BYTES, LINE_BYTES, TRANSPOSE_ITEMSIZES
+from draster._kernels.cpu.layout import LANE_BYTES, LINE_BYTES, TRANSPOSE_ITEMSIZES
 
 WHOLE_ROW_BYTES = 768  # a destination row up to this long is not cut
 BLOCK_BYTES = 1280  # the least that hides the cost of a block

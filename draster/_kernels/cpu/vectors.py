@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from llvmlite import ir
 
-from .emit import I8, Code, Int, Vector
-from .layout import LANE_BYTES, LINE_BYTES
+from draster._kernels.cpu.emit import I8, Code, Int, Vector
+from draster._kernels.cpu.layout import LANE_BYTES, LINE_BYTES
 
 _LIBC_BYTES = 1024  # from here up, the C library's copy is worth its call
 
