@@ -17,6 +17,7 @@ from draster._expr.materialize import evaluator_for
 from draster._expr.nodes import Expr
 from draster._kernels import reference_kernels
 from draster._regions.box import Box
+from draster._storage.buffers import as_bytes
 from draster.scheduling.budget import Budget
 from draster.scheduling.journal import Markers
 from draster.scheduling.passes import Pass
@@ -54,7 +55,7 @@ class Workspace:
         def digest(expr: Expr) -> bytes:  # so that one slab buffer serves for both
             with reference_kernels():
                 Evaluator(sweep.limits).fill(expr, box, data)
-            return hashlib.sha256(data.reshape(-1).view(np.uint8).data).digest()
+            return hashlib.sha256(as_bytes(data).data).digest()
 
         return digest(sweep.expr) == digest(sweep.written)
 

@@ -22,7 +22,7 @@ import draster as dr
 from draster._expr import blocks
 from draster._storage import lease, remote
 from draster._storage.folder import open_folder
-from draster._storage.staging import Staging
+from draster._storage.staging import open_staging
 from draster._storage.staging_remote import RemoteStaging
 from tests import s3_server as server
 from tests.support import ROOT, arange, assert_same
@@ -258,7 +258,7 @@ def test_a_killed_command_resumes_at_once(place, tmp_path):
 
 def test_a_second_job_is_refused_and_a_dead_one_expires(place, monkeypatch):
     monkeypatch.setattr(lease, "RENEW_SECONDS", 0.05)
-    first = Staging(place.url("out.zarr"), storage_options=place.options)
+    first = open_staging(place.url("out.zarr"), storage_options=place.options)
     with first.lock(), pytest.raises(OSError, match=f"another job .process {os.getpid()} "):
         place.turn(overwrite=True).run()
     assert place.names() == {"maps.zarr"}
@@ -270,7 +270,7 @@ def test_a_second_job_is_refused_and_a_dead_one_expires(place, monkeypatch):
 
 
 def test_a_job_that_lost_its_lease_does_not_publish(place):
-    staging = Staging(place.url("out.zarr"), overwrite=True, storage_options=place.options)
+    staging = open_staging(place.url("out.zarr"), overwrite=True, storage_options=place.options)
     with staging.lock():
         staging.folder.write("out.zarr/zarr.json", [b"{}"])
         place.files.put("out.zarr.draster-work/lock", b'{"job": "another"}')

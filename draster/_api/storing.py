@@ -103,7 +103,7 @@ def plan(
     storage_options: StorageOptions = None,
 ) -> Plan:
     """How `store` would do the job, with the same arguments. Touches no data; `.run()` does it."""
-    from draster._storage.staging import Staging
+    from draster._storage.staging import open_staging
     from draster.scheduling.budget import choose_device, parse_size
     from draster.scheduling.gpu import gpu_budget
     from draster.scheduling.job import Job, scratch_folder
@@ -122,7 +122,7 @@ def plan(
         "zarr_format": zarr_format,
     }
     # A region's array must exist, so there `overwrite` speaks only of an unfinished job.
-    staging = Staging(
+    staging = open_staging(
         target,
         overwrite=overwrite or region is not None,
         sync=sync,
@@ -208,8 +208,7 @@ def _region_target(
     expr: Expr, region: Any, target: Location, staging: Staging, storage_options: StorageOptions
 ) -> tuple[Writer, list[Output]]:
     """A chunk that the region covers in part is rewritten whole, by one task, with its old rest."""
-    from draster._storage.region import RegionWriter
-    from draster._storage.zarr.reader import open_region
+    from draster._storage.zarr.region import RegionWriter, open_region
     from draster.scheduling.passes import Output
 
     source, sink = open_region(

@@ -19,6 +19,7 @@ from draster._limits import MAX_ELEMENTS, MAX_RANK
 from draster._regions.box import Box, Shape, c_strides
 from draster._regions.divide import split_coordinate
 from draster._regions.piece import Piece
+from draster._storage.buffers import as_bytes
 from draster._storage.converted import ConvertedSource
 from draster._storage.joined import JoinedSource
 from draster._storage.memory import MemorySource, check_dtype
@@ -54,7 +55,7 @@ def full(
         item[...] = value
     cupy = sys.modules.get("cupy")
     if cupy and any(source.device == "cuda" for expr in beside for source in sources(expr)):
-        item = cupy.ndarray((), dtype, cupy.asarray(item.reshape(1).view(np.uint8)).data)
+        item = cupy.ndarray((), dtype, cupy.asarray(as_bytes(item)).data)
     return Affine(from_array(item), shape, (), [STILL] * len(shape), metadata)
 
 

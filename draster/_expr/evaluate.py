@@ -20,6 +20,7 @@ from draster._expr.tree import lower
 from draster._kernels import Device, kernels_for
 from draster._regions.box import Box, Shape, c_strides
 from draster._regions.piece import Piece
+from draster._storage.buffers import as_bytes
 from draster._storage.memory import MemorySource
 from draster._storage.source import Source
 
@@ -110,7 +111,7 @@ class Evaluator:
     def copy_block(self, source: Source, box: Box, pieces: list[Piece], out: Any) -> None:
         """Read `box`, which holds the pieces, and copy them into `out`."""
         if out.flags.c_contiguous and _is_one_run(pieces, box, out.itemsize):
-            flat = out.reshape(-1).view(np.uint8)
+            flat = as_bytes(out)
             source.read(box, np.ndarray(box.shape, source.dtype, flat, pieces[0].origin[0]))
             return
         block = self._block.array(box.shape, source.dtype)

@@ -16,6 +16,7 @@ from draster._kernels import Device
 from draster._kernels.cuda import cupy, memory
 from draster._regions.box import Box, Shape
 from draster._regions.piece import Piece
+from draster._storage.buffers import as_bytes
 from draster._storage.source import Source
 
 # CuPy uploads a block this small, such as a fill value, without making anyone wait.
@@ -39,7 +40,7 @@ class CudaEvaluator(Evaluator):
         nbytes = box.size * source.dtype.itemsize
         if nbytes <= _TINY_BYTES:
             source.read(box, host := np.empty(box.shape, source.dtype))
-            tiny = cupy.asarray(host.reshape(-1).view(np.uint8))
+            tiny = cupy.asarray(as_bytes(host))
             block = cupy.ndarray(box.shape, source.dtype, tiny.data)
             self.copy_pieces([(block, box.start, pieces)], out)
             return

@@ -10,6 +10,7 @@ import numpy as np
 
 from draster._kernels import Device, kernels_for
 from draster._regions.box import Box, Shape, contiguous_boxes
+from draster._storage.buffers import as_bytes, copy
 from draster._storage.source import Source, Traffic
 
 _HASH_BLOCK_BYTES = 2**20
@@ -51,7 +52,7 @@ class MemorySource(Source):
     def read(self, box: Box, out: np.ndarray) -> None:
         part = box.of(self.array)
         if self.device == "cpu":
-            kernels_for("cpu").copy(out, part, threads=1)
+            copy(out, part)
         else:
             with part.device:  # a task's thread starts out on the first GPU
                 kernels_for(self.device).contiguous(part).get(out=out)
@@ -66,7 +67,7 @@ class MemorySource(Source):
             block = box.of(self.array)
             if self.device != "cpu" or not block.flags.c_contiguous:
                 self.read(box, block := np.empty(box.shape, self.dtype))
-            digest.update(block.reshape(-1).view(np.uint8).data)
+            digest.update(as_bytes(block).data)
         return digest.hexdigest()
 
     def overhead_bytes(self, box_bytes: int) -> int:

@@ -70,11 +70,6 @@ def byte_offset(box: Box, strides: Shape) -> int:
     return sum(map(int.__mul__, strides, map(int, box.start)))
 
 
-def as_bytes(array: np.ndarray) -> np.ndarray:
-    """The memory of a C-contiguous array of any dtype."""
-    return array.reshape(-1).view(np.uint8)
-
-
 def transfer(fd: int, runs: Runs, packed: np.ndarray, *, write: bool) -> bool:
     """Move `runs` between a file and the bytes `packed`. False if the file ends too soon."""
     number, size = runs.number, runs.run_bytes

@@ -1,6 +1,6 @@
 """The intermediate between two passes: one uncompressed file for each slab of the first.
 
-A file holds its slab cut along the tiles that the second pass reads, piece after piece in
+A file holds its slab cut along the tiles that the second pass reads, parcel after parcel in
 row-major order, so that a tile takes one run from each file. Offsets need no index.
 """
 
@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from draster._regions.box import Box, Grid, Shape, c_strides
-from draster._storage import pieces
+from draster._storage import buffers, excerpts
 from draster._storage.folder import Folder
 from draster._storage.runs import byte_offset
 from draster._storage.sink import Sink
@@ -50,8 +50,8 @@ class _Files:
         for position in self.slabs.touching(box):
             yield ".".join(map(str, position)) or "0", self.slabs.box(position)
 
-    def _pieces(self, slab: Box, box: Box) -> Iterator[Box]:
-        """The pieces of the file of `slab` that `box` touches."""
+    def _parcels(self, slab: Box, box: Box) -> Iterator[Box]:
+        """The parcels of the file of `slab` that `box` touches."""
         for position in self.tiles.touching(slab.intersect(box)):
             yield self.tiles.box(position).intersect(slab)
 
@@ -62,18 +62,18 @@ class _ScratchSink(_Files, Sink):
         return self.slabs.cell
 
     def write(self, box: Box, data: np.ndarray) -> None:
-        buffer = np.empty(pieces.buffer_bytes(data.nbytes, data.itemsize), np.uint8)
+        buffer = np.empty(buffers.buffer_bytes(data.nbytes, data.itemsize), np.uint8)
 
         def views(slab: Box) -> Iterator[np.ndarray]:
-            for piece in self._pieces(slab, slab):
-                yield piece.relative_to(box.start).of(data)
+            for parcel in self._parcels(slab, slab):
+                yield parcel.relative_to(box.start).of(data)
 
         if data.nbytes:
             files = self._files(box)
-            self.folder.write_many((key, pieces.packed(views(s), buffer)) for key, s in files)
+            self.folder.write_many((key, buffers.packed(views(s), buffer)) for key, s in files)
 
     def overhead_bytes(self, box_bytes: int) -> int:
-        buffer_bytes = pieces.buffer_bytes(box_bytes, self.dtype.itemsize)
+        buffer_bytes = buffers.buffer_bytes(box_bytes, self.dtype.itemsize)
         return buffer_bytes + self.folder.write_overhead_bytes(box_bytes)
 
     def traffic(self, box: Box) -> Traffic:
@@ -92,43 +92,43 @@ class _ScratchSource(_Files, Source):
         return self.folder.location
 
     def read(self, box: Box, out: np.ndarray) -> None:
-        pieces.read_all_pieces(self.folder, self._wanted(box, out), out.nbytes)
+        excerpts.read_all_excerpts(self.folder, self._wanted(box, out), out.nbytes)
 
-    def _wanted(self, box: Box, out: np.ndarray) -> Iterator[pieces.Piece]:
+    def _wanted(self, box: Box, out: np.ndarray) -> Iterator[excerpts.Excerpt]:
         itemsize = self.dtype.itemsize
         for key, slab in self._files(box):
-            for piece in self._pieces(slab, box):
-                part = piece.intersect(box)
-                strides = c_strides(piece.shape, itemsize)
-                offset = _items_before(piece, slab) * itemsize
-                offset += byte_offset(part.relative_to(piece.start), strides)
+            for parcel in self._parcels(slab, box):
+                part = parcel.intersect(box)
+                strides = c_strides(parcel.shape, itemsize)
+                offset = _items_before(parcel, slab) * itemsize
+                offset += byte_offset(part.relative_to(parcel.start), strides)
                 dst = part.relative_to(box.start).of(out)
-                yield pieces.Piece(key, offset, strides, dst, slab.size * itemsize)
+                yield excerpts.Excerpt(key, offset, strides, dst, slab.size * itemsize)
 
     def fingerprint(self) -> str:
         return digest(self.label, self.dtype, self.slabs, self.tiles)
 
     def overhead_bytes(self, box_bytes: int) -> int:
-        return pieces.read_overhead_bytes(self.folder, box_bytes, self.dtype.itemsize)
+        return excerpts.read_overhead_bytes(self.folder, box_bytes, self.dtype.itemsize)
 
     def traffic(self, box: Box) -> Traffic:
-        """Exact for a box of whole tiles. Any other is charged as if it took rows of pieces."""
+        """Exact for a box of whole tiles. Any other is charged as if it took rows of parcels."""
         requests = 1
         for start, stop, slab, tile in zip(*box, self.slabs.cell, self.tiles.cell, strict=True):
-            # A piece starts at each multiple of either extent.
+            # A parcel starts at each multiple of either extent.
             last, both = stop - 1, math.lcm(slab, tile)
             cuts = last // slab - start // slab + last // tile - start // tile
             requests *= 1 + cuts - (last // both - start // both)
         return Traffic(box.size * self.dtype.itemsize, requests)
 
 
-def _items_before(piece: Box, slab: Box) -> int:
-    """Where a piece starts in its file.
+def _items_before(parcel: Box, slab: Box) -> int:
+    """Where a parcel starts in its file.
 
-    The piece [4:6, 3:5] of the slab [0:8, 0:10] follows 4 rows of 10, and 3 columns of 2: 46.
+    The parcel [4:6, 3:5] of the slab [0:8, 0:10] follows 4 rows of 10, and 3 columns of 2: 46.
     """
     before, outer, inner = 0, 1, slab.size
-    for start, stop, slab_start, slab_stop in zip(*piece, *slab, strict=True):
+    for start, stop, slab_start, slab_stop in zip(*parcel, *slab, strict=True):
         inner //= slab_stop - slab_start
         before += outer * (start - slab_start) * inner
         outer *= stop - start

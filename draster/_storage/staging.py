@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
 
 from draster._storage.folder import Folder, Location, StorageOptions, is_url
 
@@ -13,8 +13,8 @@ WORK_SUFFIX = ".draster-work"
 LOCK, NEW = "lock", "new"
 
 
-class Staging:
-    """Gives the kind that suits the target. Making one touches nothing.
+class Staging(ABC):
+    """Making one touches nothing.
 
     A job takes the `lock`, calls `check`, writes and seals its target as `name` in `folder`,
     records that it has, and calls `publish` and `finish`. Those two may be repeated after a kill.
@@ -26,49 +26,29 @@ class Staging:
     name: str
     overwrite: bool
 
-    def __new__(cls, target: Location = "", **options: Any) -> Staging:
-        if cls is not Staging:
-            return super().__new__(cls)
-        if is_url(target):
-            from draster._storage.staging_remote import RemoteStaging
-
-            return super().__new__(RemoteStaging)
-        from draster._storage.staging_local import LocalStaging
-
-        return super().__new__(LocalStaging)
-
-    def __init__(
-        self,
-        target: Location,
-        *,
-        overwrite: bool = False,
-        sync: bool = True,
-        storage_options: StorageOptions = None,
-    ) -> None:
-        self.overwrite = overwrite
-
+    @abstractmethod
     def check(self, entries: Sequence[str], source_locations: Iterable[str]) -> None:
         """Refuse a target that exists, that overlaps a source, or that cannot be written."""
-        raise NotImplementedError
 
+    @abstractmethod
     def lock(self) -> AbstractContextManager[None]:
         """Refuses a second live job. A work folder that is left empty is removed on exit."""
-        raise NotImplementedError
 
+    @abstractmethod
     def holds_data(self) -> bool:
         """Whether any file of the unfinished target exists."""
-        raise NotImplementedError
 
+    @abstractmethod
     def publish(self, entries: Sequence[str]) -> None:
-        raise NotImplementedError
+        """Put the entries in their place, in this order."""
 
+    @abstractmethod
     def discard(self) -> None:
         """Drop all that an earlier job left, but for the lock."""
-        raise NotImplementedError
 
+    @abstractmethod
     def finish(self) -> None:
         """Remove the work folder: its subfolders first, and its own files, the journal, last."""
-        raise NotImplementedError
 
     def _exists_error(self, location: str) -> FileExistsError:
         return FileExistsError(
@@ -89,3 +69,20 @@ class Staging:
 
     def _busy_error(self, holder: str) -> BlockingIOError:
         return BlockingIOError(f"another job{holder and f' ({holder})'} is writing {self.target}")
+
+
+def open_staging(
+    target: Location,
+    *,
+    overwrite: bool = False,
+    sync: bool = True,
+    storage_options: StorageOptions = None,
+) -> Staging:
+    """The kind that suits a path or URL."""
+    if is_url(target):
+        from draster._storage.staging_remote import RemoteStaging
+
+        return RemoteStaging(target, overwrite, storage_options)
+    from draster._storage.staging_local import LocalStaging
+
+    return LocalStaging(target, overwrite, sync)

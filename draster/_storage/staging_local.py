@@ -13,7 +13,7 @@ import os
 import socket
 from collections.abc import Iterable, Iterator, Sequence
 
-from draster._storage.folder import Location, StorageOptions, checked_key, local_path
+from draster._storage.folder import Location, checked_key, local_path
 from draster._storage.local import (
     LocalFolder,
     flush,
@@ -32,14 +32,7 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # Linux's; macOS gives RENAME_SWAP the sa
 class LocalStaging(Staging):
     work: LocalFolder
 
-    def __init__(
-        self,
-        target: Location,
-        *,
-        overwrite: bool = False,
-        sync: bool = True,
-        storage_options: StorageOptions = None,
-    ) -> None:
+    def __init__(self, target: Location, overwrite: bool, sync: bool) -> None:
         self.overwrite = overwrite
         # Through any link, so that two names for one target share a lock and a file system.
         self.target = os.path.realpath(local_path(target))

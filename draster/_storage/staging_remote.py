@@ -23,14 +23,7 @@ _OPENERS = (*MARKERS, ".zmetadata")  # any one lets a reader open its folder
 class RemoteStaging(Staging):
     work: RemoteFolder
 
-    def __init__(
-        self,
-        target: Location,
-        *,
-        overwrite: bool = False,
-        sync: bool = True,
-        storage_options: StorageOptions = None,
-    ) -> None:
+    def __init__(self, target: Location, overwrite: bool, storage_options: StorageOptions) -> None:
         self.overwrite = overwrite
         self.final = RemoteFolder.at(os.fsdecode(target), storage_options)
         self.final.check_writable()

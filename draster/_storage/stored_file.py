@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from draster._regions.box import Box, Shape, c_strides
-from draster._storage import pieces
+from draster._storage import excerpts
 from draster._storage.folder import Folder, Span, Stat, not_found, open_parent
 from draster._storage.metadata import Metadata
 from draster._storage.raw import RawSource, checked_shape
@@ -84,8 +84,12 @@ class StoredFile(NamedTuple):
         wanted = []
         for offset, box, out in parts:
             strides = c_strides(shape, out.itemsize)
-            wanted.append(pieces.Piece(self.key, offset + byte_offset(box, strides), strides, out))
-        pieces.read_all_pieces(self.folder, wanted, sum(piece.out.nbytes for piece in wanted))
+            wanted.append(
+                excerpts.Excerpt(self.key, offset + byte_offset(box, strides), strides, out)
+            )
+        excerpts.read_all_excerpts(
+            self.folder, wanted, sum(excerpt.out.nbytes for excerpt in wanted)
+        )
 
     def read_ranges(self, ranges: Iterable[tuple[int, int]]) -> Iterator[memoryview]:
         """The bytes of each `(offset, length)` in turn."""

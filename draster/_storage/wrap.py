@@ -15,11 +15,11 @@ import numpy as np
 
 from draster._extras import is_instance
 from draster._regions.box import Box, Grid, contiguous_cell
+from draster._storage.buffers import as_bytes
 from draster._storage.folder import local_path, open_folder, open_parent
 from draster._storage.memory import check_dtype
 from draster._storage.metadata import Metadata
 from draster._storage.raw import RawSource
-from draster._storage.runs import as_bytes
 from draster._storage.source import Source, Traffic, digest
 from draster._storage.stored_file import StoredFile
 

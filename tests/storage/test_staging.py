@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from draster._storage import staging_local
-from draster._storage.staging import Staging
+from draster._storage.staging import open_staging
 
 
 def tree(path):
@@ -27,7 +27,7 @@ def stage(staging):
 
 def test_the_target_appears_only_when_published(tmp_path):
     target = tmp_path / "deep/er/out.zarr"
-    staging = Staging(f"{target}/", overwrite=False, sync=True, storage_options=None)
+    staging = open_staging(f"{target}/", overwrite=False, sync=True, storage_options=None)
     staging.check([staging.name], [])
     assert tree(tmp_path) == {}
     with staging.lock():
@@ -49,7 +49,7 @@ def test_publishing_can_be_cut_off_anywhere(tmp_path, monkeypatch, exchange):
     for point in itertools.count():
         (tmp_path / str(point)).mkdir()
         target = old_store(tmp_path / f"{point}/out.zarr")
-        staging = Staging(target, overwrite=True)
+        staging = open_staging(target, overwrite=True)
         stage(staging)
         calls = itertools.count()
 
@@ -83,7 +83,7 @@ def test_publishing_can_be_cut_off_anywhere(tmp_path, monkeypatch, exchange):
 
 
 def test_a_target_that_appears_meanwhile_is_kept(tmp_path):
-    staging = Staging(tmp_path / "out.zarr")
+    staging = open_staging(tmp_path / "out.zarr")
     stage(staging)
     old_store(tmp_path / "out.zarr")
     with pytest.raises(FileExistsError, match="overwrite"):
@@ -93,7 +93,7 @@ def test_a_target_that_appears_meanwhile_is_kept(tmp_path):
 
 def test_a_link_is_written_through(tmp_path):
     (tmp_path / "link.zarr").symlink_to(old_store(tmp_path / "real.zarr"))
-    staging = Staging(tmp_path / "link.zarr", overwrite=True)
+    staging = open_staging(tmp_path / "link.zarr", overwrite=True)
     stage(staging)
     staging.publish([staging.name])
     assert (tmp_path / "link.zarr").is_symlink()
@@ -103,13 +103,13 @@ def test_a_link_is_written_through(tmp_path):
 def test_existing_targets(tmp_path):
     old_store(tmp_path / "a.zarr")
     with pytest.raises(FileExistsError, match=r"a\.zarr exists.*overwrite"):
-        Staging(tmp_path / "a.zarr").check(["a.zarr"], [])
-    Staging(tmp_path / "a.zarr", overwrite=True).check(["a.zarr"], [])
+        open_staging(tmp_path / "a.zarr").check(["a.zarr"], [])
+    open_staging(tmp_path / "a.zarr", overwrite=True).check(["a.zarr"], [])
     (tmp_path / "a.zarr/zarr.json").rename(tmp_path / "a.zarr/thesis.tex")
     with pytest.raises(FileExistsError, match="holds no Zarr array"):
-        Staging(tmp_path / "a.zarr", overwrite=True).check(["a.zarr"], [])
+        open_staging(tmp_path / "a.zarr", overwrite=True).check(["a.zarr"], [])
     with pytest.raises(NotADirectoryError, match=r"thesis\.tex"):
-        Staging(tmp_path / "a.zarr/thesis.tex/b.zarr").check(["b.zarr"], [])
+        open_staging(tmp_path / "a.zarr/thesis.tex/b.zarr").check(["b.zarr"], [])
 
 
 @pytest.mark.parametrize(
@@ -128,13 +128,13 @@ def test_existing_targets(tmp_path):
 def test_a_target_may_not_touch_a_source(tmp_path, target, source, relation):
     (tmp_path / "link").symlink_to(old_store(tmp_path / "a.zarr"))
     (tmp_path / "hard").hardlink_to(tmp_path / "a.zarr/zarr.json")
-    staging = Staging(tmp_path / target, overwrite=True)
+    staging = open_staging(tmp_path / target, overwrite=True)
     with pytest.raises(ValueError, match=f"{relation} the source"):
         staging.check([staging.name], [str(tmp_path / source)])
 
 
 def test_a_second_job_is_refused_and_an_idle_one_leaves_nothing(tmp_path):
-    first, second = Staging(tmp_path / "a.zarr"), Staging(tmp_path / "a.zarr")
+    first, second = open_staging(tmp_path / "a.zarr"), open_staging(tmp_path / "a.zarr")
     with first.lock():
         stage(first)
         first.discard()

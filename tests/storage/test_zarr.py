@@ -15,7 +15,7 @@ from draster._regions.box import Box
 from draster._storage.folder import open_folder
 from draster._storage.formats import open_contents
 from draster._storage.metadata import Compressor, Metadata
-from draster._storage.zarr.reader import open_region
+from draster._storage.zarr.region import open_region
 from tests.storage.boxes import assert_reads, make_writer, read, write
 from tests.support import arange, assert_same
 

@@ -19,9 +19,9 @@ from draster._storage.hdf5.source import (
     MAX_INDEXED_CHUNKS,
     ChunkSource,
     DatasetSource,
+    call_boxes,
     decoded_text,
     opened,
-    pieces,
 )
 from draster._storage.metadata import Metadata
 from draster._storage.source import Contents, Source
@@ -211,8 +211,8 @@ def _longest_text(dataset: h5py.Dataset) -> int:
     longest = max(1, len(dataset.fillvalue or b""))
     if dataset.size:
         chunks = dataset.chunks or (*(1,) * (dataset.ndim - 1), 64)[: dataset.ndim]
-        for piece in pieces(dataset.shape, chunks, Box.whole(dataset.shape)):
+        for part in call_boxes(dataset.shape, chunks, Box.whole(dataset.shape)):
             longest = max(
-                longest, int(np.strings.str_len(decoded_text(dataset[piece.slices])).max())
+                longest, int(np.strings.str_len(decoded_text(dataset[part.slices])).max())
             )
     return longest

@@ -11,6 +11,7 @@ import numcodecs.blosc
 import numpy as np
 
 from draster._kernels import kernels_for
+from draster._storage.buffers import as_bytes
 from draster._storage.metadata import Compressor
 
 DEFLATE, SHUFFLE, FLETCHER32, LZF, BLOSC, ZSTD = 1, 2, 3, 32000, 32001, 32015
@@ -75,7 +76,7 @@ def decode(data: Any, filters: Sequence[Filter], skipped: int, nbytes: int, item
 
 def encode(chunk: np.ndarray, level: int) -> bytes:
     """A C-contiguous chunk, shuffled and then deflated."""
-    data: Any = chunk.reshape(-1).view(np.uint8)
+    data: Any = as_bytes(chunk)
     if chunk.itemsize > 1:
         data = _transposed(data, chunk.size)
     return bytes(imagecodecs.deflate_encode(data, level))

@@ -13,9 +13,10 @@ import h5py
 import numpy as np
 
 from draster._regions.box import Box, Grid, Shape
+from draster._storage.buffers import copy
+from draster._storage.excerpts import grid_traffic, read_overhead_bytes
 from draster._storage.hdf5 import filters
 from draster._storage.metadata import Metadata
-from draster._storage.pieces import copy, grid_traffic, read_overhead_bytes
 from draster._storage.source import Traffic
 from draster._storage.stored_file import MERGED_READ_BYTES, FileSource, StoredFile
 
@@ -45,8 +46,8 @@ def opened(file: StoredFile) -> Iterator[h5py.File]:
         yield hdf5
 
 
-def pieces(shape: Shape, chunks: Shape, box: Box) -> Iterator[Box]:
-    """`box`, cut so that no piece touches more chunks than h5py handles well in one call."""
+def call_boxes(shape: Shape, chunks: Shape, box: Box) -> Iterator[Box]:
+    """`box`, cut so that no part touches more chunks than h5py handles well in one call."""
     cell, room = list(shape), _CHUNKS_PER_CALL
     spans = Grid(shape, chunks).spans(box)
     for axis in reversed(range(len(shape))):
@@ -108,17 +109,17 @@ class DatasetSource(FileSource):
                 out[...] = decoded_text(dataset.fillvalue or b"") if text else dataset.fillvalue
             if not stored.size:
                 return
-            for piece in pieces(self.shape, self.chunks, stored):
-                there = piece.relative_to(box.start).slices
+            for part in call_boxes(self.shape, self.chunks, stored):
+                there = part.relative_to(box.start).slices
                 if text:
-                    out[there] = decoded_text(dataset[piece.slices])
+                    out[there] = decoded_text(dataset[part.slices])
                 elif dataset.dtype.subdtype:  # items that are arrays, which we show as more axes
-                    items = dataset[piece.slices[: dataset.ndim]]
-                    out[there] = items[(..., *piece.slices[dataset.ndim :])]
-                elif piece == box and box.shape:
-                    dataset.read_direct(out, piece.slices)
+                    items = dataset[part.slices[: dataset.ndim]]
+                    out[there] = items[(..., *part.slices[dataset.ndim :])]
+                elif part == box and box.shape:
+                    dataset.read_direct(out, part.slices)
                 else:
-                    out[there] = dataset[piece.slices]
+                    out[there] = dataset[part.slices]
 
     def overhead_bytes(self, box_bytes: int) -> int:
         chunk_bytes = 0 if self.ranged else math.prod(self.chunks) * self.dtype.itemsize

@@ -14,10 +14,9 @@ from typing import Any
 import numpy as np
 
 from draster._regions.box import Box, Grid, Shape
+from draster._storage.buffers import as_bytes, copy
 from draster._storage.folder import Folder, not_found
 from draster._storage.hdf5 import filters
-from draster._storage.pieces import copy
-from draster._storage.runs import as_bytes
 from draster._storage.sink import Sink
 from draster._storage.source import Source, Traffic, digest
 from draster._storage.stored_file import MERGED_READ_BYTES, StoredFile

@@ -43,7 +43,7 @@ class Hdf5Writer(Writer):
         check_byte_writes(folder, name)
         _check_options(name, options)
         self.folder, self.name, self.entries = folder, name, (name,)
-        self.staging = folder.child(f"{name}.chunks")
+        self.chunk_folder = folder.child(f"{name}.chunks")
         self.datasets = datasets = {
             checked_key(key or LONE_NAME): _dataset(key or LONE_NAME, spec, options, self.netcdf)
             for key, spec in arrays.items()
@@ -64,7 +64,7 @@ class Hdf5Writer(Writer):
         if dtype.kind == "U":
             chunks = contiguous_cell(shape, _TEXT_CHUNK_ITEMS)
         if chunks is not None:
-            return StagedSink(self.staging.child(str(number)), shape, dtype, chunks, level)
+            return StagedSink(self.chunk_folder.child(str(number)), shape, dtype, chunks, level)
         offset = self.layout.offsets[name]
         assert offset or 0 in shape, f"HDF5 set no room aside for {name}"
         return RawSink(self.folder, self.name, offset or 0, shape, dtype)

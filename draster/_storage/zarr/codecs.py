@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from draster._storage.runs import as_bytes
+from draster._storage.buffers import as_bytes
 from draster._storage.zarr.dtypes import TEXT
 
 Config = Mapping[str, Any]  # a codec as numcodecs spells it, with its "id"

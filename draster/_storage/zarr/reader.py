@@ -11,22 +11,15 @@ import numpy as np
 from draster._limits import MAX_GROUP_DEPTH, MAX_HEADER_BYTES
 from draster._storage.folder import (
     Folder,
-    Location,
     Span,
-    StorageOptions,
     checked_key,
-    not_found,
-    open_folder,
 )
-from draster._storage.local import LocalFolder
 from draster._storage.metadata import Metadata
-from draster._storage.sink import Sink
 from draster._storage.source import Contents, Source
 from draster._storage.zarr import MARKERS
 from draster._storage.zarr.dtypes import TEXT
 from draster._storage.zarr.layout import Document, Layout, parse_layout
 from draster._storage.zarr.masks import MASK, decode_mask
-from draster._storage.zarr.sink import ZarrSink
 from draster._storage.zarr.source import ZarrSource, longest_string
 
 DIMS_ATTRIBUTE = "_ARRAY_DIMENSIONS"
@@ -177,29 +170,3 @@ def describe(layout: Layout, node: Node, *, in_group: bool = False) -> Metadata:
 
 def _fits(dims: Any, layout: Layout) -> bool:
     return isinstance(dims, list | tuple) and len(dims) == len(layout.shape)
-
-
-def open_region(
-    location: Location,
-    *,
-    sync: bool = True,
-    storage_options: StorageOptions = None,
-    work: Folder | None = None,
-) -> tuple[ZarrSource, Sink]:
-    """An existing array, to read and to replace whole chunks of.
-
-    With `work`, a folder on the same file system, temporary files are kept out of the array.
-    """
-    folder = open_folder(location, sync=sync, storage_options=storage_options)
-    folder.check_writable()
-    if isinstance(folder, LocalFolder) and work is not None:
-        folder.temp = work.locate("temp")
-    node = read_node(folder)
-    if node is None and not folder.exists():
-        raise not_found(folder.location)
-    if node is None or not node.is_array:
-        raise ValueError(f"a region needs an existing Zarr array, and {folder.location} is not one")
-    source = open_array(folder, node)
-    if source.metadata.encoding.get("text"):
-        raise TypeError(f"cannot write a region of {folder.location}: its strings vary in length")
-    return source, ZarrSink(folder, source.layout, new=False)

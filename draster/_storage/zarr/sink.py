@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from draster._regions.box import Box, Grid, contiguous_boxes
-from draster._storage import pieces
+from draster._storage import buffers, excerpts
 from draster._storage.folder import Folder, Parts
 from draster._storage.sink import Sink
 from draster._storage.source import Traffic
@@ -79,7 +79,7 @@ class ZarrSink(Sink):
         src, shape = src.transpose(layout.order), layout.in_stored_order(layout.chunks)
         if layout.chain.raw:
             if src.shape == shape:
-                return pieces.packed([src], buffer)
+                return buffers.packed([src], buffer)
             blocks = contiguous_boxes(shape, buffer.nbytes // src.itemsize)
             return (self._padded(src, block, buffer).data for block in blocks)
         if src.shape != shape or not src.flags.c_contiguous:
@@ -92,9 +92,9 @@ class ZarrSink(Sink):
         dst = np.ndarray(block.shape, self.dtype, buffer)
         src = block.of(src)
         if src.shape != dst.shape:
-            pieces.copy(dst, np.broadcast_to(self.layout.fill, dst.shape))
+            buffers.copy(dst, np.broadcast_to(self.layout.fill, dst.shape))
         if src.size:
-            pieces.copy(Box.whole(src.shape).of(dst), src)
+            buffers.copy(Box.whole(src.shape).of(dst), src)
         return buffer[: dst.nbytes]
 
     def _left_out(self, src: np.ndarray) -> bool:
@@ -111,11 +111,11 @@ class ZarrSink(Sink):
     def _buffer_bytes(self) -> int:
         chunk_bytes = self.layout.chunk_bytes
         if self.layout.chain.raw:
-            return pieces.buffer_bytes(chunk_bytes, self.dtype.itemsize)
+            return buffers.buffer_bytes(chunk_bytes, self.dtype.itemsize)
         return chunk_bytes
 
     def _ahead(self, box_bytes: int) -> int:
-        return pieces.requests_ahead(box_bytes, self._file_bytes)
+        return excerpts.requests_ahead(box_bytes, self._file_bytes)
 
     def overhead_bytes(self, box_bytes: int) -> int:
         layout, sharding = self.layout, self.layout.sharding

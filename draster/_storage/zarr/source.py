@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from draster._regions.box import Box, Grid, c_strides
-from draster._storage import pieces
+from draster._storage import buffers, excerpts
 from draster._storage.folder import Folder, Span
 from draster._storage.metadata import Metadata
 from draster._storage.source import Source, StaleSourceError, Traffic, digest
@@ -70,7 +70,7 @@ class ZarrSource(Source):
         bounds = (0, size) if sharding.index_first else (-size, None)
         spans = (Span(layout.key(position), *bounds) for position in files.touching(box))
         indexes = self.folder.read_many(
-            spans, pieces.requests_ahead(box.size * self.dtype.itemsize, size)
+            spans, excerpts.requests_ahead(box.size * self.dtype.itemsize, size)
         )
         for position, data in zip(files.touching(box), indexes, strict=True):
             key = layout.key(position)
@@ -88,16 +88,18 @@ class ZarrSource(Source):
         layout, chunk_bytes = self.layout, self.layout.chunk_bytes
         strides = c_strides(layout.in_stored_order(layout.chunks), self.dtype.itemsize)
 
-        def piece(span: Span, cell: Cell) -> pieces.Piece:
+        def excerpt(span: Span, cell: Cell) -> excerpts.Excerpt:
             start = layout.in_stored_order(cell.start)
             offset = span.start + sum(map(int.__mul__, start, strides))
             dst = out[cell.in_box].transpose(layout.order)
             if span.stop is None:
-                return pieces.Piece(span.key, offset, strides, dst, chunk_bytes)
-            pieces.check_size(self.folder.locate(span.key), span.stop - span.start, chunk_bytes)
-            return pieces.Piece(span.key, offset, strides, dst)
+                return excerpts.Excerpt(span.key, offset, strides, dst, chunk_bytes)
+            excerpts.check_size(self.folder.locate(span.key), span.stop - span.start, chunk_bytes)
+            return excerpts.Excerpt(span.key, offset, strides, dst)
 
-        for lost in pieces.read_pieces(self.folder, itertools.starmap(piece, chunks), out.nbytes):
+        for lost in excerpts.read_excerpts(
+            self.folder, itertools.starmap(excerpt, chunks), out.nbytes
+        ):
             self._check_unsharded(lost.key)
             yield lost.out
 
@@ -124,7 +126,7 @@ class ZarrSource(Source):
             if self.dtype.hasobject:
                 dst[...] = src
             else:
-                pieces.copy(dst, src)
+                buffers.copy(dst, src)
 
     def _fetch(
         self, chunks: Iterator[_Stored], box_bytes: int
@@ -133,7 +135,7 @@ class ZarrSource(Source):
         limit_bytes = self._request_bytes(box_bytes)
         wanted, sent = itertools.tee(_adjoining(chunks, limit_bytes))
         spans = (group[0].span._replace(stop=group[-1].span.stop) for group in sent)
-        answers = self.folder.read_many(spans, pieces.requests_ahead(box_bytes, limit_bytes))
+        answers = self.folder.read_many(spans, excerpts.requests_ahead(box_bytes, limit_bytes))
         for group in wanted:
             data, first = next(answers), group[0].span.start
             for stored in group:
@@ -167,13 +169,13 @@ class ZarrSource(Source):
         layout = self.layout
         total = 0 if layout.sharding is None else 4 * layout.sharding.index_bytes
         if self.ranged:
-            return total + pieces.read_overhead_bytes(self.folder, box_bytes, self.dtype.itemsize)
+            return total + excerpts.read_overhead_bytes(self.folder, box_bytes, self.dtype.itemsize)
         items, chunk_bytes = math.prod(layout.chunks), layout.chunk_bytes
         total += chunk_bytes + layout.chain.overhead_bytes(chunk_bytes, items, encoding=False)
         request_bytes = self._request_bytes(box_bytes)
         if self.remote:
-            ahead = pieces.requests_ahead(box_bytes, request_bytes)
-            return total + pieces.REMOTE_COPIES * ahead * request_bytes
+            ahead = excerpts.requests_ahead(box_bytes, request_bytes)
+            return total + excerpts.REMOTE_COPIES * ahead * request_bytes
         return total + 2 * (request_bytes - chunk_bytes)
 
     def traffic(self, box: Box) -> Traffic:
@@ -181,7 +183,7 @@ class ZarrSource(Source):
         if self.ranged:
             stored = Box(*map(layout.in_stored_order, box))
             cell = layout.in_stored_order(layout.chunks)
-            return pieces.grid_traffic(self.folder, stored, cell, self.dtype.itemsize)
+            return excerpts.grid_traffic(self.folder, stored, cell, self.dtype.itemsize)
         return super().traffic(box)
 
 

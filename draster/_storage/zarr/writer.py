@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from draster._storage.excerpts import MAX_IN_FLIGHT
 from draster._storage.folder import Folder, checked_key
 from draster._storage.metadata import Metadata
-from draster._storage.pieces import MAX_IN_FLIGHT
 from draster._storage.sink import ArraySpec, WriteOptions, Writer
 from draster._storage.source import Source, digest
 from draster._storage.zarr import METADATA_NAMES

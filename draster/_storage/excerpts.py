@@ -1,4 +1,4 @@
-"""Boxes of uncompressed arrays in files: read by byte range, and packed for writing."""
+"""Boxes of uncompressed arrays in files, read by byte range."""
 
 from __future__ import annotations
 
@@ -12,17 +12,16 @@ from typing import NamedTuple
 import numpy as np
 
 from draster._kernels import kernels_for
-from draster._regions.box import Box, Grid, Shape, c_strides, contiguous_boxes
+from draster._regions.box import Box, Grid, Shape, c_strides
+from draster._storage.buffers import MIN_BUFFER_BYTES, as_bytes, buffer_bytes, copy
 from draster._storage.folder import Folder, Span, not_found
 from draster._storage.local import ABSENT, naming
-from draster._storage.runs import FEW_RUNS, Runs, as_bytes, byte_offset, find_runs, transfer
+from draster._storage.runs import FEW_RUNS, Runs, byte_offset, find_runs, transfer
 from draster._storage.source import Traffic
 
 # Reading through a gap this long costs about as much as another request.
 _LOCAL_GAP_BYTES = 2**12
 _REMOTE_GAP_BYTES = 2**20
-_BUFFER_BYTES = 2**19  # stays in a core's own cache between the read and the copy
-_MIN_BUFFER_BYTES = 2**10
 _BATCH_FILES = 64
 _REQUEST_BYTES = 2**22  # longer remote reads are cut up, to run side by side
 MAX_IN_FLIGHT = 32  # requests of one task
@@ -30,7 +29,7 @@ IN_FLIGHT_BYTES = 2**24  # 500 MB/s for each task, where a request takes 30 ms
 REMOTE_COPIES = 3  # of bytes in flight: the network's buffers, the joined body, and slack
 
 
-class Piece(NamedTuple):
+class Excerpt(NamedTuple):
     """A box of a row-major array in a file, and the view that it is read into."""
 
     key: str
@@ -40,82 +39,76 @@ class Piece(NamedTuple):
     file_bytes: int | None = None  # the size that the file must have, if known
 
 
-def copy(dst: np.ndarray, src: np.ndarray) -> None:
-    kernels_for("cpu").copy(dst, src, threads=1)
-
-
-def buffer_bytes(box_bytes: int, itemsize: int) -> int:
-    """The size of the buffer that a box is streamed through."""
-    return max(min(box_bytes, _BUFFER_BYTES), _MIN_BUFFER_BYTES, itemsize)
-
-
 def requests_ahead(box_bytes: int, request_bytes: int) -> int:
     """How many requests of one size to keep in flight for a box."""
     return min(max(min(box_bytes, IN_FLIGHT_BYTES) // max(request_bytes, 1), 1), MAX_IN_FLIGHT)
 
 
 def read_overhead_bytes(folder: Folder, box_bytes: int, itemsize: int) -> int:
-    """The most that `read_pieces` allocates for pieces of `box_bytes` in all."""
+    """The most that `read_excerpts` allocates for excerpts of `box_bytes` in all."""
     if folder.remote:
-        return REMOTE_COPIES * max(min(box_bytes, IN_FLIGHT_BYTES), _MIN_BUFFER_BYTES, itemsize)
+        return REMOTE_COPIES * max(min(box_bytes, IN_FLIGHT_BYTES), MIN_BUFFER_BYTES, itemsize)
     return buffer_bytes(box_bytes, itemsize)
 
 
 def read_traffic(folder: Folder, extents: Shape, strides: Shape, itemsize: int) -> Traffic:
-    """What reading one piece costs."""
+    """What reading one excerpt costs."""
     gap_bytes = _REMOTE_GAP_BYTES if folder.remote else _LOCAL_GAP_BYTES
     runs = find_runs(extents, strides, itemsize, 0, gap_bytes)
     number = runs.number
     return Traffic(number * runs.run_bytes, number)
 
 
-def read_pieces(folder: Folder, pieces: Iterable[Piece], box_bytes: int) -> list[Piece]:
-    """Fill each piece's `out`. Returns the pieces whose file does not exist."""
+def read_excerpts(folder: Folder, excerpts: Iterable[Excerpt], box_bytes: int) -> list[Excerpt]:
+    """Fill each excerpt's `out`. Returns the excerpts whose file does not exist."""
     if folder.remote:
-        return _read_remote(folder, pieces, box_bytes)
+        return _read_remote(folder, excerpts, box_bytes)
     missing = []
-    pieces = iter(pieces)
-    while batch := list(itertools.islice(pieces, _BATCH_FILES)):
+    excerpts = iter(excerpts)
+    while batch := list(itertools.islice(excerpts, _BATCH_FILES)):
         rest = _read_together(folder, batch, box_bytes) if len(batch) > FEW_RUNS else batch
-        missing += [piece for piece in rest if not _read_local(folder, piece, box_bytes)]
+        missing += [excerpt for excerpt in rest if not _read_local(folder, excerpt, box_bytes)]
     return missing
 
 
-def read_all_pieces(folder: Folder, pieces: Iterable[Piece], box_bytes: int) -> None:
-    """Like `read_pieces`, for files that must exist."""
-    for piece in read_pieces(folder, pieces, box_bytes):
-        raise not_found(folder.locate(piece.key))
+def read_all_excerpts(folder: Folder, excerpts: Iterable[Excerpt], box_bytes: int) -> None:
+    """Like `read_excerpts`, for files that must exist."""
+    for excerpt in read_excerpts(folder, excerpts, box_bytes):
+        raise not_found(folder.locate(excerpt.key))
 
 
-def _read_together(folder: Folder, pieces: list[Piece], box_bytes: int) -> list[Piece]:
-    """Read the pieces that are one run of a file each, many at a time. Returns the others."""
-    others: list[Piece] = []
-    direct: list[tuple[Piece, np.ndarray]] = []
-    buffered: list[tuple[Piece, np.ndarray]] = []
+def _read_together(folder: Folder, excerpts: list[Excerpt], box_bytes: int) -> list[Excerpt]:
+    """Read the excerpts that are one run of a file each, many at a time. Returns the others."""
+    others: list[Excerpt] = []
+    direct: list[tuple[Excerpt, np.ndarray]] = []
+    buffered: list[tuple[Excerpt, np.ndarray]] = []
     buffer, used = np.empty(buffer_bytes(box_bytes, 1), np.uint8), 0
 
     def drain() -> None:
         failed = _read_runs(folder, buffered)
-        for number, (piece, run) in enumerate(buffered):
+        for number, (excerpt, run) in enumerate(buffered):
             if number in failed:
-                others.append(piece)
+                others.append(excerpt)
             else:
-                copy(piece.out, np.ndarray(piece.out.shape, piece.out.dtype, run, 0, piece.strides))
+                copy(
+                    excerpt.out,
+                    np.ndarray(excerpt.out.shape, excerpt.out.dtype, run, 0, excerpt.strides),
+                )
         buffered.clear()
 
-    for piece in pieces:
-        out = piece.out
-        run_bytes = piece.file_bytes and _one_run_bytes(out.shape, piece.strides, out.itemsize)
+    for excerpt in excerpts:
+        out = excerpt.out
+        run_bytes = excerpt.file_bytes and _one_run_bytes(out.shape, excerpt.strides, out.itemsize)
         if run_bytes == out.nbytes and out.flags.c_contiguous:
-            direct.append((piece, out))
+            direct.append((excerpt, out))
         elif run_bytes and run_bytes <= buffer.nbytes:
             if used + run_bytes > buffer.nbytes:
                 drain()
                 used = 0
-            buffered.append((piece, buffer[used : used + run_bytes]))
+            buffered.append((excerpt, buffer[used : used + run_bytes]))
             used += run_bytes
         else:
-            others.append(piece)
+            others.append(excerpt)
     drain()
     return others + [direct[number][0] for number in _read_runs(folder, direct)]
 
@@ -126,14 +119,14 @@ def _one_run_bytes(extents: Shape, strides: Shape, itemsize: int) -> int | None:
     return None if runs.counts else runs.run_bytes
 
 
-def _read_runs(folder: Folder, wanted: list[tuple[Piece, np.ndarray]]) -> list[int]:
-    """Fill each array from where its piece starts, without the GIL. Returns which ones failed."""
+def _read_runs(folder: Folder, wanted: list[tuple[Excerpt, np.ndarray]]) -> list[int]:
+    """Fill each array from where its excerpt starts, without the GIL. Returns which ones failed."""
     if not wanted:
         return []
     from draster._storage import native
 
     address = kernels_for("cpu").address
-    paths = [os.fsencode(folder.locate(piece.key)) + b"\0" for piece, _ in wanted]
+    paths = [os.fsencode(folder.locate(excerpt.key)) + b"\0" for excerpt, _ in wanted]
     names = np.frombuffer(b"".join(paths), np.uint8)
     starts = itertools.accumulate(map(len, paths), initial=address(names))
     rows = [(next(starts), p.file_bytes, p.offset, run.nbytes, address(run)) for p, run in wanted]
@@ -147,41 +140,41 @@ def _read_runs(folder: Folder, wanted: list[tuple[Piece, np.ndarray]]) -> list[i
     return failed
 
 
-def _read_local(folder: Folder, piece: Piece, box_bytes: int) -> bool:
-    path = folder.locate(piece.key)
+def _read_local(folder: Folder, excerpt: Excerpt, box_bytes: int) -> bool:
+    path = folder.locate(excerpt.key)
     try:
         fd = os.open(path, os.O_RDONLY)
     except ABSENT:
         return False
     try:
         with naming(path):
-            if piece.file_bytes is not None:
-                check_size(path, os.fstat(fd).st_size, piece.file_bytes)
-            if not _read_open_file(fd, piece, box_bytes):
+            if excerpt.file_bytes is not None:
+                check_size(path, os.fstat(fd).st_size, excerpt.file_bytes)
+            if not _read_open_file(fd, excerpt, box_bytes):
                 raise _truncated(path)
     finally:
         os.close(fd)
     return True
 
 
-def _read_open_file(fd: int, piece: Piece, box_bytes: int) -> bool:
-    out = piece.out
-    runs = find_runs(out.shape, piece.strides, out.itemsize, piece.offset, _LOCAL_GAP_BYTES)
+def _read_open_file(fd: int, excerpt: Excerpt, box_bytes: int) -> bool:
+    out = excerpt.out
+    runs = find_runs(out.shape, excerpt.strides, out.itemsize, excerpt.offset, _LOCAL_GAP_BYTES)
     if out.flags.c_contiguous and runs.total_bytes == out.nbytes:
         return transfer(fd, runs, as_bytes(out), write=False)
     limit_bytes = buffer_bytes(box_bytes, out.itemsize)
     buffer = np.empty(min(limit_bytes, runs.total_bytes), np.uint8)
-    for part, dst in _cut(piece, _LOCAL_GAP_BYTES, limit_bytes):
+    for part, dst in _cut(excerpt, _LOCAL_GAP_BYTES, limit_bytes):
         if not transfer(fd, part, buffer, write=False):
             return False
-        strides = c_strides(part.counts, part.run_bytes) + piece.strides[len(part.counts) :]
+        strides = c_strides(part.counts, part.run_bytes) + excerpt.strides[len(part.counts) :]
         copy(dst, np.ndarray(dst.shape, dst.dtype, buffer, 0, strides))
     return True
 
 
-def _cut(piece: Piece, gap_bytes: int, limit_bytes: int) -> Iterator[tuple[Runs, np.ndarray]]:
-    """Cut a piece into parts whose runs take up to `limit_bytes` together."""
-    out, strides = piece.out, piece.strides
+def _cut(excerpt: Excerpt, gap_bytes: int, limit_bytes: int) -> Iterator[tuple[Runs, np.ndarray]]:
+    """Cut an excerpt into parts whose runs take up to `limit_bytes` together."""
+    out, strides = excerpt.out, excerpt.strides
     cell = list(out.shape)
     for axis in range(out.ndim):
         whole = find_runs(tuple(cell), strides, out.itemsize, 0, gap_bytes)
@@ -194,33 +187,39 @@ def _cut(piece: Piece, gap_bytes: int, limit_bytes: int) -> Iterator[tuple[Runs,
             cell[axis] += (limit_bytes - one_bytes) // step_bytes
             break
     if tuple(cell) == out.shape:
-        yield find_runs(out.shape, strides, out.itemsize, piece.offset, gap_bytes), out
+        yield find_runs(out.shape, strides, out.itemsize, excerpt.offset, gap_bytes), out
         return
     for box in Grid(out.shape, tuple(cell)).boxes():
         dst = box.of(out)
-        offset = piece.offset + byte_offset(box, strides)
+        offset = excerpt.offset + byte_offset(box, strides)
         yield find_runs(dst.shape, strides, out.itemsize, offset, gap_bytes), dst
 
 
-def _read_remote(folder: Folder, pieces: Iterable[Piece], box_bytes: int) -> list[Piece]:
-    def requests() -> Iterator[tuple[Span, Piece, np.ndarray]]:
-        for piece in pieces:
-            limit_bytes = max(min(box_bytes, _REQUEST_BYTES), _MIN_BUFFER_BYTES, piece.out.itemsize)
-            for runs, dst in _cut(piece, _REMOTE_GAP_BYTES, limit_bytes):
+def _read_remote(folder: Folder, excerpts: Iterable[Excerpt], box_bytes: int) -> list[Excerpt]:
+    def requests() -> Iterator[tuple[Span, Excerpt, np.ndarray]]:
+        for excerpt in excerpts:
+            limit_bytes = max(
+                min(box_bytes, _REQUEST_BYTES), MIN_BUFFER_BYTES, excerpt.out.itemsize
+            )
+            for runs, dst in _cut(excerpt, _REMOTE_GAP_BYTES, limit_bytes):
                 for index, start in zip(np.ndindex(runs.counts), runs.offsets(), strict=True):
-                    yield Span(piece.key, start, start + runs.run_bytes), piece, dst[(*index, ...)]
+                    yield (
+                        Span(excerpt.key, start, start + runs.run_bytes),
+                        excerpt,
+                        dst[(*index, ...)],
+                    )
 
     wanted, sent = itertools.tee(requests())
     spans = (span for span, _, _ in sent)
     answers = folder.read_many(spans, MAX_IN_FLIGHT, min(box_bytes, IN_FLIGHT_BYTES))
     missing = {}
-    for (span, piece, dst), data in zip(wanted, answers, strict=True):
+    for (span, excerpt, dst), data in zip(wanted, answers, strict=True):
         if data is None:
-            missing[id(piece)] = piece
+            missing[id(excerpt)] = excerpt
         elif span.start + len(data) != span.stop:
             raise _truncated(folder.locate(span.key))
         else:
-            strides = piece.strides[len(piece.strides) - dst.ndim :]
+            strides = excerpt.strides[len(excerpt.strides) - dst.ndim :]
             copy(dst, np.ndarray(dst.shape, dst.dtype, data, 0, strides))
     return list(missing.values())
 
@@ -234,30 +233,6 @@ def check_size(path: str, size_bytes: int, expected_bytes: int) -> None:
 
 def _truncated(path: str) -> ValueError:
     return ValueError(f"{path} is truncated: it ends before its data does")
-
-
-def packed(views: Iterable[np.ndarray], buffer: np.ndarray) -> Iterator[memoryview]:
-    """The row-major bytes of one view after another, gathered in `buffer` where they must be."""
-    used = 0
-    for view in views:
-        if view.flags.c_contiguous and 2 * view.nbytes >= buffer.nbytes:
-            if used:
-                yield buffer[:used].data
-            used = 0
-            yield as_bytes(view).data
-            continue
-        blocks: Iterable[np.ndarray] = [view]
-        if view.nbytes > buffer.nbytes:
-            boxes = contiguous_boxes(view.shape, buffer.nbytes // view.itemsize)
-            blocks = map(Box.of, boxes, itertools.repeat(view))
-        for block in blocks:
-            if used + block.nbytes > buffer.nbytes:
-                yield buffer[:used].data
-                used = 0
-            copy(np.ndarray(block.shape, block.dtype, buffer, used), block)
-            used += block.nbytes
-    if used:
-        yield buffer[:used].data
 
 
 def grid_traffic(folder: Folder, box: Box, cell: Shape, itemsize: int) -> Traffic:

@@ -1,4 +1,4 @@
-"""Writing into a box of an existing array."""
+"""Writing into a box of an existing Zarr array."""
 
 from __future__ import annotations
 
@@ -9,9 +9,39 @@ from typing import Any
 import numpy as np
 
 from draster._regions.box import Box, ceil_div
+from draster._storage.folder import Folder, Location, StorageOptions, not_found, open_folder
+from draster._storage.local import LocalFolder
 from draster._storage.sink import Sink, Writer
 from draster._storage.source import Source, Traffic
+from draster._storage.zarr.reader import open_array, read_node
+from draster._storage.zarr.sink import ZarrSink
 from draster._storage.zarr.source import ZarrSource
+
+
+def open_region(
+    location: Location,
+    *,
+    sync: bool = True,
+    storage_options: StorageOptions = None,
+    work: Folder | None = None,
+) -> tuple[ZarrSource, Sink]:
+    """An existing array, to read and to replace whole chunks of.
+
+    With `work`, a folder on the same file system, temporary files are kept out of the array.
+    """
+    folder = open_folder(location, sync=sync, storage_options=storage_options)
+    folder.check_writable()
+    if isinstance(folder, LocalFolder) and work is not None:
+        folder.temp = work.locate("temp")
+    node = read_node(folder)
+    if node is None and not folder.exists():
+        raise not_found(folder.location)
+    if node is None or not node.is_array:
+        raise ValueError(f"a region needs an existing Zarr array, and {folder.location} is not one")
+    source = open_array(folder, node)
+    if source.metadata.encoding.get("text"):
+        raise TypeError(f"cannot write a region of {folder.location}: its strings vary in length")
+    return source, ZarrSink(folder, source.layout, new=False)
 
 
 class RegionWriter(Writer):
