@@ -8,7 +8,14 @@ from typing import Any
 
 from draster._expr import build
 from draster._expr.blocks import Limits
-from draster._expr.materialize import device_of, evaluator_for, held_by, materialize, untangled
+from draster._expr.materialize import (
+    device_of,
+    empty_on,
+    evaluator_for,
+    held_by,
+    materialize,
+    untangled,
+)
 from draster._expr.nodes import Expr
 from draster._expr.tree import sources
 from draster._regions.box import Box, Grid
@@ -46,10 +53,11 @@ def compute(expr: Expr, *, memory: int | str | None, scheduler: Any, device: str
             from draster.scheduling.collect import collect
 
             return collect(expr, runner, allowed, chosen)
-        budget = dataclasses.replace(runner.budget(allowed), held_bytes=expr.nbytes)
-        if chosen == "cuda":
+        if chosen == "cuda":  # the result takes none of `memory`
             budget = gpu_budget(runner.budget(allowed), None, None)
-            return _fill(untangled(expr, lambda n, _: build.from_array(_fill(n, runner, budget))), runner, budget)
+            simple = untangled(expr, lambda node, _: build.from_array(_fill(node, runner, budget)))
+            return _fill(simple, runner, budget)
+        budget = dataclasses.replace(runner.budget(allowed), held_bytes=expr.nbytes)
         left = allowed - expr.nbytes
 
         def settle(node: Expr, path: tuple[int, ...]) -> Expr:
@@ -75,7 +83,7 @@ def _fill(expr: Expr, runner: LocalRunner, budget: Budget) -> Any:
         memory.least_bytes(), "to hold the result (`draster.store` writes one that does not fit)"
     )
     limits = memory.limits(task_bytes, request_cost(expr.nbytes), memory.unit)
-    out = evaluator_for(budget.device, limits).empty(expr.shape, expr.dtype)
+    out = empty_on(budget.device, expr.shape, expr.dtype)
     if "cuda" in (budget.device, device_of(expr)):
         wait_for_stream()  # the tasks work on streams of their own
     search = SlabSearch(expr, memory.unit, expr.size, limits, slots, lambda box: 0)
@@ -85,7 +93,7 @@ def _fill(expr: Expr, runner: LocalRunner, budget: Budget) -> Any:
     def fill_slab(box: Box) -> None:
         if not hasattr(local, "filler"):
             local.filler = _filler(budget, limits, stop)
-        local.filler.fill(expr, box, out[(*box.slices, ...)])
+        local.filler.fill(expr, box, box.of(out))
 
     graph = {
         ("draster-fill", number): Task(("draster-fill", number), fill_slab, box)
