@@ -132,8 +132,9 @@ def test_a_source_that_changes_during_the_job_publishes_nothing(job, monkeypatch
 
 
 def test_verify_finds_damage_done_between_runs(job):
-    job.stop_in_pass(1, compressor="none")
-    chunk = min(path for path in job.work.glob("new/**/*") if path.is_file())
+    job.stop_in_pass(1, compressor="none", scheduler="synchronous", memory="2MiB")
+    chunks = [path for path in job.work.glob("new/**/*") if path.is_file() and path.name.isdigit()]
+    chunk = min(chunks, key=lambda path: path.stat().st_mtime_ns)  # the last slab is not marked
     chunk.write_bytes(chunk.read_bytes()[::-1])
     with pytest.raises(OSError, match="verification failed"):
         job.plan(compressor="none", verify=True).run()
