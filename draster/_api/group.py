@@ -21,7 +21,8 @@ class Group(MutableMapping[str, Array]):
     ) -> None:
         # These two are the outermost group's, and its views share them.
         self._arrays = dict(arrays)
-        self._attrs = {"": {}} | {path: dict(attrs) for path, attrs in group_attrs.items()}
+        self._attrs = {path: dict(attrs) for path, attrs in group_attrs.items()}
+        self._attrs.setdefault("", {})
         self._prefix = ""
 
     @property

@@ -132,7 +132,7 @@ class _VariableSource(Source):
         out[...] = conventions.encode_cf_variable(block.compute(), name=self.name).values
 
     def fingerprint(self) -> str:
-        held = self.variable._data
+        held: Any = self.variable._data
         if self.locations and os.path.isfile(path := self.locations[0]):
             pickler = _Digester()
             pickler.dump(held)

@@ -6,6 +6,7 @@ A dimension is changed in every variable that has it, so coordinates stay with t
 from __future__ import annotations
 
 import dataclasses
+import functools
 import posixpath
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -52,7 +53,7 @@ def _selected(arrays: Arrays, selection: tuple[Any, ...] | Mapping[Axis, Any]) -
     if isinstance(selection, tuple):
         dims = _main_dims(arrays, lambda x: True, "--select")
         if dims is None or sum(entry is not ... for entry in selection) > len(dims):
-            return _each(arrays, lambda x: _indexed(x, selection))
+            return _each(arrays, functools.partial(_indexed, index=selection))
         cut = selection.index(...) if ... in selection else len(selection)
         ends = zip(reversed(dims), reversed(selection[cut + 1 :]), strict=False)
         selection = dict([*zip(dims, selection[:cut], strict=False), *ends])
