@@ -15,8 +15,8 @@ from dask.utils import parse_bytes
 
 from draster._expr import build
 from draster._expr.materialize import device_of, held_by
-from draster._expr.nodes import Affine, Expr, Leaf, Reshape
-from draster._expr.tree import sources, walk
+from draster._expr.nodes import Expr, Leaf
+from draster._expr.tree import sources
 from draster._regions.box import Shape, contiguous_cell
 from draster._storage.converted import innermost
 from draster._storage.source import Source
@@ -25,6 +25,7 @@ from draster.scheduling.budget import choose_device, default_memory
 from draster.scheduling.edges import Edges
 from draster.scheduling.exchange import Exchange
 from draster.scheduling.feed import DaskSource, as_blocks
+from draster.scheduling.handover import reads_dask, without_round_trips
 from draster.scheduling.stage import stage
 
 _SMALL_BYTES = 2**20  # what a chunk may always grow to along an axis that is new
@@ -54,7 +55,7 @@ def to_dask(expr: Expr, chunks: Any, *, device: str | None) -> da.Array:
             return source.array.copy()
     chunks = _normalized(expr, chunks)
     edges = groups = grids.from_chunks(chunks)
-    origin = fused(expr)
+    origin = without_round_trips(expr)
     (ready,) = as_blocks([origin], memory=True)
     if expr.size:
         exchange = Exchange(chosen, _spare_bytes(expr))
@@ -68,27 +69,6 @@ def to_dask(expr: Expr, chunks: Any, *, device: str | None) -> da.Array:
         _origins[id(layer)] = origin
         weakref.finalize(layer, _origins.pop, id(layer))
     return array
-
-
-def fused(expr: Expr) -> Expr:
-    """With each dask array that draster made replaced by what it was made from."""
-    new: dict[int, Expr] = {}
-    for node in walk(expr):
-        children = [new[id(child)] for child in node.children]
-        made = node
-        if isinstance(node, Leaf) and isinstance(node.source, DaskSource):
-            made = node.source.origin or node
-        elif tuple(children) == node.children:
-            pass
-        elif isinstance(node, Affine):
-            made = build.view(children[0], node.shape, node.origin, node.moves)
-        elif isinstance(node, Reshape):
-            made = build.reshape(children[0], node.shape)
-        else:
-            made = node.with_children(children)
-        new[id(node)] = made
-    result = new[id(expr)]
-    return result if result is expr else result.with_metadata(expr.metadata)
 
 
 def _check_mode() -> None:
@@ -105,7 +85,7 @@ def _is_auto(chunks: Any) -> bool:
 
 def _normalized(expr: Expr, chunks: Any) -> tuple[Shape, ...]:
     """Chunks as `rechunk` takes them. An axis that is left out, or None, keeps its own."""
-    if any(isinstance(innermost(source), DaskSource) for source in sources(expr)) and expr.size:
+    if reads_dask(expr) and expr.size:
         own = grids.to_chunks(inherited_edges(expr))
         if _is_auto(chunks):
             return own

@@ -24,7 +24,8 @@ from draster._storage.source import Source
 from draster.scheduling import worker
 from draster.scheduling.budget import Budget, default_memory
 from draster.scheduling.gpu import gpu_cluster
-from draster.scheduling.runners import Graph, Runner, TaskMaker, is_handed_over
+from draster.scheduling.handover import is_handed_over
+from draster.scheduling.runners import Graph, Runner, TaskMaker
 from draster.scheduling.task import Program
 
 _PATIENCE_SECONDS = 10

@@ -22,8 +22,9 @@ from draster.scheduling.edges import Edges
 from draster.scheduling.exchange import Exchange
 from draster.scheduling.feed import Feed, as_blocks
 from draster.scheduling.gpu import wait_for_stream
+from draster.scheduling.handover import reads_dask
 from draster.scheduling.held import Wanted, holding
-from draster.scheduling.runners import Runner, reads_dask
+from draster.scheduling.runners import Runner
 from draster.scheduling.slabs import SlabSearch
 from draster.scheduling.stage import stage
 

@@ -30,7 +30,8 @@ from draster.scheduling.budget import (
     request_cost,
 )
 from draster.scheduling.gpu import gpu_budget, wait_for_stream
-from draster.scheduling.runners import LocalRunner, reads_dask, runner_for, without_round_trips
+from draster.scheduling.handover import reads_dask, without_round_trips
+from draster.scheduling.runners import LocalRunner, runner_for
 from draster.scheduling.slabs import SlabSearch
 
 _SMALL_BYTES = 64 * 2**20  # a result for which the machine's free memory is not worth asking

@@ -15,7 +15,7 @@ def scratch_bytes(passes: Sequence[Pass]) -> int:
     """The most at one time: an intermediate lives from its own pass to its last reader's."""
     held = [0] * len(passes)
     for number, sweep in enumerate(passes):
-        for during in range(number, number + sweep.reader + 1) if sweep.scratch else ():
+        for during in range(number, number + sweep.reader + 1) if sweep.intermediate else ():
             held[during] += sweep.expr.nbytes
     return max(held, default=0)
 
@@ -39,7 +39,7 @@ def check_space(
     for_target, for_scratch = 0, scratch_bytes(passes)
     for number, sweep in enumerate(passes):
         written = sweep.bytes_in(done.get(number, ()))
-        if sweep.scratch:
+        if sweep.intermediate:
             for_scratch = max(0, for_scratch - written)
         elif sweep.sink.takes_full_size:
             for_target += sweep.expr.nbytes - written

@@ -68,12 +68,12 @@ def _svg(passes: Sequence[Pass]) -> str:
 def _panels(sweep: Pass, own: Sequence[Pass]) -> list[_Panel]:
     expr, found = sweep.expr, sources(sweep.expr)
     source = max(found, key=lambda source: math.prod(source.shape))
-    staged = any(other.scratch and other.scratch.source is source for other in own)
+    staged = any(other.intermediate and other.intermediate.source is source for other in own)
     read = _grid(source.shape, source.chunks)
     others = len([other for other in found if other.shape]) - 1
     label = "" if staged else source.label + f" and {others:,} more" * (others > 0)
     unit = _grid(expr.shape, sweep.sink.unit)
-    if sweep.scratch:
+    if sweep.intermediate:
         written = _Panel("scratch files", sweep.grid, _WRITTEN, _counted(sweep.grid))
     elif math.prod(unit.cell) == 1:  # any part of such a file can be written alone
         written = _Panel("target", _grid(expr.shape, expr.shape), _WRITTEN, [_times(expr.shape)])

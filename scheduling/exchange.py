@@ -22,12 +22,11 @@ from draster._expr.nodes import Affine, Concat, Expr, Leaf, Reshape, Take
 from draster._expr.tree import sources
 from draster._kernels import Device
 from draster._regions.box import Box, ceil_div, contiguous_cell
-from draster._storage.converted import innermost
-from draster._storage.memory import MemorySource
 from draster._storage.source import Source
 from draster.scheduling import edges as grids
 from draster.scheduling.edges import Edges
 from draster.scheduling.feed import DaskSource, MemoryBlocks, leaf_of, needs
+from draster.scheduling.handover import is_handed_over
 from draster.scheduling.stage import stage
 
 _RADIX = 32
@@ -196,7 +195,7 @@ def _held_items(expr: Expr, box: Box) -> tuple[int, int]:
 
 
 def _reads_storage(expr: Expr) -> bool:
-    return not all(isinstance(innermost(s), DaskSource | MemorySource) for s in sources(expr))
+    return not all(map(is_handed_over, sources(expr)))
 
 
 def _group_items(expr: Expr, most_bytes: int = _GROUP_BYTES[1]) -> int:

@@ -29,6 +29,7 @@ from draster._storage.metadata import Metadata
 from draster._storage.source import Source
 from draster.scheduling import edges as grids
 from draster.scheduling.edges import Edges
+from draster.scheduling.handover import ComputedSource
 from draster.scheduling.held import MAX_ROWS, BlockSource, StandIn
 
 _INLINE_BYTES = 2**16  # arrays in memory travel in the plan while they are this small together
@@ -36,7 +37,7 @@ _CONSTANT_BYTES = 64
 _BLOCK_BYTES = 16 * 2**20
 
 
-class DaskSource(BlockSource):
+class DaskSource(BlockSource, ComputedSource):
     def __init__(self, array: da.Array, origin: Expr | None = None) -> None:
         check_dtype(array.dtype)
         if np.isnan(array.size):
@@ -52,7 +53,7 @@ class DaskSource(BlockSource):
             raise TypeError(f"dask chunks must be NumPy or CuPy arrays, not {type(meta).__name__}")
         super().__init__(grids.from_chunks(array.chunks), array.dtype, "cuda" if on_gpu else "cpu")
         self.array = copy.copy(array)  # assigning to a dask array changes it in place
-        self.origin = origin  # the same values, if draster made the array
+        self.origin = origin
         self.metadata = Metadata(chunks=self.chunks)
         self._filled = [np.flatnonzero(along).tolist() for along in array.chunks]
 

@@ -21,9 +21,10 @@ from draster._storage.source import Source, StaleSourceError, digest
 from draster._storage.staging import Staging
 from draster.scheduling.budget import Budget
 from draster.scheduling.disk import check_outside, check_space
+from draster.scheduling.handover import is_handed_over, reads_dask
 from draster.scheduling.journal import Journal, Markers
 from draster.scheduling.passes import Output, Pass, Schedule, schedule
-from draster.scheduling.runners import Runner, is_handed_over, reads_dask, runner_for
+from draster.scheduling.runners import Runner, runner_for
 from draster.scheduling.task import Outcome, Program, SlabGraphs
 
 _SCRATCH = "scratch"
@@ -156,7 +157,7 @@ class Job:
         passes, markers = planned.passes, Markers(self.staging.work)
         done = self._still_done(passes, markers)
         check_space(passes, done, self.staging.folder, self.scratch)
-        staged = {"the scratch folder": self.scratch} if any(p.scratch for p in passes) else {}
+        staged = {"the scratch folder": self.scratch} if any(p.intermediate for p in passes) else {}
         distinct = list(dict.fromkeys(map(innermost, sources)))
         runner.probe(distinct, {"the target's work folder": self.staging.work, **staged})
         self.writer.create()
@@ -166,13 +167,13 @@ class Job:
                 o.name: build.crop(build.from_source(written[o.name]), o.box) for o in self.outputs
             }
             for sweep in passes:
-                staged_in = sweep.scratch and build.from_source(sweep.scratch.source)
+                staged_in = sweep.intermediate and build.from_source(sweep.intermediate.source)
                 sweep.written = staged_in or ends[sweep.name]
         skipped = {} if self.verify else done
 
         graphs = _graphs(Program(passes, markers, self.budget, planned.slots), runner)
         token = uuid.uuid4().hex  # so that no scheduler takes an earlier run's result for ours
-        names = [f"draster-{'stage' if p.scratch else 'store'}-{token}" for p in passes]
+        names = [f"draster-{'stage' if p.intermediate else 'store'}-{token}" for p in passes]
         with tqdm(
             total=sum([sweep.expr.nbytes for sweep in passes]),
             initial=sum([passes[n].bytes_in(slabs) for n, slabs in skipped.items()]),
@@ -201,21 +202,21 @@ class Job:
                     graph, stop = graphs.graph(batch), graphs.program.stop
                     runner.run(graph, batch, finished, slots=planned.slots, stop=stop)
                 for number, sweep in enumerate(passes):
-                    if sweep.scratch and number + sweep.reader in phase:
-                        sweep.scratch.remove()
+                    if sweep.intermediate and number + sweep.reader in phase:
+                        sweep.intermediate.remove()
 
     def _still_done(self, passes: Sequence[Pass], markers: Markers) -> dict[int, set[int]]:
         """The finished slabs, less those whose files are needed and have been deleted."""
         done = markers.done()
         if done and self.writer.entries and not self.staging.holds_data():
-            for number in [number for number in done if not passes[number].scratch]:
+            for number in [number for number in done if not passes[number].intermediate]:
                 markers.forget(number, done.pop(number))
         for number in sorted(done, reverse=True):
             sweep = passes[number]
             reader = number + sweep.reader
             unread = len(done.get(reader, ())) < passes[reader].grid.size
-            if sweep.scratch and (unread or self.verify):
-                lost = done[number] - sweep.scratch.stored()
+            if sweep.intermediate and (unread or self.verify):
+                lost = done[number] - sweep.intermediate.stored()
                 markers.forget(number, lost)
                 done[number] -= lost
         return done
@@ -267,6 +268,6 @@ def _graphs(program: Program, runner: Runner) -> SlabGraphs:
 
 def _phases(passes: Sequence[Pass]) -> Iterator[Sequence[int]]:
     """Groups of passes that can run together. Staged arrays take turns, to share the scratch."""
-    staged = {sweep.name for sweep in passes if sweep.scratch}
+    staged = {sweep.name for sweep in passes if sweep.intermediate}
     yield [number for number, sweep in enumerate(passes) if sweep.name not in staged]
     yield from ([number] for number, sweep in enumerate(passes) if sweep.name in staged)

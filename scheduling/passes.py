@@ -41,7 +41,7 @@ class Pass:
     nodes: list[Expr]  # the expression, flat so that it pickles at any depth
     sink: Sink
     slab: Shape
-    scratch: Intermediate | None = None  # what `sink` belongs to, if not to the target
+    intermediate: Intermediate | None = None  # what `sink` belongs to, if not to the target
     reader: int = 0  # then, how many passes later it is last read
     limits: Limits = Limits()  # noqa: RUF009
     task_bytes: int = 0
@@ -108,7 +108,7 @@ def schedule(
     tiled = []
     for output, route in zip(outputs, routes, strict=True):
         own = _passes(output, route, scratch, len(passes))
-        tiles = [p.scratch.tile for p in own if p.scratch]
+        tiles = [p.intermediate.tile for p in own if p.intermediate]
         stops = [stop._replace(tile=tile) for stop, tile in zip(route.stops, tiles, strict=True)]
         tiled.append(Route(tuple(stops), route.slab))
         passes += own

@@ -3,7 +3,7 @@
 One pass reads a source chunk once for every slab that needs a part of it. Where that is too
 often, a node of the expression is first written to scratch in slabs that suit the source, and
 read back in slabs that suit the target. With slabs of M bytes, a corner turn of N bytes then
-moves in pieces of M * M / N; where even those are too small, further intermediates go between.
+moves in parcels of M * M / N; where even those are too small, further intermediates go between.
 """
 
 from __future__ import annotations
@@ -152,14 +152,14 @@ class Router:
         limits = memory.limits(self.task_bytes, self.request_cost)
 
         def write_cost(box: Box) -> float:
-            pieces = 0
+            parcels = 0
             if sink is not None:
                 traffic = sink.traffic(box)
-            else:  # each piece is a request of the next pass, and the slab should grow for its sake
-                pieces = _fan(math.prod(map(ceil_div, box.shape, tile or box.shape)), count)
-                traffic = Traffic(box.size * expr.dtype.itemsize, pieces)
+            else:  # each parcel is a request of the next pass, so the slab should grow
+                parcels = _fan(math.prod(map(ceil_div, box.shape, tile or box.shape)), count)
+                traffic = Traffic(box.size * expr.dtype.itemsize, parcels)
             price = limits.price(traffic, remote=into.remote)
-            return price + (WRITE_COST - 1) * traffic.nbytes + pieces * blocks.PART_COST
+            return price + (WRITE_COST - 1) * traffic.nbytes + parcels * blocks.PART_COST
 
         max_items = memory.max_items(self.task_bytes, limits)
         return SlabSearch(expr, memory.unit, max_items, limits, self.workers, write_cost)
@@ -217,9 +217,9 @@ def _candidates(expr: Expr) -> list[Expr]:
     return [node for node in nodes.values() if 1 < node.size <= 4 * expr.size][:_MAX_CANDIDATES]
 
 
-def _fan(pieces: int, count: int) -> int:
-    """The pieces in each of `count` exchanges that do the work of one: 900 in one, 30 in two."""
-    return math.ceil(pieces ** (1 / count))
+def _fan(parcels: int, count: int) -> int:
+    """The parcels in each of `count` exchanges that do the work of one: 900 in one, 30 in two."""
+    return math.ceil(parcels ** (1 / count))
 
 
 def _between(first: Shape, last: Shape, share: float, max_items: int) -> Shape:

@@ -10,12 +10,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
-from draster._expr.nodes import Expr
-from draster._expr.tree import sources as sources_of
 from draster._kernels.cores import usable_cores
-from draster._storage.converted import innermost
 from draster._storage.folder import Folder
-from draster._storage.memory import MemorySource
 from draster._storage.source import Source
 from draster.scheduling.budget import Budget, default_memory
 
@@ -32,29 +28,6 @@ _DASK_LOCAL = {
     "synchronous": "synchronous",
     "single-threaded": "synchronous",
 }
-
-
-def _is_dask(source: Source) -> bool:
-    feed = sys.modules.get("draster.scheduling.feed")  # importing it would load dask.array
-    return isinstance(innermost(source), getattr(feed, "DaskSource", ()))
-
-
-def reads_dask(expr: Expr) -> bool:
-    return any(map(_is_dask, sources_of(expr)))
-
-
-def is_handed_over(source: Source) -> bool:
-    """Whether a worker must be given the values, having nowhere to read them from."""
-    return _is_dask(source) or isinstance(innermost(source), MemorySource)
-
-
-def without_round_trips(expr: Expr) -> Expr:
-    """With each dask array that draster made replaced by what it was made from."""
-    if not reads_dask(expr):
-        return expr
-    from draster.scheduling.arrays import fused
-
-    return fused(expr)
 
 
 class Runner(ABC):

@@ -26,7 +26,7 @@ from draster.scheduling.edges import Edges
 from draster.scheduling.feed import Feed, new_array, token_of
 from draster.scheduling.held import Forwarded, StandIn, Wanted, holding
 
-_RUN_BYTES = 2**24
+_SERIES_BYTES = 2**24
 
 
 @dataclass(eq=False)
@@ -63,17 +63,17 @@ def _on_worker() -> bool:
         return False
 
 
-def _runs(boxes: Sequence[Box], itemsize: int) -> Iterator[tuple[Box, int, Move]]:
+def _series(boxes: Sequence[Box], itemsize: int) -> Iterator[tuple[Box, int, Move]]:
     """Like boxes in a row: the first, how many, and the step to the next.
 
-    A run is made at once, in one allocation. That reads the source in long stretches, and gets
+    A series is made at once, in one allocation. That reads the source in long stretches, and gets
     huge pages: small ones cost more to touch for the first time than the copy does.
     """
     first, count, move = boxes[0], 1, STILL
     for box in boxes[1:]:
         steps = [Move(a, n) for a, n in enumerate(box.relative_to(first.start).start) if n]
         alike = box.shape == first.shape and len(steps) == 1 and box.size
-        if alike and count * box.size * itemsize < _RUN_BYTES:
+        if alike and count * box.size * itemsize < _SERIES_BYTES:
             axis, step = steps[0]
             if count == 1 or (axis, step) == (move.axis, count * move.step):
                 count, move = count + 1, Move(axis, step // count)
@@ -89,15 +89,15 @@ def make_chunks(recipe: _Recipe, boxes: Sequence[Box], wanted: Wanted, blocks: A
         return [Forwarded(recipe.stand_ins[0], own, box) for box in boxes]
     expr, evaluator, chunks = recipe.nodes[-1], _evaluator(recipe.device), []
     with holding(recipe.stand_ins, wanted, blocks):
-        for box, count, move in _runs(boxes, expr.dtype.itemsize):
+        for box, count, move in _series(boxes, expr.dtype.itemsize):
             if count == 1:
                 chunks.append(evaluator.empty(box.shape, expr.dtype))
                 evaluator.fill(expr, box, chunks[-1])
                 continue
             moves = [move, *[Move(axis, 1) for axis in range(expr.ndim)]]
-            run = Affine(expr, (count, *box.shape), box.start, moves, expr.metadata)
-            out = evaluator.empty(run.shape, expr.dtype)
-            evaluator.fill(run, Box.whole(run.shape), out)
+            series = Affine(expr, (count, *box.shape), box.start, moves, expr.metadata)
+            out = evaluator.empty(series.shape, expr.dtype)
+            evaluator.fill(series, Box.whole(series.shape), out)
             chunks += list(out)
     return chunks
 

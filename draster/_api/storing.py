@@ -106,9 +106,10 @@ def plan(
     from draster._storage.staging import open_staging
     from draster.scheduling.budget import choose_device, parse_size
     from draster.scheduling.gpu import gpu_budget
+    from draster.scheduling.handover import without_round_trips
     from draster.scheduling.job import Job, scratch_folder
     from draster.scheduling.plan import Plan
-    from draster.scheduling.runners import runner_for, without_round_trips
+    from draster.scheduling.runners import runner_for
 
     exprs, group_attrs = contents_of(x)
     exprs = {name: without_round_trips(expr) for name, expr in exprs.items()}

@@ -16,7 +16,7 @@ def watch(log, seconds=0.0, fail_at=None):
         time.sleep(seconds)
         wait_until(lambda: not os.path.exists(f"{log}.hold-{os.getpid()}"))
         with open(log, "a") as file:
-            print(os.getpid(), bool(sweep.scratch), *box.start, file=file)
+            print(os.getpid(), bool(sweep.intermediate), *box.start, file=file)
 
     task.Workspace.write = write
 
