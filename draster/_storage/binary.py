@@ -20,7 +20,10 @@ def open_binary(file: StoredFile, dtype: Any, shape: Shape, offset: int) -> Cont
 
     One extent of `shape` may be -1, for as many as the file holds.
     """
-    dtype = np.dtype(dtype)
+    try:
+        dtype = np.dtype(dtype)
+    except SyntaxError:  # NumPy parses parts of a comma-separated dtype as Python
+        raise TypeError(f"data type {dtype!r} not understood") from None
     check_dtype(dtype)
     if dtype.itemsize == 0 or dtype.subdtype:
         raise TypeError(f"dtype {dtype} is not the type of one item of a fixed size")

@@ -132,6 +132,8 @@ def test_raw_binary_files(tmp_path):
 
     with pytest.raises(ValueError, match=r"0\.raw has 86 bytes, but int32 of shape \(4, 5\)"):
         dr.open(one, dtype="i4", shape=(4, 5))
+    with pytest.raises(TypeError, match="not understood"):
+        dr.open(one, dtype="f4,,", shape=(4, 5))
     with pytest.raises(ValueError, match="both a dtype and a shape"):
         dr.open(one, dtype="i4")
     with pytest.raises(ValueError, match="give its dtype and shape"):
