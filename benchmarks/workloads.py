@@ -35,12 +35,12 @@ class Workload:
     def compressors(self):
         return "auto" if self.zstd else None
 
-    def values(self, start, stop):
+    def values(self, start, stop, band=slice(None)):
         """Noise with 12 bits an item, so that it compresses alike in any chunking."""
         rng = np.random.default_rng(0)
-        plane = rng.integers(0, 2**16, self.shape[1:], "uint16")
+        plane = rng.integers(0, 2**16, self.shape[1:], "uint16")[band]
         series = rng.permutation(2**16).astype("uint16")[np.arange(start, stop) % 2**16]
-        out = np.empty((stop - start, *self.shape[1:]), self.dtype)
+        out = np.empty((stop - start, *plane.shape), self.dtype)
         for row, offset in zip(out, series, strict=True):
             np.copyto(row, (plane + offset) >> 4, "unsafe")
         return out
@@ -77,6 +77,12 @@ class Workload:
         result = zarr.open_array(path, mode="r") if Path(path).is_dir() else np.load(path, "r")
         if self.chunks and result.chunks != self.target_chunks:
             raise SystemExit(f"{path} has chunks {result.chunks}")
+        if self.pattern == W1.pattern:  # by bands, so that each chunk is read once
+            for row in range(0, self.shape[1], self.target_chunks[1]):
+                band = slice(row, row + self.target_chunks[1])
+                if not np.array_equal(result[:, band], self.values(0, self.shape[0], band)):
+                    raise SystemExit(f"{path} is wrong in rows {band}")
+            return
         one = einops.rearrange(self.values(0, 1), self.pattern, **self.sizes).shape
         (axis,) = [a for a, extent in enumerate(one) if extent != result.shape[a]]
         for start, stop in self.parts(2048 * MiB):
