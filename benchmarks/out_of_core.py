@@ -144,10 +144,22 @@ def resident_mib(field):
     return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
 
 
+def touch_free_memory(nbytes, folder):
+    """A virtual machine gives idle pages back to its host, and their next use is far slower.
+
+    Without this, a tool that takes longer to import would pay for more of them.
+    """
+    with tempfile.TemporaryFile(dir=folder) as file:
+        zeros = bytes(MiB)
+        for _ in range(min(nbytes // MiB, 4096)):
+            file.write(zeros)
+
+
 def child(name, tool, source, target):
     before = resident_mib("VmRSS")
     run = TOOLS[tool](WORKLOADS[name], source, target)
     if run is not None:
+        touch_free_memory(WORKLOADS[name].nbytes + WORKLOADS[name].memory, Path(target).parent)
         start = time.perf_counter()
         run()
         seconds = time.perf_counter() - start

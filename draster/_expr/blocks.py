@@ -125,7 +125,7 @@ def _block_shape(source: Source, box: Box, pieces: Sequence[Piece], limits: Limi
 
     def cost(cell: Shape) -> float:
         scatter = scatter_cost(largest, cell, source) / largest.volume
-        return _unit_cost(source, anchor, cell, limits) + scatter + BLOCK_COST / 4 / math.prod(cell)
+        return _unit_cost(source, anchor, cell, limits) + scatter + BLOCK_COST / math.prod(cell)
 
     while (nbytes := math.prod(map(min, cell, extents)) * itemsize) > wanted_bytes:
         halves = []
