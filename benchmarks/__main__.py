@@ -7,7 +7,7 @@ import sys
 RUNS = [
     ["kernels"],
     ["out_of_core"],
-    ["out_of_core", "W1-tenfold", "--tools", "draster", "--repeat", "1"],
+    ["out_of_core", "W1-tenfold", "W1-tenfold-long", "--tools", "draster", "--repeat", "1"],
     ["planning", "--peers"],
     ["real_files"],
     ["xarray_job"],

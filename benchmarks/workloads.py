@@ -128,5 +128,6 @@ WORKLOADS = {
     "W1z-half": replace(W1Z, **_HALF),
     "W2-half": replace(W2, shape=(16384, 16384), memory=256 * MiB),
     "W3-half": replace(W3, shape=(1366, 512, 512, 3), memory=256 * MiB),
+    "W1-tenfold-long": replace(W1, shape=(5120, 1024, 1024)),
     "W1-tenfold": replace(W1, shape=(5120, 1024, 1024), target_chunks=(5120, 32, 32)),
 }

@@ -97,7 +97,8 @@ def squeeze(x: Any, /, axis: Axes | None = None) -> Any:
 
 def expand_dims(x: Any, /, axis: Axes = 0) -> Any:
     """Insert axes of length 1. An eager result is a view."""
-    return _viewed(x, lambda a: np.expand_dims(a, axis), lambda e: ops.expand_dims(e, axis))
+    axes = ops.as_shape(axis)
+    return _viewed(x, lambda a: np.expand_dims(a, axes), lambda e: ops.expand_dims(e, axes))
 
 
 def broadcast_to(x: Any, /, shape: int | Sequence[int]) -> Any:
