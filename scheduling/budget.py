@@ -69,13 +69,16 @@ def choose_device(device: str | None, exprs: Iterable[Expr]) -> Device:
     return checked_device(device) or ("cuda" if "cuda" in map(device_of, exprs) else "cpu")
 
 
-def request_cost(nbytes: int) -> int:
-    """The price of a local request in a job of this size: low if the page cache can hold it."""
+def page_cache_bytes() -> int:
+    """How much of what a job reads stays in the page cache, beside what it writes."""
     import psutil
 
-    return (
-        Limits().request_cost if 2 * nbytes < psutil.virtual_memory().total else _COLD_REQUEST_COST
-    )
+    return psutil.virtual_memory().total // 2
+
+
+def request_cost(nbytes: int) -> int:
+    """The price of a local request in a job of this size: low if the page cache can hold it."""
+    return Limits().request_cost if nbytes < page_cache_bytes() else _COLD_REQUEST_COST
 
 
 @dataclass(frozen=True)
@@ -89,6 +92,7 @@ class Budget:
     gpu: int | None = None  # its number, unless each worker uses its own
     held_bytes: int = 0  # of `memory`, taken by a result that is kept there
     origin: str = ""  # for messages: where `memory` comes from, if not from the user
+    local: bool = False  # whether slabs run in this process, and so in order
 
     @property
     def reserve_bytes(self) -> int:

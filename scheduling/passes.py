@@ -16,7 +16,7 @@ from draster._storage.folder import Folder
 from draster._storage.scratch import Intermediate
 from draster._storage.sink import Sink
 from draster._storage.source import Source
-from draster.scheduling.budget import Budget, TaskMemory, request_cost
+from draster.scheduling.budget import Budget, TaskMemory, page_cache_bytes, request_cost
 from draster.scheduling.route import Route, Router, UntiledIntermediate, footprint
 
 _SAMPLED_SLABS = 16
@@ -101,7 +101,8 @@ def schedule(
         ]
         slots, task_bytes = budget.share(max(needs, default=0), cause)
         workers = min(slots * budget.processes, _MAX_WORKERS)
-        router = Router(scratch, task_bytes, workers, cost, verify, device)
+        cache_bytes = page_cache_bytes() if budget.local else 0
+        router = Router(scratch, task_bytes, workers, cost, verify, device, cache_bytes)
         routes = [router.route(output.expr, output.sink) for output in outputs]
 
     passes: list[Pass] = []

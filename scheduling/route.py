@@ -8,9 +8,10 @@ moves in parcels of M * M / N; where even those are too small, further intermedi
 
 from __future__ import annotations
 
+import dataclasses
 import math
+import operator
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -20,18 +21,20 @@ from draster._expr.blocks import Limits
 from draster._expr.estimate import estimate
 from draster._expr.materialize import untangled
 from draster._expr.nodes import Affine, Expr, Leaf, Reshape
-from draster._expr.tree import path_to, replace
+from draster._expr.tree import path_to, replace, sources
 from draster._kernels import Device
-from draster._regions.box import Box, Grid, Shape, ceil_div
+from draster._regions.box import Box, Grid, Shape, ceil_div, contiguous_cell
 from draster._storage.folder import Folder
 from draster._storage.scratch import Intermediate
 from draster._storage.sink import Sink
 from draster._storage.source import Source, Traffic
 from draster.scheduling.budget import TaskMemory
+from draster.scheduling.handover import reads_dask
 from draster.scheduling.slabs import WRITE_COST, SlabSearch, samples
 
 _LEAST_PASS_COST = 1 + WRITE_COST + 1  # for each byte: a read, a write and overheads
 _STAGING_GAIN = 0.8  # an intermediate takes disk space, so it must win clearly
+_DISK_COST = 6  # for each byte that goes to or from a disk; set by benchmarks/out_of_core.py
 _MAX_CANDIDATES = 3
 _MAX_INTERMEDIATES = 6
 
@@ -56,7 +59,7 @@ class _Priced(NamedTuple):
     route: Route
 
 
-@dataclass
+@dataclasses.dataclass
 class Router:
     scratch: Folder
     task_bytes: int
@@ -64,6 +67,7 @@ class Router:
     request_cost: int
     verify: bool
     device: Device = "cpu"
+    cache_bytes: int = 0  # of page cache that consecutive slabs share
 
     def route(self, expr: Expr, sink: Sink) -> Route:
         if expr.size and not self._can_stage(expr, sink):
@@ -100,7 +104,7 @@ class Router:
     def _cheapest(self, expr: Expr, sink: Sink | None) -> _Priced:
         """Into `sink`, or else into an intermediate."""
         cost, slab = self._search(expr, sink).best()
-        best = _Priced(cost, Route((), slab))
+        best = direct = _Priced(cost, Route((), slab))
         nodes = _candidates(expr) if math.prod(slab) < expr.size else []
         for count in range(1, _MAX_INTERMEDIATES + 1):
             bar = best.cost * _STAGING_GAIN
@@ -113,7 +117,33 @@ class Router:
                 best = min(routes)
             elif count > 1:
                 break
+        if best is not direct and 0 < self.cache_bytes <= expr.nbytes:
+            staged_bytes = len(best.route.stops) * expr.nbytes
+            if self._through_cache(expr, sink, direct) < best.cost + 2 * _DISK_COST * staged_bytes:
+                return direct
         return best
+
+    def _through_cache(self, expr: Expr, sink: Sink | None, direct: _Priced) -> float:
+        """The cost of one pass over more than the page cache holds, but for the first read.
+
+        An intermediate would go to the disk and back. Reading again what the last slab has just
+        read costs far less, so only the reads that miss the cache are priced as the disk's.
+        """
+        if reads_dask(expr) or any(source.remote for source in sources(expr)):
+            return math.inf
+        warm = dataclasses.replace(self, request_cost=Limits().request_cost)._search(expr, sink)
+        slab = direct.route.slab
+        grid = Grid(expr.shape, slab)
+
+        def read_bytes(cell: Shape) -> float:
+            box = samples(Grid(expr.shape, cell))[0]
+            return max(1, estimate(expr, box, warm.limits).read_bytes) * expr.size / box.size
+
+        read = read_bytes(slab)
+        row = contiguous_cell(grid.counts, int(self.cache_bytes / 2 * grid.size / read))
+        cold = min(read, read_bytes(tuple(map(operator.mul, row, slab))))
+        again = max(0, cold - read_bytes(expr.shape))
+        return warm.cost(slab) + (direct.cost - warm.cost(slab)) * cold / read + _DISK_COST * again
 
     def _staged(self, expr: Expr, node: Expr, sink: Sink | None, count: int) -> _Priced:
         """The best route with `count` intermediates at `node`. Each end is fitted to the other."""

@@ -64,7 +64,7 @@ class LocalRunner(Runner):
         self.max_tasks = 512 * threads  # dask keeps a few KiB for each
 
     def budget(self, memory: int | None) -> Budget:
-        return Budget(default_memory() if memory is None else memory, self.threads)
+        return Budget(default_memory() if memory is None else memory, self.threads, local=True)
 
     def probe(self, sources: Sequence[Source], folders: Mapping[str, Folder]) -> None:
         """The workers are this process."""
@@ -92,7 +92,12 @@ class LocalRunner(Runner):
             if key in wanted:
                 on_result(key, result)
 
-        callbacks = [(None, None, None, finished, None)]
+        def in_order(_: Graph, state: dict[str, Any]) -> None:
+            # Dask would go by the keys' text, but neighbours share what is in the page cache.
+            if wanted == set(state["ready"]):
+                state["ready"][:] = reversed(keys)
+
+        callbacks = [(None, in_order, None, finished, None)]
         if self.threads == 1:
             dask.local.get_sync(graph, list(keys), callbacks=callbacks)
             return

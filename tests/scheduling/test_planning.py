@@ -5,6 +5,7 @@ import pytest
 import zarr
 
 import draster as dr
+from draster.scheduling.journal import Markers
 from draster.scheduling.route import Route, Router, Stop
 from tests.support import arange, assert_same
 
@@ -43,6 +44,31 @@ def test_uncompressed_chunks_and_aligned_ones_need_no_scratch(plan):
     assert plan(*job).passes == 2
     aligned = plan((10**5, 1024, 1024), (1, 1024, 1024), (16, 256, 256), "512MiB")
     assert (aligned.passes, aligned.read_bytes) == (1, 10**5 * 2**22)
+
+
+@pytest.mark.parametrize(
+    ("cache_bytes", "compressors", "passes"),
+    [(2**33, None, 1), (2**30, None, 2), (2**33, "auto", 2)],
+)
+def test_beyond_the_page_cache_one_pass_needs_neighbours_to_share_reads(
+    plan, monkeypatch, cache_bytes, compressors, passes
+):
+    for module in ("budget", "passes"):
+        monkeypatch.setattr(f"draster.scheduling.{module}.page_cache_bytes", lambda: cache_bytes)
+    job = ((5120, 1024, 1024), (1, 1024, 1024), (5120, 32, 32), "352MiB")
+    assert plan(*job, compressors=compressors).passes == passes
+
+
+@pytest.mark.parametrize("scheduler", ["synchronous", "threads"])
+def test_slabs_start_in_order(tmp_path, monkeypatch, scheduler):
+    started = []
+    monkeypatch.setattr(Markers, "has", lambda self, number, slab: started.append(slab))
+    monkeypatch.setattr("draster.scheduling.runners.usable_cores", lambda: 2)
+    x = arange(200, 1024)
+    options = {"chunks": (1, -1), "compressor": "none", "sync": False, "memory": "64KiB"}
+    dr.store(x, tmp_path / "out.zarr", scheduler=scheduler, **options)
+    assert len(started) > 20
+    assert started == sorted(started)  # so small a budget runs one task at a time
 
 
 def test_a_slice_reads_only_its_chunks(tmp_path):
