@@ -6,11 +6,10 @@ from collections.abc import Sequence
 
 from draster._expr.build import NO_METADATA
 from draster._expr.nodes import Expr
+from draster._expr.tree import sources
 
-_WAY_OUT = (
-    "open the files together with dr.open([...], concat=...), which converts them, or convert the "
-    "values by arithmetic, which drops the attributes"
-)
+_OPEN_TOGETHER = "open the files together with dr.open([...], concat=...), which converts them, or "
+_CONVERT = "convert the values by arithmetic, which drops the attributes (x * 1 only drops them)"
 
 
 def check_joinable(arrays: Sequence[Expr]) -> None:
@@ -28,14 +27,33 @@ def check_readable_as(x: Expr, label: str, host: Expr, host_label: str) -> None:
     # Numbers of the host's own kind that come with no attributes are taken to be stored ones.
     if own is theirs or not x.size or not (own or (theirs and x.dtype.kind != host.dtype.kind)):
         return
-    if x.dtype.kind in "iuf" and host.dtype.kind in "iuf" and (key := _conflict(x, host)):
-        raise ValueError(
-            f"{label} and {host_label} differ in {key} ({own.get(key)} and {theirs.get(key)}), so "
-            f"their stored numbers do not mean the same; {_WAY_OUT}"
-        )
+    if x.dtype.kind in "iuf" and host.dtype.kind in "iuf" and (key := _unlike_encoding(x, host)):
+        way_out = _OPEN_TOGETHER + _CONVERT
+    elif key := _unlike_quantity(x, host):
+        way_out = _CONVERT
+    else:
+        return
+    raise ValueError(
+        f"{label} and {host_label} differ in {key} ({_stated(x, key)}, and {_stated(host, key)}), "
+        f"so their stored numbers do not mean the same; {way_out}"
+    )
 
 
-def _conflict(x: Expr, host: Expr) -> str | None:
+def _stated(x: Expr, key: str) -> str:
+    file = next((f" in {source.label}" for source in sources(x) if source.locations), "")
+    return f"{x.metadata.attrs.get(key)}{file}"
+
+
+def _unlike_quantity(x: Expr, host: Expr) -> str | None:
+    """What both state and no conversion of ours can reconcile, such as K and degC."""
+    from draster._api.opening.reconcile import FLAG_ATTRS, same, single_spaced
+
+    own, theirs = x.metadata.attrs, host.metadata.attrs
+    stated = (key for key in ("units", *FLAG_ATTRS) if key in own and key in theirs)
+    return next((k for k in stated if not same(*map(single_spaced, (own[k], theirs[k])))), None)
+
+
+def _unlike_encoding(x: Expr, host: Expr) -> str | None:
     from draster._api.opening import time_units
     from draster._storage.recoded import Packing
 

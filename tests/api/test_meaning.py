@@ -28,6 +28,9 @@ def stored(tmp_path):
         ({"missing_value": -1}, {"missing_value": -9}, "missing_value"),
         ({"units": DAYS}, {"units": "days since 2001-01-01"}, "units"),
         ({"units": DAYS}, {"units": DAYS, "calendar": "360_day"}, "calendar"),
+        ({"units": "K"}, {"units": "degC"}, "units"),
+        ({"units": DAYS}, {"units": "days"}, "units"),
+        ({"flag_meanings": "land sea"}, {"flag_meanings": "sea land"}, "flag_meanings"),
     ],
 )
 def test_unlike_encodings_are_refused(stored, tmp_path, first, second, cause):
@@ -40,6 +43,17 @@ def test_unlike_encodings_are_refused(stored, tmp_path, first, second, cause):
     with pytest.raises(ValueError, match=cause):
         dr.store(b[::-1], tmp_path / "a.zarr", region=(slice(None),))
     assert_same(zarr.open_array(tmp_path / "a.zarr")[...], DATA)
+
+
+def test_unlike_units_name_the_files_and_a_way_out_that_works(stored, tmp_path):
+    a, b = stored("a.zarr", {"units": "K"}), stored("b.zarr", {"units": "degC"})
+    with pytest.raises(ValueError, match=r"degC in \S+b\.zarr, and K in \S+a\.zarr.*arithmetic"):
+        dr.stack([a, b.astype("i2")[::-1]])
+    for concat in (None, 0):
+        with pytest.raises(ValueError, match=r"'K' in \S+a\.zarr, but 'degC' in \S+b\.zarr"):
+            dr.open(tmp_path / "?.zarr", concat=concat)
+    assert_same(dr.stack([a, b + 273]), np.stack([DATA, DATA + 273]))
+    assert_same(dr.stack([a, stored("c.zarr", {"units": "K "})]), np.stack([DATA, DATA]))
 
 
 def test_plain_numbers_do_not_come_under_a_packing(stored):

@@ -18,7 +18,8 @@ BY_HAND = "open them one by one, make them agree, and join them with dr.concat o
 
 _PACKING_ATTRS = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
 _RANGE_ATTRS = ("valid_range", "valid_min", "valid_max", "actual_range")
-_MEANING_ATTRS = ("flag_values", "flag_masks", "flag_meanings", "pixel_size", "pixel_unit")
+FLAG_ATTRS = ("flag_values", "flag_masks", "flag_meanings")
+_MEANING_ATTRS = (*FLAG_ATTRS, "pixel_size", "pixel_unit")
 
 
 class Part(NamedTuple):
@@ -88,9 +89,12 @@ def reconcile(name: str, parts: Sequence[Part]) -> list[Part]:
     return [part._replace(metadata=metadata) for part in parts]
 
 
+def single_spaced(value: Any) -> Any:
+    return " ".join(value.split()) if isinstance(value, str) else value
+
+
 def _units(part: Part) -> Any:
-    units = part.attr("units")
-    return " ".join(units.split()) if isinstance(units, str) else units
+    return single_spaced(part.attr("units"))
 
 
 def _without(attrs: Mapping[str, Any], keys: Sequence[str]) -> dict[str, Any]:
