@@ -18,7 +18,7 @@ from draster._api.opening.joining import listed
 from draster._api.opening.picking import matching
 from draster._expr import build, indexing
 from draster._expr.nodes import Expr
-from draster._expr.patterns import ELLIPSIS, Factor, Side, parse, rearrange
+from draster._expr.patterns import ELLIPSIS, Factor, Side, name_of, parse, rearrange
 
 Arrays = Mapping[str, Expr]
 Axis = int | str
@@ -138,7 +138,31 @@ def _rearranged(
         return _each(arrays, lambda x: rearrange(x, pattern, sizes) if every or fits(x) else x)
     if unknown := sizes.keys() - {factor for group in right for factor in group}:
         raise ValueError(f"pattern {pattern!r} has no axis {min(unknown)!r} to give a size")
-    return _keeping_coordinates(arrays, _each(arrays, lambda x: _by_dims(x, bound, right, sizes)))
+    changed = _each(arrays, lambda x: _by_dims(x, bound, right, sizes))
+    _check_lengths(arrays, changed)
+    return _keeping_coordinates(arrays, changed)
+
+
+def _check_lengths(before: Arrays, after: Arrays) -> None:
+    """Raise if the pattern has given one name to dimensions of two lengths."""
+
+    def ambiguous(arrays: Arrays) -> set[tuple[str, str]]:
+        lengths: dict[tuple[str, str], set[int]] = {}
+        for name, x in arrays.items():
+            for dim, length in zip(_dims(x), x.shape, strict=True):
+                if dim:
+                    lengths.setdefault((posixpath.dirname(name), dim), set()).add(length)
+        return {key for key, found in lengths.items() if len(found) > 1}
+
+    if clashes := ambiguous(after) - ambiguous(before):
+        raise _name_taken(min(clashes)[1])
+
+
+def _name_taken(dim: str) -> ValueError:
+    return ValueError(
+        f"the pattern makes a dimension {dim!r}, and another has that name already: "
+        "call it something else in the pattern"
+    )
 
 
 def _dims(x: Expr) -> tuple[str | None, ...]:
@@ -213,6 +237,12 @@ def _by_dims(
         result = others[: named[0]] + result + others[named[0] :]
     if sorted(result, key=str) == sorted(left, key=str) and len(set(left)) == len(left):
         return build.permute(x, [left.index(group) for group in result])
+    # The variables could not agree on another name, since each has other dimensions.
+    names = [dim for dim, group in zip(dims, left, strict=True) if dim and group in result]
+    for name in filter(None, [name_of(group) for group in result if group not in left]):
+        if name in names:
+            raise _name_taken(name)
+        names.append(name)
 
     def text(side: Sequence[tuple[Factor, ...]]) -> str:
         return " ".join(f"({' '.join(map(str, group))})" for group in side)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import math
 import operator
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from draster._expr import build
@@ -140,10 +141,15 @@ def _apply(x: Expr, pattern: Pattern, sizes: Mapping[str, int]) -> Expr:
         return result
     # An axis that survives whole keeps its name; the pattern names the others.
     kept = {tuple(group): dim for group, dim in zip(left, x.metadata.dims, strict=True) if group}
-    dims = tuple(kept.get(tuple(group)) or _name_of(group) for group in right)
-    return result.with_metadata(dataclasses.replace(result.metadata, dims=dims))
+    dims = [kept.get(tuple(group)) for group in right]
+    for axis, group in enumerate(right):
+        if not dims[axis] and (dim := name_of(group)):
+            numbered = (f"{dim}_{number}" for number in itertools.count(2))
+            dims[axis] = next(d for d in itertools.chain([dim], numbered) if d not in dims)
+    return result.with_metadata(dataclasses.replace(result.metadata, dims=tuple(dims)))
 
 
-def _name_of(group: list[Factor]) -> str | None:
+def name_of(group: Sequence[Factor]) -> str | None:
+    """The dimension name that a pattern gives an axis which it makes."""
     names = [f for f in group if isinstance(f, str) and not f.startswith(ELLIPSIS)]
     return "_".join(names) if names and len(names) == len(group) else None

@@ -5,6 +5,7 @@ import pytest
 import xarray as xr
 import zarr
 
+import draster as dr
 from tests.formats.files import draster, month, write_netcdf
 from tests.support import arange, assert_same
 
@@ -148,3 +149,33 @@ def test_chunks_and_sizes_as_people_type_them(tmp_path, chunks, memory):
         "copy", tmp_path / "in.npy", f"{tmp_path}/OUT.ZARR/", "--chunks", chunks, "--memory", memory
     )
     assert zarr.open_array(tmp_path / "OUT.ZARR").chunks == (2, 3, 5)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "size"),
+    [
+        ("(lat a) y x -> lat a y x", "a=2"),
+        ("(a two) lat lon -> a two lat lon", "two=3"),
+        ("time lat lon -> two time lat lon", "two=3"),
+    ],
+)
+def test_a_new_dimension_cannot_take_the_name_of_another(source, pattern, size):
+    target = source.with_name("out.zarr")
+    error = draster("copy", source, target, "--pattern", pattern, "--size", size, fails=True)
+    assert "another has that name already" in error
+    assert not target.exists()
+
+
+@pytest.mark.parametrize(
+    ("pattern", "sizes", "dims"),
+    [
+        ("(y a) b c -> y a b c", {"a": 2}, ("y_2", "a", "y", "x")),
+        ("t b c -> t b c x", {"x": 2}, ("time", "y", "x", "x_2")),
+        ("(a b) (a_b c) x -> (a b) a_b c x", {"a": 2, "c": 1}, ("time", "a_b", "c", "x")),
+        ("(b a) (a_b c) x -> (a b) a_b c x", {"a": 2, "c": 1}, ("a_b", "a_b_2", "c", "x")),
+    ],
+)
+def test_a_lone_array_gets_distinct_dimension_names(tmp_path, pattern, sizes, dims):
+    zarr.create_array(tmp_path / "a.zarr", data=arange(4, 3, 2), dimension_names=["time", "y", "x"])
+    dr.store(dr.rearrange(dr.open(tmp_path / "a.zarr"), pattern, **sizes), tmp_path / "b.zarr")
+    assert zarr.open_array(tmp_path / "b.zarr").metadata.dimension_names == dims
