@@ -1,7 +1,11 @@
-"""The one error type of our own; every other error is the built-in NumPy would raise."""
+"""Our own error types. Only the budget's is public; users know the rest as built-in ones."""
 
 
 class MemoryBudgetError(ValueError):
     """The job cannot run inside its budget. The message names the smallest that works."""
 
     __module__ = "draster"
+
+
+class UnreachableError(OSError):
+    """A request to a store or a web server has failed, in spite of its retries."""

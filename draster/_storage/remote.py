@@ -19,6 +19,7 @@ from typing import Any, TypeVar
 
 from obstore import exceptions
 
+from draster._errors import UnreachableError
 from draster._storage.connection import Connection, parse_url
 from draster._storage.folder import Folder, Parts, Span, Stat, StorageOptions, checked_key
 
@@ -88,7 +89,7 @@ class RemoteFolder(Folder):
         text = self.connection.scrubbed(" ".join(text.split()))[:500]
         if "redirect without LOCATION" in text:
             text = "the bucket is in another region: name it in storage_options or AWS_REGION"
-        kind = OSError
+        kind: type[OSError] = UnreachableError
         denied = exceptions.PermissionDeniedError | exceptions.UnauthenticatedError
         if isinstance(error, denied | PermissionError) or "403 Forbidden" in str(error):
             kind, text = PermissionError, f"access was refused; check the credentials ({text})"

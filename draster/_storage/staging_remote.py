@@ -10,6 +10,7 @@ import contextlib
 import os
 from collections.abc import Iterable, Iterator, Sequence
 
+from draster._errors import UnreachableError
 from draster._storage.folder import Folder, Location, StorageOptions
 from draster._storage.lease import Lease
 from draster._storage.remote import RemoteFolder
@@ -66,7 +67,7 @@ class RemoteStaging(Staging):
                 self.work.write(_CLAIMED, [b"1"])
             yield
         except BaseException as error:
-            if isinstance(error, OSError) and str(error).startswith("cannot reach"):
+            if isinstance(error, UnreachableError):
                 lease.abandon()  # more requests would only delay the message
             else:
                 with contextlib.suppress(OSError):
