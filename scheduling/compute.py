@@ -18,6 +18,7 @@ from draster._expr.materialize import (
 )
 from draster._expr.nodes import Expr
 from draster._expr.tree import sources
+from draster._kernels import Device
 from draster._regions.box import Box, Grid
 from draster._storage.memory import MemorySource
 from draster._storage.source import Source
@@ -29,6 +30,7 @@ from draster.scheduling.budget import (
     parse_size,
     request_cost,
 )
+from draster.scheduling.freshness import checking_sources
 from draster.scheduling.gpu import gpu_budget, wait_for_stream
 from draster.scheduling.handover import reads_dask, without_round_trips
 from draster.scheduling.runners import LocalRunner, runner_for
@@ -40,6 +42,11 @@ _SMALL_BYTES = 64 * 2**20  # a result for which the machine's free memory is not
 def compute(expr: Expr, *, memory: int | str | None, scheduler: Any, device: str | None) -> Any:
     chosen = choose_device(device, [expr])
     expr = without_round_trips(expr)
+    with checking_sources(expr):
+        return _compute(expr, memory, scheduler, chosen)
+
+
+def _compute(expr: Expr, memory: int | str | None, scheduler: Any, chosen: Device) -> Any:
     in_memory = all(isinstance(source, MemorySource) for source in sources(expr))
     unasked = memory is None and scheduler is None
     expr = held_by(chosen, expr)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from draster._regions.box import Box, ceil_div
+from draster._storage.asking import ask_each
 from draster._storage.source import Source, Traffic, digest
 
 
@@ -38,6 +39,9 @@ class ConvertedSource(Source):
         """What sets this conversion apart from others, with the same `repr` in every process."""
         return self.dtype
 
+    def check_current(self) -> None:
+        self.inner.check_current()
+
     def probe(self) -> None:
         self.inner.probe()
 
@@ -58,7 +62,8 @@ def innermost(source: Source) -> Source:
 
 def fingerprints(sources: Sequence[Source]) -> list[str]:
     """One for each. What several of them read is listed or hashed only once."""
-    stored = {source: source.fingerprint() for source in dict.fromkeys(map(innermost, sources))}
+    distinct = list(dict.fromkeys(map(innermost, sources)))
+    stored = dict(zip(distinct, ask_each(distinct, lambda s: s.fingerprint()), strict=True))
     found = []
     for source in sources:
         conversions = []

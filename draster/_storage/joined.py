@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from draster._regions.box import Box
+from draster._storage.asking import ask_each
 from draster._storage.memory import MemorySource
 from draster._storage.source import Source, Traffic
 
@@ -47,14 +48,18 @@ class JoinedSource(Source):
             self.members[number].read(part, rows)
 
     def fingerprint(self) -> str:
-        digest = hashlib.sha256()
-        for member in self.members:
-            digest.update(member.fingerprint().encode())
-        return digest.hexdigest()
+        states = ask_each(self.members, lambda member: member.fingerprint())
+        return hashlib.sha256("".join(states).encode()).hexdigest()
+
+    def check_current(self) -> None:
+        ask_each(self.members, lambda member: member.check_current())
 
     def probe(self) -> None:
-        for member in self.members:
-            member.probe()
+        ask_each(self.members, lambda member: member.probe())
+
+    def members_under(self, rows: range) -> Sequence[Source]:
+        """The members that hold these ascending, non-empty positions on the first axis."""
+        return self.members[rows[0] // self.length : rows[-1] // self.length + 1]
 
     def overhead_bytes(self, box_bytes: int) -> int:
         box_bytes = min(box_bytes, math.prod(self.members[0].shape) * self.dtype.itemsize)

@@ -93,10 +93,17 @@ class RawSource(Source):
             excerpt = excerpts.Excerpt(self.key, offset, self.strides, out)
             excerpts.read_all_excerpts(self.folder, [excerpt], out.nbytes)
 
-    def fingerprint(self) -> str:
+    def _current_stat(self) -> Stat:
         stat = self.folder.require(self.key)
         if self.opened not in (None, stat):
             raise StaleSourceError(self.label)
+        return stat
+
+    def check_current(self) -> None:
+        self._current_stat()
+
+    def fingerprint(self) -> str:
+        stat = self._current_stat()
         return digest(self.label, stat, self.offset, self.shape, self.dtype, self.axes)
 
     def probe(self) -> None:

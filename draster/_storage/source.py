@@ -59,6 +59,7 @@ class Source(ABC):
     compressed: bool = False
     remote: bool = False
     locations: tuple[str, ...] = ()  # absolute paths or URLs, which no target may touch
+    members: tuple[Source, ...] = ()  # the sources that it joins, if it is made of several
 
     @abstractmethod
     def read(self, box: Box, out: np.ndarray) -> None:
@@ -70,6 +71,9 @@ class Source(ABC):
 
         Raises if they cannot be reached, or are no longer laid out as when they were opened.
         """
+
+    def check_current(self) -> None:  # noqa: B027
+        """Raise, without listing or hashing, if it is no longer laid out as when it was opened."""
 
     def probe(self) -> None:  # noqa: B027
         """Raise, quickly, if this process cannot reach the source."""

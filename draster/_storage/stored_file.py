@@ -167,6 +167,9 @@ class FileSource(Source):
         files = [(f.location, f.size_bytes, f.version) for f in (self.file, *self.other_files)]
         return digest(files, self.name, self.shape, self.dtype)
 
-    def probe(self) -> None:
+    def check_current(self) -> None:
         for file in (self.file, *self.other_files):
             file.check_unchanged()
+
+    def probe(self) -> None:
+        self.check_current()

@@ -218,8 +218,22 @@ def test_a_source_that_was_replaced_after_it_was_opened_is_refused(tmp_path, suf
     dr.store(data, path, compressor="none")
     x = dr.open(path)
     dr.store(data.T, path, compressor="none", overwrite=True)
-    with pytest.raises(OSError, match="has changed since it was opened"):
-        dr.store(x, tmp_path / "out.npy")
+    for read in (lambda x: dr.store(x, tmp_path / "out.npy"), dr.Array.compute, np.asarray):
+        with pytest.raises(OSError, match="has changed since it was opened"):
+            read(x.astype("f8")[1:])
+
+
+def test_computing_part_of_a_stack_checks_the_files_under_it(tmp_path):
+    data = arange(5, 2, 3)
+    for number, plane in enumerate(data):
+        np.save(tmp_path / f"{number}.npy", plane)
+    stacked, joined = dr.open(tmp_path), dr.open(tmp_path, concat=0)
+    np.save(tmp_path / "2.npy", data[2].astype("i8"))
+    for x in (stacked, stacked[2], stacked[4:1:-1].T, stacked[[2, 0]], joined[3:5], joined[5]):
+        with pytest.raises(OSError, match=r"2\.npy has changed since it was opened"):
+            x.compute()
+    assert_same(stacked[:2:-1].compute(), data[:2:-1])
+    assert_same(joined[:4].compute(), data[:2].reshape(4, 3))
 
 
 def test_a_zarr_source_may_grow_after_it_was_opened(job, tmp_path):
@@ -228,3 +242,4 @@ def test_a_zarr_source_may_grow_after_it_was_opened(job, tmp_path):
     stored.attrs["note"] = "longer"
     dr.store(x[-1], tmp_path / "out.npy")
     assert_same(np.load(tmp_path / "out.npy"), DATA[-1])
+    assert_same(x[-1].compute(), DATA[-1])

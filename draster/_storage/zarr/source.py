@@ -157,10 +157,14 @@ class ZarrSource(Source):
         if self.marker is not None:
             self.folder.require(self.marker)
 
+    def check_current(self) -> None:
+        if self.marker and not self.layout.still_reads(self.folder.read(self.marker)):
+            self.probe()  # says so if it is gone
+            raise StaleSourceError(self.label)
+
     def fingerprint(self) -> str:
         marker = self.marker and self.folder.require(self.marker)
-        if self.marker and not self.layout.still_reads(self.folder.read(self.marker)):
-            raise StaleSourceError(self.label)
+        self.check_current()
         # A sum does not depend on the order of the listing, which need not be held.
         files = (file for file in self.folder.scan() if not file[0].endswith(".DS_Store"))
         return digest(self.label, marker, sum(int(digest(file), 16) for file in files))

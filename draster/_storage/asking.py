@@ -1,0 +1,25 @@
+"""Asking many sources one question, without waiting for each remote answer in turn."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from draster._storage.source import Source
+
+T = TypeVar("T")
+
+_IN_FLIGHT = 16
+
+
+def ask_each(sources: Sequence[Source], question: Callable[[Source], T]) -> list[T]:
+    """The answers, in order."""
+    # A joined source asks its members together itself, and one without files reads its values.
+    far = [source for source in sources if source.remote and source.locations]
+    far = [source for source in far if not source.members]
+    answers: dict[Source, T] = {}
+    if len(far) > 1:
+        with ThreadPoolExecutor(_IN_FLIGHT, "draster-asking") as pool:
+            answers = dict(zip(far, pool.map(question, far), strict=True))
+    return [answers[source] if source in answers else question(source) for source in sources]

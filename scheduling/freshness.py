@@ -1,0 +1,52 @@
+"""Keeping a read into memory from taking a new file's bytes by an old file's header."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from draster._errors import UnreachableError
+from draster._expr.nodes import Affine, Expr, Leaf
+from draster._expr.tree import walk
+from draster._storage.asking import ask_each
+from draster._storage.converted import innermost
+from draster._storage.joined import JoinedSource
+from draster._storage.source import Source
+
+
+@contextlib.contextmanager
+def checking_sources(expr: Expr) -> Iterator[None]:
+    """Checks once, at the end: that also finds a change during the read, or explains its error."""
+    try:
+        yield
+    except UnreachableError:
+        raise  # more requests would only delay the message
+    except (OSError, ValueError):
+        _check(expr)
+        raise
+    _check(expr)
+
+
+def _check(expr: Expr) -> None:
+    ask_each(list(dict.fromkeys(_files_read(expr))), lambda source: source.check_current())
+
+
+def _files_read(expr: Expr) -> Iterator[Source]:
+    """Of a stack, only the files under a slice, so that a loop over its planes stays linear."""
+    uses = [(node, child) for node in walk(expr) for child in node.children]
+    for user, leaf in [(expr, expr), *uses]:
+        if not isinstance(leaf, Leaf) or not user.size:
+            continue
+        source = innermost(leaf.source)
+        if isinstance(source, JoinedSource) and isinstance(user, Affine):
+            yield from source.members_under(_rows(user))
+        elif source.locations:
+            yield source
+
+
+def _rows(view: Affine) -> range:
+    """From the first to the last position that a view takes on its child's first axis."""
+    moves = zip(view.moves, view.shape, strict=True)
+    reaches = [step * (extent - 1) for (axis, step), extent in moves if axis == 0]
+    first = view.origin[0] + sum([reach for reach in reaches if reach < 0])
+    return range(first, first + sum(map(abs, reaches)) + 1)
