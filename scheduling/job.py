@@ -57,16 +57,23 @@ class Job:
         routes = journal.routes if journal else None
         return schedule(self.outputs, self.scratch, self.budget, verify=self.verify, routes=routes)
 
+    def check_apart(self) -> None:
+        """Refuse a target or scratch that overlaps a source: no later run could do that job."""
+        locations = self._locations()
+        self.staging.check_apart(self.writer.entries or [self.staging.name], locations)
+        if self.scratch.location != self.staging.work.locate(_SCRATCH):
+            check_outside(self.scratch, {self.staging.target, *locations})
+
     def run(self, planned: Schedule) -> Report:
         started = time.perf_counter()
         sources = [source for expr in self.inputs for source in tree.sources(expr)]
         work = self.staging.work
         if not work.exists():  # refuse what we can before making so much as a lock
-            self._check(sources)
+            self._check()
             check_space(planned.passes, {}, self.staging.folder, self.scratch)
         states = fingerprints(sources)
         with runner_for(self.scheduler) as runner, self.staging.lock():
-            journal, planned = self._begin(planned, sources, digest(states))
+            journal, planned = self._begin(planned, digest(states))
             report = Report(tasks_skipped=sum([p.grid.size for p in planned.passes]))
             if not journal.sealed:
                 try:
@@ -79,22 +86,21 @@ class Job:
                 journal.sealed = True
                 journal.save(work)
             if self.writer.entries:
-                self.staging.publish(self.writer.entries)
+                self.staging.publish(self.writer.entries, self._locations())
             self.scratch.remove()
             self.staging.finish()
         report.seconds = time.perf_counter() - started
         return report
 
-    def _check(self, sources: Sequence[Source]) -> None:
-        stored = set(map(innermost, sources))
-        locations = {location for source in stored for location in source.locations}
-        self.staging.check(self.writer.entries or [self.staging.name], locations)
-        if self.scratch.location != self.staging.work.locate(_SCRATCH):
-            check_outside(self.scratch, {self.staging.target, *locations})
+    def _locations(self) -> set[str]:
+        stored = {innermost(source) for expr in self.inputs for source in tree.sources(expr)}
+        return {location for source in stored for location in source.locations}
 
-    def _begin(
-        self, planned: Schedule, sources: Sequence[Source], state: str
-    ) -> tuple[Journal, Schedule]:
+    def _check(self) -> None:
+        self.check_apart()
+        self.staging.check(self.writer.entries or [self.staging.name])
+
+    def _begin(self, planned: Schedule, state: str) -> tuple[Journal, Schedule]:
         """Take up the unfinished job in the work folder if it is this one, or else start anew."""
         import psutil
 
@@ -117,8 +123,13 @@ class Job:
                     "To drop that job and start again, use overwrite=True (--overwrite)."
                 )
                 raise
+        if journal is earlier and not journal.sealed and work.remote and self.writer.is_sealed():
+            # In an object store, sealing publishes, and a kill may come before the journal's word.
+            done = markers.done()
+            slabs = [len(done.get(number, ())) for number in range(len(planned.passes))]
+            journal.sealed = slabs == [sweep.grid.size for sweep in planned.passes]
         if not journal.sealed:
-            self._check(sources)
+            self._check()
         moved = earlier is not None and earlier.scratch != self.scratch.location
         if earlier is not None and moved:
             self._remove_scratch_of(earlier)

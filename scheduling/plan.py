@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 
-from draster.scheduling.budget import format_size
+from draster._sizes import format_size
 from draster.scheduling.disk import scratch_bytes
 from draster.scheduling.job import Job, Report
 
@@ -17,6 +17,7 @@ class Plan:
     """
 
     def __init__(self, job: Job, /) -> None:
+        job.check_apart()
         self._job = job
         self._schedule = job.schedule()
         passes = self._schedule.passes

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import traceback
 from pathlib import Path
 
 import numpy as np
@@ -44,3 +45,10 @@ def smallest_budget(*args, **kwargs):
         dr.plan(*args, memory=1, **kwargs)
     number, unit = re.search(r"smallest that works is (\d+)(\w+)", str(refusal.value)).groups()
     return int(number) * {"KiB": 2**10, "MiB": 2**20}[unit]
+
+
+def whole_story(error):
+    """Every message in the chain of errors, the suppressed ones too."""
+    return "".join(traceback.format_exception_only(error)) + (
+        whole_story(error.__context__) if error.__context__ else ""
+    )

@@ -48,6 +48,11 @@ def test_a_dry_run_writes_nothing(draster, tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in.npy", "in.zarr"]
 
 
+def test_sizes_are_spelled_one_way(draster):
+    assert "28.12 KiB" in draster("info", "in.zarr").stdout
+    assert "28.12 KiB" in draster("copy", "in.zarr", "out.zarr", "--dry-run").stdout
+
+
 def test_progress_and_quiet(draster):
     assert "B/s" in draster("copy", "in.zarr", "a.zarr", "--progress").stderr
     assert draster("copy", "in.zarr", "b.zarr", "--quiet").output == ""
@@ -66,6 +71,9 @@ def test_progress_and_quiet(draster):
         (["in.zarr", "in.npy"], "exists already"),
         (["in.zarr", "in.zarr/", "--overwrite"], "is the source"),
         (["in.zarr", "in.zarr/inner.zarr"], "lies inside the source"),
+        (["in.zarr", "in.zarr", "--dry-run"], "is the source"),
+        (["in.zarr", "in.zarr/inner.zarr", "--dry-run"], "lies inside the source"),
+        (["in.zarr", "out.zarr", "--scratch", "in.zarr/c", "--dry-run"], "lies inside"),
         (["in.zarr", "out.csv"], "end its name in"),
     ],
 )

@@ -1,16 +1,11 @@
-"""Object stores against a real S3 server, and reading from web servers. All are on loopback."""
+"""Object stores, against a real S3 server on loopback."""
 
-import functools
-import http.server
-import itertools
 import json
-import multiprocessing
 import os
 import shutil
 import subprocess
 import sys
 import threading
-import traceback
 import uuid
 
 import numpy as np
@@ -24,23 +19,15 @@ from draster._storage import lease, remote
 from draster._storage.folder import open_folder
 from draster._storage.staging import open_staging
 from draster._storage.staging_remote import RemoteStaging
+from draster._storage.zarr.writer import ZarrWriter
 from tests import s3_server as server
-from tests.support import ROOT, arange, assert_same
+from tests.support import ROOT, arange, assert_same, whole_story
 
-pytestmark = pytest.mark.filterwarnings("ignore:::zarr")
+pytestmark = [pytest.mark.filterwarnings("ignore:::zarr"), pytest.mark.usefixtures("no_cloud")]
 
 DATA = arange(48, 32, 32) + 1
 NEW = DATA.transpose(1, 2, 0)
 OLD = -NEW[:9]
-
-
-@pytest.fixture(autouse=True)
-def no_cloud(monkeypatch, tmp_path):
-    for name in list(os.environ):
-        if name.startswith("AWS_") or name.lower().endswith("_proxy"):
-            monkeypatch.delenv(name)
-    monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
 
 
 @pytest.fixture(scope="module")
@@ -200,14 +187,36 @@ def test_an_outage_at_any_point(place, overwrite):
             assert seen is None or np.array_equal(seen, NEW) or np.array_equal(seen, OLD)
             if overwrite and seen is None:
                 assert_same(staged, NEW)
+            recorded = "out.zarr.draster-work/journal.json" in place.listing()
             try:
                 skipped += place.turn(reach, overwrite=overwrite).run().tasks_skipped
                 assert place.names() == {"maps.zarr", "out.zarr"}
             except FileExistsError:
-                assert seen is not None and not overwrite
+                assert seen is not None and not overwrite and not recorded
             assert_same(place.values("out.zarr"), NEW)
             assert sum(key.startswith("out.zarr/") for key in place.listing()) == 4 * 4 + 1
     assert skipped
+
+
+def test_a_job_stopped_just_after_its_last_metadata_finishes(place, monkeypatch):
+    seal = ZarrWriter.seal
+
+    def seal_and_stop(writer):
+        seal(writer)
+        raise KeyboardInterrupt
+
+    plan = place.turn()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(ZarrWriter, "seal", seal_and_stop)
+        plan.run()
+    ours = bytes(place.files.get("out.zarr/zarr.json").bytes())
+    zarr.open_array(place.store("out.zarr")).attrs["owner"] = "someone else"
+    with pytest.raises(FileExistsError, match="exists already"):
+        plan.run()
+    place.files.put("out.zarr/zarr.json", ours)
+    assert plan.run().tasks_skipped == plan.tasks
+    assert place.names() == {"maps.zarr", "out.zarr"}
+    assert_same(place.values("out.zarr"), NEW)
 
 
 def test_deleting_an_unfinished_target_starts_it_again(place):
@@ -280,13 +289,6 @@ def test_a_job_that_lost_its_lease_does_not_publish(place):
     assert "out.zarr.draster-work/lock" in place.listing()
 
 
-def whole_story(error):
-    """Every message in the chain of errors, the suppressed ones too."""
-    return "".join(traceback.format_exception_only(error)) + (
-        whole_story(error.__context__) if error.__context__ else ""
-    )
-
-
 def test_secrets_never_show(place, monkeypatch, caplog):
     caplog.set_level(0)
     plan = place.turn(scratch=place.url("scratch"))
@@ -325,80 +327,3 @@ def test_the_usual_ways_to_give_credentials(place, tmp_path):
         assert dr.open(place.url("maps.zarr"), storage_options=options).shape == DATA.shape
     with pytest.raises(PermissionError, match="check the credentials"):
         dr.open(place.url("maps.zarr"), storage_options={"anon": True, **where})
-
-
-@pytest.mark.parametrize(
-    ("url", "options", "message"),
-    [
-        ("s3://bucket/a", {"secrett": "hidden"}, "no option 'secrett'"),
-        ("s3://bucket/a", {"secret": "hidden"}, "both key and secret"),
-        ("s3://bucket/a", {"endpoint_url": "127.0.0.1:1"}, "must start with http"),
-        ("s3://me:hidden@bucket/a", {}, "not in the URL"),
-        ("s3:///a", {}, "names no host or bucket"),
-        ("ftp://me:hidden@127.0.0.1/a", {}, "ftp:// is not supported"),
-    ],
-)
-def test_bad_urls_and_options_are_refused_without_a_request(url, options, message):
-    with pytest.raises(ValueError, match=message) as caught:
-        open_folder(url, storage_options=options)
-    assert "hidden" not in str(caught.value)
-
-
-class Pages(http.server.SimpleHTTPRequestHandler):
-    """Python's own server, which knows no ranges. `/private` needs a signed query."""
-
-    def send_head(self):
-        if self.path.startswith("/private") and not self.path.endswith("?signature=hidden"):
-            return self.send_error(403)
-        return super().send_head()
-
-    def log_message(self, *args):
-        pass
-
-
-@pytest.fixture
-def site(tmp_path):
-    handler = functools.partial(Pages, directory=tmp_path)
-    with http.server.ThreadingHTTPServer((server.HOST, 0), handler, False) as web:
-        web.request_queue_size = 128
-        web.server_bind()
-        web.server_activate()
-        threading.Thread(target=web.serve_forever, args=(0.01,), daemon=True).start()
-        yield f"http://{server.HOST}:{web.server_port}"
-        web.shutdown()
-
-
-def test_reading_from_a_web_server(site, tmp_path):
-    np.save(tmp_path / "a b.npy", DATA)
-    zarr.create_array(tmp_path / "sharded", data=DATA, chunks=(4, 32, 32), shards=(24, 32, 32))
-    xr.Dataset({"v": (("t", "y", "x"), DATA)}).to_zarr(tmp_path / "group.zarr")
-    for path, name in [("a%20b.npy", None), ("sharded/", None), ("group.zarr", "v")]:
-        assert_same(dr.open(f"{site}/{path}", name)[20:30, 1].compute(), DATA[20:30, 1])
-    with pytest.raises(FileNotFoundError, match="absent"):
-        dr.open(f"{site}/absent.npy")
-    with pytest.raises(PermissionError, match="read-only"):
-        dr.store(DATA, f"{site}/out.zarr")
-
-
-@pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
-def test_a_forked_process_is_refused_and_does_not_hang(site):
-    def child():
-        with pytest.raises(RuntimeError, match="spawn"):
-            open_folder(site).stat("a")
-
-    assert open_folder(site).stat("a") is None
-    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
-    process.start()
-    process.join(60)
-    assert process.exitcode == 0
-
-
-def test_a_signed_url_is_used_but_not_shown(site, tmp_path):
-    np.save(tmp_path / "private.npy", DATA)
-    x = dr.open(f"{site}/private.npy?signature=hidden")
-    plan = dr.plan(x, tmp_path / "out.npy")
-    plan.run()
-    assert_same(np.load(tmp_path / "out.npy"), DATA)
-    with pytest.raises(PermissionError, match=r"private\.npy") as caught:
-        dr.open(f"{site.replace('//', '//me:hidden@')}/private.npy?signature=hidden2")
-    assert "hidden" not in "".join(itertools.chain(map(repr, (x, plan)), whole_story(caught.value)))

@@ -121,3 +121,7 @@ class Writer(ABC):
     @abstractmethod
     def seal(self) -> None:
         """Write the headers or metadata that let readers open the target."""
+
+    def is_sealed(self) -> bool:
+        """Whether `seal` has finished. Only a format that is written in place has to tell."""
+        return False

@@ -16,7 +16,7 @@ LOCK, NEW = "lock", "new"
 class Staging(ABC):
     """Making one touches nothing.
 
-    A job takes the `lock`, calls `check`, writes and seals its target as `name` in `folder`,
+    A job takes the `lock`, calls both checks, writes and seals its target as `name` in `folder`,
     records that it has, and calls `publish` and `finish`. Those two may be repeated after a kill.
     """
 
@@ -27,8 +27,12 @@ class Staging(ABC):
     overwrite: bool
 
     @abstractmethod
-    def check(self, entries: Sequence[str], source_locations: Iterable[str]) -> None:
-        """Refuse a target that exists, that overlaps a source, or that cannot be written."""
+    def check_apart(self, entries: Sequence[str], source_locations: Iterable[str]) -> None:
+        """Refuse a target that is, lies inside or contains a source."""
+
+    @abstractmethod
+    def check(self, entries: Sequence[str]) -> None:
+        """Refuse a target that exists, or that cannot be written."""
 
     @abstractmethod
     def lock(self) -> AbstractContextManager[None]:
@@ -39,8 +43,8 @@ class Staging(ABC):
         """Whether any file of the unfinished target exists."""
 
     @abstractmethod
-    def publish(self, entries: Sequence[str]) -> None:
-        """Put the entries in their place, in this order."""
+    def publish(self, entries: Sequence[str], source_locations: Iterable[str] = ()) -> None:
+        """Put the entries in their place, in this order. What they replace goes, but no source."""
 
     @abstractmethod
     def discard(self) -> None:

@@ -22,6 +22,7 @@ from draster._storage.local import (
     nearest_existing,
     remove_path,
 )
+from draster._storage.safetensors import INDEX_SUFFIX
 from draster._storage.staging import LOCK, NEW, WORK_SUFFIX, Staging
 from draster._storage.zarr import MARKERS
 
@@ -42,11 +43,9 @@ class LocalStaging(Staging):
         self.work = LocalFolder(work, sync, temp=f"{work}/{_TEMP}")
         self.folder = self.work.child(NEW)
 
-    def check(self, entries: Sequence[str], source_locations: Iterable[str]) -> None:
-        paths = [self.parent.locate(checked_key(entry)) for entry in entries]
-        self._check_apart(paths, [path for path in set(source_locations) if os.path.isabs(path)])
+    def check(self, entries: Sequence[str]) -> None:
         self.parent.check_writable()
-        for path in filter(os.path.lexists, paths):
+        for path in filter(os.path.lexists, map(self.parent.locate, entries)):
             self._check_replaceable(path)
 
     def _check_replaceable(self, path: str) -> None:
@@ -56,15 +55,16 @@ class LocalStaging(Staging):
         if names and not any(marker in names for marker in MARKERS):
             raise self._foreign_error(path)
 
-    def _check_apart(self, paths: list[str], sources: list[str]) -> None:
+    def check_apart(self, entries: Sequence[str], source_locations: Iterable[str]) -> None:
         """Files are compared by identity, which sees through links of both kinds."""
+        paths = [self.parent.locate(checked_key(entry)) for entry in entries]
         same = {_identity(path): path for path in paths if os.path.exists(path)}
         above = set(map(_identity, _ancestors(nearest_existing(self.parent.location))))
         folders = {key: path for key, path in same.items() if os.path.isdir(path)}
         if self.work.exists():
             folders[_identity(self.work.location)] = self.work.location
         cleared: set[str] = set()
-        for source in filter(os.path.exists, sources):
+        for source in _existing(source_locations):
             identity = _identity(source)
             if identity in same:
                 raise self._overlap_error(same[identity], "is", source)
@@ -128,13 +128,27 @@ class LocalStaging(Staging):
     def holds_data(self) -> bool:
         return any(self.folder.scan())
 
-    def publish(self, entries: Sequence[str]) -> None:
+    def publish(self, entries: Sequence[str], source_locations: Iterable[str] = ()) -> None:
         index = entries[-1]
-        if len(entries) > 1 and self.overwrite and os.path.lexists(self.folder.locate(index)):
+        reshards = self.overwrite and index.lower().endswith(INDEX_SUFFIX)
+        if reshards and os.path.lexists(self.folder.locate(index)):
             # The old index must not lead to a mixture of old and new files.
             self._set_aside(index)
         for entry in entries:
             self._publish_entry(entry)
+        if reshards:
+            self._remove_old_shards(entries, source_locations)
+
+    def _remove_old_shards(self, entries: Sequence[str], source_locations: Iterable[str]) -> None:
+        """The old index stays aside until the job ends, so a rerun finds the same names."""
+        from draster._storage.safetensors.contents import own_shards
+
+        needed = [*source_locations, *map(self.parent.locate, entries)]
+        kept = set(map(_identity, _existing(needed)))
+        for name in own_shards(self.work.locate(f"{_OLD}/{entries[-1]}")):
+            path = self.parent.locate(name)
+            if os.path.isfile(path) and _identity(path) not in kept:
+                remove_path(path)
 
     def _publish_entry(self, entry: str) -> None:
         staged, path = self.folder.locate(entry), self.parent.locate(entry)
@@ -199,6 +213,10 @@ class LocalStaging(Staging):
         self.work.delete([LOCK])
         with contextlib.suppress(OSError):  # the next job may have moved in already
             os.rmdir(self.work.location)
+
+
+def _existing(locations: Iterable[str]) -> list[str]:
+    return [path for path in set(locations) if os.path.isabs(path) and os.path.exists(path)]
 
 
 def _identity(path: str) -> tuple[int, int]:

@@ -37,7 +37,7 @@ class RemoteStaging(Staging):
         self.folder = self.work.child(NEW) if overwrite else parent
         self._lease: Lease | None = None
 
-    def check(self, entries: Sequence[str], source_locations: Iterable[str]) -> None:
+    def check_apart(self, entries: Sequence[str], source_locations: Iterable[str]) -> None:
         target = _canonical(self.target)
         for source in set(source_locations):
             place = _canonical(source)
@@ -47,6 +47,8 @@ class RemoteStaging(Staging):
                 raise self._overlap_error(self.target, "lies inside", source)
             if place.startswith((target, _canonical(self.work.location))):
                 raise self._overlap_error(self.target, "contains", source)
+
+    def check(self, entries: Sequence[str]) -> None:
         if not self.final.exists():
             return
         finished = _opens(self.final)
@@ -90,7 +92,7 @@ class RemoteStaging(Staging):
     def holds_data(self) -> bool:
         return self.folder.child(self.name).exists()
 
-    def publish(self, entries: Sequence[str]) -> None:
+    def publish(self, entries: Sequence[str], source_locations: Iterable[str] = ()) -> None:
         self._check_lease()
         if _opens(self.staged):
             if not self.overwrite and _opens(self.final):

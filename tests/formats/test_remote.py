@@ -1,6 +1,5 @@
 """Every format read from a real S3 server on loopback, by glob and by folder."""
 
-import os
 import shutil
 
 import numpy as np
@@ -14,13 +13,9 @@ from tests.support import arange, assert_same
 
 
 @pytest.fixture
-def port(tmp_path_factory, monkeypatch):
+def port(tmp_path_factory, no_cloud):
     if not shutil.which("weed"):
         pytest.skip("needs SeaweedFS's `weed` on PATH: see .ci/install-s3")
-    for name in list(os.environ):
-        if name.startswith("AWS_") or name.lower().endswith("_proxy"):
-            monkeypatch.delenv(name)
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     with server.s3_server(tmp_path_factory.mktemp("s3")) as port:
         yield port
 

@@ -221,3 +221,28 @@ def test_the_embedding_of_distilgpt2_is_transposed_as_npy(tmp_path, distilgpt2):
     options = "--pattern", "token feature -> feature token", "--memory", "128mb", "--no-sync"
     draster("copy", tmp_path / "in.npy", tmp_path / "out.npy", *options)
     assert np.array_equal(np.load(tmp_path / "out.npy"), embedding.T)
+
+
+def test_overwriting_with_fewer_shards_removes_the_old_ones(tmp_path, monkeypatch):
+    index = tmp_path / "m.safetensors.index.json"
+    dr.store(TENSORS, index, shards=3)
+    source = tmp_path / "m-00001-of-00003.safetensors"
+    unlisted, foreign = tmp_path / "m-00001-of-00009.safetensors", tmp_path / "base.safetensors"
+    for path in (unlisted, foreign):
+        safetensors.numpy.save_file({"other": arange(2)}, path)
+    old = json.loads(index.read_text())
+    index.write_text(json.dumps({"weight_map": old["weight_map"] | {"other": foreign.name}}))
+    expected = safetensors.numpy.load_file(source) | {"new": arange(4)}
+    plan = dr.plan(dr.open_group(source) | {"new": arange(4)}, index, shards=2, overwrite=True)
+
+    def stop(*args):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("draster._storage.safetensors.contents.own_shards", stop)
+        plan.run()
+    new = sorted(tmp_path.glob("*-of-00002.safetensors"))
+    assert_holds(new, expected)
+    assert len(list(tmp_path.glob("*-of-00003.safetensors"))) == 3
+    plan.run()
+    assert set(tmp_path.iterdir()) == {index, source, unlisted, foreign, *new}

@@ -28,7 +28,7 @@ def stage(staging):
 def test_the_target_appears_only_when_published(tmp_path):
     target = tmp_path / "deep/er/out.zarr"
     staging = open_staging(f"{target}/", overwrite=False, sync=True, storage_options=None)
-    staging.check([staging.name], [])
+    staging.check([staging.name])
     assert tree(tmp_path) == {}
     with staging.lock():
         stage(staging)
@@ -103,13 +103,13 @@ def test_a_link_is_written_through(tmp_path):
 def test_existing_targets(tmp_path):
     old_store(tmp_path / "a.zarr")
     with pytest.raises(FileExistsError, match=r"a\.zarr exists.*overwrite"):
-        open_staging(tmp_path / "a.zarr").check(["a.zarr"], [])
-    open_staging(tmp_path / "a.zarr", overwrite=True).check(["a.zarr"], [])
+        open_staging(tmp_path / "a.zarr").check(["a.zarr"])
+    open_staging(tmp_path / "a.zarr", overwrite=True).check(["a.zarr"])
     (tmp_path / "a.zarr/zarr.json").rename(tmp_path / "a.zarr/thesis.tex")
     with pytest.raises(FileExistsError, match="holds no Zarr array"):
-        open_staging(tmp_path / "a.zarr", overwrite=True).check(["a.zarr"], [])
+        open_staging(tmp_path / "a.zarr", overwrite=True).check(["a.zarr"])
     with pytest.raises(NotADirectoryError, match=r"thesis\.tex"):
-        open_staging(tmp_path / "a.zarr/thesis.tex/b.zarr").check(["b.zarr"], [])
+        open_staging(tmp_path / "a.zarr/thesis.tex/b.zarr").check(["b.zarr"])
 
 
 @pytest.mark.parametrize(
@@ -130,7 +130,7 @@ def test_a_target_may_not_touch_a_source(tmp_path, target, source, relation):
     (tmp_path / "hard").hardlink_to(tmp_path / "a.zarr/zarr.json")
     staging = open_staging(tmp_path / target, overwrite=True)
     with pytest.raises(ValueError, match=f"{relation} the source"):
-        staging.check([staging.name], [str(tmp_path / source)])
+        staging.check_apart([staging.name], [str(tmp_path / source)])
 
 
 def test_a_second_job_is_refused_and_an_idle_one_leaves_nothing(tmp_path):

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import json
 import math
+import os
+import re
 from typing import Any
 
 from draster._limits import MAX_HEADER_BYTES
 from draster._storage.folder import checked_key
 from draster._storage.metadata import Metadata
 from draster._storage.raw import checked_shape
-from draster._storage.safetensors import DTYPES, LENGTH_BYTES, METADATA
+from draster._storage.safetensors import DTYPES, INDEX_SUFFIX, LENGTH_BYTES, METADATA
 from draster._storage.source import Contents, Source
 from draster._storage.stored_file import StoredFile
 
@@ -26,10 +28,26 @@ def open_safetensors(file: StoredFile) -> Contents:
         return Contents("safetensors", arrays, {"": dict(attrs)})
 
 
-def open_index(file: StoredFile) -> Contents:
+def _weight_map(file: StoredFile) -> dict[str, str]:
     weight_map = _json_object(file, 0, file.size_bytes).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(k, str) for k in weight_map.values()):
         raise ValueError(f"{file.location} is no safetensors index: it has no weight_map")
+    return weight_map
+
+
+def own_shards(index_path: str) -> set[str]:
+    """The files that an index lists and that are named after it. Others may serve another index."""
+    try:
+        listed = _weight_map(StoredFile.at(index_path)).values()
+    except (OSError, ValueError):
+        return set()
+    stem = os.path.basename(index_path)[: -len(INDEX_SUFFIX)]
+    pattern = re.compile(re.escape(stem) + r"(\.safetensors)?-\d+-of-\d+\.safetensors")
+    return set(filter(pattern.fullmatch, listed))
+
+
+def open_index(file: StoredFile) -> Contents:
+    weight_map = _weight_map(file)
     with file.naming_errors(ValueError):
         keys = [checked_key(key) for key in dict.fromkeys(weight_map.values())]
     shards = {key: open_safetensors(StoredFile.of(file.folder, key)) for key in keys}

@@ -69,6 +69,16 @@ class ZarrWriter(Writer):
         }
 
     def seal(self) -> None:
+        for documents in self._documents():
+            files = ((key, [_encoded(document)]) for key, document in documents.items())
+            self.root.write_many(files, MAX_IN_FLIGHT)
+
+    def is_sealed(self) -> bool:
+        ((key, document),) = self._documents()[-1].items()
+        return self.root.read(key) == _encoded(document)
+
+    def _documents(self) -> list[dict[str, Any]]:
+        """The metadata files, in batches that must be written in turn."""
         files: dict[str, Any] = {}
         # zarr-python nests consolidated metadata rightly only if siblings are listed together.
         for path in sorted(self.nodes, key=lambda path: (path.count("/"), path)):
@@ -89,14 +99,12 @@ class ZarrWriter(Writer):
             last = {root.marker: _consolidated(root.document, members)}
         del files[root.marker]
         # Attributes go first: an array that opened without them could be misread.
-        self._write({key: files.pop(key) for key in list(files) if key.endswith(".zattrs")})
-        self._write(files)
-        for key, document in last.items():
-            self._write({key: document})
+        attrs = {key: files.pop(key) for key in list(files) if key.endswith(".zattrs")}
+        return [attrs, files, *[{key: document} for key, document in last.items()]]
 
-    def _write(self, documents: Mapping[str, Any]) -> None:
-        files = ((key, [json.dumps(doc, indent=2).encode()]) for key, doc in documents.items())
-        self.root.write_many(files, MAX_IN_FLIGHT)
+
+def _encoded(document: Any) -> bytes:
+    return json.dumps(document, indent=2).encode()
 
 
 def _choose_version(arrays: Mapping[str, ArraySpec], options: WriteOptions) -> int:

@@ -1,0 +1,98 @@
+"""Checking URLs, and reading from a web server on loopback."""
+
+import functools
+import http.server
+import itertools
+import multiprocessing
+import threading
+
+import numpy as np
+import pytest
+import xarray as xr
+import zarr
+
+import draster as dr
+from draster._storage.folder import open_folder
+from tests import s3_server as server
+from tests.support import arange, assert_same, whole_story
+
+pytestmark = [pytest.mark.filterwarnings("ignore:::zarr"), pytest.mark.usefixtures("no_cloud")]
+
+DATA = arange(48, 32, 32) + 1
+
+
+@pytest.mark.parametrize(
+    ("url", "options", "message"),
+    [
+        ("s3://bucket/a", {"secrett": "hidden"}, "no option 'secrett'"),
+        ("s3://bucket/a", {"secret": "hidden"}, "both key and secret"),
+        ("s3://bucket/a", {"endpoint_url": "127.0.0.1:1"}, "must start with http"),
+        ("s3://me:hidden@bucket/a", {}, "not in the URL"),
+        ("s3:///a", {}, "names no host or bucket"),
+        ("ftp://me:hidden@127.0.0.1/a", {}, "ftp:// is not supported"),
+    ],
+)
+def test_bad_urls_and_options_are_refused_without_a_request(url, options, message):
+    with pytest.raises(ValueError, match=message) as caught:
+        open_folder(url, storage_options=options)
+    assert "hidden" not in str(caught.value)
+
+
+class Pages(http.server.SimpleHTTPRequestHandler):
+    """Python's own server, which knows no ranges. `/private` needs a signed query."""
+
+    def send_head(self):
+        if self.path.startswith("/private") and not self.path.endswith("?signature=hidden"):
+            return self.send_error(403)
+        return super().send_head()
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def site(tmp_path):
+    handler = functools.partial(Pages, directory=tmp_path)
+    with http.server.ThreadingHTTPServer((server.HOST, 0), handler, False) as web:
+        web.request_queue_size = 128
+        web.server_bind()
+        web.server_activate()
+        threading.Thread(target=web.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"http://{server.HOST}:{web.server_port}"
+        web.shutdown()
+
+
+def test_reading_from_a_web_server(site, tmp_path):
+    np.save(tmp_path / "a b.npy", DATA)
+    zarr.create_array(tmp_path / "sharded", data=DATA, chunks=(4, 32, 32), shards=(24, 32, 32))
+    xr.Dataset({"v": (("t", "y", "x"), DATA)}).to_zarr(tmp_path / "group.zarr")
+    for path, name in [("a%20b.npy", None), ("sharded/", None), ("group.zarr", "v")]:
+        assert_same(dr.open(f"{site}/{path}", name)[20:30, 1].compute(), DATA[20:30, 1])
+    with pytest.raises(FileNotFoundError, match="absent"):
+        dr.open(f"{site}/absent.npy")
+    with pytest.raises(PermissionError, match="read-only"):
+        dr.store(DATA, f"{site}/out.zarr")
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
+def test_a_forked_process_is_refused_and_does_not_hang(site):
+    def child():
+        with pytest.raises(RuntimeError, match="spawn"):
+            open_folder(site).stat("a")
+
+    assert open_folder(site).stat("a") is None
+    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    process.start()
+    process.join(60)
+    assert process.exitcode == 0
+
+
+def test_a_signed_url_is_used_but_not_shown(site, tmp_path):
+    np.save(tmp_path / "private.npy", DATA)
+    x = dr.open(f"{site}/private.npy?signature=hidden")
+    plan = dr.plan(x, tmp_path / "out.npy")
+    plan.run()
+    assert_same(np.load(tmp_path / "out.npy"), DATA)
+    with pytest.raises(PermissionError, match=r"private\.npy") as caught:
+        dr.open(f"{site.replace('//', '//me:hidden@')}/private.npy?signature=hidden2")
+    assert "hidden" not in "".join(itertools.chain(map(repr, (x, plan)), whole_story(caught.value)))
