@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import bisect
 import math
-import numbers
+import resource
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -18,7 +18,9 @@ from draster._expr.materialize import device_of
 from draster._expr.nodes import Expr, Leaf, Take
 from draster._expr.tree import walk
 from draster._kernels import Device, checked_device
+from draster._kernels.cgroups import memory_limits
 from draster._regions.box import Shape, ceil_div
+from draster._sizes import format_size
 from draster._storage.memory import MemorySource
 from draster._storage.sink import Sink
 
@@ -33,35 +35,13 @@ _ROW_BYTES = 48  # for each coordinate of a row, in all the copies that clipping
 _COLD_REQUEST_COST = 256 * 2**10  # a read that misses the page cache
 
 
-def parse_size(size: int | float | str, what: str) -> int:
-    """Bytes, from a number or from text such as "512MiB" or "0.5G"."""
-    from dask.utils import parse_bytes
-
-    if isinstance(size, bool) or not isinstance(size, numbers.Real | str):
-        raise TypeError(f"{what} must be a number of bytes or text such as '512MiB', not {size!r}")
-    try:
-        # Without a digit, `parse_bytes` would read "MiB", and even "", as one of the unit.
-        nbytes = parse_bytes(str(size).strip()) if any(map(str.isdigit, str(size))) else -1
-    except (ValueError, OverflowError):
-        nbytes = -1
-    if nbytes < 0:
-        raise ValueError(f"{what}={size!r} is not a size; write it like '512MiB' or '2GB'")
-    return nbytes
-
-
-def format_size(nbytes: float) -> str:
-    from dask.utils import format_bytes
-
-    return format_bytes(int(nbytes))
-
-
 def default_memory() -> int:
     """Half of what the machine, or the cgroup, has left."""
     import psutil
-    from distributed.system import memory_limit
 
-    allowed = memory_limit() - psutil.Process().memory_info().rss
-    return max(0, min(allowed, psutil.virtual_memory().available) // 2)
+    machine, (_, rlimit) = psutil.virtual_memory(), resource.getrlimit(resource.RLIMIT_RSS)
+    limit = min([n for n in (machine.total, rlimit, *memory_limits()) if n > 0])
+    return max(0, min(limit - psutil.Process().memory_info().rss, machine.available) // 2)
 
 
 def choose_device(device: str | None, exprs: Iterable[Expr]) -> Device:

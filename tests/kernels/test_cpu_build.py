@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from draster._kernels import cores
+from draster._kernels import cgroups, cores
 from draster._kernels.cpu import native
 
 PACKAGE = Path(native.__file__).parents[2]
@@ -164,7 +164,7 @@ def test_cgroup_quotas(tmp_path, files, quotas):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert list(cores.cgroup_quotas(tmp_path / "self", tmp_path)) == quotas
+    assert list(cgroups.cgroup_quotas(tmp_path / "self", tmp_path)) == quotas
 
 
 @pytest.mark.skipif(platform.system() != "Linux", reason="affinity masks are Linux's")

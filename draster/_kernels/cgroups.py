@@ -1,0 +1,51 @@
+"""The limits that Linux's control groups, of either version, set for this process."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+_MEMBERSHIP, _ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_MEMORY_FILES = {
+    1: ("memory.limit_in_bytes", "memory.soft_limit_in_bytes"),
+    2: ("memory.max", "memory.high"),
+}
+
+
+def cgroup_quotas(membership: Path = _MEMBERSHIP, root: Path = _ROOT) -> Iterator[int]:
+    """Each CPU quota, in whole cores."""
+    for version, folder in _groups("cpu", membership, root):
+        if version == 1:
+            text = f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
+        else:
+            text = _read(folder / "cpu.max")
+        fields = text.split()
+        if len(fields) == 2 and fields[0].isdigit():  # "max" and "-1" mean no quota
+            yield max(1, math.ceil(int(fields[0]) / int(fields[1])))
+
+
+def memory_limits(membership: Path = _MEMBERSHIP, root: Path = _ROOT) -> Iterator[int]:
+    """Each limit in bytes, past which the process is slowed or killed."""
+    for version, folder in _groups("memory", membership, root):
+        texts = (_read(folder / name).strip() for name in _MEMORY_FILES[version])
+        yield from map(int, filter(str.isdigit, texts))
+
+
+def _groups(controller: str, membership: Path, root: Path) -> Iterator[tuple[int, Path]]:
+    """The version and folder of each group in `membership`, and of each above it."""
+    for line in _read(membership).splitlines():
+        _, controllers, group = line.split(":", 2)
+        relative = Path(group.lstrip("/"))
+        for level in (relative, *relative.parents):
+            if not controllers:
+                yield 2, root / level
+            elif controller in controllers.split(","):
+                yield 1, root / controller / level
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
