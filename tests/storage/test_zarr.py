@@ -11,6 +11,7 @@ import tensorstore
 import zarr
 from zarr import codecs
 
+import draster as dr
 from draster._regions.box import Box
 from draster._storage.folder import open_folder
 from draster._storage.formats import open_contents
@@ -323,3 +324,12 @@ def test_a_region_needs_an_array_and_whole_chunks(tmp_path):
     _, sink = open_region(tmp_path / "a", work=open_folder(tmp_path / "work"))
     with pytest.raises(ValueError, match="whole chunks"):
         sink.write(Box((0, 0, 0), (1, 3, 4)), arange(1, 3, 4))
+
+
+@pytest.mark.parametrize("level", [-1, 0, 9])
+def test_a_gzip_level_carries_over(tmp_path, level):
+    data, compressor = arange(4000) % 7, {"id": "gzip", "level": level}
+    zarr.create_array(tmp_path / "a.zarr", data=data, zarr_format=2, compressors=compressor)
+    dr.store(dr.open(tmp_path / "a.zarr"), tmp_path / "b.zarr")
+    assert_same(zarr.open_array(tmp_path / "b.zarr")[...], data)
+    assert ((tmp_path / "b.zarr/0").stat().st_size > data.nbytes) == (level == 0)

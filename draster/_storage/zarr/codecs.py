@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib.util
 import json
 import struct
 from collections.abc import Mapping
@@ -88,15 +87,12 @@ class Chain:
 
 
 def _encoder(codec: Any) -> Any:
-    """libdeflate is several times faster than zlib. It comes with the formats that use gzip."""
-    if codec.codec_id == "gzip" and 1 <= codec.level <= 9 and _libdeflate():
-        return lambda data: _libdeflate().gzip_encode(_memory(data), codec.level)
-    return codec.encode
+    if codec.codec_id != "gzip":
+        return codec.encode
+    from imagecodecs import gzip_encode  # libdeflate's, which is several times faster than zlib's
 
-
-@functools.cache
-def _libdeflate() -> Any:
-    return importlib.util.find_spec("imagecodecs") and importlib.import_module("imagecodecs")
+    level = None if codec.level == -1 else codec.level  # zlib's way to ask for the default
+    return lambda data: gzip_encode(_memory(data), level)
 
 
 def _context_bytes(config: Config, chunk_bytes: int, encoding: bool) -> int:
