@@ -20,6 +20,7 @@ from draster._expr.nodes import Expr
 from draster._expr.tree import sources
 from draster._kernels import Device
 from draster._regions.box import Box, Grid
+from draster._sizes import parse_size
 from draster._storage.memory import MemorySource
 from draster._storage.source import Source
 from draster.scheduling.budget import (
@@ -27,7 +28,6 @@ from draster.scheduling.budget import (
     TaskMemory,
     choose_device,
     default_memory,
-    parse_size,
     request_cost,
 )
 from draster.scheduling.freshness import checking_sources

@@ -6,8 +6,8 @@ import errno
 import os
 from collections.abc import Collection, Mapping, Sequence
 
+from draster._sizes import format_size
 from draster._storage.folder import Folder
-from draster.scheduling.budget import format_size
 from draster.scheduling.passes import Pass
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from draster._expr.tree import sources
 from draster._regions.box import Grid, Shape, ceil_div
-from draster.scheduling.budget import format_size
+from draster._sizes import format_size
 from draster.scheduling.passes import Pass
 
 _MAX_ROWS = 6

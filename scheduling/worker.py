@@ -16,9 +16,10 @@ import psutil
 from distributed import Worker, get_worker
 
 from draster._errors import MemoryBudgetError
+from draster._sizes import format_size
 from draster._storage.folder import Folder
 from draster._storage.source import Source
-from draster.scheduling.budget import default_memory, format_size
+from draster.scheduling.budget import default_memory
 from draster.scheduling.task import Program
 
 _SPILL_SHARE = 0.6  # of its limit, at which a worker starts to spill unless it is told otherwise

@@ -11,6 +11,7 @@ from draster._api import values
 from draster._expr.materialize import device_of
 from draster._expr.nodes import Expr
 from draster._expr.tree import sources
+from draster._sizes import format_size
 
 _SHOWN_ITEMS = 100
 _SHOWN_SOURCES = 3
@@ -21,7 +22,7 @@ def text(expr: Expr) -> str:
     if (shown := _small_values(expr)) is not None:
         prefix = "draster.Array("
         return f"{prefix}{np.array2string(shown, separator=', ', prefix=prefix)}, {fields})"
-    return f"draster.Array({fields}, size={_size(expr.nbytes)}, from {_origin(expr)!r})"
+    return f"draster.Array({fields}, size={format_size(expr.nbytes)}, from {_origin(expr)!r})"
 
 
 def inline(expr: Expr) -> str:
@@ -30,10 +31,10 @@ def inline(expr: Expr) -> str:
 
 
 def table(expr: Expr) -> str:
-    rows = _fields(expr) | {"size": _size(expr.nbytes)}
+    rows = _fields(expr) | {"size": format_size(expr.nbytes)}
     if cell := expr.metadata.chunks:
         count = math.prod([-(-n // c) for n, c in zip(expr.shape, cell, strict=True)])
-        rows["chunks"] += f": {count:,} of {_size(math.prod(cell) * expr.dtype.itemsize)}"
+        rows["chunks"] += f": {count:,} of {format_size(math.prod(cell) * expr.dtype.itemsize)}"
     rows["from"] = _origin(expr)
     if (shown := _small_values(expr)) is not None:
         rows["values"] = str(shown)
@@ -66,9 +67,3 @@ def _origin(expr: Expr) -> str:
     labels = list(dict.fromkeys(source.label for source in sources(expr)))
     more = f" and {len(labels) - _SHOWN_SOURCES:,} more" if len(labels) > _SHOWN_SOURCES else ""
     return ", ".join(labels[:_SHOWN_SOURCES]) + more
-
-
-def _size(nbytes: int) -> str:
-    from dask.utils import format_bytes
-
-    return format_bytes(nbytes)

@@ -15,6 +15,7 @@ from draster._expr import build
 from draster._expr.nodes import Expr
 from draster._extras import is_instance
 from draster._regions.box import Box, Shape
+from draster._sizes import parse_size
 from draster._storage.folder import Location, StorageOptions, open_folder
 
 if TYPE_CHECKING:
@@ -104,7 +105,7 @@ def plan(
 ) -> Plan:
     """How `store` would do the job, with the same arguments. Touches no data; `.run()` does it."""
     from draster._storage.staging import open_staging
-    from draster.scheduling.budget import choose_device, parse_size
+    from draster.scheduling.budget import choose_device
     from draster.scheduling.gpu import gpu_budget
     from draster.scheduling.handover import without_round_trips
     from draster.scheduling.job import Job, scratch_folder

@@ -11,6 +11,7 @@ from draster._expr.materialize import device_of, materialize
 from draster._expr.nodes import Affine, Expr, Leaf
 from draster._expr.tree import sources
 from draster._kernels import Device
+from draster._sizes import format_size
 from draster._storage.converted import innermost
 from draster._storage.memory import MemorySource
 
@@ -38,10 +39,8 @@ def at_hand(expr: Expr) -> bool:
 
 def check_fits(nbytes: int, purpose: str) -> None:
     if not fits(nbytes):
-        from dask.utils import format_bytes
-
         raise MemoryBudgetError(
-            f"{purpose} would load {format_bytes(nbytes)}, more than this machine can spare. "
+            f"{purpose} would load {format_size(nbytes)}, more than this machine can spare. "
             "Write the array with draster.store(x, path), take a smaller part of it, or insist "
             "with x.compute(memory=...)"
         )

@@ -9,13 +9,13 @@ from typing import Any
 
 import click
 import numpy as np
-from dask.utils import format_bytes
 
 from draster._api.array import Array
 from draster._api.opening.files import Opened, read_files
 from draster._api.opening.picking import pick
 from draster._cli.sources import source_options, typed_sources
 from draster._cli.terminal import printable
+from draster._sizes import format_size
 
 _SHOWN_CHARACTERS = 100
 
@@ -116,7 +116,7 @@ def _plain(value: Any) -> Any:
 
 def _lines(found: dict[str, Any]) -> Iterator[str]:
     more = f" and {found['files'] - 1} more" if found["files"] > 1 else ""
-    yield f"{found['source']}{more}: {found['format']}, {format_bytes(found['nbytes'])}"
+    yield f"{found['source']}{more}: {found['format']}, {format_size(found['nbytes'])}"
     if "arrays" not in found:
         yield from _array_lines("", found)
         return
@@ -133,7 +133,7 @@ def _array_lines(title: str, array: dict[str, Any]) -> Iterator[str]:
     facts = [f"{array['dtype']} {shape}"]
     if dims:
         facts.append(f"dims ({', '.join(dim or '?' for dim in dims)})")
-    facts.append(format_bytes(array["nbytes"]))
+    facts.append(format_size(array["nbytes"]))
     facts += [f"{key} {tuple(array[key])}" for key in ("chunks", "shards") if array[key]]
     if array["compressor"]:
         facts.append(f"compressor {array['compressor']}")

@@ -10,9 +10,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from dask.utils import parse_bytes
 
 from draster._regions.box import Box, Shape
+from draster._sizes import parse_size
 from draster._storage.converted import ConvertedSource
 from draster._storage.folder import Folder
 from draster._storage.raw import RawSink, RawSource, allocate, check_byte_writes, write_at
@@ -163,7 +163,9 @@ def _shards(sizes: Mapping[str, int], asked: int | str | None) -> list[list[str]
     names, ends = list(sizes), list(itertools.accumulate(sizes.values(), initial=0))
     if isinstance(asked, int):
         if not 1 <= asked <= max(1, len(names)):
-            raise ValueError(f"cannot make {asked} shards of {len(names)} tensors")
+            raise ValueError(
+                f"cannot make {asked} shards of {len(names)} tensors; write a size like '5GB'"
+            )
         limit = bisect.bisect_left(
             range(ends[-1]), True, key=lambda n: len(_cuts(ends, n)) <= asked + 1
         )
@@ -171,7 +173,7 @@ def _shards(sizes: Mapping[str, int], asked: int | str | None) -> list[list[str]
         spare = (cut for cut in range(1, len(names)) if cut not in cuts)
         edges: Shape = tuple(sorted([*cuts, *itertools.islice(spare, asked + 1 - len(cuts))]))
     else:
-        edges = _cuts(ends, _DEFAULT_SHARD_BYTES if asked is None else parse_bytes(asked))
+        edges = _cuts(ends, _DEFAULT_SHARD_BYTES if asked is None else parse_size(asked, "shards"))
     return [names[start:stop] for start, stop in itertools.pairwise(edges)]
 
 
