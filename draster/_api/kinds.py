@@ -15,6 +15,7 @@ from draster._api.streams import following
 from draster._expr import build, ops
 from draster._expr.materialize import materialize
 from draster._expr.nodes import Expr
+from draster._expr.replay import replayed
 from draster._extras import is_instance
 from draster._storage.memory import check_dtype, device_of
 
@@ -76,7 +77,7 @@ def from_buffer(result: Any, like: Any) -> Any:
 def _is_foreign(obj: Any) -> bool:
     """Whether `obj` is another library's array, to be reached through DLPack."""
     return (
-        not isinstance(obj, np.ndarray | Array)
+        not isinstance(obj, (np.ndarray, Array))
         and hasattr(obj, "__dlpack_device__")
         and not is_instance(obj, "cupy", "ndarray")
     )
@@ -90,6 +91,17 @@ def on_host(indices: Any) -> Any:
         return indices
     buffer = to_buffer(indices)
     return buffer if device_of(buffer) == "cpu" else buffer.get()
+
+
+def beside(buffer: Any, values: Any, what: str) -> Any:
+    """Indices or counts as int64 on the host, unless both they and `buffer` are on the GPU."""
+    if type(values) is not np.ndarray:
+        if not is_lazy(values) and hasattr(values, "__dlpack_device__"):
+            values = to_buffer(values)
+            if device_of(values) == device_of(buffer) == "cuda" and values.dtype.kind in "biu":
+                return values
+        values = on_host(values)
+    return ops.integers(values, what)
 
 
 def key_on_host(key: Any) -> tuple[Any, ...]:
@@ -119,16 +131,14 @@ def to_expr(obj: Any) -> Expr:
 def apply(operation: Callable[..., Expr], *arrays: Any, key: Any = None) -> Any:
     """Call `operation` on the arrays' expressions, and return the kind of array that came in.
 
-    `key` names an operation on one array, with all its arguments, so that a GPU can repeat it.
+    `key` names the operation, with all its other arguments, so that an eager call can be replayed.
     """
     if not any(map(is_lazy, arrays)):
         with following(arrays):
             buffers = [to_buffer(array) for array in arrays]
             device = common_device(buffers)
-            if key is not None and device == "cuda":
-                from draster._expr.replay import replayed
-
-                return from_buffer(replayed(operation, key, *buffers), arrays[0])
+            if key is not None and buffers:
+                return from_buffer(replayed(operation, key, buffers, device), arrays[0])
             result = materialize(operation(*map(build.from_array, buffers)), device)
             return from_buffer(result, arrays[0])
     return lazy_result(operation(*map(to_expr, arrays)), arrays)

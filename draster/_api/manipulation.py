@@ -2,12 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
 
-from draster._api.kinds import apply, from_buffer, is_lazy, lazy_result, on_host, to_buffer, to_expr
+from draster._api.kinds import (
+    apply,
+    beside,
+    from_buffer,
+    is_lazy,
+    lazy_result,
+    on_host,
+    to_buffer,
+    to_expr,
+)
 from draster._api.meaning import check_joinable
 from draster._api.streams import following
 from draster._expr import ops, padding, patterns
@@ -15,6 +27,8 @@ from draster._expr.nodes import Expr
 from draster._expr.ops import Axes
 from draster._kernels import kernels_for
 from draster._storage.memory import device_of
+
+_SMALL_BYTES = 2**18  # copied sooner than regions are worked out
 
 
 def _copied(x: Any, view: Callable[[Any], Any], operation: Callable[[Expr], Expr]) -> Any:
@@ -31,6 +45,14 @@ def _viewed(x: Any, view: Callable[[Any], Any], operation: Callable[[Expr], Expr
         return apply(operation, x)
     with following([x]):
         return from_buffer(view(to_buffer(x)), x)
+
+
+def _by_numpy(function: Callable[..., Any], x: Any, *args: Any, **options: Any) -> Any:
+    """NumPy's result for a small array of its own. None for others, and for what it refuses."""
+    if type(x) is np.ndarray and 0 < x.nbytes <= _SMALL_BYTES and x.ndim and not x.dtype.hasobject:
+        with contextlib.suppress(TypeError, ValueError, IndexError, OverflowError):
+            return function(np.ascontiguousarray(x), *args, **options)
+    return None
 
 
 def permute_dims(x: Any, /, axes: Sequence[int]) -> Any:
@@ -144,7 +166,7 @@ def _joined(arrays: Sequence[Any], axis: int | None, *, stack: bool) -> Any:
         check_joinable(exprs)
         return join(exprs, axis)
 
-    return apply(operation, *arrays)
+    return apply(operation, *arrays, key=("join", axis, stack))
 
 
 def concat(arrays: Sequence[Any], /, *, axis: int | None = 0) -> Any:
@@ -174,18 +196,20 @@ def block(arrays: Any) -> Any:
 
     def operation(*exprs: Expr) -> Expr:
         check_joinable(exprs)
-        remaining = iter(exprs)
+        return ops.block(_nested(iter(exprs), arrays))
 
-        def nest(item: Any) -> Any:
-            return list(map(nest, item)) if isinstance(item, list) else next(remaining)
+    key = "block", _nested(itertools.count(), arrays)
+    return apply(operation, *ops.flattened(arrays), key=key)
 
-        return ops.block(nest(arrays))
 
-    return apply(operation, *ops.flattened(arrays))
+def _nested(items: Iterator[Any], like: Any) -> Any:
+    return [_nested(items, part) for part in like] if isinstance(like, list) else next(items)
 
 
 def roll(x: Any, /, shift: Axes, *, axis: Axes | None = None) -> Any:
     """Shift elements along axes, wrapping around; with `axis=None`, along the flattened array."""
+    if (rolled := _by_numpy(np.roll, x, shift, axis)) is not None:
+        return rolled
     return apply(lambda e: ops.roll(e, shift, axis), x, key=("roll", shift, axis))
 
 
@@ -196,7 +220,7 @@ def half_rolled(x: Any, axes: Axes | None, sign: int) -> Any:
         chosen = range(e.ndim) if axes is None else ops.as_shape(axes)
         return ops.roll(e, [sign * (e.shape[axis] // 2) for axis in chosen], chosen)
 
-    return apply(operation, x)
+    return apply(operation, x, key=("half roll", axes, sign))
 
 
 def tile(x: Any, repetitions: Axes, /) -> Any:
@@ -206,13 +230,43 @@ def tile(x: Any, repetitions: Axes, /) -> Any:
 
 def repeat(x: Any, repeats: Any, /, *, axis: int | None = None) -> Any:
     """Repeat each element, by one count or by a count for each."""
+    if type(repeats) is not int and not is_lazy(x):
+        with following([x]):
+            src, along = _along(buffer := to_buffer(x), axis)
+            repeats = beside(buffer, repeats, "repeats")
+            if repeats.shape in ((), (1,)):
+                repeats = int(repeats.item())
+            elif src is not None and repeats.shape == (src.shape[along],):
+                repeated = kernels_for(device_of(src)).repeat(src, repeats, along)
+                if repeated is not None:
+                    return from_buffer(repeated, x)
     key = "repeat", repeats, axis
     return apply(lambda e: ops.repeat(e, on_host(repeats), axis), x, key=key)
 
 
 def take(x: Any, indices: Any, /, *, axis: int | None = None) -> Any:
     """The elements at `indices` along an axis. The indices are read at once."""
+    if not is_lazy(x):
+        with following([x]):
+            src, along = _along(to_buffer(x), axis)
+            if src is not None and (indices := beside(src, indices, "indices")).size:
+                taken = kernels_for(device_of(src)).take(src, indices, along)
+                if taken is not None:
+                    return from_buffer(taken, x)
     return apply(lambda e: ops.take(e, on_host(indices), axis), x)
+
+
+def _along(buffer: Any, axis: int | None) -> tuple[Any, int]:
+    """The array and axis that a kernel's `take` or `repeat` works on; None if it cannot."""
+    if not buffer.nbytes or not buffer.ndim:
+        return None, 0
+    if axis is not None:
+        return buffer, normalize_axis_index(axis, buffer.ndim)
+    if buffer.ndim > 1 and not buffer.flags.c_contiguous:
+        if buffer.nbytes > _SMALL_BYTES:
+            return None, 0
+        buffer = kernels_for(device_of(buffer)).contiguous(buffer)
+    return buffer.reshape(-1), 0
 
 
 def take_along_axis(x: Any, indices: Any, /, *, axis: int = -1) -> Any:
@@ -222,6 +276,9 @@ def take_along_axis(x: Any, indices: Any, /, *, axis: int = -1) -> Any:
 
 def pad(array: Any, pad_width: Any, mode: str = "constant", **kwargs: Any) -> Any:
     """`numpy.pad`, in the modes constant, edge, reflect, symmetric and wrap."""
+    padding.check_mode(mode, kwargs)
+    if (padded := _by_numpy(np.pad, array, pad_width, mode, **kwargs)) is not None:
+        return padded
     key = "pad", pad_width, mode, kwargs
     return apply(lambda e: padding.pad(e, pad_width, mode, kwargs), array, key=key)
 
@@ -237,6 +294,6 @@ def rearrange(x: Any, pattern: str, /, **sizes: int) -> Any:
             check_joinable(exprs)
             return patterns.rearrange(ops.stack(exprs), pattern, sizes)
 
-        return apply(operation, *x)
+        return apply(operation, *x, key=("stack and rearrange", pattern, sizes))
     key = "rearrange", pattern, sizes
     return apply(lambda e: patterns.rearrange(e, pattern, sizes), x, key=key)

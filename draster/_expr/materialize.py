@@ -14,7 +14,7 @@ from draster._expr.estimate import tangle_to_cut
 from draster._expr.evaluate import Evaluator
 from draster._expr.nodes import Expr
 from draster._expr.tree import node_at, path_to, replace, sources
-from draster._kernels import Device
+from draster._kernels import Device, kernels_for
 from draster._limits import MAX_ELEMENTS
 from draster._regions.box import Box, Shape
 
@@ -34,11 +34,7 @@ def evaluator_for(device: Device, limits: Limits, threads: int | None = 1) -> Ev
 
 
 def empty_on(device: Device, shape: Shape, dtype: np.dtype[Any]) -> Any:
-    if device == "cuda":
-        from draster._kernels.cuda import memory
-
-        return memory.empty(shape, dtype)
-    return np.empty(shape, dtype)
+    return kernels_for(device).empty(shape, dtype)
 
 
 def held_by(device: Device, expr: Expr) -> Expr:

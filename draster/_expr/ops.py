@@ -211,7 +211,7 @@ def repeat(x: Expr, repeats: Any, axis: int | None) -> Expr:
     if axis is None or x.ndim == 0:
         x, axis = build.reshape(x, (x.size,)), axis or 0
     axis = normalize_axis_index(axis, x.ndim)
-    counts = _integers(repeats, "repeats")
+    counts = integers(repeats, "repeats")
     if counts.shape in ((), (1,)):
         return _repeated(x, {axis: counts.item()}, each=True)
     return take(x, np.repeat(np.arange(x.shape[axis]), counts), axis)
@@ -232,7 +232,7 @@ def take(x: Expr, indices: Any, axis: int | None) -> Expr:
     if axis is None or x.ndim == 0:
         x, axis = build.reshape(x, (x.size,)), axis or 0
     axis = normalize_axis_index(axis, x.ndim)
-    indices = _integers(indices, "indices")
+    indices = integers(indices, "indices")
     return moveaxis(
         gather(x, [axis], [indices]), range(indices.ndim), range(axis, axis + indices.ndim)
     )
@@ -278,7 +278,7 @@ def _as_range(indices: np.ndarray) -> range | None:
     return None
 
 
-def _integers(values: Any, what: str) -> np.ndarray:
+def integers(values: Any, what: str) -> np.ndarray:
     array = np.asarray(values)
     if array.dtype.kind not in "biu" and (array.size or isinstance(values, np.ndarray)):
         raise TypeError(f"{what} must be integers, not {array.dtype}")
@@ -286,7 +286,7 @@ def _integers(values: Any, what: str) -> np.ndarray:
 
 
 def take_along_axis(x: Expr, indices: Any, axis: int) -> Expr:
-    indices = _integers(indices, "indices")
+    indices = integers(indices, "indices")
     axis = normalize_axis_index(axis, x.ndim)
     if indices.ndim != x.ndim:
         raise ValueError("`indices` and the array must have the same number of dimensions")

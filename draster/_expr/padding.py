@@ -19,7 +19,7 @@ _OPTIONS = {
 }
 
 
-def pad(x: Expr, pad_width: Any, mode: str, options: Mapping[str, Any]) -> Expr:
+def check_mode(mode: str, options: Mapping[str, Any]) -> None:
     if not isinstance(mode, str) or mode not in _OPTIONS:
         raise ValueError(f"mode {mode!r} is not supported; use one of {', '.join(_OPTIONS)}")
     if unknown := options.keys() - _OPTIONS[mode]:
@@ -29,6 +29,10 @@ def pad(x: Expr, pad_width: Any, mode: str, options: Mapping[str, Any]) -> Expr:
             f"reflect_type={options['reflect_type']!r} computes new values, and draster only "
             "moves them; use 'even'"
         )
+
+
+def pad(x: Expr, pad_width: Any, mode: str, options: Mapping[str, Any]) -> Expr:
+    check_mode(mode, options)
     values = _pairs(options.get("constant_values", 0), x.ndim)
     padded = x
     for axis, (before, after) in enumerate(_widths(pad_width, x.ndim)):

@@ -1,8 +1,10 @@
-"""Repeating an eager GPU call without working out its regions, which costs ten launches' time."""
+"""Repeating an eager call without working out its regions, which takes longer than small copies."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+import functools
+import struct
+from collections.abc import Callable, Hashable, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple, cast
 
@@ -10,83 +12,100 @@ import numpy as np
 
 from draster._expr import build
 from draster._expr.blocks import Limits
-from draster._expr.evaluate_cuda import CudaEvaluator
-from draster._expr.materialize import materialize_with
+from draster._expr.evaluate import Evaluator
+from draster._expr.materialize import empty_on, materialize, materialize_with
 from draster._expr.nodes import Expr
 from draster._expr.tree import sources
-from draster._kernels import Int64s, Kernels, cuda
-from draster._kernels.cuda.tables import MovableTable
+from draster._kernels import Device, Int64s, Kernels, kernels_for
+from draster._kernels.movable import MovableTable
 from draster._regions.box import Shape
+from draster._regions.piece import Piece
 from draster._storage.memory import MemorySource
 
 _MAX_CALLS = 256
-_MAX_ROWS = 256
+_MAX_ROWS = 1024
 _OTHER = object()
 
 
 class _Call(NamedTuple):
     shape: Shape
     table: MovableTable
-    src: int  # where the input and the result lay when the table was made
-    dst: int
     constants: list[Any]  # which it reads too
 
 
 _calls: dict[Hashable, _Call] = {}
 
 
-def replayed(operation: Callable[[Expr], Expr], arguments: Any, array: Any) -> Any:
-    """`operation` on a CuPy array. `arguments` must determine what the operation does."""
-    src, dtype = cuda.address(array), array.dtype
-    place = src % 16, array.data.device_id, cuda.cupy.cuda.get_current_stream().ptr
-    key = _frozen(arguments), array.shape, array.strides, dtype, place
+def replayed(
+    operation: Callable[..., Expr], arguments: Any, arrays: Sequence[Any], device: Device
+) -> Any:
+    """`operation` on NumPy or CuPy arrays. `arguments` must determine what the operation does."""
+    kernels, movable = kernels_for(device), _movable_on(device)
+    addresses = list(map(kernels.address, arrays))
+    layouts = tuple([(x.shape, x.strides, x.dtype) for x in arrays])
+    # Regions are traced to inputs by address, so it matters which inputs share one.
+    numbers = {address: number for number, address in enumerate(addresses, 1)}
+    sharing = tuple(map(numbers.get, addresses))
+    key = _frozen(arguments), layouts, sharing, movable.place(addresses)
     if (call := _calls.get(key)) is not None:
-        out = cuda.memory.empty(call.shape, dtype)
-        call.table.run(src - call.src, out.data.ptr - call.dst)
+        out = empty_on(device, call.shape, arrays[0].dtype)
+        call.table.run((kernels.address(out), *addresses, 0))
         return out
 
-    expr, recorder = operation(build.from_array(array)), _Recorder()
-    out = materialize_with(recorder, expr)
-    table = recorder.only_table()
-    if table is not None and array.size > 1 and _is_plain(key[0]):
-        arrays = [cast(MemorySource, source).array for source in sources(expr)]
-        constants = [item for item in arrays if not item.shape]
-        moves = ~np.isin(table[:, 0], [*map(cuda.address, constants)])
-        if len(_calls) >= _MAX_CALLS:
-            _calls.clear()
-        movable = MovableTable(table, dtype.itemsize, moves)
-        _calls[key] = _Call(out.shape, movable, src, out.data.ptr, constants)
+    expr = operation(*map(build.from_array, arrays))
+    resident = all(type(s) is MemorySource and s.device == device for s in sources(expr))
+    if not (resident and _is_plain(key[0])):
+        return materialize(expr, device)
+    out = materialize_with(recorder := _Recorder(device), expr)
+    table, read = recorder.table, recorder.read
+    if recorder.steps == 1 and len(table) == len(read) <= _MAX_ROWS:
+        bases = kernels.address(out), *addresses, 0
+        origins = [numbers.get(kernels.address(array), len(bases) - 1) for array in read]
+        constants = [array for array in read if kernels.address(array) not in numbers]
+        if out.dtype == arrays[0].dtype and not any(array.shape for array in constants):
+            if len(_calls) >= _MAX_CALLS:
+                _calls.clear()
+            _calls[key] = _Call(out.shape, movable(table, out.itemsize, origins, bases), constants)
     return out
 
 
-class _Recorder(CudaEvaluator):
-    """Notes whether the whole evaluation was one table between arrays on the GPU."""
+@functools.cache
+def _movable_on(device: Device) -> type[MovableTable]:
+    if device == "cpu":
+        return MovableTable
+    from draster._kernels.cuda.tables import UploadedTable
 
-    def __init__(self) -> None:
-        super().__init__(Limits())
-        self._steps: list[Int64s | None] = []
-        kernels = SimpleNamespace(address=cuda.address, run_table=self._table, gather=self._gather)
-        self.kernels = cast(Kernels, kernels)
+    return UploadedTable
 
-    def _table(self, table: Int64s, *args: Any, **options: Any) -> None:
-        self._steps.append(table)
-        cuda.run_table(table, *args, **options)
 
-    def _gather(self, *args: Any) -> None:
-        self._steps.append(None)
-        cuda.gather(*args)
+class _Recorder(Evaluator):
+    """For arrays that are all on its device. Keeps the last table, and the array of each row."""
 
-    def copy_block(self, *args: Any) -> None:
-        self._steps.append(None)
-        super().copy_block(*args)
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        super().__init__(Limits(), threads=None)
+        self.steps = 0
+        self.table: Int64s = np.empty((0, 2), np.int64)
+        self.read: list[Any] = []
+        self._real = real = self.kernels
+        spy = SimpleNamespace(address=real.address, run_table=self._run_table, gather=real.gather)
+        self.kernels = cast(Kernels, spy)
 
-    def only_table(self) -> Int64s | None:
-        table = self._steps[0] if len(self._steps) == 1 else None
-        return table if table is not None and len(table) <= _MAX_ROWS else None
+    def empty(self, shape: Shape, dtype: np.dtype[Any]) -> Any:
+        return empty_on(self.device, shape, dtype)
+
+    def copy_pieces(self, jobs: Sequence[tuple[Any, Shape, list[Piece]]], out: Any) -> None:
+        self.steps += 1
+        self.read = [array for array, _, pieces in jobs for _ in pieces]
+        super().copy_pieces(jobs, out)
+
+    def _run_table(self, table: Int64s, *args: Any, **options: Any) -> None:
+        self.table = table
+        self._real.run_table(table, *args, **options)
 
 
 def _frozen(value: Any) -> Hashable:
-    """A key that tells 1 from 1.0 and True. Other than built-in values are `_OTHER`."""
+    """A key that tells 1 from 1.0 and True. Other than plain values are `_OTHER`."""
     kind = type(value)
     if kind is int or kind is str or value is None:
         return value
@@ -94,7 +113,9 @@ def _frozen(value: Any) -> Hashable:
         return kind, *map(_frozen, value)
     if kind is dict:
         return kind, *map(_frozen, value.items())
-    return (kind, repr(value)) if kind is float or kind is bool else _OTHER
+    if kind is float or kind is bool:
+        return kind.__name__, struct.pack("d", value)
+    return (kind, value.dtype.str, value.tobytes()) if isinstance(value, np.number) else _OTHER
 
 
 def _is_plain(key: Hashable) -> bool:

@@ -35,6 +35,9 @@ class Kernels(Protocol):
     def address(self, array: Any) -> int:
         """The address of `array[0, ..., 0]`."""
 
+    def empty(self, shape: Sequence[int], dtype: np.dtype[Any]) -> Any:
+        """A new C-contiguous array."""
+
     def copy(self, dst: Any, src: Any, threads: int | None = None) -> None:
         """`dst[...] = src`, bit for bit, for two views of one shape and item size."""
 
@@ -47,6 +50,16 @@ class Kernels(Protocol):
         Returns None unless the inputs are all plain arrays of this back end with one dtype,
         their shapes fit and `axis` is in range. The caller then takes the general route.
         """
+
+    def take(self, src: Any, indices: Any, axis: int) -> Any | None:
+        """`take` into a new array, for a `src` and `indices` that are not empty.
+
+        The indices are int64 on the host, or integers beside `src` on the GPU, which then is
+        waited for. Returns None if one is out of bounds, or if the general route is quicker.
+        """
+
+    def repeat(self, src: Any, counts: Any, axis: int) -> Any | None:
+        """`repeat` with a count for each position of `axis`; otherwise like `take`."""
 
     def run_table(
         self, table: Int64s, itemsize: int, *, ordered: bool = False, threads: int | None = None

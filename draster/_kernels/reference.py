@@ -10,6 +10,8 @@ import numpy as np
 
 from draster._kernels import Int64s
 
+empty = np.empty
+
 
 def address(array: np.ndarray) -> int:
     return array.__array_interface__["data"][0]
@@ -35,6 +37,13 @@ def join(arrays: Sequence[Any], axis: int, *, stack: bool) -> np.ndarray | None:
     except ValueError:
         return None
     return contiguous(joined)
+
+
+def take(src: np.ndarray, indices: Int64s, axis: int) -> None:
+    """Left to the general route, as `repeat` is."""
+
+
+repeat = take
 
 
 def run_table(

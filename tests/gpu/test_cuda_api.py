@@ -7,6 +7,12 @@ import numpy as np
 import pytest
 
 import draster as dr
+from tests.api.test_eager_routes import (
+    check_refusals,
+    check_repeated_blocks,
+    check_repeated_calls,
+    check_takes_and_repeats,
+)
 from tests.api.test_raster import by_loop, random_view
 from tests.chains import random_chain
 from tests.support import arange, assert_same, shared_cases
@@ -131,20 +137,30 @@ def test_functions_and_dtypes(call, dtype, put, get):
 
 @pytest.mark.parametrize("side", [6, 900])
 def test_repeated_calls_follow_their_input_and_arguments(cupy, side):
-    whole = arange(4, side, side + 1, dtype="float32")
-    gpu = cupy.asarray(whole)
-    for number in 0, 1, 2, 3, 0:
-        for view in lambda x: x, lambda x: x[::-1].T:
-            for call in (
-                lambda xp, x: xp.pad(x, 2, constant_values=0.0),
-                lambda xp, x: xp.pad(x, 2, constant_values=-0.0),
-                lambda xp, x: xp.pad(x, [(1, 0), (2, 3)], "reflect"),
-                lambda xp, x, value=np.float32(number): xp.pad(x, 1, constant_values=value),  # noqa: B008
-                lambda xp, x: xp.roll(x, 5),
-                lambda xp, x: xp.tile(x, (2, 1)),
-                lambda xp, x: xp.repeat(x, 2, axis=1),
-            ):
-                assert_same(call(dr, view(gpu[number])).get(), call(np, view(whole[number])))
+    check_repeated_calls(side, cupy.asarray, cupy.asnumpy)
+
+
+def test_repeated_blocks_follow_each_input(cupy):
+    check_repeated_blocks(cupy.asarray, cupy.asnumpy)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_takes_and_repeats(cupy, seed):
+    for put_indices in np.asarray, cupy.asarray:
+        check_takes_and_repeats(seed, cupy.asarray, put_indices, cupy.asnumpy)
+
+
+def test_many_counts_on_the_gpu(cupy):
+    x, counts = arange(50_000), np.random.default_rng(0).integers(4, size=50_000, dtype="int8")
+    assert_same(dr.repeat(cupy.asarray(x), cupy.asarray(counts)).get(), x.repeat(counts))
+    counts[777] = -1
+    with pytest.raises(ValueError, match="negative"):
+        dr.repeat(cupy.asarray(x), cupy.asarray(counts))
+
+
+def test_bad_indices_and_counts(cupy):
+    for put_indices in np.asarray, cupy.asarray:
+        check_refusals(cupy.asarray, put_indices, cupy.asnumpy)
 
 
 def test_copyto_overlapping_broadcast_and_lazy(cupy):
@@ -160,7 +176,8 @@ def test_copyto_overlapping_broadcast_and_lazy(cupy):
 
 def test_indices_on_the_gpu(cupy):
     x, rows = arange(50, 7), np.array([49, 3, 3, 0])
-    assert_same(dr.take(cupy.asarray(x), cupy.asarray(rows), axis=0).get(), x[rows])
+    assert_same(dr.take(cupy.asarray(x), cupy.asarray(rows)[::-2], axis=0).get(), x[rows[::-2]])
+    assert_same(dr.take(x, cupy.asarray(rows), axis=0), x[rows])
 
 
 def test_arrays_of_two_devices_are_refused(cupy):
@@ -204,6 +221,12 @@ def test_pytorch(torch, call, dtype):
     result = call(dr, tensor)
     assert (result.device, result.dtype) == (tensor.device, tensor.dtype)
     assert_same(result.float().cpu(), call(np, tensor.float().cpu().numpy()))
+
+
+def test_pytorch_indices(torch):
+    x, rows = torch.rand((50, 7), device="cuda"), torch.tensor([49, 3, -3, 0], device="cuda")
+    assert torch.equal(dr.take(x, rows, axis=0), x[rows])
+    assert torch.equal(dr.repeat(x[:4], rows.abs(), axis=0), x[:4].repeat_interleave(rows.abs(), 0))
 
 
 def test_pytorch_work_is_on_its_stream(torch):

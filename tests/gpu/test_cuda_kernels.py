@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from draster._kernels import kernels_for, reference
-from draster._kernels.cuda_plans import launches
+from draster._kernels.cuda_plans import launches, loops
 from tests.support import arange, assert_same
 
 pytestmark = pytest.mark.gpu
@@ -175,6 +175,7 @@ def test_join(cupy, cuda, stack, axis, dtype):
             [gpu_whole[n] for n in order],
             [gpu_whole[n, :: (-1) ** n] for n in order],
             [gpu_whole[n] for n in range(3)],
+            [gpu_whole[n] for n in range(9)],
         ):
             expected = join([x.get() for x in arrays], axis)
             assert_same(cuda.join(arrays, axis, stack=stack).get(), expected)
@@ -193,10 +194,33 @@ def test_long_lists_are_read_from_the_structs_as_python_reads_them(cupy, cuda):
     assert_same(cuda.join(scalars, 0, stack=True).get(), whole.get()[:, 0, 0])
 
 
-def test_concat_of_unequal_lengths(cupy, cuda):
-    arrays = [arange(5, n % 9, 3) + n for n in range(40)]
-    joined = cuda.join([cupy.asarray(x) for x in arrays], 1, stack=False)
-    assert_same(joined.get(), np.concatenate(arrays, 1))
+@pytest.mark.parametrize("count", [2, 5, 7, 40, 333])
+@pytest.mark.parametrize("dtype", ["uint8", "float16", "int32", "complex128"])
+def test_concat_of_unequal_lengths(cupy, cuda, count, dtype):
+    rng = random.Random(count)
+    for _ in range(12):
+        shape = [rng.choice([1, 3, 4, 16]) for _ in range(rng.randint(1, 3))]
+        axis, skipped, step = rng.randrange(len(shape)), rng.choice([0, 1]), rng.choice([1, 1, -1])
+        arrays = []
+        for number in range(count):
+            shape[axis] = rng.choice([0, 1, 2, 8, 19])
+            flat = cupy.asarray((arange(math.prod(shape) + skipped) + 7 * number).astype(dtype))
+            arrays.append(flat[skipped:].reshape(shape)[:: step if number == count // 2 else 1])
+        expected = np.concatenate([x.get() for x in arrays], axis)
+        assert_same(cuda.join(arrays, axis, stack=False).get(), expected)
+        if len(shape) > 1:
+            shape[axis - 1] += 1
+            assert cuda.join([*arrays, cupy.empty(shape, dtype)], axis, stack=False) is None
+
+
+def test_take_in_several_launches(cupy, cuda, monkeypatch):
+    monkeypatch.setattr(loops, "MAX_LAUNCH_BYTES", 64)
+    cuda.taking._prepare.cache_clear()
+    x, indices = arange(9, 11)[::-1], np.random.default_rng(0).integers(-9, 9, 50)
+    for axis in 0, 1:
+        taken = cuda.take(cupy.asarray(x[::-1])[::-1], cupy.asarray(indices), axis)
+        assert_same(taken.get(), x.take(indices, axis))
+    cuda.taking._prepare.cache_clear()
 
 
 def test_join_leaves_other_inputs_to_the_general_route(cupy, cuda):
@@ -237,6 +261,9 @@ def test_work_waits_its_turn_on_the_stream_and_the_host_does_not(cupy, cuda):
                 cuda.contiguous(x.T),
                 cuda.join([x[3], x[0], x[9]], 1, stack=True),
                 cuda.join([x[:n] for n in range(20)], 0, stack=False),
+                cuda.take(x, np.array([5, 0, 5]), 1),
+                cuda.repeat(x, np.arange(32), 0),
+                cuda.repeat(x, np.arange(32) * 100, 0),
             ]
             was_done = stream.done
             assert all((result == value).all() for result in results)

@@ -23,7 +23,8 @@ UNITS = [1, 2, 4, 8, 16]
 
 
 def every_variant():
-    yield from (Variant("strided", (("UNIT", unit),)) for unit in UNITS)
+    for name in "strided", "take", "joined":
+        yield from (Variant(name, (("UNIT", unit),)) for unit in UNITS)
     yield from (Variant("runs", (("FILL", fill),)) for fill in [0, *UNITS[:-1]])
     yield from (Variant("table", (("ORDERED", ordered),)) for ordered in (0, 1))
     for unit, aligned_to, overlapped in itertools.product(UNITS, UNITS, [False, True]):

@@ -16,8 +16,22 @@ from draster._kernels.cpu import dispatch
 from draster._kernels.cpu.dispatch import DIRECT_MOVES, shape_of
 from draster._kernels.cpu.jobs import address
 from draster._kernels.cpu.native import library
+from draster._kernels.cpu.taking import repeat, take
 
-__all__ = ["address", "contiguous", "copy", "copy_padded", "gather", "join", "run_table"]
+__all__ = [
+    "address",
+    "contiguous",
+    "copy",
+    "copy_padded",
+    "empty",
+    "gather",
+    "join",
+    "repeat",
+    "run_table",
+    "take",
+]
+
+empty = np.empty
 
 
 def copy(dst: np.ndarray, src: np.ndarray, threads: int | None = None) -> None:

@@ -6,10 +6,15 @@
 const int UNITS_PER_THREAD = 4;
 
 // The columns of a row, which go on with the size and both strides of each axis, innermost first.
-enum { FIRST_BLOCK, WAVE_FIRST_BLOCK, UNIT_BYTES, UNITS, SRC_MOVES, SRC, DST, AXES };
+enum { FIRST_BLOCK, WAVE_FIRST_BLOCK, UNIT_BYTES, UNITS, ORIGIN, SRC, DST, AXES };
 
 struct Progress {
     u32 started, finished;
+};
+
+// A row's destination counts from the first of these, and its source from the one at its ORIGIN.
+struct Bases {
+    i64 at[32];
 };
 
 template <int BYTES>
@@ -45,9 +50,8 @@ __device__ void copy_part(const i64* row, int rank, u32 first, i64 src, i64 dst)
         if (first + i * blockDim.x < units) global<Unit>(to[i]) = held[i];
 }
 
-// `words` starts with a zeroed Progress, and the rows follow. The shifts are added to the
-// addresses of every row: to its source's only if SRC_MOVES.
-extern "C" __global__ void table(i64* words, i64 rows, i64 rank, i64 src_shift, i64 dst_shift) {
+// `words` starts with a zeroed Progress, and the rows follow.
+extern "C" __global__ void table(i64* words, i64 rows, i64 rank, const Bases bases) {
     const i64 width = AXES + 3 * rank;
 #if ORDERED
     Progress* progress = (Progress*)words;
@@ -72,7 +76,7 @@ extern "C" __global__ void table(i64* words, i64 rows, i64 rank, i64 src_shift, 
     __syncthreads();
 #endif
     const u32 first = (block - row[FIRST_BLOCK]) * blockDim.x * UNITS_PER_THREAD + threadIdx.x;
-    const i64 src = row[SRC] + row[SRC_MOVES] * src_shift, dst = row[DST] + dst_shift;
+    const i64 src = row[SRC] + bases.at[row[ORIGIN]], dst = row[DST] + bases.at[0];
     switch (row[UNIT_BYTES]) {
         case 1: copy_part<1>(row, rank, first, src, dst); break;
         case 2: copy_part<2>(row, rank, first, src, dst); break;

@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import functools
+import struct
+from collections.abc import Hashable, Sequence
+
 import numpy as np
-from numpy.typing import NDArray
 
 from draster._kernels import Int64s
 from draster._kernels.cuda.driver import cupy
 from draster._kernels.cuda.launching import copy_region, gather, kernel_of
-from draster._kernels.cuda_plans.loops import MAX_LAUNCH_BYTES
-from draster._kernels.cuda_plans.tables import THREADS, table_launch
+from draster._kernels.cuda_plans.loops import MAX_LAUNCH_BYTES, VECTOR_BYTES
+from draster._kernels.cuda_plans.tables import DST, MAX_BASES, ORIGIN, SRC, THREADS, table_launch
+from draster._kernels.movable import MovableTable
 
 # Up to this many launches cost the host less than preparing and uploading a table.
 FEW_REGIONS = 6
 # Regions earn a launch of their own with this many bytes, and this share of the table's.
 LARGE_BYTES = 2**21
 LARGE_SHARE = 1 / 16
+
+_NO_BASES = np.void(bytes(8 * MAX_BASES))
 
 
 def run_table(
@@ -49,30 +55,35 @@ def run_table(
         _together(table, rank, itemsize, ordered=False)
 
 
-class MovableTable:
-    """Disjoint regions, none empty, to be run again on arrays that lie elsewhere.
+class UploadedTable(MovableTable):
+    """A small table stays on the GPU, so that running it is one launch."""
 
-    Sources move with the input where `moves` is true. Shifts are multiples of 16 bytes.
-    """
+    device = "cuda"
 
-    def __init__(self, table: Int64s, itemsize: int, moves: NDArray[np.bool_]) -> None:
-        self._table, self._itemsize, self._moves = table, itemsize, moves
-        rank = (table.shape[1] - 2) // 3
+    def __init__(
+        self, table: Int64s, itemsize: int, origins: Sequence[int], bases: Sequence[int]
+    ) -> None:
+        super().__init__(table, itemsize, origins, bases)
         self._words = None
-        if table[:, 2 : 2 + rank].prod(axis=1).sum() * itemsize < LARGE_BYTES:
-            self._launch = table_launch(table, itemsize, ordered=False, moves=moves)
-            self._words = cupy.asarray(self._launch.words)
+        if self.nbytes < LARGE_BYTES and len(bases) <= MAX_BASES:
+            variant, blocks, rank, words = table_launch(table, itemsize, ordered=False)
+            rows = words[1:].reshape(len(table), -1)
+            rows[:, ORIGIN], rows[:, SRC : DST + 1] = origins, self._table[:, :2]
+            self._words = cupy.asarray(words)
+            self._launch = functools.partial(kernel_of(variant), (blocks,), (THREADS,))
+            self._arguments = self._words.data.ptr, len(table), rank
+            self._pack = struct.Struct(f"{len(bases)}q{8 * (MAX_BASES - len(bases))}x").pack
 
-    def run(self, src_shift: int, dst_shift: int) -> None:
+    @staticmethod
+    def place(addresses: Sequence[int]) -> Hashable:
+        alignments = [address % VECTOR_BYTES for address in addresses]
+        return cupy.cuda.runtime.getDevice(), cupy.cuda.get_current_stream().ptr, *alignments
+
+    def run(self, bases: Sequence[int]) -> None:
         if self._words is None:
-            table = self._table.copy()
-            table[:, 0] += self._moves * src_shift
-            table[:, 1] += dst_shift
-            run_table(table, self._itemsize)
-            return
-        variant, blocks, rank, _ = self._launch
-        arguments = self._words.data.ptr, len(self._table), rank, src_shift, dst_shift
-        kernel_of(variant)((blocks,), (THREADS,), arguments)
+            super().run(bases)
+        else:
+            self._launch((*self._arguments, np.void(self._pack(*bases))))
 
 
 def _large_forms(table: Int64s, region_bytes: Int64s, large_bytes: float) -> list[Int64s]:
@@ -103,5 +114,5 @@ def _together(table: Int64s, rank: int, itemsize: int, *, ordered: bool) -> None
         return
     launch = table_launch(table, itemsize, ordered=ordered)
     words = cupy.asarray(launch.words)
-    arguments = words.data.ptr, len(table), launch.rank, 0, 0
+    arguments = words.data.ptr, len(table), launch.rank, _NO_BASES
     kernel_of(launch.variant)((launch.blocks,), (THREADS,), arguments)

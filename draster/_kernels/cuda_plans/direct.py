@@ -15,7 +15,7 @@ from draster._kernels.cuda_plans.loops import (
 )
 
 THREADS = 256
-UNITS_PER_THREAD = 4  # as in strided.cu
+UNITS_PER_THREAD = 4  # as in strided.cu, take.cu and joined.cu
 SLOTS_PER_THREAD = 2  # as in runs.cu
 
 
@@ -47,4 +47,16 @@ def runs_launch(loops: Loops) -> Launch:
         + pack_axes(outer),
         loops.src_offset,
         loops.dst_offset,
+    )
+
+
+def joined_launch(units: int, unit_bytes: int, count: int, row_units: int) -> Launch:
+    return Launch(
+        Variant("joined", (("UNIT", unit_bytes),)),
+        ceil_div(units, THREADS * UNITS_PER_THREAD),
+        THREADS,
+        0,
+        struct.pack("<5I", units, count, *divisor(row_units)),
+        0,
+        0,
     )

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from draster._kernels import Int64s
 from draster._kernels.cuda_plans.loops import VECTOR_BYTES, Variant
@@ -13,7 +12,8 @@ from draster._kernels.cuda_plans.loops import VECTOR_BYTES, Variant
 THREADS = 128
 UNITS_PER_BLOCK = 4 * THREADS
 # The columns of a row, as in table.cu.
-FIRST_BLOCK, WAVE_FIRST_BLOCK, UNIT_BYTES, UNITS, SRC_MOVES, SRC, DST, AXES = range(8)
+FIRST_BLOCK, WAVE_FIRST_BLOCK, UNIT_BYTES, UNITS, ORIGIN, SRC, DST, AXES = range(8)
+MAX_BASES = 32
 
 
 class TableLaunch(NamedTuple):
@@ -23,14 +23,11 @@ class TableLaunch(NamedTuple):
     words: Int64s
 
 
-def table_launch(
-    table: Int64s, itemsize: int, *, ordered: bool, moves: ArrayLike = False
-) -> TableLaunch:
+def table_launch(table: Int64s, itemsize: int, *, ordered: bool) -> TableLaunch:
     """For a table as `Kernels.run_table` takes it, with no region empty or over 2^30 bytes."""
     count, rank = len(table), (table.shape[1] - 2) // 3
     words = np.zeros(1 + count * (AXES + 3 * (1 + rank)), np.int64)
     rows = words[1:].reshape(count, -1)
-    rows[:, SRC_MOVES] = moves
     rows[:, SRC : DST + 1] = table[:, :2]
     # Size, source stride and destination stride by row and axis. Axis 0 is the bytes of a run.
     axes = rows[:, AXES:].reshape(count, 1 + rank, 3)

@@ -1,0 +1,41 @@
+"""`take` and `repeat` of short runs, where NumPy's own loops beat a list of addresses."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from draster._kernels import Int64s
+from draster._kernels.cpu.jobs import thread_count
+
+_LONG_RUN_BYTES = 256
+_SMALL_BYTES = 2**17  # copied sooner than regions are worked out
+
+
+def take(src: np.ndarray, indices: Int64s, axis: int) -> np.ndarray | None:
+    flat = indices.ravel()
+    try:
+        if src.ndim == 1 and not src.flags.c_contiguous:
+            taken = src[flat]
+        elif _suits_numpy(src, axis, len(flat)):
+            taken = src.take(flat, axis)
+        else:
+            return None
+    except IndexError:
+        return None
+    return taken.reshape((*src.shape[:axis], *indices.shape, *src.shape[axis + 1 :]))
+
+
+def repeat(src: np.ndarray, counts: Int64s, axis: int) -> np.ndarray | None:
+    suits = src.ndim == 1 or _suits_numpy(src, axis, int(counts.sum()))
+    return src.repeat(counts, axis) if suits else None
+
+
+def _suits_numpy(src: np.ndarray, axis: int, count: int) -> bool:
+    """NumPy works on one thread, and first copies all of a source that is not contiguous."""
+    nbytes = src.nbytes // src.shape[axis] * count
+    if not (src.flags.c_contiguous and src.flags.aligned) and src.nbytes > _SMALL_BYTES:
+        return False
+    run_bytes = math.prod(src.shape[axis + 1 :]) * src.itemsize
+    return run_bytes < _LONG_RUN_BYTES or thread_count(nbytes, None) == 1
