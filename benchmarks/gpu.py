@@ -4,6 +4,7 @@ Needs CuPy, PyTorch and JAX for CUDA, dask-cuda, 24 GiB of GPU memory and 16 GiB
 """
 
 import os
+import time
 
 import click
 
@@ -24,11 +25,13 @@ def main(suites, verbose):
     print(f"{card}, {len(os.sched_getaffinity(0))} cores, CuPy {cupy.__version__}")
     for suite in suites or SUITES:
         print(f"\n{suite}")
+        start = time.perf_counter()
         if suite in gpu_kernels.GROUPS:
             gpu_kernels.shares(suite, verbose)
         else:
             {"calls": gpu_kernels.calls, "stream": gpu_jobs.stream, "dask": gpu_jobs.turn}[suite]()
         cupy.get_default_memory_pool().free_all_blocks()
+        print(f"{suite} took {time.perf_counter() - start:.0f} s")
 
 
 if __name__ == "__main__":

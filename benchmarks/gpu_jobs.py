@@ -110,28 +110,27 @@ def is_right(block, block_info=None):
     return np.full((1, 1), bool(right))
 
 
+TURNS = {
+    "draster": lambda x, chunks: dr.asarray(x).to_dask(chunks),
+    "dask, tasks": lambda x, chunks: x.rechunk(chunks, method="tasks"),
+    "dask, tasks in one step": lambda x, chunks: x.rechunk(chunks, method="tasks", threshold=10**6),
+    "dask, p2p": lambda x, chunks: x.rechunk(chunks, method="p2p"),
+}
+
+
 def turn(workers=2):
     with local_cluster(workers, "cuda") as started, distributed.Client(started.cluster) as client:
-        for width in 1024, 256:
-            chunks = ((width,) * (SIDE // width), (SIDE,))
+        # One step is only for few chunks: it has a task for each pair. P2P, which fails, is last.
+        for count, names in (128, ["draster", "dask, tasks"]), (32, TURNS):
+            width = SIDE // count
+            chunks = ((width,) * count, (SIDE,))
             rows = client.persist(
                 da.map_blocks(made, chunks=chunks, meta=cupy.empty((0, 0), "int32"))
             )
             distributed.wait(rows)
-            contenders = {
-                "draster": lambda x, chunks: dr.asarray(x).to_dask(chunks),
-                "dask, tasks": lambda x, chunks: x.rechunk(chunks, method="tasks"),
-                "dask, tasks in one step": lambda x, chunks: x.rechunk(
-                    chunks, method="tasks", threshold=10**6
-                ),
-                "dask, p2p": lambda x, chunks: x.rechunk(chunks, method="p2p"),
-            }
-            for name, rechunk in contenders.items():
-                if width == 1024 or "p2p" not in name:
-                    outcome = best_turn(client, rechunk, rows, (SIDE, width))
-                    print(
-                        f"{SIDE // width} rows to columns on {workers} workers, {name}: {outcome}"
-                    )
+            for name in names:
+                outcome = best_turn(client, TURNS[name], rows, (SIDE, width))
+                print(f"{count} rows to columns on {workers} workers, {name}: {outcome}")
 
 
 def best_turn(client, rechunk, rows, chunks):

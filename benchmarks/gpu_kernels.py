@@ -153,37 +153,80 @@ def microseconds(contenders, number):
     return ", ".join(f"{name} {value:,.1f} us" for name, value in best)
 
 
-def calls():
+def join_many(name, shapes, joins, axes):
     rng = cupy.random.default_rng(0)
-    for shape in (128, 128), (3, 8, 8):
-        arrays = [rng.random(shape, "float32") for _ in range(4100)]
-        del arrays[::1025]  # so that they are not evenly spaced in memory
-        tensors = [*map(torch.from_dlpack, arrays)]
-        for axis in 0, -1:
-            contenders = {
-                "draster": functools.partial(dr.stack, arrays, axis=axis),
-                "PyTorch": functools.partial(torch.stack, tensors, axis),
-                "CuPy": functools.partial(cupy.stack, arrays, axis),
-            }
-            if not (contenders["draster"]() == contenders["CuPy"]()).all():
-                raise SystemExit("a wrong stack")
-            print(f"stack 4,096 of {shape} on axis {axis}: {microseconds(contenders, 1)}")
+    arrays = [rng.random(shape, "float32") for shape in shapes]
+    del arrays[::1025]  # so that they are not evenly spaced in memory
+    inputs = arrays, [*map(torch.from_dlpack, arrays)], arrays
+    for axis in axes:
+        contenders = {
+            tool: functools.partial(join, given, axis=axis)
+            for tool, join, given in zip(("draster", "PyTorch", "CuPy"), joins, inputs, strict=True)
+        }
+        if not (contenders["draster"]() == contenders["CuPy"]()).all():
+            raise SystemExit(f"a wrong {name}")
+        print(f"{name}, {len(arrays):,} on axis {axis}: {microseconds(contenders, 1)}")
 
+
+def calls():
+    stacks, concats = (dr.stack, torch.stack, cupy.stack), (dr.concat, torch.cat, cupy.concatenate)
+    for shape in (128, 128), (3, 8, 8):
+        join_many(f"stack of {shape}", [shape] * 4100, stacks, (0, -1))
+    lengths = [1 + number % 37 for number in range(4100)]
+    join_many("concat of (1 to 37, 128)", [(n, 128) for n in lengths], concats, [0])
+    join_many("concat of (128, 1 to 37)", [(128, n) for n in lengths], concats, [1])
+
+    rng = cupy.random.default_rng(0)
+    indices, counts = np.random.default_rng(0).integers(32, size=20), np.arange(32) % 4
+    gpu_indices, gpu_counts = cupy.asarray(indices), cupy.asarray(counts)
     x, out = rng.random((32, 32), "float32"), cupy.empty((32, 32), "float32")
+    strip = rng.random((32, 5), "float32")
     for name, ours, theirs in [
         ("permute_dims", lambda: dr.permute_dims(x, (1, 0)), lambda: x.transpose(1, 0).copy()),
         ("copyto", lambda: dr.copyto(out, x.T), lambda: cupy.copyto(out, x.T)),
         ("flip", lambda: dr.flip(x, axis=1), lambda: cupy.flip(x, 1).copy()),
         ("concat", lambda: dr.concat([x, out], axis=1), lambda: cupy.concatenate([x, out], 1)),
+        (
+            "concat, unequal",
+            lambda: dr.concat([x, strip], axis=1),
+            lambda: cupy.concatenate([x, strip], 1),
+        ),
+        (
+            "block",
+            lambda: dr.block([[x, strip], [strip, out]]),
+            lambda: cupy.vstack([cupy.hstack([x, strip]), cupy.hstack([strip, out])]),
+        ),
         ("stack", lambda: dr.stack([x, out, x]), lambda: cupy.stack([x, out, x])),
         ("roll", lambda: dr.roll(x, 3, axis=1), lambda: cupy.roll(x, 3, 1)),
         ("pad", lambda: dr.pad(x, 2), lambda: cupy.pad(x, 2)),
         ("tile", lambda: dr.tile(x, (2, 2)), lambda: cupy.tile(x, (2, 2))),
         ("repeat", lambda: dr.repeat(x, 2, axis=0), lambda: cupy.repeat(x, 2, 0)),
         (
+            "repeat, host counts",
+            lambda: dr.repeat(x, counts, axis=0),
+            lambda: cupy.repeat(x, counts.tolist(), 0),
+        ),
+        (
+            "repeat, GPU counts",
+            lambda: dr.repeat(x, gpu_counts, axis=0),
+            lambda: cupy.repeat(x, gpu_counts, 0),
+        ),
+        (
+            "take, host indices",
+            lambda: dr.take(x, indices, axis=0),
+            lambda: cupy.take(x, indices, 0),
+        ),
+        (
+            "take, GPU indices",
+            lambda: dr.take(x, gpu_indices, axis=0),
+            lambda: cupy.take(x, gpu_indices, 0),
+        ),
+        (
             "rearrange",
             lambda: dr.rearrange(x, "(h p) w -> p (w h)", p=4),
             lambda: x.reshape(8, 4, 32).transpose(1, 2, 0).reshape(4, 256),
         ),
     ]:
+        if name != "copyto" and not cupy.array_equal(ours(), theirs()):
+            raise SystemExit(f"a wrong {name}")
         print(f"{name} of (32, 32): {microseconds({'draster': ours, 'CuPy': theirs}, 50)}")
