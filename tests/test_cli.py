@@ -74,6 +74,9 @@ def test_progress_and_quiet(draster):
         (["in.zarr", "in.zarr", "--dry-run"], "is the source"),
         (["in.zarr", "in.zarr/inner.zarr", "--dry-run"], "lies inside the source"),
         (["in.zarr", "out.zarr", "--scratch", "in.zarr/c", "--dry-run"], "lies inside"),
+        (["in.zarr", "out.zarr", "--memory", "1", "GiB"], "put that option's value in quotes"),
+        (["in.zarr", "out.zarr", "--chunks", "time=1,", "y=2"], "If 'y=2' belongs to an option"),
+        (["in.npy", "out.zarr", "--dtype", "u16", "--shape", "-1"], "such as uint16"),
         (["in.zarr", "out.csv"], "end its name in"),
     ],
 )
@@ -91,6 +94,23 @@ def test_a_missing_target_is_explained(draster):
     result = draster("copy", "in.zarr")
     assert result.exit_code == 2
     assert "give a source and a target" in result.stderr
+
+
+def test_a_glob_without_a_target_is_not_told_to_overwrite_its_last_file(draster):
+    for number in range(3):
+        np.save(f"{number}.npy", DATA[number])
+    result = draster("copy", "0.npy", "1.npy", "2.npy")
+    assert result.exit_code == 1
+    assert "2.npy exists already, and looks like one of the sources" in result.stderr
+    draster("copy", "0.npy", "1.npy", "2.npy", "--overwrite")
+    assert_same(np.load("2.npy"), DATA[:2])
+
+
+@pytest.mark.parametrize("text", ["secret=hidden", "{'secret': 'hidden'}", '"hidden"'])
+def test_storage_options_that_are_no_json_object_are_explained_and_not_shown(draster, text):
+    result = draster("info", "in.zarr", "--storage-options", text)
+    assert "must be a JSON object" in result.stderr
+    assert "hidden" not in result.output
 
 
 def test_a_local_cluster(draster, tmp_path):

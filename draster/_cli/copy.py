@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
+import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,11 +19,12 @@ from draster._api.opening.files import read_files
 from draster._api.opening.picking import pick
 from draster._cli.editing import edited
 from draster._cli.parsing import merged, parse_chunks, parse_selection, parse_shards, parse_sizes
-from draster._cli.sources import source_options, typed_sources
+from draster._cli.sources import could_be_one_glob, source_options, typed_sources
 from draster._cli.terminal import printable
-from draster._storage.folder import public_location
+from draster._storage.folder import is_url, public_location
 from draster._storage.formats import writer_for
 from draster._storage.safetensors import INDEX_SUFFIX
+from draster._storage.staging import WORK_SUFFIX
 
 _PLAN_FIGURES = ("passes", "tasks", "memory_bytes", "read_bytes", "written_bytes", "scratch_bytes")
 
@@ -146,7 +149,7 @@ def copy(
     if apply_to and not pattern and select is None:
         raise click.UsageError("--apply-to needs a --pattern or a --select")
     if options["region"] is None:
-        writer_for(target)  # first: the stray word of `--memory 2 GB` makes a source of the target
+        _check_target(paths, options["overwrite"])
     suffixed = public_location(target).lower()
     if suffixed.endswith(INDEX_SUFFIX) and isinstance(shards := options["shards"], tuple):
         options["shards"] = shards[0] if len(shards) == 1 else shards
@@ -184,6 +187,24 @@ def copy(
         tasks = f"{report.tasks_run:,} task{'s' * (report.tasks_run != 1)}"
         summary = f"Wrote {plan._job.staging.target} in {report.seconds:.1f} s"
         click.echo(printable(f"{summary}: {tasks}{resumed}."))
+
+
+def _check_target(paths: Sequence[str], overwrite: bool) -> None:
+    """A word too many or too few makes a target of what was not meant as one."""
+    target = paths[-1]
+    if could_be_one_glob(paths) and not (overwrite or os.path.exists(target + WORK_SUFFIX)):
+        raise FileExistsError(
+            f"the target {target} exists already, and looks like one of the sources. If a glob "
+            "put it there, add a target after it: --overwrite would replace that file"
+        )
+    try:
+        writer_for(target)
+    except ValueError as error:
+        if len(paths) > 2 and not is_url(target) and not re.search(r"/|\.[A-Za-z]", target):
+            raise ValueError(
+                f"{error}. If {target!r} belongs to an option, put that option's value in quotes"
+            ) from None
+        raise
 
 
 def _by_name(options: dict[str, Any]) -> bool:

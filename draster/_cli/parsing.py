@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -56,6 +57,17 @@ def parse_shards(text: str) -> Any:
     """Like chunks, or for a checkpoint the size of each file."""
     is_size = re.fullmatch(r"\s*[\d.]+\s*([kmgt]i?b?|b)\s*", text, re.IGNORECASE)
     return text if is_size else parse_chunks(text)
+
+
+def parse_storage_options(text: str) -> dict[str, Any]:
+    """Its message leaves the text out, which may hold a secret."""
+    try:
+        options = json.loads(text)
+    except ValueError:
+        options = None
+    if not isinstance(options, dict):
+        raise ValueError("""it must be a JSON object in quotes, such as '{"anon": true}'""")
+    return options
 
 
 def _index(text: str) -> Any:

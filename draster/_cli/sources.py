@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import json
+import os
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import click
 
 from draster._api.opening.locations import natural_order
-from draster._cli.parsing import parse_axis, parse_extents
+from draster._cli.parsing import parse_axis, parse_extents, parse_storage_options
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -46,7 +46,7 @@ def source_options(command: Command) -> Command:
         ),
         click.option(
             "--storage-options",
-            type=json.loads,
+            type=parse_storage_options,
             metavar="JSON",
             help="The endpoint and credentials for URLs.",
         ),
@@ -62,9 +62,20 @@ def typed_sources(sources: Sequence[str]) -> str | list[str]:
         return sources[0]
     typed, natural = list(sources), natural_order(sources)
     numbered = len({re.sub(r"\d+", "0", source).lower() for source in typed}) == 1
-    # Shells sort by code point or, in most locales, by letters and digits alone.
-    by_locale = sorted(typed, key=lambda source: re.sub(r"[\W_]", "", source).lower())
-    if numbered and typed != natural and len(typed) > 2 and typed in (sorted(typed), by_locale):
+    if numbered and typed != natural and len(typed) > 2 and _in_shell_order(typed):
         click.echo("Note: taking the files in order of their numbers, 2 before 10.", err=True)
         return natural
     return typed
+
+
+def could_be_one_glob(paths: Sequence[str]) -> bool:
+    """Whether a shell may have made all of these from one glob, so that no target was typed."""
+    kinds = {(os.path.dirname(path), os.path.splitext(path)[1]) for path in paths}
+    alike = len(paths) > 2 and len(kinds) == 1
+    return alike and _in_shell_order(list(paths)) and all(map(os.path.exists, paths))
+
+
+def _in_shell_order(paths: list[str]) -> bool:
+    """Shells sort by code point or, in most locales, by letters and digits alone."""
+    by_locale = sorted(paths, key=lambda path: re.sub(r"[\W_]", "", path).lower())
+    return paths in (sorted(paths), by_locale)

@@ -22,8 +22,11 @@ def open_binary(file: StoredFile, dtype: Any, shape: Shape, offset: int) -> Cont
     """
     try:
         dtype = np.dtype(dtype)
-    except SyntaxError:  # NumPy parses parts of a comma-separated dtype as Python
-        raise TypeError(f"data type {dtype!r} not understood") from None
+    except (TypeError, SyntaxError):  # NumPy parses parts of a comma-separated dtype as Python
+        raise TypeError(
+            f"data type {dtype!r} not understood: give a NumPy name such as uint16 or float32, "
+            "or a code that counts bytes, such as '>u2' for big-endian uint16"
+        ) from None
     check_dtype(dtype)
     if dtype.itemsize == 0 or dtype.subdtype:
         raise TypeError(f"dtype {dtype} is not the type of one item of a fixed size")

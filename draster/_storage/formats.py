@@ -6,6 +6,7 @@ import importlib
 import re
 from typing import Any, NamedTuple
 
+from draster._extras import require
 from draster._storage.folder import (
     Folder,
     Location,
@@ -68,14 +69,10 @@ FORMATS = (
 
 def _load(row: Format, name: str) -> Any:
     module, _, attribute = name.partition(":")
-    try:
-        return getattr(importlib.import_module(f"{__package__}.{module}"), attribute)
-    except ModuleNotFoundError as error:
-        if row.extra is None:
-            raise
-        raise ImportError(
-            f"{row.name} files need {error.name}: pip install 'draster[{row.extra}]'"
-        ) from error
+    module = f"{__package__}.{module}"
+    if row.extra is None:
+        return getattr(importlib.import_module(module), attribute)
+    return getattr(require(module, row.extra, row.name), attribute)
 
 
 def open_contents(location: Location, *, storage_options: StorageOptions = None) -> Contents:

@@ -179,3 +179,7 @@ def test_a_lone_array_gets_distinct_dimension_names(tmp_path, pattern, sizes, di
     zarr.create_array(tmp_path / "a.zarr", data=arange(4, 3, 2), dimension_names=["time", "y", "x"])
     dr.store(dr.rearrange(dr.open(tmp_path / "a.zarr"), pattern, **sizes), tmp_path / "b.zarr")
     assert zarr.open_array(tmp_path / "b.zarr").metadata.dimension_names == dims
+
+
+def test_names_may_be_listed_with_commas(source):
+    assert set(copied(source, "--name", "land, lon").variables) == {"land", "lat", "lon"}

@@ -43,12 +43,14 @@ def pick(
 
 
 def matching(available: Sequence[str], patterns: Sequence[str], label: str) -> list[str]:
-    """The names that each pattern is, or matches with wildcards, or is the group of."""
+    """The names that each pattern is, or matches with wildcards, is the group of, or lists."""
     found = set()
     for pattern in patterns:
         path = pattern if pattern in available else pattern.strip("/")
         matches = [name for name in available if name == path or name.startswith(f"{path}/")]
         matches = matches or [name for name in available if fnmatch.fnmatchcase(name, path)]
+        if not matches and "," in pattern:
+            matches = matching(available, [word.strip() for word in pattern.split(",")], label)
         if not matches:
             raise ValueError(f"{label} has no array {pattern!r}; it has {listed(available)}")
         found.update(matches)
