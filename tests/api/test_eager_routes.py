@@ -134,5 +134,15 @@ def test_random_takes_and_repeats(seed):
     check_takes_and_repeats(seed, np.asarray, np.asarray, np.asarray)
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_large_sources_that_are_not_contiguous(axis):
+    rng, whole = np.random.default_rng(0), arange(301, 301)
+    for x in whole[1:, 1:], whole[1:, 1:].T:
+        for indices in rng.integers(300, size=5), rng.integers(300, size=400):
+            assert_same(dr.take(x, indices, axis=axis), x.take(indices, axis))
+        counts = rng.integers(3, size=300)
+        assert_same(dr.repeat(x, counts, axis=axis), x.repeat(counts, axis))
+
+
 def test_bad_indices_and_counts():
     check_refusals(np.asarray, np.asarray, np.asarray)

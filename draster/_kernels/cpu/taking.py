@@ -7,10 +7,10 @@ import math
 import numpy as np
 
 from draster._kernels import Int64s
-from draster._kernels.cpu.jobs import thread_count
 
 _LONG_RUN_BYTES = 256
 _SMALL_BYTES = 2**17  # copied sooner than regions are worked out
+_LARGE_BYTES = 2**24  # from here on, threads make up for working them out
 
 
 def take(src: np.ndarray, indices: Int64s, axis: int) -> np.ndarray | None:
@@ -36,6 +36,6 @@ def _suits_numpy(src: np.ndarray, axis: int, count: int) -> bool:
     """NumPy works on one thread, and first copies all of a source that is not contiguous."""
     nbytes = src.nbytes // src.shape[axis] * count
     if not (src.flags.c_contiguous and src.flags.aligned) and src.nbytes > _SMALL_BYTES:
-        return False
+        return axis == src.ndim - 1 and src.strides[-1] == src.itemsize and 4 * nbytes > src.nbytes
     run_bytes = math.prod(src.shape[axis + 1 :]) * src.itemsize
-    return run_bytes < _LONG_RUN_BYTES or thread_count(nbytes, None) == 1
+    return run_bytes < _LONG_RUN_BYTES or nbytes < _LARGE_BYTES
