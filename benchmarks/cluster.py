@@ -103,6 +103,8 @@ TURNS = {
     "rows to columns": ((16384, 16384), (128, 16384), (0, 1), (16384, 128)),
     "few large chunks": ((256, 1024, 1024), (16, 1024, 1024), (0, 1, 2), (256, 256, 256)),
 }
+LAZY_TURN = "maps to series, not persisted"  # making the source is part of every tool's time
+TURNS[LAZY_TURN] = TURNS["maps to series"]
 
 
 def numbered(block_info=None):
@@ -148,14 +150,17 @@ def turn(options, client=None):
         peers["p2p"] = {"method": "p2p"}
     else:
         peers["tasks, 256 MiB"] = {"method": "tasks", "block_size_limit": 256 * MiB, "threshold": 1}
-    print("| Turn | draster, s | " + " | ".join(f"dask {name}" for name in peers) + " | Gain |")
-    print("|---" * (len(peers) + 3) + "|")
+    names = " | ".join(f"dask {name}" for name in peers)
+    print(f"| Turn | A plain copy, s | draster | {names} | Gain |")
+    print("|---" * (len(peers) + 4) + "|")
     dr.asarray(da.ones((64, 64), chunks=8)).T.to_dask(4).compute()  # loads the kernels
     for name in options.turns:
         shape, chunks, axes, target = TURNS[name]
-        x = numbered_array(shape, chunks).persist()
-        if client:
-            distributed.wait(x)
+        x = numbered_array(shape, chunks)
+        if name != LAZY_TURN:
+            x = x.persist()
+            if client:
+                distributed.wait(x)
         back = tuple(target[axes.index(axis)] for axis in range(len(axes)))
         expected = numbered_array(shape, back).transpose(axes)
 
@@ -165,13 +170,17 @@ def turn(options, client=None):
         def theirs(settings, x=x, axes=axes, back=back):
             return lambda: x.rechunk(back, **settings).transpose(axes)
 
+        def copied(x=x):
+            return x.map_blocks(np.copy, token="draster-copy")
+
         runs = range(options.repeat)
+        floor = min(timed_turn(copied, None, client) for _ in runs)
         best = min(timed_turn(ours, None if run else expected, client) for run in runs)
         others = [
             min(timed_turn(theirs(settings), None, client) for _ in range(options.peer_repeat))
             for settings in peers.values()
         ]
-        cells = [f"{seconds:.2f}" for seconds in (best, *others)]
+        cells = [f"{seconds:.2f}" for seconds in (floor, best, *others)]
         print(f"| {name} | {' | '.join(cells)} | {min(others) / best:.1f} |", flush=True)
 
 

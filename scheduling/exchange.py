@@ -24,6 +24,7 @@ from draster._kernels import Device
 from draster._regions.box import Box, ceil_div, contiguous_cell
 from draster._storage.source import Source
 from draster.scheduling import edges as grids
+from draster.scheduling.bundles import Bundled, holders_of
 from draster.scheduling.edges import Edges
 from draster.scheduling.feed import DaskSource, MemoryBlocks, leaf_of, needs
 from draster.scheduling.handover import is_handed_over
@@ -79,7 +80,7 @@ class Exchange:
             return result
         if _reads_storage(node) and node.nbytes > self.spare_bytes:
             return node
-        return self._retiled(node, edges, depth + 1)
+        return self._bundled(node, edges) or self._retiled(node, edges, depth + 1)
 
     def _prepared_below(self, node: Expr, edges: Edges, depth: int) -> Expr | None:
         if isinstance(node, Affine | Reshape) and (below := grids.footprint(node, edges)):
@@ -96,6 +97,17 @@ class Exchange:
             own = () if node.stacked else (grids.cuts(along, child.shape[axis]),)
             children.append(self.prepared(child, (*edges[:axis], *own, *edges[axis + 1 :]), depth))
         return node.with_children(children)
+
+    def _bundled(self, node: Expr, last: Edges) -> Expr | None:
+        """One round of bundles, where there are few enough, and few enough parcels in them."""
+        if not (isinstance(node, Leaf) and isinstance(source := node.source, DaskSource)):
+            return None
+        parcels = grids.count(grids.union(source.edges, last))
+        if _rounds(parcels / max(grids.count(source.edges), grids.count(last))) > 1:
+            return None
+        if not (holders := holders_of(source)) or max(holders) >= _RADIX:
+            return None
+        return build.from_source(Bundled(source, holders, last))
 
     def _retiled(self, node: Expr, last: Edges, depth: int) -> Expr:
         """Evaluate the node along its own grain, and trade parcels until they suit `last`."""

@@ -17,9 +17,10 @@ from draster._expr.blocks import Limits
 from draster._expr.evaluate import Evaluator, HeldSource
 from draster._expr.materialize import evaluator_for, materialize
 from draster._kernels import Device, Int64s, kernels_for
-from draster._regions.box import Box, c_strides
+from draster._regions.box import Box, Shape, c_strides
 from draster._regions.clip import clip
 from draster._regions.piece import Piece
+from draster._storage import buffers
 from draster._storage.memory import device_of
 from draster._storage.source import Source
 from draster.scheduling import edges as grids
@@ -52,10 +53,20 @@ class BlockSource(Source):
         return column // np.array(self.strides, np.int64) % counts
 
     def shapes(self, positions: Int64s) -> Int64s:
-        shapes = np.empty_like(positions)
+        return self.starts(positions + 1) - self.starts(positions)
+
+    def starts(self, positions: Int64s) -> Int64s:
+        starts = np.empty_like(positions)
         for axis, along in enumerate(self.cuts):
-            shapes[:, axis] = along[positions[:, axis] + 1] - along[positions[:, axis]]
-        return shapes
+            starts[:, axis] = along[positions[:, axis]]
+        return starts
+
+    def numbers_at(self, points: Int64s) -> Int64s:
+        """The block that holds each point."""
+        numbers = np.zeros(len(points), np.int64)
+        for along, stride, column in zip(self.cuts, self.strides, points.T, strict=True):
+            numbers += stride * (along.searchsorted(column, "right") - 1)
+        return numbers
 
     def touched(self, piece: Piece) -> set[int]:
         """The blocks in which the piece has points; for a diagonal, others too."""
@@ -135,6 +146,32 @@ class Forwarded:
         return operator.getitem, ([self.packed()], 0)
 
 
+@dataclass
+class Bundle:
+    """Parcels by number. They are views of their blocks until they are sent, or spilled."""
+
+    parcels: dict[int, np.ndarray]
+
+    def __sizeof__(self) -> int:
+        return sum([parcel.nbytes for parcel in self.parcels.values()])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        shapes = {number: parcel.shape for number, parcel in self.parcels.items()}
+        dtype = next(iter(self.parcels.values())).dtype
+        packed = np.empty(self.__sizeof__(), np.uint8)
+        for number, place in _unpacked(shapes, dtype, packed).parcels.items():
+            buffers.copy(place, self.parcels[number])
+        return _unpacked, (shapes, dtype, packed)
+
+
+def _unpacked(shapes: dict[int, Shape], dtype: np.dtype[Any], packed: np.ndarray) -> Bundle:
+    parcels, offset = {}, 0
+    for number, shape in shapes.items():
+        parcels[number] = np.ndarray(shape, dtype, packed, offset)
+        offset += parcels[number].nbytes
+    return Bundle(parcels)
+
+
 Wanted = Sequence[tuple[int, Sequence[int]]]  # numbers of stand-ins, each with those of its blocks
 
 
@@ -177,16 +214,16 @@ class _HeldBlocks:
         numbers = sorted(blocks)
         positions = source.positions(numbers)
         shapes = source.shapes(positions).tolist()
+        arrays = [b.parcels[n] if isinstance(b := blocks[n], Bundle) else b for n in numbers]
         self._blocks = [
-            _checked(blocks[number], tuple(shape), source.dtype, device)
-            for number, shape in zip(numbers, shapes, strict=True)
+            checked_block(array, tuple(shape), source.dtype, device)
+            for array, shape in zip(arrays, shapes, strict=True)
         ]
         self._numbers = np.array(numbers, np.int64)
         self._strides = np.array([block.strides for block in self._blocks], np.int64)
         # Where each block's element at index 0 of the whole array would lie.
         self._bases = np.array(list(map(self._kernels.address, self._blocks)), np.int64)
-        for axis, along in enumerate(source.cuts):
-            self._bases -= along[positions[:, axis]] * self._strides[:, axis]
+        self._bases -= (source.starts(positions) * self._strides).sum(axis=1)
 
     def copy(self, piece: Piece, out: Any) -> None:
         pending = [piece]
@@ -246,11 +283,7 @@ class _HeldBlocks:
         """For a piece with shifts, each of whose rows lies in one block."""
         assert piece.shifts is not None
         kernels, points = self._kernels, piece.shifts + piece.origin
-        numbers = np.zeros(piece.rows, np.int64)
-        for axis, along in enumerate(self._source.cuts):
-            cells = along.searchsorted(points[:, axis + 1], "right") - 1
-            numbers += cells * self._source.strides[axis]
-        found = self._find(numbers)
+        found = self._find(self._source.numbers_at(points[:, 1:]))
         src = self._bases[found] + (points[:, 1:] * self._strides[found]).sum(axis=1)
         dst = kernels.address(out) + points[:, 0]
         steps = np.array([loop.step for loop in piece.loops], np.int64).reshape(-1, points.shape[1])
@@ -269,7 +302,7 @@ def _awkward(piece: Piece, axis: int) -> bool:
     return len(moving) > 1 or sum(map(bool, moving[0])) > 1
 
 
-def _checked(block: Any, shape: tuple[int, ...], dtype: np.dtype[Any], device: Device) -> Any:
+def checked_block(block: Any, shape: tuple[int, ...], dtype: np.dtype[Any], device: Device) -> Any:
     """Kernels trust addresses, and dask does not check what an array's tasks return."""
     if isinstance(block, np.ma.MaskedArray) or not (
         isinstance(block, np.ndarray)

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import logging
 import os
 import pickle
 import signal
@@ -20,29 +19,12 @@ import zarr
 
 import draster as dr
 from draster.scheduling import cluster, task, worker
+from tests.cluster.conftest import LIMIT
 from tests.cluster.watch import logged, unwatch, wait_until, watch
 from tests.support import arange, assert_same
 
-LIMIT = 2**30
 VALUES = arange(48, 64, 64)
 TURN = {"chunks": (48, 8, 8), "memory": "400KiB", "sync": False}  # takes two passes
-LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
-
-
-@pytest.fixture(scope="module")
-def workers():
-    with (
-        distributed.LocalCluster(
-            n_workers=2,
-            threads_per_worker=2,
-            memory_limit=LIMIT,
-            worker_dashboard_address="127.0.0.1:0",
-            silence_logs=logging.CRITICAL,
-            **LOOPBACK,
-        ) as local,
-        distributed.Client(local, set_as_default=False) as client,
-    ):
-        yield client
 
 
 @pytest.fixture
