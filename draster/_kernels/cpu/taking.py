@@ -8,7 +8,7 @@ import numpy as np
 
 from draster._kernels import Int64s
 
-_LONG_RUN_BYTES = 256
+_LONG_RUN_BYTES = 1024
 _SMALL_BYTES = 2**17  # copied sooner than regions are worked out
 _LARGE_BYTES = 2**24  # from here on, threads make up for working them out
 
