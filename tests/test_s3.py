@@ -161,6 +161,8 @@ def test_targets_that_are_refused(place):
     assert place.names() == {"maps.zarr", "papers.zarr"}
     with pytest.raises(FileNotFoundError, match=r"absent\.zarr"):
         dr.open(place.url("absent.zarr"), storage_options=place.options)
+    with pytest.raises(FileNotFoundError, match="s3://absent: NoSuchBucket"):
+        dr.store(x, "s3://absent/a.zarr", storage_options=place.options)
 
 
 @pytest.mark.parametrize("overwrite", [False, True])

@@ -4,6 +4,7 @@ import functools
 import http.server
 import itertools
 import multiprocessing
+import pathlib
 import threading
 
 import numpy as np
@@ -36,6 +37,14 @@ def test_bad_urls_and_options_are_refused_without_a_request(url, options, messag
     with pytest.raises(ValueError, match=message) as caught:
         open_folder(url, storage_options=options)
     assert "hidden" not in str(caught.value)
+
+
+def test_a_url_that_has_lost_a_slash_is_not_taken_for_a_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for use in (dr.open, functools.partial(dr.store, DATA)):
+        with pytest.raises(ValueError, match="a URL starts with s3://, not s3:/;"):
+            use(pathlib.Path("s3://bucket/a.zarr"))
+    assert not list(tmp_path.iterdir())
 
 
 class Pages(http.server.SimpleHTTPRequestHandler):

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import copy
+import reprlib
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
 from draster._api.array import Array
+
+_NAMES = reprlib.Repr()
+_NAMES.maxlist, _NAMES.maxstring = 12, 100
 
 
 class Group(MutableMapping[str, Array]):
@@ -44,7 +48,9 @@ class Group(MutableMapping[str, Array]):
         if path and path in self:
             return self[path]
         if not path or self._prefix + path not in self._attrs:
-            raise KeyError(name)
+            error = KeyError(name)
+            error.add_note(f"The group has {_NAMES.repr(list(self))}.")
+            raise error
         view = copy.copy(self)
         view._prefix += f"{path}/"
         return view

@@ -35,7 +35,8 @@ def rearrange(x: Expr, pattern: str, sizes: Mapping[str, int]) -> Expr:
     try:
         return _apply(x, parse(pattern), sizes)
     except ValueError as error:
-        raise ValueError(f"pattern {pattern!r} on shape {x.shape}: {error}") from None
+        hint = "; to read a file, use draster.open" * (not x.ndim and x.dtype.kind == "U")
+        raise ValueError(f"pattern {pattern!r} on shape {x.shape}: {error}{hint}") from None
 
 
 @functools.lru_cache(maxsize=256)

@@ -15,6 +15,7 @@ StorageOptions = Mapping[str, Any] | None
 Parts = Iterable[bytes | memoryview]
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://(.*)", re.DOTALL)
+_ONE_SLASH = re.compile(r"(s3a?|gc?s|https?):/(?!/)", re.IGNORECASE)
 
 
 class Stat(NamedTuple):
@@ -142,6 +143,11 @@ def local_path(location: Location) -> str:
     path = os.fsdecode(location)
     if not path:
         raise ValueError("the path is empty")
+    if (match := _ONE_SLASH.match(path)) and not os.path.isdir(match[0]):
+        raise ValueError(
+            f"a URL starts with {match[0]}/, not {match[0]}; give it as text, since "
+            "pathlib.Path drops a slash"
+        )
     if match := _URL.match(path):
         path = urllib.parse.unquote(match[2].removeprefix("localhost"))
     path = os.path.expanduser(path)

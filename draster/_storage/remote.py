@@ -93,7 +93,10 @@ class RemoteFolder(Folder):
         denied = exceptions.PermissionDeniedError | exceptions.UnauthenticatedError
         if isinstance(error, denied | PermissionError) or "403 Forbidden" in str(error):
             kind, text = PermissionError, f"access was refused; check the credentials ({text})"
-        elif isinstance(error, FileNotFoundError) or text.startswith("NoSuchBucket"):
+        elif text.startswith("NoSuchBucket"):
+            bucket = RemoteFolder(self.connection, "")
+            return FileNotFoundError(f"cannot reach {bucket.location}: {text}")
+        elif isinstance(error, FileNotFoundError):
             kind = FileNotFoundError
         return kind(f"cannot reach {self.locate(key)}: {text}")
 

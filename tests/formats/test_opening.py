@@ -180,3 +180,11 @@ for suffix in ("tif", "h5"):
     run_python(code, tmp_path)
     for suffix in ("tif", "h5"):
         assert_same(np.load(tmp_path / f"{suffix}.npy"), planes.T)
+
+
+def test_a_wrong_name_and_a_path_in_place_of_an_array_are_explained(tmp_path):
+    dr.store({"air": np.ones(2)}, tmp_path / "a.zarr")
+    with pytest.raises(KeyError, match=r"The group has \['air'\]"):
+        dr.open_group(tmp_path / "a.zarr")["t2m"]
+    with pytest.raises(ValueError, match=r"use draster\.open"):
+        dr.rearrange("a.zarr", "y x -> x y")

@@ -92,7 +92,7 @@ def _encoder(codec: Any) -> Any:
     from imagecodecs import gzip_encode  # libdeflate's, which is several times faster than zlib's
 
     level = None if codec.level == -1 else codec.level  # zlib's way to ask for the default
-    return lambda data: gzip_encode(_memory(data), level)
+    return lambda data: gzip_encode(_memory(data), level)  # type: ignore[arg-type]
 
 
 def _context_bytes(config: Config, chunk_bytes: int, encoding: bool) -> int:
