@@ -7,6 +7,7 @@ bounded by construction, and a poor estimate elsewhere in the planner costs only
 from __future__ import annotations
 
 import bisect
+import functools
 import math
 import resource
 from collections.abc import Iterable
@@ -39,9 +40,15 @@ def default_memory() -> int:
     """Half of what the machine, or the cgroup, has left."""
     import psutil
 
-    machine, (_, rlimit) = psutil.virtual_memory(), resource.getrlimit(resource.RLIMIT_RSS)
-    limit = min([n for n in (machine.total, rlimit, *memory_limits()) if n > 0])
-    return max(0, min(limit - psutil.Process().memory_info().rss, machine.available) // 2)
+    allowed = _memory_limit() - psutil.Process().memory_info().rss
+    return max(0, min(allowed, psutil.virtual_memory().available) // 2)
+
+
+def _memory_limit() -> int:
+    import psutil
+
+    rlimit = resource.getrlimit(resource.RLIMIT_RSS)[1]
+    return min([n for n in (psutil.virtual_memory().total, rlimit, *memory_limits()) if n > 0])
 
 
 def choose_device(device: str | None, exprs: Iterable[Expr]) -> Device:
@@ -49,11 +56,10 @@ def choose_device(device: str | None, exprs: Iterable[Expr]) -> Device:
     return checked_device(device) or ("cuda" if "cuda" in map(device_of, exprs) else "cpu")
 
 
+@functools.cache
 def page_cache_bytes() -> int:
     """How much of what a job reads stays in the page cache, beside what it writes."""
-    import psutil
-
-    return psutil.virtual_memory().total // 2
+    return _memory_limit() // 2
 
 
 def request_cost(nbytes: int) -> int:

@@ -10,8 +10,11 @@ from draster._expr.nodes import Affine, Expr, Leaf
 from draster._expr.tree import walk
 from draster._storage.asking import ask_each
 from draster._storage.converted import innermost
+from draster._storage.formats import open_file
 from draster._storage.joined import JoinedSource
-from draster._storage.source import Source
+from draster._storage.raw import RawSource
+from draster._storage.source import Source, StaleSourceError
+from draster._storage.stored_file import FileSource, StoredFile
 
 
 @contextlib.contextmanager
@@ -22,26 +25,44 @@ def checking_sources(expr: Expr) -> Iterator[None]:
     except UnreachableError:
         raise  # more requests would only delay the message
     except (OSError, ValueError):
-        _check(expr)
+        ask_each(_files_read(expr), lambda source: source.check_current())
         raise
-    _check(expr)
+    ask_each(_files_read(expr), _check_header)
 
 
-def _check(expr: Expr) -> None:
-    ask_each(list(dict.fromkeys(_files_read(expr))), lambda source: source.check_current())
+def _check_header(source: Source) -> None:
+    """A file may have been touched, or have had values written in place, since it was opened."""
+    try:
+        source.check_current()
+    except StaleSourceError:
+        if not isinstance(source, RawSource | FileSource):
+            raise
+        file = source.file if isinstance(source, FileSource) else source
+        now = open_file(StoredFile.of(file.folder, file.key))  # None if it has no header
+        if now and _described(source) not in map(_described, now.arrays.values()):
+            raise
 
 
-def _files_read(expr: Expr) -> Iterator[Source]:
+def _described(source: Source) -> tuple[object, ...]:
+    source = innermost(source)
+    if isinstance(source, RawSource):
+        return source.offset, source.opened_shape, source.dtype
+    return type(source), source.shape, source.chunks, source.dtype
+
+
+def _files_read(expr: Expr) -> list[Source]:
     """Of a stack, only the files under a slice, so that a loop over its planes stays linear."""
     uses = [(node, child) for node in walk(expr) for child in node.children]
+    found: list[Source] = []
     for user, leaf in [(expr, expr), *uses]:
         if not isinstance(leaf, Leaf) or not user.size:
             continue
         source = innermost(leaf.source)
         if isinstance(source, JoinedSource) and isinstance(user, Affine):
-            yield from source.members_under(_rows(user))
+            found += source.members_under(_rows(user))
         elif source.locations:
-            yield source
+            found += source.members or [source]
+    return list(dict.fromkeys(map(innermost, found)))
 
 
 def _rows(view: Affine) -> range:

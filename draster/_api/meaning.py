@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 
 from draster._expr.build import NO_METADATA
 from draster._expr.nodes import Expr
 from draster._expr.tree import sources
 
-_OPEN_TOGETHER = "open the files together with dr.open([...], concat=...), which converts them, or "
-_CONVERT = "convert the values by arithmetic, which drops the attributes (x * 1 only drops them)"
+_WAY_OUT = (
+    "open the files together with dr.open([...], concat=...), which converts them, or convert the "
+    "values by arithmetic, which drops the attributes"
+)
 
 
 def check_joinable(arrays: Sequence[Expr]) -> None:
@@ -22,21 +25,26 @@ def check_joinable(arrays: Sequence[Expr]) -> None:
 
 
 def check_readable_as(x: Expr, label: str, host: Expr, host_label: str) -> None:
-    """Raise unless the values of `x` mean the same under the attributes of `host`."""
+    """Raise, or warn, unless the values of `x` mean the same under the attributes of `host`."""
     own, theirs = x.metadata.attrs, host.metadata.attrs
     # Numbers of the host's own kind that come with no attributes are taken to be stored ones.
     if own is theirs or not x.size or not (own or (theirs and x.dtype.kind != host.dtype.kind)):
         return
+
+    def difference(key: str) -> str:
+        both = f"{_stated(x, key)}, and {_stated(host, key)}"
+        return f"{label} and {host_label} differ in {key} ({both})"
+
     if x.dtype.kind in "iuf" and host.dtype.kind in "iuf" and (key := _unlike_encoding(x, host)):
-        way_out = _OPEN_TOGETHER + _CONVERT
-    elif key := _unlike_quantity(x, host):
-        way_out = _CONVERT
-    else:
-        return
-    raise ValueError(
-        f"{label} and {host_label} differ in {key} ({_stated(x, key)}, and {_stated(host, key)}), "
-        f"so their stored numbers do not mean the same; {way_out}"
-    )
+        raise ValueError(
+            f"{difference(key)}, so their stored numbers do not mean the same; {_WAY_OUT}"
+        )
+    if key := _unlike_quantity(x, host):  # often meant, as when variables become channels
+        warnings.warn(
+            f"{difference(key)}, and the result claims the latter for all its values. Convert "
+            "them by arithmetic, which drops the attributes; x * 1 only drops them",
+            stacklevel=2,
+        )
 
 
 def _stated(x: Expr, key: str) -> str:

@@ -80,7 +80,7 @@ def open_contents(location: Location, *, storage_options: StorageOptions = None)
     # Some web servers answer for a folder as if it were a file.
     contents = _open_zarr(parent, name) if parent.remote and _is_named_zarr(name) else None
     if contents is None and name and (stat := parent.stat(name)):
-        contents = _open_file(StoredFile(parent, name, *stat))
+        contents = open_file(StoredFile(parent, name, *stat))
     contents = contents or _open_zarr(parent, name)
     if contents is None:
         raise _unreadable(parent, name)
@@ -97,7 +97,7 @@ def _open_zarr(parent: Folder, name: str) -> Contents | None:
     return open_zarr(parent.child(name))
 
 
-def _open_file(file: StoredFile) -> Contents | None:
+def open_file(file: StoredFile) -> Contents | None:
     if not file.size_bytes:
         return None
     head = file.folder.read(file.key, 0, _HEAD_BYTES) or b""

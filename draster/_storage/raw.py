@@ -53,6 +53,7 @@ class RawSource(Source):
 
     ranged = True
     opened: Stat | None = None  # the file's, if its header gave the offset, shape and dtype
+    opened_shape: Shape = ()  # that shape, which `reshaped` leaves alone
 
     def __init__(
         self,

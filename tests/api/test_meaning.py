@@ -28,9 +28,6 @@ def stored(tmp_path):
         ({"missing_value": -1}, {"missing_value": -9}, "missing_value"),
         ({"units": DAYS}, {"units": "days since 2001-01-01"}, "units"),
         ({"units": DAYS}, {"units": DAYS, "calendar": "360_day"}, "calendar"),
-        ({"units": "K"}, {"units": "degC"}, "units"),
-        ({"units": DAYS}, {"units": "days"}, "units"),
-        ({"flag_meanings": "land sea"}, {"flag_meanings": "sea land"}, "flag_meanings"),
     ],
 )
 def test_unlike_encodings_are_refused(stored, tmp_path, first, second, cause):
@@ -45,9 +42,26 @@ def test_unlike_encodings_are_refused(stored, tmp_path, first, second, cause):
     assert_same(zarr.open_array(tmp_path / "a.zarr")[...], DATA)
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "cause"),
+    [
+        ({"units": "K"}, {"units": "degC"}, "units"),
+        ({"units": DAYS}, {"units": "days"}, "units"),
+        ({"flag_meanings": "land sea"}, {"flag_meanings": "sea land"}, "flag_meanings"),
+    ],
+)
+@pytest.mark.parametrize("join", [dr.stack, dr.concat])
+def test_unlike_quantities_are_joined_with_a_warning(stored, first, second, cause, join):
+    arrays = [stored("a.zarr", first), stored("b.zarr", second)]
+    with pytest.warns(UserWarning, match=f"differ in {cause}"):
+        joined = join(arrays)
+    assert_same(joined, getattr(np, join.__name__)([DATA, DATA]))
+
+
+@pytest.mark.filterwarnings("error:array . and array . differ")
 def test_unlike_units_name_the_files_and_a_way_out_that_works(stored, tmp_path):
     a, b = stored("a.zarr", {"units": "K"}), stored("b.zarr", {"units": "degC"})
-    with pytest.raises(ValueError, match=r"degC in \S+b\.zarr, and K in \S+a\.zarr.*arithmetic"):
+    with pytest.warns(UserWarning, match=r"degC in \S+b\.zarr, and K in \S+a\.zarr.*arithmetic"):
         dr.stack([a, b.astype("i2")[::-1]])
     for concat in (None, 0):
         with pytest.raises(ValueError, match=r"'K' in \S+a\.zarr, but 'degC' in \S+b\.zarr"):

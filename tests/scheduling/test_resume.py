@@ -223,6 +223,15 @@ def test_a_source_that_was_replaced_after_it_was_opened_is_refused(tmp_path, suf
             read(x.astype("f8")[1:])
 
 
+@pytest.mark.parametrize("suffix", [".npy", ".h5", ".safetensors"])
+def test_compute_accepts_a_file_whose_header_still_holds(tmp_path, suffix):
+    path, data = tmp_path / f"in{suffix}", arange(6, 10)
+    dr.store(data, path, compressor="none")
+    x = dr.open(path)
+    dr.store(-data, path, compressor="none", overwrite=True)
+    assert_same(x.reshape(4, 15).compute(), -data.reshape(4, 15))
+
+
 def test_computing_part_of_a_stack_checks_the_files_under_it(tmp_path):
     data = arange(5, 2, 3)
     for number, plane in enumerate(data):
