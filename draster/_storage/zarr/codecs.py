@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import deflate
 import numpy as np
 
 from draster._storage.buffers import as_bytes
@@ -89,10 +90,9 @@ class Chain:
 def _encoder(codec: Any) -> Any:
     if codec.codec_id != "gzip":
         return codec.encode
-    from imagecodecs import gzip_encode  # libdeflate's, which is several times faster than zlib's
-
-    level = None if codec.level == -1 else codec.level  # zlib's way to ask for the default
-    return lambda data: gzip_encode(_memory(data), level)  # type: ignore[arg-type]
+    level = 6 if codec.level == -1 else codec.level  # zlib's way to ask for its default
+    # libdeflate is several times faster than zlib.
+    return lambda data: memoryview(deflate.gzip_compress(_memory(data), level))
 
 
 def _context_bytes(config: Config, chunk_bytes: int, encoding: bool) -> int:
