@@ -16,8 +16,8 @@ from dataclasses import dataclass
 from draster._errors import MemoryBudgetError
 from draster._expr.blocks import Limits, largest_block_bytes
 from draster._expr.materialize import device_of
-from draster._expr.nodes import Expr, Leaf, Take
-from draster._expr.tree import walk
+from draster._expr.nodes import Expr
+from draster._expr.tree import summary
 from draster._kernels import Device, checked_device
 from draster._kernels.cgroups import memory_limits
 from draster._regions.box import Shape, ceil_div
@@ -117,11 +117,10 @@ class TaskMemory:
     def __init__(
         self, expr: Expr, sink: Sink | None, *, verify: bool = False, device: Device = "cpu"
     ) -> None:
-        nodes = walk(expr)
-        sources = {id(node.source): node.source for node in nodes if isinstance(node, Leaf)}
+        sources, rank, gathers = summary(expr)
         self._sources = [
             source
-            for source in sources.values()
+            for source in sources
             if not (isinstance(source, MemorySource) and source.device == device)
         ]
         self._sink, self._verify = sink, verify
@@ -129,8 +128,8 @@ class TaskMemory:
         self._blocks = 2 if device == "cuda" else 1  # one is read while the other is uploaded
         self._most_block_bytes = _PINNED_BLOCK_BYTES if device == "cuda" else _BLOCK_BYTES[1]
         self._itemsize = expr.dtype.itemsize
-        self._row_bytes = _ROW_BYTES * (1 + max([node.ndim for node in nodes]))
-        self._table_share = 4 if any(isinstance(node, Take) for node in nodes) else 32
+        self._row_bytes = _ROW_BYTES * (1 + rank)
+        self._table_share = 4 if gathers else 32
         self._size = expr.size
         self._read_side: dict[int, tuple[int, int]] = {}
         self.unit = unit_of(expr, sink)

@@ -4,37 +4,62 @@ from __future__ import annotations
 
 import hashlib
 import json
+import operator
+import weakref
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
-from draster._expr.nodes import Expr, Leaf, Pulled
+from draster._expr.nodes import Expr, Leaf, Pulled, Take
 from draster._regions.piece import Piece
 from draster._storage.source import Source
 
 
-def walk(expr: Expr) -> list[Expr]:
-    """Every node once, children before parents. Pickle this list to pickle a deep expression."""
+class Summary(NamedTuple):
+    sources: tuple[Source, ...]
+    rank: int  # the highest of any node
+    gathers: bool
+
+
+# The planner asks again and again, and a concatenation may have 100,000 children.
+_summaries: weakref.WeakKeyDictionary[Expr, Summary] = weakref.WeakKeyDictionary()
+
+
+def walk(expr: Expr, lowest: int = 0) -> list[Expr]:
+    """Every node once, children before parents. Pickle this list to pickle a deep expression.
+
+    It does not look into nodes whose height is `lowest` or less.
+    """
     nodes = {id(expr): expr}
     pending = [expr]
     while pending:
-        for child in pending.pop().children:
-            if id(child) not in nodes:
-                nodes[id(child)] = child
-                pending.append(child)
-    return sorted(nodes.values(), key=lambda node: node.height)
+        if (node := pending.pop()).height > lowest:
+            for child in node.children:
+                if id(child) not in nodes:
+                    nodes[id(child)] = child
+                    pending.append(child)
+    return sorted(nodes.values(), key=operator.attrgetter("height"))
+
+
+def summary(expr: Expr) -> Summary:
+    if (known := _summaries.get(expr)) is None:
+        nodes = walk(expr)
+        found = {id(node.source): node.source for node in nodes if isinstance(node, Leaf)}
+        rank = max([len(node.shape) for node in nodes])
+        known = _summaries[expr] = Summary(tuple(found.values()), rank, Take in map(type, nodes))
+    return known
 
 
 def sources(expr: Expr) -> list[Source]:
-    found = {id(node.source): node.source for node in walk(expr) if isinstance(node, Leaf)}
-    return list(found.values())
+    return list(summary(expr).sources)
 
 
-def rewrite(expr: Expr, substitute: Callable[[Expr], Expr | None]) -> Expr:
-    """`expr` with each node replaced by `substitute(node)`, unless that is None."""
+def rewrite(expr: Expr, substitute: Callable[[Expr], Expr | None], lowest: int = 0) -> Expr:
+    """`expr` with each node of `walk` replaced by `substitute(node)`, unless that is None."""
     new: dict[int, Expr] = {}
-    for node in walk(expr):
+    for node in walk(expr, lowest):
         replacement = substitute(node)
         if replacement is None:
-            children = tuple([new[id(child)] for child in node.children])
+            children = tuple([new.get(id(child), child) for child in node.children])
             replacement = node if children == node.children else node.with_children(children)
         new[id(node)] = replacement
     return new[id(expr)]
@@ -52,14 +77,15 @@ def map_sources(expr: Expr, substitute: Callable[[Source], Source | None]) -> Ex
 
 
 def replace(expr: Expr, old: Expr, new: Expr) -> Expr:
-    return rewrite(expr, lambda node: new if node is old else None)
+    return rewrite(expr, lambda node: new if node is old else None, old.height)
 
 
 def path_to(expr: Expr, node: Expr) -> tuple[int, ...]:
     """Which child to take at each step from `expr` down to `node`."""
     steps = {
         id(child): (parent, number)
-        for parent in walk(expr)
+        for parent in walk(expr, node.height)
+        if parent.height > node.height
         for number, child in enumerate(parent.children)
     }
     path = []
