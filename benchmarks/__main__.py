@@ -1,16 +1,21 @@
-"""Every CPU benchmark, one after another: about two hours, and 70 GiB of temporary files."""
+"""Every CPU benchmark, one after another: about 80 minutes, and 60 GiB of temporary files."""
 
 import shutil
 import subprocess
 import sys
 
+from benchmarks.workloads import WORKLOADS
+
+TENFOLD = [name for name in WORKLOADS if "tenfold" in name]
+VARIANTS = [name for name in WORKLOADS if "-" in name and name not in TENFOLD]
 RUNS = [
     ["kernels"],
-    ["out_of_core"],
-    ["out_of_core", "W1-tenfold", "W1-tenfold-long", "--tools", "draster", "--repeat", "1"],
+    ["out_of_core", "W1", "W1z", "W2", "W3"],
+    ["out_of_core", *VARIANTS, "--tools", "draster"],
+    ["out_of_core", *TENFOLD, "--tools", "draster", "--repeat", "1"],
     ["planning", "--peers"],
-    ["real_files"],
-    ["xarray_job"],
+    ["real_files", "--repeat", "1"],
+    ["xarray_job", "--repeat", "1"],
     ["cluster"],
     ["s3"],
 ]

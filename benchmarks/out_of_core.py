@@ -88,20 +88,19 @@ def _zarr_target(workload, target, shape):
 
 
 def dask(workload, source, target):
-    """With blocks of about 64 MiB that are whole chunks, its fastest setting here."""
+    """With the fastest blocks of those tried, from one chunk to 128 MiB: larger for a turn."""
     import array_api_compat.dask.array as xp
     import dask.array as da
     from dask import config
 
     def run():
-        config.set({"array.chunk-size": "64MiB"})
         if not workload.chunks:
-            x = da.from_array(np.load(source, "r"), chunks=(4096, 4096), name=False).T
+            x = da.from_array(np.load(source, "r"), chunks=(2048, 2048), name=False).T
             da.store(x, np.lib.format.open_memmap(target, "w+", x.dtype, x.shape), lock=False)
             return
-        rows = workload.parts(
-            64 * MiB if workload.target_chunks[0] < 4096 else 1, workload.chunks[0]
-        )
+        block_bytes = 24 * MiB if workload.sizes else 128 * MiB
+        config.set({"array.chunk-size": block_bytes})
+        rows = workload.parts(block_bytes, workload.chunks[0])
         x = _rearranged(
             da.from_zarr(source, chunks=(rows[0][1], *workload.shape[1:])), workload, xp
         )
@@ -116,6 +115,7 @@ def dask(workload, source, target):
 
 
 def cubed(workload, source, target):
+    """Each task may take the whole budget: it uses about half, and is far slower with less."""
     import cubed
     import cubed.array_api as xp
 
@@ -123,7 +123,7 @@ def cubed(workload, source, target):
         return None  # it reads and writes only Zarr
     spec = cubed.Spec(
         work_dir=f"{target}-work",
-        allowed_mem=workload.memory // CORES,
+        allowed_mem=workload.memory,
         reserved_mem=0,
         zarr_compressor=None,
     )

@@ -8,7 +8,6 @@ of it. Each tool runs in a new process.
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -18,10 +17,9 @@ from pathlib import Path
 import numpy as np
 import zarr
 
+from benchmarks.out_of_core import resident_mib
 from benchmarks.workloads import WORKLOADS, MiB
 from tests import s3_server as server
-
-CORES = len(os.sched_getaffinity(0))
 
 
 def bucket(port, prefix):
@@ -69,7 +67,7 @@ def cubed(workload, port):
 
     spec = cubed.Spec(
         intermediate_store=bucket(port, "out/work"),
-        allowed_mem=workload.memory // CORES,
+        allowed_mem=workload.memory,
         reserved_mem=0,
     )
     x = cubed.from_zarr(bucket(port, "source.zarr"), spec=spec)
@@ -77,11 +75,6 @@ def cubed(workload, port):
 
 
 TOOLS = {tool.__name__: tool for tool in (draster, draster_local_scratch, dask, cubed)}
-
-
-def resident_mib(field):
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
 
 
 def child(name, tool, port):
