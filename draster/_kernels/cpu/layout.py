@@ -31,7 +31,8 @@ LINE_SOURCES = 27  # the source number of each of those lines, if there are seve
 DST_LINES = 29  # of a tile: dst
 OUTER = 31  # the leaf's own two tables
 INNER = 33
-HEADER_WORDS = 35
+STEP_SHARE = 35  # source lines to prefetch at each step of a leaf that transposes narrow items
+HEADER_WORDS = 36
 
 DIRECT = 0  # the leaf writes to the destination
 BUFFERED = 1  # it writes to scratch, and runs are copied from there
@@ -41,6 +42,7 @@ SLOT_BYTES = 72  # a run's last line's worth of bytes, then the address where th
 
 MOVE_WIDTHS = (1, 2, 4, 8, 16, 32)
 TRANSPOSE_ITEMSIZES = (1, 2, 4, 8)
+NARROW_BYTES = 2  # transposing items up to this size takes as long as fetching them
 SHUFFLE_LOADS = (1, 2, 3, 4, 6, 8, 12, 16)
 ZIPS = ((1, 4), (1, 8), (2, 4))  # item size, channels: those too many for a quick shuffle
 LEAVES: tuple[tuple[str, Any], ...] = (

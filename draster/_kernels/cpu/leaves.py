@@ -6,12 +6,23 @@ shape, and a block may span several short axes.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
 from draster._kernels.cpu import vectors
 from draster._kernels.cpu.emit import Code, Int
-from draster._kernels.cpu.layout import INNER, LANE_BYTES, LEAF, LEAVES, OUTER
+from draster._kernels.cpu.layout import (
+    INNER,
+    LANE_BYTES,
+    LEAF,
+    LEAVES,
+    NARROW_BYTES,
+    OUTER,
+    STEP_SHARE,
+)
+
+Prefetch = Callable[[Int], None]  # fetches so many more lines of the next tile
 
 
 def rows(code: Code, program: Int, table: int, row_words: int) -> Any:
@@ -20,7 +31,7 @@ def rows(code: Code, program: Int, table: int, row_words: int) -> Any:
     return code.loop(start, start + program[table + 1] * (8 * row_words), 8 * row_words)
 
 
-def run_leaf(code: Code, program: Int, src: Int, dst: Int) -> None:
+def run_leaf(code: Code, program: Int, src: Int, dst: Int, prefetch: Prefetch) -> None:
     leaf = program[LEAF]
     for number in code.first_of(leaf.equals(number) for number in range(len(LEAVES))):
         kind, size = LEAVES[number]
@@ -31,7 +42,7 @@ def run_leaf(code: Code, program: Int, src: Int, dst: Int) -> None:
         elif kind in ("zip", "unzip"):
             _zip(code, program, src, dst, size[0], size[1], unzip=kind == "unzip")
         else:
-            _transpose(code, program, src, dst, size, lanes=1 if kind == "transpose" else 2)
+            _transpose(code, program, src, dst, size, 1 if kind == "transpose" else 2, prefetch)
 
 
 def _move(code: Code, program: Int, src: Int, dst: Int, width: int) -> None:
@@ -39,7 +50,9 @@ def _move(code: Code, program: Int, src: Int, dst: Int, width: int) -> None:
         code.store(dst + row[1], code.load(src + row[0], width))
 
 
-def _transpose(code: Code, program: Int, src: Int, dst: Int, itemsize: int, lanes: int) -> None:
+def _transpose(
+    code: Code, program: Int, src: Int, dst: Int, itemsize: int, lanes: int, prefetch: Prefetch
+) -> None:
     side = LANE_BYTES // itemsize
     with (
         rows(code, program, OUTER, 1 + lanes * side) as outer,
@@ -49,6 +62,8 @@ def _transpose(code: Code, program: Int, src: Int, dst: Int, itemsize: int, lane
         loads = [src_corner + outer[1 + k] for k in range(lanes * side)]
         for k, column in enumerate(vectors.transpose(code, loads, itemsize)):
             code.store(dst_corner + inner[1 + k], column)
+        if itemsize <= NARROW_BYTES:  # so that memory is busy during the shuffles
+            prefetch(program[STEP_SHARE])
 
 
 def _zip(

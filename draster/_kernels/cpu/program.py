@@ -25,7 +25,8 @@ _STREAMED_RUN_BYTES = 512  # shorter runs have too many part lines
 _WAY_BYTES = 4096  # addresses this far apart compete for one set of a first-level cache
 _SRC_WAYS, _DST_WAYS = 12, 8  # with more of a block's runs in one set, it goes through scratch
 _PIECE_BYTES = 960  # the most that is staged at once: whole lines, too few to call `memcpy`
-_RUNS_PART = 0.7  # of a block's prefetches, issued between its runs and not ahead of it
+_STEPS_PART = 0.75  # of a block's prefetches, issued within a leaf that transposes narrow items
+_RUNS_PART = 0.7  # of the others, issued between the block's runs and not ahead of it
 
 
 class Program(NamedTuple):
@@ -171,6 +172,11 @@ class _Writer:
             self.tables[at.LINE_SOURCES] = np.repeat(runs[:, 1], len(lines) // len(runs))
             self.header[at.LINES_AT] = self._reserve(lines.nbytes)
         share, block_runs = -(-len(lines) // blocks), len(self.tables.get(at.RUNS, NO_ROWS))
+        kind, itemsize = at.LEAVES[self.header[at.LEAF]]
+        if kind.endswith("transpose") and itemsize <= at.NARROW_BYTES:
+            steps = len(self.tables[at.OUTER]) * len(self.tables[at.INNER])
+            self.header[at.STEP_SHARE] = round(share * _STEPS_PART / steps)
+            share = max(0, share - self.header[at.STEP_SHARE] * steps)
         run_share = round(share * _RUNS_PART / block_runs) if block_runs else 0
         self.header[at.RUN_SHARE] = run_share
         self.header[at.LEAF_SHARE] = max(0, share - run_share * block_runs)

@@ -135,7 +135,8 @@ def _run_block(
 ) -> None:
     src, dst, slots = src + block[0], dst + block[1], scratch + program[at.SLOTS_AT] + block[2]
     output = program[at.OUTPUT]
-    run_leaf(code, program, src, code.select(output.equals(at.DIRECT), dst, scratch))
+    written = code.select(output.equals(at.DIRECT), dst, scratch)
+    run_leaf(code, program, src, written, src_lines.advance)
     nbytes, pitch, share = program[at.RUN_BYTES], program[at.PITCH_BYTES], program[at.RUN_SHARE]
     buffered = Variable(code, scratch)
     with rows(code, program, at.RUNS, 2) as run:

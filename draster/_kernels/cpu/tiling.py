@@ -14,7 +14,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from draster._kernels.cpu.layout import LANE_BYTES, LINE_BYTES, TRANSPOSE_ITEMSIZES
+from draster._kernels.cpu.layout import LANE_BYTES, LINE_BYTES, NARROW_BYTES, TRANSPOSE_ITEMSIZES
 
 WHOLE_ROW_BYTES = 768  # a destination row up to this long is not cut
 BLOCK_BYTES = 1280  # the least that hides the cost of a block
@@ -120,7 +120,10 @@ class Geometry:
             fits = math.prod(block) // block[k] * sizes[k] <= MIN_TILE_BYTES
             if fits and sizes[k] * sizes[0] <= LINE_BYTES:
                 block[k] = sizes[k]
-        self._grow(block, adjacent, LANE_BYTES, LANE_BYTES)
+        # Narrow items need many source rows, so each is used a line at a time.
+        self._grow(
+            block, adjacent, LINE_BYTES if sizes[0] <= NARROW_BYTES else LANE_BYTES, LANE_BYTES
+        )
         # Without a vector's worth in the destination, each item costs a row of the leaf's table.
         goal = BLOCK_BYTES if len(dst_chain) > 1 else min(BLOCK_BYTES, 256 * sizes[0])
         for chain in (src_chain, self.dst_order):
