@@ -190,8 +190,8 @@ def turn_on_workers(options):
 
 
 # The model's assumptions. Only the first two were measured, by `store` and `tasks`.
-THREAD_BYTES_PER_SECOND = 70e6  # of the array, through one pass
-SCHEDULER_SECONDS_PER_TASK = 0.0037
+THREAD_BYTES_PER_SECOND = 60e6  # of the array, through one pass
+SCHEDULER_SECONDS_PER_TASK = 0.0044
 REQUEST_SECONDS = 0.001  # for each separate read or write on a shared file system
 WORKER_BYTES_PER_SECOND = 1.25e9  # read and written together: 10 Gbit/s
 STORAGE_BYTES_PER_SECOND = 100e9
