@@ -1,5 +1,8 @@
 """Plans for terabytes, on shapes alone."""
 
+import collections
+from threading import get_ident
+
 import numpy as np
 import pytest
 import zarr
@@ -61,14 +64,14 @@ def test_beyond_the_page_cache_one_pass_needs_neighbours_to_share_reads(
 
 @pytest.mark.parametrize("scheduler", ["synchronous", "threads"])
 def test_slabs_start_in_order(tmp_path, monkeypatch, scheduler):
-    started = []
-    monkeypatch.setattr(Markers, "has", lambda self, number, slab: started.append(slab))
+    started = collections.defaultdict(list)  # by thread, since two may overtake each other
+    monkeypatch.setattr(Markers, "has", lambda _, number, slab: started[get_ident()].append(slab))
     monkeypatch.setattr("draster.scheduling.runners.usable_cores", lambda: 2)
     x = arange(200, 1024)
     options = {"chunks": (1, -1), "compressor": "none", "sync": False, "memory": "64KiB"}
     dr.store(x, tmp_path / "out.zarr", scheduler=scheduler, **options)
-    assert len(started) > 20
-    assert started == sorted(started)  # so small a budget runs one task at a time
+    assert sum(map(len, started.values())) > 20
+    assert all(slabs == sorted(slabs) for slabs in started.values())
 
 
 def test_a_slice_reads_only_its_chunks(tmp_path):
