@@ -75,6 +75,17 @@ class Source(ABC):
     def check_current(self) -> None:  # noqa: B027
         """Raise, without listing or hashing, if it is no longer laid out as when it was opened."""
 
+    def layout(self) -> object:
+        """All that was read from the header to find the values: offsets, order, chunk index.
+
+        A changed file is still read if opening it again gives an equal layout. None never is.
+        """
+        return None
+
+    def reference(self) -> Source:
+        """The same values, read by the format's own library if it is installed, for `verify`."""
+        return self
+
     def probe(self) -> None:  # noqa: B027
         """Raise, quickly, if this process cannot reach the source."""
 
@@ -104,3 +115,7 @@ class Contents:
     arrays: Mapping[str, Source]
     # The attributes of each group by its path; the root's path is "".
     group_attrs: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    # For each array that cannot be read, why not. It is not in `arrays`.
+    unreadable: Mapping[str, str] = field(default_factory=dict)
+    # Other files that this one refers to, beyond the arrays' `locations`. No target may touch them.
+    linked: tuple[str, ...] = ()
