@@ -46,7 +46,7 @@ def _check_header(source: Source) -> None:
 def _described(source: Source) -> tuple[object, ...]:
     source = innermost(source)
     if isinstance(source, RawSource):
-        return source.offset, source.opened_shape, source.dtype
+        return (source.layout(),)
     return type(source), source.shape, source.chunks, source.dtype
 
 

@@ -137,6 +137,8 @@ def join(children: Sequence[Expr], axis: int, *, stacked: bool = False) -> Expr:
     # Constants, such as a pad's border, know nothing about the array.
     known = next((child.metadata for child in children if child.metadata is not NO_METADATA), None)
     metadata = viewed(known or NO_METADATA, shape, moves)
+    if opened := {c.metadata.opened_files for c in children} - {metadata.opened_files, frozenset()}:
+        metadata = dataclasses.replace(metadata, opened_files=metadata.opened_files.union(*opened))
     if 0 in shape:
         return full(shape, None, first.dtype, metadata, beside=children)
 

@@ -30,3 +30,5 @@ class Metadata:
     zarr_format: int | None = None
     # Facts that only the formats' own readers and writers interpret.
     encoding: Mapping[str, Any] = field(default_factory=dict)
+    # Every file that was opened to make the array, read or not. No target may touch them.
+    opened_files: frozenset[str] = field(default=frozenset(), compare=False, repr=False)

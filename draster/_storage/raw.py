@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import os
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -53,7 +54,8 @@ class RawSource(Source):
 
     ranged = True
     opened: Stat | None = None  # the file's, if its header gave the offset, shape and dtype
-    opened_shape: Shape = ()  # that shape, which `reshaped` leaves alone
+    library: Callable[[], Source] | None = None  # opens the same array through the format's library
+    _whole: RawSource | None = None  # the array as it was opened, if this is a reshape of it
 
     def __init__(
         self,
@@ -103,6 +105,14 @@ class RawSource(Source):
     def check_current(self) -> None:
         self._current_stat()
 
+    def layout(self) -> object:
+        whole = self._whole or self
+        return whole.offset, whole.shape, whole.dtype, whole.axes
+
+    def reference(self) -> Source:
+        """Return the library's reader. It has the shape that the file states, even if reshaped."""
+        return self.library() if self.library else self
+
     def fingerprint(self) -> str:
         stat = self._current_stat()
         return digest(self.label, stat, self.offset, self.shape, self.dtype, self.axes)
@@ -119,7 +129,7 @@ class RawSource(Source):
     def reshaped(self, shape: Shape) -> Source:
         source = copy.copy(self)
         source._set_shape(tuple(shape))
-        source.metadata, source.axes = Metadata(), None
+        source.metadata, source.axes, source._whole = Metadata(), None, self._whole or self
         return source
 
 

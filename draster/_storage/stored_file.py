@@ -77,7 +77,6 @@ class StoredFile(NamedTuple):
     def raw(self, offset: int, shape: Shape, dtype: np.dtype[Any], metadata: Metadata) -> RawSource:
         source = RawSource(self.folder, self.key, offset, shape, dtype, size_bytes=self.size_bytes)
         source.metadata, source.opened = metadata, Stat(self.size_bytes, self.version)
-        source.opened_shape = source.shape
         return source
 
     def read_boxes(self, shape: Shape, parts: Iterable[tuple[int, Box, np.ndarray]]) -> None:
