@@ -46,7 +46,7 @@ def _check_header(source: Source) -> None:
 def _described(source: Source) -> tuple[object, ...]:
     source = innermost(source)
     if isinstance(source, RawSource):
-        return (source.layout(),)
+        return (source.layout_token(),)
     return type(source), source.shape, source.chunks, source.dtype
 
 

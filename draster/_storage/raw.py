@@ -105,7 +105,7 @@ class RawSource(Source):
     def check_current(self) -> None:
         self._current_stat()
 
-    def layout(self) -> object:
+    def layout_token(self) -> object:
         whole = self._whole or self
         return whole.offset, whole.shape, whole.dtype, whole.axes
 

@@ -75,7 +75,7 @@ class Source(ABC):
     def check_current(self) -> None:  # noqa: B027
         """Raise, without listing or hashing, if it is no longer laid out as when it was opened."""
 
-    def layout(self) -> object:
+    def layout_token(self) -> object:
         """All that was read from the header to find the values: offsets, order, chunk index.
 
         A changed file is still read if opening it again gives an equal layout. None never is.
