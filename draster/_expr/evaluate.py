@@ -16,6 +16,7 @@ import numpy as np
 
 from draster._expr.blocks import Limits, blocks
 from draster._expr.nodes import Expr
+from draster._expr.selection import SelectedSource, converts
 from draster._expr.tree import lower
 from draster._kernels import Device, kernels_for
 from draster._regions.box import Box, Shape, c_strides
@@ -105,7 +106,14 @@ class Evaluator:
             for box, inside in blocks(source, pieces, self.limits):
                 if self.stop.is_set():
                     raise CancelledError
-                self.copy_block(source, box, inside, out)
+                try:
+                    self.copy_block(source, box, inside, out)
+                    continue
+                except (ValueError, ArithmeticError):
+                    if not converts(source):
+                        raise
+                # The function may have failed on a value that the result leaves out.
+                self.copy_block(SelectedSource(source, inside), box, inside, out)
         self.copy_pieces(resident, out)
 
     def copy_block(self, source: Source, box: Box, pieces: list[Piece], out: Any) -> None:
