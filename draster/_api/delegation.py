@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from draster._api import formulas, values
+from draster._api import accumulation, formulas, values
 from draster._api.array import Array
 from draster._api.formulas import Formula, Term
 from draster._api.kinds import common_device, from_buffer, is_dask, is_lazy, to_buffer, to_expr
@@ -88,7 +88,10 @@ def call(
 
     def run(library: str, operand: Callable[[Any], Any], result: Callable[[Any], Any]) -> Any:
         keywords = {key: _each_array(operand, value) for key, value in options.items()}
-        return _each_result(result, find(library)(*_each_array(operand, args), **keywords))
+        function = find(library)
+        if accumulation.accumulates(name):
+            function = functools.partial(_accumulated, name, library, function)
+        return _each_result(result, function(*_each_array(operand, args), **keywords))
 
     if not any(map(is_lazy, arrays)):
         device: Device = common_device(list(map(to_buffer, arrays)))
@@ -135,6 +138,22 @@ def call(
         return _read_only(values.load(exprs[id(array)], name, device))
 
     return run(_LIBRARIES[device], loaded, _wrap if wrapped else lambda r: _wrap(r).to_dask())
+
+
+def _accumulated(
+    name: str, library: str, function: Callable[..., Any], /, *args: Any, **options: Any
+) -> Any:
+    """Call `function`, in float32 if its result is narrower, and round only at the end."""
+    arrays: list[Any] = []
+    _each_array(arrays.append, (args[:1] if name.endswith("reduceat") else args, *options.values()))
+    dtype = accumulation.narrow_result(name, library, [x.dtype for x in arrays], options)
+    if dtype is None:
+        return function(*args, **options)
+    wide = {key: _each_array(accumulation.widened, value) for key, value in options.items()}
+    if wide.get("dtype") is not None:
+        wide["dtype"] = np.float32
+    found = function(*_each_array(accumulation.widened, args), **wide)
+    return _each_result(lambda result: result.astype(dtype), found)
 
 
 def _each_array(function: Callable[[Any], Any], value: Any) -> Any:

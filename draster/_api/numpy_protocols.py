@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from draster._api import numpy_moves
+from draster._api.accumulation import accumulates
 from draster._api.array import Array
 from draster._api.delegation import Route, call
 from draster._api.kinds import is_lazy
@@ -33,6 +34,12 @@ def array_function(
         return _written(out, array_function(function, types, args, kwargs))
     if move := numpy_moves.MOVES.get(function):
         return move(*args, **kwargs)
+    if accumulates(function.__name__) and "dtype" in names[: len(args)]:
+        place = names.index("dtype")
+        args, kwargs = (
+            args[:place],
+            {**dict(zip(names[place:], args[place:], strict=False)), **kwargs},
+        )
     if function in _ELEMENTWISE and (function is not np.where or len(args) == 3):
         route = Route.FUSED
     else:
@@ -56,7 +63,8 @@ def array_ufunc(ufunc: np.ufunc, method: str, args: Any, kwargs: Mapping[str, An
     else:
         route = Route.FUSED if ufunc.nout == 1 and not ufunc.signature else Route.DASK
     function = ufunc if method == "__call__" else getattr(ufunc, method)
-    result = call(f"numpy.{ufunc.__name__}", lambda library: function, route, args, kwargs)
+    name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+    result = call(f"numpy.{name}", lambda library: function, route, args, kwargs)
     if not outs:
         return result
     if len(outs) == 1:
