@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import click
 
-from draster._api.opening.locations import natural_order
+from draster._api.opening.order import natural_order, template
 from draster._cli.parsing import parse_axis, parse_extents, parse_storage_options
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -60,12 +60,17 @@ def typed_sources(sources: Sequence[str]) -> str | list[str]:
     """The sources in the order typed, unless a shell has put numbered files in text order."""
     if len(sources) == 1:
         return sources[0]
-    typed, natural = list(sources), natural_order(sources)
-    numbered = len({re.sub(r"\d+", "0", source).lower() for source in typed}) == 1
-    if numbered and typed != natural and len(typed) > 2 and _in_shell_order(typed):
-        click.echo("Note: taking the files in order of their numbers, 2 before 10.", err=True)
-        return natural
-    return typed
+    typed = list(sources)
+    if len(set(map(template, typed))) > 1 or not _in_shell_order(typed):
+        return typed
+    natural, note = natural_order(typed)
+    if typed != natural and len(typed) == 2:  # any two may have been typed by hand
+        natural, note = typed, "taking the two files as given, not in order of their numbers"
+    elif typed != natural:
+        note = note or "taking the files in order of their numbers, 2 before 10"
+    if note:
+        click.echo(f"Note: {note}.", err=True)
+    return natural
 
 
 def could_be_one_glob(paths: Sequence[str]) -> bool:

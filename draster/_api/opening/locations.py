@@ -8,8 +8,10 @@ import glob
 import os
 import posixpath
 import re
+import warnings
 from collections.abc import Iterable
 
+from draster._api.opening.order import natural_order
 from draster._storage import formats
 from draster._storage.folder import (
     Folder,
@@ -52,13 +54,14 @@ def expand(location: Location, storage_options: StorageOptions, *, raw: bool) ->
         found = _local_glob(path)
     if not found:
         raise FileNotFoundError(errno.ENOENT, "No file matches", public_location(text))
-    return natural_order(found)
+    return _in_order(found)
 
 
-def natural_order(paths: Iterable[str]) -> list[str]:
-    from natsort import natsorted, ns
-
-    return natsorted(sorted(paths), alg=ns.PATH | ns.IGNORECASE)
+def _in_order(paths: Iterable[str]) -> list[str]:
+    ordered, note = natural_order(paths)
+    if note:
+        warnings.warn(note, stacklevel=2)
+    return ordered
 
 
 def _any_case_suffix(pattern: str) -> str:
@@ -127,4 +130,4 @@ def _in_folder(location: str, storage_options: StorageOptions, raw: bool) -> lis
         names = names or [name for name in folder.subfolders() if name.lower().endswith(".zarr")]
     if not names:
         raise ValueError(f"{folder.location} is no Zarr store, and holds no file of arrays")
-    return natural_order(posixpath.join(location, name) for name in names)
+    return _in_order(posixpath.join(location, name) for name in names)
