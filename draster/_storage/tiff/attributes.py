@@ -2,38 +2,104 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
+import math
+import warnings
+from collections.abc import Iterator
 from typing import Any
 from xml.etree import ElementTree
 
+import numpy as np
 import tifffile
+from tifffile.tifffile import imagej_description_metadata
 
 Spacing = dict[str, tuple[float, str | None]]  # an axis's step and its unit
 
 _RESOLUTION_UNITS = {2: "inch", 3: "cm", 4: "mm", 5: "µm"}
 _TEXT_TAGS = ("Artist", "Copyright", "DateTime", "DocumentName", "Make", "Model")
+# XML has no place for the surrogates that stand for bytes, so private characters stand in.
+_HIDE_BYTES = {0xDC00 + byte: 0x10FE00 + byte for byte in range(128, 256)}
+_SHOW_BYTES = {hidden: surrogate for surrogate, hidden in _HIDE_BYTES.items()}
 
 
-def image_attrs(tiff: tifffile.TiffFile, page: tifffile.TiffPage, kind: str, index: int) -> Any:
-    """The attributes of the `index`th image, whose first page is `page`."""
+def image_attrs(
+    tiff: tifffile.TiffFile, page: tifffile.TiffPage, kind: str, index: int, label: str
+) -> dict[str, Any]:
+    """Return the attributes of the `index`th image, whose first page is `page`.
+
+    Those that cannot be understood are left out with a warning.
+    """
+
+    @contextlib.contextmanager
+    def optional(what: str) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, TypeError, LookupError, AttributeError, SyntaxError) as error:
+            warnings.warn(f"{label}: leaving out its {what}: {error!r:.100}", stacklevel=2)
+
     attrs: dict[str, Any] = {}
-    spacing = _resolution(page)
-    if kind in ("ome", "mmstack") and (xml := tiff.ome_metadata):
-        attrs["ome_xml"] = xml
-        spacing = _ome_spacing(xml, index) or spacing
-    elif imagej := tiff.imagej_metadata:
-        attrs["imagej"] = {k: v for k, v in imagej.items() if k not in ("LUTs", "ROI", "Overlays")}
-        spacing = _imagej_spacing(imagej, page) or spacing
-    elif kind == "shaped" and (shaped := tiff.shaped_metadata):
-        attrs |= {k: v for k, v in shaped[index].items() if k not in ("shape", "axes", "truncated")}
-    elif page.description:
-        attrs["description"] = page.description
-    attrs |= {name: page.tags[name].value for name in _TEXT_TAGS if name in page.tags}
-    if page.photometric == tifffile.PHOTOMETRIC.PALETTE and page.colormap is not None:
-        attrs["colormap"] = page.colormap.tolist()
-    if spacing:
-        attrs["pixel_size"] = {axis: step for axis, (step, _) in spacing.items()}
-        attrs["pixel_unit"] = {axis: unit for axis, (_, unit) in spacing.items() if unit}
+    spacing: Spacing = {}
+    with optional("resolution"):
+        spacing = _resolution(page)
+    with optional("pixel size or description"):
+        if kind in ("ome", "mmstack") and tiff.ome_metadata:
+            attrs["ome_xml"] = xml = _description(tiff.pages.first)
+            spacing = _ome_spacing(xml, index) or spacing
+        elif imagej := _imagej_metadata(tiff):
+            attrs["imagej"] = imagej
+            spacing = _imagej_spacing(imagej, page) or spacing
+        elif kind == "shaped" and (shaped := page.shaped_description):
+            if shaped.startswith("{"):
+                stated = json.loads(_description(page, shaped))
+                attrs |= {
+                    k: v for k, v in stated.items() if k not in ("shape", "axes", "truncated")
+                }
+        elif "ImageDescription" in page.tags and (description := _description(page)):
+            attrs["description"] = description
+    for name in _TEXT_TAGS:
+        if name in page.tags:
+            with optional(f"{name} tag"):
+                attrs[name] = _value(page.tags[name])
+    with optional("colormap"):
+        if page.photometric == tifffile.PHOTOMETRIC.PALETTE and page.colormap is not None:
+            attrs["colormap"] = page.colormap.tolist()
+    with optional("pixel size"):
+        if not all(math.isfinite(step) for step, _ in spacing.values()):
+            raise ValueError("it is not finite")
+        if spacing:
+            attrs["pixel_size"] = {axis: step for axis, (step, _) in spacing.items()}
+            attrs["pixel_unit"] = {axis: unit for axis, (_, unit) in spacing.items() if unit}
     return attrs
+
+
+def _value(tag: tifffile.TiffTag) -> Any:
+    """Return a tag's value. Text keeps its bytes, where tifffile would guess an encoding."""
+    value = tag.value
+    if isinstance(value, str) and not value.isascii():
+        tag.parent.filehandle.seek(tag.valueoffset)
+        value = tag.parent.filehandle.read(tag.count)
+    if isinstance(value, bytes):
+        return value.rstrip(b"\0").decode("utf-8", "surrogateescape").strip()
+    return value.tolist() if isinstance(value, np.ndarray) else value
+
+
+def _description(page: tifffile.TiffPage, as_read: str | None = None) -> Any:
+    """Return the first description, or of several the one that tifffile read as `as_read`."""
+    tags = page.tags.getall("ImageDescription") or []
+    return _value(next((tag for tag in tags if tag.value == as_read), tags[0]))
+
+
+def _imagej_metadata(tiff: tifffile.TiffFile) -> dict[str, Any]:
+    if not (imagej := tiff.imagej_metadata):
+        return {}
+    first = tiff.pages.first
+    text = _description(first, first.imagej_description)
+    if text != first.imagej_description:
+        guessed = imagej_description_metadata(first.imagej_description or "")
+        binary = {key: value for key, value in imagej.items() if key not in guessed}
+        imagej = imagej_description_metadata(text) | binary
+    return {k: v for k, v in imagej.items() if k not in ("LUTs", "ROI", "Overlays", "Plot")}
 
 
 def _steps(page: tifffile.TiffPage) -> dict[str, float]:
@@ -68,8 +134,9 @@ def _imagej_spacing(imagej: dict[str, Any], page: tifffile.TiffPage) -> Spacing:
 
 
 def _ome_spacing(xml: str, index: int) -> Spacing:
-    images = ElementTree.fromstring(xml).findall("{*}Image/{*}Pixels")
-    pixels = images[index].attrib if index < len(images) else {}
+    images = ElementTree.fromstring(xml.translate(_HIDE_BYTES)).findall("{*}Image/{*}Pixels")
+    stated = images[index].attrib if index < len(images) else {}
+    pixels = {key: value.translate(_SHOW_BYTES) for key, value in stated.items()}
     fields = {"t": ("TimeIncrement", "s")} | {a: (f"PhysicalSize{a.upper()}", "µm") for a in "zyx"}
     return {
         axis: (float(pixels[field]), pixels.get(f"{field}Unit", default_unit))
