@@ -87,7 +87,10 @@ _use_reference = contextvars.ContextVar("use_reference", default=False)
 
 
 def kernels_for(device: Device) -> Kernels:
-    """The back end for `device`, imported on first use: Numba and CuPy load slowly."""
+    """Return the back end for `device`, which is imported on first use.
+
+    If the CPU kernels cannot be compiled or loaded, it warns once and returns `reference`.
+    """
     return _back_end("reference" if _use_reference.get() and device == "cpu" else device)
 
 
@@ -103,4 +106,7 @@ def reference_kernels() -> Iterator[None]:
 
 @functools.cache
 def _back_end(name: str) -> Kernels:
-    return cast(Kernels, importlib.import_module(f"{__name__}.{name}"))
+    module = importlib.import_module(f"{__name__}.{name}")
+    if name == "cpu" and not module.available():
+        return _back_end("reference")
+    return cast(Kernels, module)

@@ -1,7 +1,8 @@
-"""The plain twin of the fast kernels: one NumPy assignment a region, to test them against."""
+"""The kernels in plain NumPy: for tests, for `verify`, and where compiled code cannot run."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -9,6 +10,9 @@ from typing import Any
 import numpy as np
 
 from draster._kernels import Int64s
+
+_SMALL_REGION_BYTES = 2**10  # smaller regions are gathered many at a time
+_BATCH_BYTES = 2**15  # the most that is copied through a temporary
 
 empty = np.empty
 
@@ -18,6 +22,8 @@ def address(array: np.ndarray) -> int:
 
 
 def copy(dst: np.ndarray, src: np.ndarray, threads: int | None = None) -> None:
+    if dst.shape != src.shape or dst.itemsize != src.itemsize:
+        raise ValueError("expected two arrays of one shape and item size")
     _copy_region(address(src), address(dst), src.shape, src.strides, dst.strides, src.itemsize)
 
 
@@ -36,7 +42,7 @@ def join(arrays: Sequence[Any], axis: int, *, stack: bool) -> np.ndarray | None:
         joined = (np.stack if stack else np.concatenate)(arrays, axis, dtype=arrays[0].dtype)
     except ValueError:
         return None
-    return contiguous(joined)
+    return joined if joined.flags.c_contiguous else contiguous(joined)
 
 
 def take(src: np.ndarray, indices: Int64s, axis: int) -> None:
@@ -50,7 +56,7 @@ def run_table(
     table: Int64s, itemsize: int, *, ordered: bool = False, threads: int | None = None
 ) -> None:
     rank = (table.shape[1] - 2) // 3
-    for src, dst, *rest in table.tolist():
+    for src, dst, *rest in map(np.ndarray.tolist, table):
         _copy_region(src, dst, rest[:rank], rest[rank : 2 * rank], rest[2 * rank :], itemsize)
 
 
@@ -63,8 +69,22 @@ def gather(
     itemsize: int,
     threads: int | None = None,
 ) -> None:
-    for src, dst in zip(src_addresses.tolist(), dst_addresses.tolist(), strict=True):
-        _copy_region(src, dst, size, src_strides, dst_strides, itemsize)
+    region_bytes = math.prod(size) * itemsize
+    if not 0 < region_bytes < _SMALL_REGION_BYTES or len(size) >= 32:
+        for src, dst in zip(src_addresses, dst_addresses, strict=True):
+            _copy_region(src, dst, size, src_strides, dst_strides, itemsize)
+        return
+
+    def regions(addresses: Int64s, strides: Sequence[int]) -> tuple[np.ndarray, Int64s]:
+        """Return a view with a region starting at every byte, and the indices of those wanted."""
+        first, last = int(addresses.min()), int(addresses.max())
+        return _view(first, (last - first + 1, *size), (1, *strides), itemsize), addresses - first
+
+    step = _BATCH_BYTES // max(region_bytes, 16)
+    for start in range(0, len(src_addresses), step):
+        sources, src_indices = regions(src_addresses[start : start + step], src_strides)
+        targets, dst_indices = regions(dst_addresses[start : start + step], dst_strides)
+        targets[dst_indices] = sources[src_indices]
 
 
 def _copy_region(

@@ -7,9 +7,10 @@ are LLVM's text: they compile in milliseconds, where Numba would take 100 MiB of
 from __future__ import annotations
 
 import ctypes
+import functools
 from typing import Any
 
-import llvmlite.binding as llvm
+from draster._kernels import jit
 
 _SOURCE = """
 declare i64 @pread(i32, i8*, i64, i64)
@@ -81,17 +82,17 @@ end:
 }
 """
 
-llvm.initialize_native_target()
-llvm.initialize_native_asmprinter()
-_machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(opt=0)
-_engine = llvm.create_mcjit_compiler(llvm.parse_assembly(_SOURCE), _machine)
-_engine.finalize_object()
-
 
 def _bind(name: str, arguments: int) -> Any:
-    prototype = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * arguments)
-    return prototype(_engine.get_function_address(name))
+    """Compile a loop. If that fails, return one that moves nothing: its caller then does it all."""
+    try:
+        address = _engine().get_function_address(name)
+    except Exception as error:  # a broken installation can raise anything
+        jit.warn_unavailable(error)
+        return lambda *arguments: 0
+    return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * arguments)(address)
 
 
+_engine = functools.cache(lambda: jit.load(_SOURCE))
 transfer = _bind("transfer", 7)
 read_files = _bind("read_files", 3)

@@ -11,15 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from draster._kernels import Int64s
+from draster._kernels import Int64s, kernels_for
 from draster._kernels.cpu import dispatch
 from draster._kernels.cpu.dispatch import DIRECT_MOVES, shape_of
 from draster._kernels.cpu.jobs import address
-from draster._kernels.cpu.native import library
+from draster._kernels.cpu.native import available, library
 from draster._kernels.cpu.taking import repeat, take
 
 __all__ = [
     "address",
+    "available",
     "contiguous",
     "copy",
     "copy_padded",
@@ -68,11 +69,12 @@ def copy_padded(dst: np.ndarray, src: np.ndarray) -> None:
         raise ValueError("expected a source that fits its destination")
     shape = shape_of(src.shape[:-1], src.strides[:-1], dst.strides[:-1], src.itemsize)
     step = dst.strides[-1]
-    if dst.nbytes and step > 0 and shape.worth_planning(lanes):
+    if available() and dst.nbytes and step > 0 and shape.worth_planning(lanes):
         sources = np.zeros(lanes, np.int64)
         sources[:count] = address(src) + np.arange(count) * src.strides[-1]
         dispatch.copy_interleaved(shape, sources, address(dst), step, None)
     else:
+        copy = kernels_for("cpu").copy
         copy(dst[..., :count], src)
         copy(dst[..., count:], np.broadcast_to(np.zeros((), dst.dtype), dst[..., count:].shape))
 

@@ -89,7 +89,12 @@ def build(triple: str, cpu: str, features: str) -> list[bytes]:
     forking = multiprocessing.get_context("fork")
     receiver, sender = forking.Pipe(duplex=False)
     target = triple, cpu, features
-    other = forking.Process(target=lambda: sender.send(_build_half(0, *target)), daemon=True)
+
+    def send_half() -> None:
+        receiver.close()  # or else sending would block forever if the parent is killed
+        sender.send(_build_half(0, *target))
+
+    other = forking.Process(target=send_half, daemon=True)
     other.start()
     sender.close()
     halves = [_build_half(1, *target), receiver.recv()]

@@ -15,11 +15,14 @@ import marshal
 import os
 import subprocess
 import sys
+import threading
 from pathlib import Path
 from typing import Any
 
-import llvmlite
-import llvmlite.binding as llvm
+import numpy as np
+
+from draster._kernels import jit
+from draster._kernels.cpu import layout
 
 # Numba would import SciPy and YAML if it saw them, and needs neither. Leaving by `_exit` skips a
 # slow teardown. Anything that an import prints goes to stderr, not into the result.
@@ -31,26 +34,20 @@ os.dup2(2, 1)
 sys.path[:] = sys.argv[4:]
 sys.modules["scipy"] = sys.modules["yaml"] = None
 from draster._kernels.cpu.build import build
-marshal.dump(build(*sys.argv[1:4]), out)
+out.write(bytes(8) + b"kernels" + marshal.dumps(build(*sys.argv[1:4])))
 out.flush()
 os._exit(0)
 """
+_RESULT_MARK = bytes(8) + b"kernels"  # tells the result from what any other program prints
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_locks: dict[int, threading.Lock] = {}
 
 
 class Library:
     """The kernels in what `compile_for` returns. Calls release the GIL, apart from `describe`."""
 
     def __init__(self, object_code: bytes) -> None:
-        llvm.initialize_native_target()
-        llvm.initialize_native_asmprinter()
-        machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine()
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
-        for object_file in marshal.loads(object_code):
-            self._engine.add_object_file(llvm.ObjectFileRef.from_data(object_file))
-        self._engine.finalize_object()
-        # Never unmapped, even as Python exits: a thread that started late may still be in it.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._engine))
+        self._engine = jit.load(object_files=marshal.loads(object_code))
         word, array = ctypes.c_int64, ctypes.py_object
         self.copy_views = self._bind("copy_views", array, array, word, word)
         self.run_rows = self._bind("run_rows", ctypes.c_void_p)
@@ -66,12 +63,60 @@ class Library:
 
 
 @functools.cache
+def available() -> bool:
+    """Load the kernels and return True, or warn and return False."""
+    # One thread tries for all. A forked child gets its own lock, as the parent's may be held.
+    with _locks.setdefault(os.getpid(), threading.Lock()):
+        error = _load_error()
+    if error is not None:
+        jit.warn_unavailable(error)
+    return error is None
+
+
+@functools.cache
+def _load_error() -> Exception | None:
+    try:
+        library()
+    except Exception as error:  # a broken installation can raise anything
+        return error.with_traceback(None)
+    return None
+
+
+@functools.cache
 def library() -> Library:
+    if not _structs_match():
+        raise RuntimeError("this Python or NumPy lays out its objects in an unknown way")
+    jit.load()  # fail before compiling, if no code can be run
     return Library(_object_code(host()))
+
+
+def _structs_match() -> bool:
+    """Check that the fields of arrays and tuples lie where the kernels read them."""
+    if (sys.implementation.name, sys.byteorder, np.intp().itemsize) != ("cpython", "little", 8):
+        return False
+    array = np.empty((2, 3, 5), np.int16)[1:, ::-1, ::2]
+    items = (array,)
+    fields = _words(id(array), np.ndarray.__basicsize__ // 8)
+    return (
+        _words(id(items), layout.TUPLE_ITEMS + 1)[-1] == id(array)
+        and fields[layout.OBJECT_TYPE] == id(np.ndarray)
+        and fields[layout.ARRAY_DATA] == array.ctypes.data
+        and fields[layout.ARRAY_NDIM] & layout.C_INT == array.ndim
+        and fields[layout.ARRAY_DTYPE] == id(array.dtype)
+        # Pointers are followed last, once the fields on both sides of them have matched.
+        and _words(fields[layout.ARRAY_SHAPE], array.ndim) == array.shape
+        and _words(fields[layout.ARRAY_STRIDES], array.ndim) == array.strides
+    )
+
+
+def _words(address: int, count: int) -> tuple[int, ...]:
+    return tuple((ctypes.c_int64 * count).from_address(address))
 
 
 def host() -> tuple[str, str, str]:
     """This processor's triple, name and features."""
+    import llvmlite.binding as llvm
+
     try:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # LLVM cannot list them on every system; the name then implies them
@@ -81,15 +126,19 @@ def host() -> tuple[str, str, str]:
 
 def compile_for(target: tuple[str, str, str]) -> bytes:
     """The object files for a triple, processor and features, as a marshalled list."""
+    if not sys.executable or getattr(sys, "frozen", False):  # a frozen program would run itself
+        raise RuntimeError("could not compile the CPU kernels: there is no Python to start")
     settings = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
     settings |= {"NUMBA_OPT": "0", "OPENBLAS_NUM_THREADS": "1"}  # `build.link` optimises
     path = [str(Path(__file__).parents[3]), *map(str, sys.path)]
     command = [sys.executable, "-P", "-c", _BUILD, *target, *path]
     child = subprocess.run(command, env=settings, stdin=subprocess.DEVNULL, capture_output=True)
-    if child.returncode or not child.stdout:
-        reason = child.stderr.decode(errors="replace").strip() or f"status {child.returncode}"
+    code = child.stdout.partition(_RESULT_MARK)[2]
+    if child.returncode or not code:
+        reason = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        reason = reason or f"{sys.executable} ended with status {child.returncode} and no result"
         raise RuntimeError(f"could not compile the CPU kernels: {reason}")
-    return child.stdout
+    return code
 
 
 def _object_code(target: tuple[str, str, str]) -> bytes:
@@ -111,6 +160,8 @@ def _object_code(target: tuple[str, str, str]) -> bytes:
 
 
 def _cache_path(target: tuple[str, str, str]) -> Path:
+    import llvmlite
+
     key = hashlib.sha256(
         repr((target, llvmlite.__version__, sys.implementation.cache_tag)).encode()
     )

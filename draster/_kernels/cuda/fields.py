@@ -2,12 +2,13 @@
 
 Asking each array in Python takes longer than copying it. So a long list is read from the arrays'
 C structs, one field of all at a time. Where the fields lie is found by looking for the known
-values of a probe; if that fails, each array is asked after all.
+values of a probe, and is checked on a second one. If that fails, each array is asked after all.
 """
 
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -84,6 +85,17 @@ def _read(indices: Any, word: int) -> Any:
 
 @functools.cache
 def _layout() -> _Layout | None:
+    """Return where the fields lie, or None unless reading them gives what CuPy itself reports."""
+    if sys.implementation.name != "cpython" or (layout := _find_layout()) is None:
+        return None
+    memory = cupy.cuda.UnownedMemory(0x1234567000, 2**20, None, cupy.cuda.runtime.getDevice())
+    probe = cupy.ndarray((4, 6, 9), "float32", cupy.cuda.MemoryPointer(memory, 512))[1:, ::-2]
+    rows = _from_structs((probe,), layout)
+    expected = [[address(probe), *probe.shape, *probe.strides]]
+    return layout if rows is not None and rows.tolist() == expected else None
+
+
+def _find_layout() -> _Layout | None:
     ptr, device_id, shape = 0x7654321000, 1234, (2, 3, 5, 7, 11)
     pointer = cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(ptr, 2**20, None, device_id), 0)
     probe = cupy.ndarray(shape, "uint8", pointer)
