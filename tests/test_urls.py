@@ -1,12 +1,14 @@
 """Checking URLs, and reading from a web server on loopback."""
 
 import functools
+import gc
 import http.server
 import itertools
 import multiprocessing
 import pathlib
 import threading
 
+import h5py
 import numpy as np
 import pytest
 import xarray as xr
@@ -14,6 +16,7 @@ import zarr
 
 import draster as dr
 from draster._storage.folder import open_folder
+from draster._storage.formats import open_contents
 from tests import s3_server as server
 from tests.support import arange, assert_same, whole_story
 
@@ -51,6 +54,8 @@ class Pages(http.server.SimpleHTTPRequestHandler):
     """Python's own server, which knows no ranges. `/private` needs a signed query."""
 
     def send_head(self):
+        if self.path.endswith("?signature=get") and self.command != "GET":
+            return self.send_error(403)
         if self.path.startswith("/private") and not self.path.endswith("?signature=hidden"):
             return self.send_error(403)
         return super().send_head()
@@ -105,3 +110,62 @@ def test_a_signed_url_is_used_but_not_shown(site, tmp_path):
     with pytest.raises(PermissionError, match=r"private\.npy") as caught:
         dr.open(f"{site.replace('//', '//me:hidden@')}/private.npy?signature=hidden2")
     assert "hidden" not in "".join(itertools.chain(map(repr, (x, plan)), whole_story(caught.value)))
+
+
+def test_a_url_that_is_signed_for_get_alone(site, tmp_path):
+    np.save(tmp_path / "a.npy", DATA)
+    dr.store(dr.open(f"{site}/a.npy?signature=get"), tmp_path / "out.npy")
+    assert_same(np.load(tmp_path / "out.npy"), DATA)
+    with pytest.raises(FileNotFoundError):
+        dr.open(f"{site}/absent.npy?signature=get")
+
+
+def test_hdf5_by_url_never_reads_another_file_as_this_one(site, tmp_path):
+    with h5py.File(tmp_path / "part.h5", "w") as file:
+        file["x"] = DATA
+    with h5py.File(tmp_path / "a.h5", "w", userblock_size=2**13) as file:
+        file["x"], file["link"] = -DATA, h5py.ExternalLink("part.h5", "x")
+        for name, holder in {"far": "part.h5", "near": "."}.items():
+            layout = h5py.VirtualLayout(DATA.shape, DATA.dtype)
+            layout[...] = h5py.VirtualSource(holder, "x", DATA.shape)
+            file.create_virtual_dataset(name, layout)
+    assert set(open_contents(f"{site}/a.h5").unreadable) == {"far", "link"}
+    assert_same(dr.open(f"{site}/a.h5", "near"), -DATA)
+
+
+def test_no_thread_collects_while_h5py_waits_for_a_request(site, tmp_path):
+    def note(phase, info):
+        # An h5py object that was collected now would wait for this lock for ever.
+        if phase == "start" and threading.current_thread().name == "draster-requests":
+            free.append(h5py._objects.phil.acquire(False))
+            if free[-1]:
+                h5py._objects.phil.release()
+
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["x"] = ["a", "bc"]
+    free, thresholds = [], gc.get_threshold()
+    gc.callbacks.append(note)
+    gc.set_threshold(1, 10**6, 10**6)
+    try:
+        values = np.asarray(dr.open(f"{site}/a.h5"))
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(note)
+    assert values.tolist() == ["a", "bc"]
+    assert free and all(free) and gc.isenabled()
+
+
+@pytest.mark.parametrize("file_bytes", [2**24, 10**11, 5 * 2**40])
+def test_an_upload_stays_within_the_parts_that_s3_allows(monkeypatch, file_bytes):
+    from draster._storage.connection import Connection
+
+    class Store:
+        def put(self, path, blocks, chunk_size, max_concurrency):
+            assert 5 * 2**20 <= chunk_size <= 5 * 2**30
+            assert file_bytes / chunk_size <= 10_000
+            held.append(min(file_bytes, (max_concurrency + 1) * chunk_size))
+
+    monkeypatch.setattr(Connection, "store", Store())
+    folder, held = open_folder("s3://bucket/a"), []
+    folder.write_many([("key", [bytes(2**23)])], file_bytes=file_bytes)
+    assert folder.write_overhead_bytes(file_bytes) >= held[0]

@@ -10,6 +10,7 @@ from draster._extras import require
 from draster._storage.folder import (
     Folder,
     Location,
+    Span,
     StorageOptions,
     not_found,
     open_parent,
@@ -21,6 +22,7 @@ from draster._storage.staging import WORK_SUFFIX
 from draster._storage.stored_file import StoredFile
 
 _HEAD_BYTES = 4096 + 8
+_HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
 
 class Format(NamedTuple):
@@ -39,7 +41,7 @@ FORMATS = (
     Format(".npy", rb"\x93NUMPY", "npy:open_npy", (".npy",), "npy:NpyWriter"),
     Format(
         "HDF5",
-        rb"(|.{512}|.{1024}|.{2048}|.{4096})\x89HDF\r\n\x1a\n",
+        rb"(|.{512}|.{1024}|.{2048}|.{4096})" + _HDF5_SIGNATURE,
         "hdf5.contents:open_hdf5",
         (".h5", ".hdf5"),
         "hdf5.writer:Hdf5Writer",
@@ -100,10 +102,21 @@ def _open_zarr(parent: Folder, name: str) -> Contents | None:
 def open_file(file: StoredFile) -> Contents | None:
     if not file.size_bytes:
         return None
-    head = file.folder.read(file.key, 0, _HEAD_BYTES) or b""
+    row = _sniff(file.folder, file.key)
+    return _load(row, row.reader)(file) if row and row.reader else None
+
+
+def _sniff(folder: Folder, key: str) -> Format | None:
+    head = folder.read(key, 0, _HEAD_BYTES) or b""
     for row in FORMATS:
-        if row.magic and row.reader and re.match(row.magic, head, re.DOTALL):
-            return _load(row, row.reader)(file)
+        if row.magic and re.match(row.magic, head, re.DOTALL):
+            return row
+    # HDF5 may follow a user block whose size is any power of two.
+    size_bytes = folder.require(key).size_bytes if len(head) == _HEAD_BYTES else 0
+    offsets = (2**power for power in range(13, (size_bytes - 1).bit_length()))
+    spans = (Span(key, offset, offset + len(_HDF5_SIGNATURE)) for offset in offsets)
+    if _HDF5_SIGNATURE in folder.read_many(spans):
+        return next(row for row in FORMATS if row.name == "HDF5")
     return None
 
 
@@ -112,8 +125,8 @@ def format_of(folder: Folder, name: str) -> str | None:
     for row in FORMATS:
         if name.lower().endswith(row.suffixes):
             return row.name
-    head = b"" if name.endswith(".json") else folder.read(name, 0, _HEAD_BYTES) or b""
-    return next((r.name for r in FORMATS if r.magic and re.match(r.magic, head, re.DOTALL)), None)
+    found = None if name.endswith(".json") else _sniff(folder, name)
+    return found.name if found else None
 
 
 def _unreadable(parent: Folder, name: str) -> Exception:

@@ -6,6 +6,8 @@ library reads the lost end of a truncated file as zeros.
 
 from __future__ import annotations
 
+import copy
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, BinaryIO, NamedTuple, TypeVar
@@ -14,7 +16,9 @@ import numpy as np
 
 from draster._limits import MAX_HEADER_BYTES
 from draster._regions.box import ceil_div
+from draster._storage.fill_values import fitting_fill
 from draster._storage.metadata import Metadata
+from draster._storage.netcdf3_library import library_source
 from draster._storage.planes import PlanesSource
 from draster._storage.source import Contents
 from draster._storage.stored_file import StoredFile
@@ -58,12 +62,15 @@ def open_netcdf3(file: StoredFile) -> Contents:
     arrays = {}
     for variable in header.variables:
         name, dims, shape, attrs, dtype, offset = variable
-        metadata = Metadata(dims=dims, attrs=attrs, fill_value=attrs.get("_FillValue"))
+        fill_value = fitting_fill(attrs.get("_FillValue"), dtype)
+        metadata = Metadata(dims=dims, attrs=attrs, fill_value=fill_value)
         if variable.in_records:
             offsets = range(offset, offset + records * stride, stride or 1)
             arrays[name] = PlanesSource(file, name, offsets, (records,), shape[1:], dtype, metadata)
         else:
             arrays[name] = PlanesSource(file, name, [offset], (), shape, dtype, metadata)
+        source = arrays[name]
+        source.library = functools.partial(library_source, copy.copy(source))
     return Contents("NetCDF 3", arrays, {"": header.attrs})
 
 
@@ -96,7 +103,8 @@ class _Header:
         return int.from_bytes(self._take(self._count_bytes))
 
     def _name(self) -> str:
-        return self._take(self._count()).decode(errors="replace")
+        """A name that was shortened in place is padded with NULs."""
+        return self._take(self._count()).partition(b"\0")[0].decode(errors="surrogateescape")
 
     def _dtype(self) -> np.dtype[Any]:
         code = int.from_bytes(self._take(4))
@@ -113,7 +121,7 @@ class _Header:
         data = self._take(self._count() * dtype.itemsize)
         if dtype.kind == "S":
             text = data.replace(b"\0", b"")
-            return name, text if name == "_FillValue" else text.decode(errors="replace")
+            return name, text if name == "_FillValue" else text.decode(errors="surrogateescape")
         values = np.frombuffer(data, dtype).astype(dtype.newbyteorder("="))
         return name, values[0] if len(values) == 1 else values
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from draster._regions.box import Box, Shape, c_strides
 from draster._storage.excerpts import read_overhead_bytes, read_traffic
 from draster._storage.metadata import Metadata
-from draster._storage.source import Traffic
+from draster._storage.source import Source, Traffic
 from draster._storage.stored_file import MERGED_READ_BYTES, FileSource, StoredFile
 
 _SMALL_PLANE_BYTES = 8 * 2**10  # read whole, and together with their neighbours
@@ -31,6 +31,7 @@ class PlanesSource(FileSource):
     """Values come out in the machine's byte order: the stored one is the format's affair."""
 
     ranged = True
+    library: Callable[[], Source] | None = None  # opens the same array through the format's library
 
     def __init__(
         self,
@@ -53,6 +54,12 @@ class PlanesSource(FileSource):
     @property
     def _plane_bytes(self) -> int:
         return math.prod(self.plane_shape) * self.dtype.itemsize
+
+    def layout_token(self) -> object:
+        return self.offsets, self.outer_shape, self.plane_shape, self.dtype, self.swapped
+
+    def reference(self) -> Source:
+        return self.library() if self.library else self
 
     def read(self, box: Box, out: np.ndarray) -> None:
         numbers, part = split_box(box, self.outer_shape)

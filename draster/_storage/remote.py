@@ -20,6 +20,7 @@ from typing import Any, TypeVar
 from obstore import exceptions
 
 from draster._errors import UnreachableError
+from draster._regions.box import ceil_div
 from draster._storage.connection import Connection, parse_url
 from draster._storage.folder import Folder, Parts, Span, Stat, StorageOptions, checked_key
 
@@ -27,6 +28,7 @@ T = TypeVar("T")
 
 _PART_BYTES = 2**23  # a longer file is streamed as a multipart upload
 _PARTS_IN_FLIGHT = 2
+_MAX_PARTS = 10_000  # S3's limit for one upload
 _KEYS_AT_ONCE = 1000  # S3's limit for one listing or deletion
 _COPIES_IN_FLIGHT = 16
 _loop_lock = threading.Lock()
@@ -103,7 +105,7 @@ class RemoteFolder(Folder):
     def stat(self, key: str) -> Stat | None:
         async def head(store: Any) -> Stat | None:
             try:
-                return _stat(await store.head_async(self._path(key)))
+                return _stat(await _describe(store, self._path(key), self.listable))
             except FileNotFoundError:
                 return None
 
@@ -138,11 +140,15 @@ class RemoteFolder(Folder):
             for future, _ in pending:
                 future.cancel()
 
-    def write_many(self, files: Iterable[tuple[str, Parts]], ahead: int = 1) -> None:
+    def write_many(
+        self, files: Iterable[tuple[str, Parts]], ahead: int = 1, file_bytes: int = 0
+    ) -> None:
+        """`file_bytes`, about the most that a file holds, sets the size of an upload's parts."""
         self.check_writable()
-        _finish(itertools.starmap(self._upload, files), ahead)
+        upload = functools.partial(self._upload, _part_bytes(file_bytes))
+        _finish(itertools.starmap(upload, files), ahead)
 
-    def _upload(self, key: str, parts: Parts) -> Future[Any]:
+    def _upload(self, part_bytes: int, key: str, parts: Parts) -> Future[Any]:
         path, blocks = self._path(key), _blocks(parts)
         first = next(blocks)
         if len(first) < _PART_BYTES:
@@ -153,7 +159,7 @@ class RemoteFolder(Folder):
             self.connection.store.put(
                 path,
                 blocks,
-                chunk_size=_PART_BYTES,
+                chunk_size=part_bytes,
                 max_concurrency=_PARTS_IN_FLIGHT,
             )
         except (exceptions.BaseError, OSError) as error:
@@ -165,7 +171,7 @@ class RemoteFolder(Folder):
         raise failure
 
     def write_overhead_bytes(self, file_bytes: int) -> int:
-        return min(2 * file_bytes, (_PARTS_IN_FLIGHT + 3) * _PART_BYTES)
+        return min(2 * file_bytes, (_PARTS_IN_FLIGHT + 3) * _part_bytes(file_bytes))
 
     def write_if(self, key: str, data: bytes, version: str | None) -> str | None:
         """Write only over that `version`, or over no file. Returns the new one; None if beaten."""
@@ -247,6 +253,26 @@ class RemoteFolder(Folder):
     def check_writable(self) -> None:
         if not self.listable:
             raise PermissionError(f"cannot write to {self.location}: web servers are read-only")
+
+
+async def _describe(store: Any, path: str, bucket: bool) -> Any:
+    try:
+        return await store.head_async(path)
+    except (exceptions.BaseError, PermissionError) as error:
+        # A presigned URL is signed for GET alone, and some servers know no other method.
+        if bucket or not re.search(r"\b(400 Bad|401 Un|403 Forb|405 Meth|501 Not)", str(error)):
+            raise
+    try:
+        return (await store.get_async(path, options={"range": (0, 1)})).meta
+    except exceptions.BaseError as error:
+        if not re.search("RangeNotSupported|NotPartial|416 Range Not Satisfiable", str(error)):
+            raise
+    return (await store.get_async(path)).meta  # the body is not fetched until it is asked for
+
+
+def _part_bytes(file_bytes: int) -> int:
+    """Leave room for data that grows when it is compressed, and for an index."""
+    return max(_PART_BYTES, ceil_div(file_bytes + file_bytes // 4, _MAX_PARTS))
 
 
 def _stat(meta: Any) -> Stat:

@@ -1,133 +1,101 @@
-"""What an HDF5 file holds, with NetCDF 4's dimensions where it has them."""
+"""What an HDF5 file holds, and which reader each dataset gets."""
 
 from __future__ import annotations
 
+import contextlib
 import math
-import os
 import posixpath
-from collections.abc import Iterator
 from typing import Any
 
 import h5py
 import numpy as np
 
-from draster._regions.box import Box, Grid, Shape
+from draster._errors import UnreachableError
+from draster._regions.box import Box, Shape
+from draster._storage.fill_values import fitting_fill
+from draster._storage.folder import local_path
 from draster._storage.hdf5 import filters
 from draster._storage.hdf5.attributes import read_attrs
-from draster._storage.hdf5.source import (
-    CARRIED_CHUNKS,
-    MAX_INDEXED_CHUNKS,
-    ChunkSource,
-    DatasetSource,
-    call_boxes,
-    decoded_text,
-    opened,
-)
+from draster._storage.hdf5.chunks import ChunkSource, reads_by_chunk
+from draster._storage.hdf5.dimensions import NOT_A_COORDINATE, Dimensions
+from draster._storage.hdf5.handles import LIBRARY_ERRORS, opened
+from draster._storage.hdf5.reach import DanglingError, Reach
+from draster._storage.hdf5.source import DatasetSource, call_boxes, check_chunks
+from draster._storage.hdf5.text import decoded, encoded, longest_text
 from draster._storage.metadata import Metadata
 from draster._storage.source import Contents, Source
 from draster._storage.stored_file import StoredFile
 
-# NetCDF 4 keeps a dimension with no coordinate as an empty dataset with this NAME, and prefixes
-# a variable that has a dimension's name but is not its coordinate.
-BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable."
-NOT_A_COORDINATE = "_nc4_non_coord_"
-
-# Below this, h5py's C loop over the chunks beats ours on two threads.
-_SMALL_CHUNK_BYTES = 16 * 2**10
+_NETCDF_FLOAT_FILL = 9.969209968386869e36
 
 
 def open_hdf5(file: StoredFile) -> Contents:
     with opened(file) as hdf5:
-        nodes = dict(_walk(hdf5, "", ()))
-        datasets = {path: node for path, node in nodes.items() if isinstance(node, h5py.Dataset)}
-        dimensions = _Dimensions(datasets)
+        tree = _Tree(hdf5, file.folder.remote)
+        dimensions = Dimensions(tree.datasets)
         netcdf = "_NCProperties" in hdf5.attrs or dimensions.netcdf
         arrays = {}
-        for path, dataset in datasets.items():
+        for path, dataset in tree.datasets.items():
             if path not in dimensions.bare:
+                name = path.replace(NOT_A_COORDINATE, "") if netcdf else path
                 shape = dimensions.shape(path) if netcdf else None
-                source = _source(file, dataset, path, shape, dimensions.names(path), netcdf)
-                arrays[path.replace(NOT_A_COORDINATE, "") if netcdf else path] = source
-        group_attrs = {
-            path: read_attrs(node, netcdf=netcdf)
-            for path, node in nodes.items()
-            if isinstance(node, h5py.Group)
-        }
-    return Contents("NetCDF 4" if netcdf else "HDF5", arrays, group_attrs)
+                dims, reach = dimensions.names(path), tree.reaches[path]
+                try:
+                    arrays[name] = _source(file, dataset, path, shape, dims, netcdf, reach)
+                except LIBRARY_ERRORS as error:
+                    tree.refuse(name, error)
+        group_attrs = {path: read_attrs(node, netcdf=netcdf) for path, node in tree.groups.items()}
+    reached = {path for r in tree.reaches.values() for path in (*r.found.values(), *r.lost)}
+    read = {location for source in arrays.values() for location in source.locations}
+    linked = tuple(sorted(set(map(local_path, reached)) - read - {file.location}))
+    return Contents("NetCDF 4" if netcdf else "HDF5", arrays, group_attrs, tree.unreadable, linked)
 
 
 def dataset_source(dataset: h5py.Dataset, file: StoredFile) -> Source:
     """An open dataset of `file`, as a source that outlives the handle."""
-    dims = _Dimensions({dataset.name: dataset}).names(dataset.name)
-    netcdf = "_NCProperties" in dataset.file.attrs
-    return _source(file, dataset, dataset.name, None, dims, netcdf)
-
-
-def _walk(group: h5py.Group, path: str, parents: tuple[Any, ...]) -> Iterator[tuple[str, Any]]:
-    yield path, group
-    parents += (group.id,)
-    for name in group:
-        child, child_path = group.get(name), posixpath.join(path, name)
-        if child is None and isinstance(link := group.get(name, getlink=True), h5py.ExternalLink):
-            raise OSError(f"{child_path!r} is a link into {link.filename}, which does not open")
-        if isinstance(child, h5py.Dataset):
-            yield child_path, child
-        elif isinstance(child, h5py.Group) and child.id not in parents:
-            yield from _walk(child, child_path, parents)
-
-
-class _Dimensions:
-    """Which dimension scale, by its path, lies along each axis of each dataset."""
-
-    def __init__(self, datasets: dict[str, h5py.Dataset]) -> None:
-        self._datasets = datasets
-        scales = {path: d for path, d in datasets.items() if h5py.h5ds.is_scale(d.id)}
-        self._by_id = {d.id: path for path, d in scales.items()}
-        self._by_number = {
-            int(np.ravel(d.attrs["_Netcdf4Dimid"])[0]): path
-            for path, d in scales.items()
-            if "_Netcdf4Dimid" in d.attrs
-        }
-        self.bare = {
-            path
-            for path, d in scales.items()
-            if (h5py.h5ds.get_scale_name(d.id) or b"").startswith(BARE_DIMENSION.encode())
-        }
-        self.netcdf = bool(self._by_number or self.bare)
-        self._scales = {path: self._scales_of(path, d) for path, d in datasets.items()}
-        self._lengths: dict[str | None, int] = {}
-        for path, dataset in datasets.items():
-            for scale, length in zip(self._scales[path], dataset.shape or (), strict=True):
-                self._lengths[scale] = max(length, self._lengths.get(scale, 0))
-
-    def _scales_of(self, path: str, dataset: h5py.Dataset) -> tuple[str | None, ...]:
-        attrs, is_scale = dataset.attrs, dataset.id in self._by_id
-        if is_scale and dataset.ndim == 1:
-            return (path,)
-        if is_scale and "_Netcdf4Coordinates" in attrs:
-            return tuple(self._by_number.get(int(n)) for n in attrs["_Netcdf4Coordinates"])
-        if "DIMENSION_LIST" not in attrs:
-            return (None,) * dataset.ndim
-        scales = (
-            h5py.h5r.dereference(references[-1], dataset.id) if len(references) else None
-            for references in attrs["DIMENSION_LIST"]
+    name, reach = decoded(dataset.name), Reach(remote=False)
+    with file.naming_errors(OSError):
+        reach.check_storage(dataset)
+        dims = Dimensions({name: dataset}).names(name)
+        return _source(
+            file, dataset, name, None, dims, "_NCProperties" in dataset.file.attrs, reach
         )
-        return tuple(s and (self._by_id.get(s) or h5py.h5i.get_name(s).decode()) for s in scales)
 
-    def names(self, path: str) -> tuple[str | None, ...] | None:
-        dataset = self._datasets[path]
-        names = [scale and posixpath.basename(scale) for scale in self._scales[path]]
-        if "DIMENSION_LABELS" in dataset.attrs:
-            names = [axis.label or name for axis, name in zip(dataset.dims, names, strict=True)]
-        return tuple(names) if any(names) or dataset.shape == () else None
 
-    def shape(self, path: str) -> Shape | None:
-        """A NetCDF variable is as long as the longest along its unlimited dimensions."""
-        dataset = self._datasets[path]
-        if dataset.shape is None:
-            return None
-        axes = zip(self._scales[path], dataset.shape, strict=True)
-        return tuple(self._lengths[scale] if scale else length for scale, length in axes)
+class _Tree:
+    """The groups and datasets of a file by their paths, and the files that each leads to."""
+
+    def __init__(self, hdf5: h5py.File, remote: bool) -> None:
+        self.groups: dict[str, h5py.Group] = {}
+        self.datasets: dict[str, h5py.Dataset] = {}
+        self.reaches = {"": Reach(remote)}
+        self.unreadable: dict[str, str] = {}
+        self._walk(hdf5["/"], "", ())
+
+    def _walk(self, group: h5py.Group, path: str, parents: tuple[Any, ...]) -> None:
+        names = list(group)
+        self.groups[path] = group
+        parents += (group.id,)
+        for name in names:
+            child_path = posixpath.join(path, decoded(name))
+            reach = self.reaches[child_path] = self.reaches[path].branch()
+            try:
+                child = reach.follow(group, encoded(name))
+                if isinstance(child, h5py.Dataset):
+                    reach.check_storage(child)
+                    self.datasets[child_path] = child
+                elif isinstance(child, h5py.Group) and child.id not in parents:
+                    self._walk(child, child_path, parents)
+            except DanglingError:
+                continue  # a soft link to nothing stands for no values, so none are lost
+            except LIBRARY_ERRORS as error:
+                self.refuse(child_path, error)
+
+    def refuse(self, name: str, error: Exception) -> None:
+        """Note why `name` cannot be read, unless the fault lies with the way to the file."""
+        if isinstance(error, UnreachableError | PermissionError):
+            raise error
+        self.unreadable[name] = str(error).encode(errors="backslashreplace").decode()
 
 
 def _source(
@@ -137,82 +105,95 @@ def _source(
     shape: Shape | None,
     dims: tuple[str | None, ...] | None,
     netcdf: bool,
+    reach: Reach,
 ) -> Source:
     if shape is None:
         shape = (0,) if dataset.shape is None else dataset.shape
-    dtype, item_shape = dataset.dtype.subdtype or (dataset.dtype, ())
-    text = dtype.kind == "O" and h5py.check_string_dtype(dtype) is not None
-    if text:
-        dtype = np.dtype((np.str_, _longest_text(dataset)))
-    elif dtype.metadata:  # h5py's notes on enumerations and encodings
-        dtype = np.dtype(dtype.str)
-
-    creation = dataset.id.get_create_plist()
-    stored_filters = map(creation.get_filter, range(creation.get_nfilters()))
-    pipeline = tuple(filters.Filter(f[0], f[2]) for f in stored_filters)
+    dtype, item_shape = _item_type(file, name, dataset)
+    text = dtype.kind == "U"
     attrs = read_attrs(dataset, netcdf=netcdf)
-    fill_value = attrs.get("_FillValue")
-    if creation.fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED and not netcdf:
-        fill_value = None if text or item_shape else dataset.fillvalue
+    fill_value, own_fill = fitting_fill(attrs.get("_FillValue"), dtype), _own_fill(dataset)
+    if own_fill is not None and not netcdf:
+        fill_value = None if text else own_fill
     chunks = dataset.chunks
     metadata = Metadata(
         dims=dims and dims + (None,) * len(item_shape) if dims or not item_shape else None,
         chunks=chunks and chunks + item_shape,
         attrs=attrs,
         fill_value=fill_value,
-        compressor=filters.compressor_of(pipeline),
+        compressor=filters.compressor_of(filters.pipeline_of(dataset)),
         encoding={"text": True} if text else {},
     )
+    library = DatasetSource(file, dataset, name, shape + item_shape, dtype, metadata, reach)
+    if math.prod(shape) and shape != dataset.shape:
+        tail = next(v for v in (own_fill, fill_value, _netcdf_fill(dtype)) if v is not None)
+        library.tail = decoded(tail) if text else tail
+    elif math.prod(shape) and not library.other_files and _lies_as_numpy(dataset, dtype):
+        if (offset := _contiguous_offset(dataset)) is not None:
+            raw = file.raw(offset, shape, dtype, metadata)
+            raw.library = library.reference
+            return raw
+        if chunks and reads_by_chunk(dataset, library):
+            return ChunkSource(dataset, library)
+    library.needed_filters = frozenset(reach.filters | filters.require_in_h5py(dataset))
+    return library
 
-    others = _other_files(file, dataset, creation)
-    if math.prod(shape) and not (others or item_shape) and _lies_as_numpy(dataset, dtype):
-        if chunks is None and (offset := dataset.id.get_offset()) is not None:
-            return file.raw(offset, shape, dtype, metadata)
-        if chunks and shape == dataset.shape and _by_chunk(Grid(shape, chunks), dtype, pipeline):
-            return ChunkSource(file, dataset, name, shape, dtype, metadata, pipeline)
-    source = DatasetSource(file, dataset, name, shape + item_shape, dtype, metadata, pipeline)
-    source.add_files(others)
-    return source
+
+def _item_type(file: StoredFile, name: str, dataset: h5py.Dataset) -> tuple[np.dtype[Any], Shape]:
+    """Return the dtype, and the shape of items that are arrays. Raise if NumPy has no such type."""
+    dtype, item_shape = dataset.dtype, ()
+    while dtype.subdtype:
+        dtype, item_shape = dtype.subdtype[0], item_shape + dtype.subdtype[1]
+    if dtype.kind == "O" and h5py.check_string_dtype(dtype):
+        return np.dtype((np.str_, _text_width(file, name, dataset))), item_shape
+    if dtype.hasobject:
+        raise TypeError("it holds references or lists of varying length, which draster cannot move")
+    if h5py.h5t.find(dataset.id.get_type(), h5py.h5t.py_create(dataset.dtype)) is None:
+        raise TypeError(f"h5py cannot convert its type to {dtype}")
+    if dtype.metadata:  # h5py's notes on enumerations, encodings and opaque types
+        dtype = np.dtype(dtype.descr if dtype.names else dtype.str)
+    return dtype, item_shape
 
 
-def _by_chunk(grid: Grid, dtype: np.dtype[Any], pipeline: tuple[filters.Filter, ...]) -> bool:
-    """Whether to fetch and decode the chunks ourselves."""
-    if grid.size > MAX_INDEXED_CHUNKS or not filters.can_decode(pipeline, dtype.itemsize):
-        return False
-    large = math.prod(grid.cell) * dtype.itemsize >= _SMALL_CHUNK_BYTES
-    return large or grid.size <= CARRIED_CHUNKS or not filters.in_h5py(pipeline)
+def _text_width(file: StoredFile, name: str, dataset: h5py.Dataset) -> int:
+    width = max(1, len(_own_fill(dataset) or b""))
+    if dataset.size:
+        whole = Box.whole(dataset.shape)
+        filters.require_in_h5py(dataset)
+        check_chunks(file, name, dataset, whole)
+        boxes = call_boxes(dataset.shape, dataset.chunks or dataset.shape, whole)
+        width = max(width, longest_text(dataset, boxes))
+    return width
+
+
+def _own_fill(dataset: h5py.Dataset) -> Any:
+    """Return the fill value that the writer chose, if there is one that h5py can tell."""
+    state = dataset.id.get_create_plist().fill_value_defined()
+    if state == h5py.h5d.FILL_VALUE_USER_DEFINED and not dataset.dtype.subdtype:
+        with contextlib.suppress(*LIBRARY_ERRORS):
+            return dataset.fillvalue
+    return None
+
+
+def _netcdf_fill(dtype: np.dtype[Any]) -> Any:
+    """Return what NetCDF gives for an item that was never written, if no fill value is set."""
+    if dtype.kind in "iu":
+        limits, wide = np.iinfo(dtype), dtype.itemsize == 8
+        return limits.min + 1 + wide if dtype.kind == "i" else limits.max - wide
+    return _NETCDF_FLOAT_FILL if dtype.kind == "f" else np.zeros((), dtype)[()]
 
 
 def _lies_as_numpy(dataset: h5py.Dataset, dtype: np.dtype[Any]) -> bool:
     """Whether the stored bytes need no conversion, and their offsets can be trusted."""
-    if dtype.hasobject or dtype.kind == "U":
+    if dtype.kind == "U" or dataset.dtype.subdtype:
         return False
     # HDF5 releases disagree on whether offsets count a user block.
     user_block_bytes = h5py.h5i.get_file_id(dataset.id).get_create_plist().get_userblock()
-    return not user_block_bytes and dataset.id.get_type() == h5py.h5t.py_create(dtype)
+    return not user_block_bytes and dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype)
 
 
-def _other_files(file: StoredFile, dataset: h5py.Dataset, creation: Any) -> list[StoredFile]:
-    """The files that hold a linked or virtual dataset. HDF5 would read a lost one as fill."""
-    if file.folder.remote:
-        return []
-    holder = os.fsdecode(h5py.h5f.get_name(dataset.id))
-    names = set() if os.path.abspath(holder) == file.location else {os.path.abspath(holder)}
-    if creation.get_layout() == h5py.h5d.VIRTUAL:
-        for part in dataset.virtual_sources():
-            if part.file_name != ".":
-                beside = os.path.join(os.path.dirname(holder), part.file_name)
-                moved = os.path.join(os.path.dirname(holder), os.path.basename(part.file_name))
-                names.add(next(filter(os.path.exists, (beside, moved, part.file_name)), beside))
-    return [StoredFile.at(name) for name in sorted(names)]
-
-
-def _longest_text(dataset: h5py.Dataset) -> int:
-    longest = max(1, len(dataset.fillvalue or b""))
-    if dataset.size:
-        chunks = dataset.chunks or (*(1,) * (dataset.ndim - 1), 64)[: dataset.ndim]
-        for part in call_boxes(dataset.shape, chunks, Box.whole(dataset.shape)):
-            longest = max(
-                longest, int(np.strings.str_len(decoded_text(dataset[part.slices])).max())
-            )
-    return longest
+def _contiguous_offset(dataset: h5py.Dataset) -> int | None:
+    creation = dataset.id.get_create_plist()
+    if creation.get_layout() != h5py.h5d.CONTIGUOUS or creation.get_external_count():
+        return None
+    return dataset.id.get_offset()

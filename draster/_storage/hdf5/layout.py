@@ -12,7 +12,8 @@ import numpy as np
 
 from draster._regions.box import Shape
 from draster._storage.hdf5.attributes import write_attrs
-from draster._storage.hdf5.contents import BARE_DIMENSION, NOT_A_COORDINATE
+from draster._storage.hdf5.dimensions import BARE_DIMENSION, NOT_A_COORDINATE
+from draster._storage.hdf5.text import encoded
 
 # Readable since 2008, and the first version in which an attribute can exceed 64 KiB.
 LIBVER = ("v108", "v108")
@@ -85,7 +86,7 @@ def lay_out(
             for name, dataset in datasets.items():
                 for axis, dim in enumerate(dataset.dims):
                     if dim:
-                        made[name].dims[axis].label = dim
+                        made[name].dims[axis].label = encoded(dim)
         offsets = {name: dataset.id.get_offset() for name, dataset in made.items()}
     return Layout(recorder.writes, recorder.size_bytes, paths, offsets)
 
@@ -115,9 +116,19 @@ def _path(name: str, dataset: Dataset, datasets: Mapping[str, Dataset], netcdf: 
 
 def _group(hdf5: h5py.File, path: str) -> h5py.Group:
     group = hdf5
-    for part in filter(None, path.split("/")):
-        group = group[part] if part in group else group.create_group(part, track_order=True)
+    for part in filter(None, encoded(path).split(b"/")):
+        if group.id.links.exists(part):
+            group = group[part]
+        else:  # as text where it can be, for h5py then marks the name as UTF-8
+            group = group.create_group(_link_name(part), track_order=True)
     return group
+
+
+def _link_name(name: bytes) -> str | bytes:
+    try:
+        return name.decode()
+    except UnicodeDecodeError:
+        return name
 
 
 def _create(hdf5: h5py.File, path: str, dataset: Dataset, netcdf: bool) -> h5py.Dataset:
@@ -142,9 +153,9 @@ def _create(hdf5: h5py.File, path: str, dataset: Dataset, netcdf: bool) -> h5py.
     kind = h5py.h5t.py_create(h5py.string_dtype() if text else dataset.dtype, logical=True)
     space = h5py.h5s.create_simple(dataset.shape)
     made = h5py.Dataset(
-        h5py.h5d.create(_group(hdf5, group).id, name.encode(), kind, space, creation, lcpl=link)
+        h5py.h5d.create(_group(hdf5, group).id, encoded(name), kind, space, creation, lcpl=link)
     )
-    write_attrs(made, dataset.attrs, netcdf=netcdf)
+    write_attrs(made, dataset.attrs, netcdf=netcdf, scale=netcdf and _is_coordinate(path, dataset))
     return made
 
 
@@ -155,7 +166,7 @@ def _attach_dimensions(
     scales: dict[tuple[str, str], h5py.Dataset] = {}
 
     def declare(group: str, dim: str, scale: h5py.Dataset, label: str) -> None:
-        scale.make_scale(label)
+        h5py.h5ds.set_scale(scale.id, encoded(label))
         scale.attrs["_Netcdf4Dimid"] = np.int32(len(scales))
         scales[group, dim] = scale
 
@@ -166,7 +177,8 @@ def _attach_dimensions(
         found = scales.get((parent, dim))
         if found is not None and len(found) == length and not (shadowed and parent != group):
             return found
-        bare = _group(hdf5, group).create_dataset(dim, (length,), ">f4", track_times=False)
+        name = _link_name(encoded(dim))
+        bare = _group(hdf5, group).create_dataset(name, (length,), ">f4", track_times=False)
         declare(group, dim, bare, f"{BARE_DIMENSION}{length:10d}")
         return bare
 

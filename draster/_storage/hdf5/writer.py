@@ -14,10 +14,13 @@ from typing import Any
 import h5py
 import numpy as np
 
-from draster._regions.box import Box, Grid, contiguous_cell
+from draster._regions.box import Box, Grid, Shape, contiguous_cell
+from draster._storage.fill_values import fitting_fill
 from draster._storage.folder import Folder, checked_key
+from draster._storage.hdf5.attributes import warn_dropped
 from draster._storage.hdf5.layout import LIBVER, Dataset, clashing_dimension, lay_out
 from draster._storage.hdf5.staged import StagedSink, StagedSource
+from draster._storage.hdf5.text import encoded, encoded_items
 from draster._storage.local import flush, naming
 from draster._storage.raw import RawSink, RawSource, allocate, check_byte_writes
 from draster._storage.sink import LONE_NAME, ArraySpec, Sink, WriteOptions, Writer, made_of
@@ -26,6 +29,7 @@ from draster._storage.source import Source, digest
 _DEFAULT_LEVEL = 4
 _MAX_CHUNK_BYTES = 2**32 - 1
 _TEXT_CHUNK_ITEMS = 4096
+_TEXT_CHUNK_BYTES = 2**20
 _NETCDF_DTYPES = {"S1", "f4", "f8", *(f"{kind}{n}" for kind in "iu" for n in (1, 2, 4, 8))}
 
 
@@ -62,7 +66,7 @@ class Hdf5Writer(Writer):
     def _sink(self, name: str, number: int) -> Sink:
         shape, dtype, *_, chunks, level = self.datasets[name]
         if dtype.kind == "U":
-            chunks = contiguous_cell(shape, _TEXT_CHUNK_ITEMS)
+            chunks = _text_chunks(self.chunk_folder.child(str(number)), shape, dtype.itemsize)
         if chunks is not None:
             return StagedSink(self.chunk_folder.child(str(number)), shape, dtype, chunks, level)
         offset = self.layout.offsets[name]
@@ -95,7 +99,7 @@ class Hdf5Writer(Writer):
         with naming(path), h5py.File(path, "r+", libver=LIBVER, locking=False) as hdf5:
             for name, sink in self.sinks.items():
                 if isinstance(sink, StagedSink) and all(sink.shape):
-                    _assemble(sink, hdf5[self.layout.paths[name or LONE_NAME]])
+                    _assemble(sink, hdf5[encoded(self.layout.paths[name or LONE_NAME])])
         if self.folder.sync:
             flush([path])
 
@@ -109,6 +113,22 @@ class Hdf5Writer(Writer):
 
 class NetcdfWriter(Hdf5Writer):
     netcdf = True
+
+
+def _text_chunks(staged: Folder, shape: Shape, itemsize: int) -> Shape:
+    """Return the unit in which text is staged, which is smaller for wide strings.
+
+    Release 0.1 always staged the full unit. Its jobs go on with it, and its slabs fit either.
+    """
+    full = contiguous_cell(shape, _TEXT_CHUNK_ITEMS)
+    full_length = (math.prod(full) * itemsize).to_bytes(8, "little")
+    small = contiguous_cell(full, max(1, _TEXT_CHUNK_BYTES // itemsize))
+    if small == full or any(staged.read(key, -8) == full_length for key in staged.keys()):  # noqa: SIM118
+        return full
+    return tuple(
+        n if whole == extent else next(d for d in range(n, 0, -1) if whole % d == 0)
+        for n, whole, extent in zip(small, full, shape, strict=True)
+    )
 
 
 def _check_options(name: str, options: WriteOptions) -> None:
@@ -126,8 +146,12 @@ def _dataset(name: str, spec: ArraySpec, options: WriteOptions, netcdf: bool) ->
         raise TypeError(f"NetCDF has no type for {dtype}, the dtype of {name!r}; use .zarr")
     if dtype.kind != "U" and not made_of(dtype, "biufcSV"):
         raise TypeError(f"HDF5 has no type for {dtype}, the dtype of {name!r}; use .zarr")
-    if attrs.get("_FillValue") is not None and dtype.kind in "iuf":
-        attrs["_FillValue"] = dtype.type(attrs["_FillValue"])
+    stated_fill = attrs.get("_FillValue", None if netcdf else metadata.fill_value)
+    fill_value = fitting_fill(stated_fill, dtype)
+    if "_FillValue" in attrs and fill_value is not None and dtype.kind in "iuf":
+        attrs["_FillValue"] = fill_value
+    elif "_FillValue" in attrs and fill_value is None and netcdf:
+        warn_dropped("_FillValue", name, f"{attrs.pop('_FillValue')!r:.80} is not one {dtype}")
     dims = metadata.dims or (None,) * len(spec.shape)
     if netcdf:
         dims = _named_dims(name.rpartition("/")[2], dims)
@@ -144,7 +168,6 @@ def _dataset(name: str, spec: ArraySpec, options: WriteOptions, netcdf: bool) ->
         chunks = tuple(map(min, spec.chunks, spec.shape))
         if math.prod(chunks) * dtype.itemsize > _MAX_CHUNK_BYTES:
             raise ValueError(f"chunks of {chunks} for {name!r} exceed HDF5's limit of 4 GiB")
-    fill_value = attrs.get("_FillValue", None if netcdf else metadata.fill_value)
     return Dataset(spec.shape, dtype, dims, attrs, fill_value, chunks, (chunks and level) or None)
 
 
@@ -165,8 +188,8 @@ def _assemble(sink: StagedSink, dataset: h5py.Dataset) -> None:
         for cell, data in sink.chunks_in(box, key, box):
             if sink.dtype.kind == "U":
                 text = Box.whole(cell.shape).of(sink.decoded(data))
-                dataset[cell.slices] = text.astype(object)
+                dataset[cell.slices] = encoded_items(text)
             else:
                 dataset.id.write_direct_chunk(cell.start, data)
     if not placed.all():
-        raise OSError(f"chunks of {dataset.name} are missing from {sink.folder.location}")
+        raise OSError(f"chunks of {dataset.name!r} are missing from {sink.folder.location}")
