@@ -176,6 +176,10 @@ def astype(expr: Expr, dtype: np.dtype[Any]) -> Expr:
         return expr
     check_dtype(dtype)
     metadata = expr.metadata
+    if metadata.attrs or metadata.encoding or metadata.fill_value is not None:
+        # The attributes go on describing the old numbers, until the array is stored.
+        uncast = {"uncast": (expr.dtype, metadata.fill_value)}
+        metadata = dataclasses.replace(metadata, encoding={**uncast, **metadata.encoding})
     if metadata.fill_value is not None:
         with np.errstate(all="ignore"):
             fill_value = np.asarray(metadata.fill_value, expr.dtype).astype(dtype)[()]

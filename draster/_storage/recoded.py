@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from draster._storage.converted import ConvertedSource
+from draster._storage.marks import Marks
 from draster._storage.source import Source
 
 
@@ -37,22 +38,18 @@ class Packing(NamedTuple):
 class UnpackedSource(ConvertedSource):
     """Physical values as floats, with NaN where one is missing."""
 
-    def __init__(self, inner: Source, dtype: np.dtype[Any], packing: Packing) -> None:
+    def __init__(self, inner: Source, dtype: np.dtype[Any], packing: Packing, marks: Marks) -> None:
         super().__init__(inner, dtype)
-        self.packing = packing
+        self.packing, self.marks = packing, marks
 
     def convert(self, values: np.ndarray, out: np.ndarray) -> None:
-        scale, offset, missing, kind = self.packing
-        numbers = values
-        if kind:
-            numbers = values.view(f"{values.dtype.str[0]}{kind}{values.itemsize}")
-        np.copyto(out, numbers, casting="unsafe")
+        scale, offset, *_ = self.packing
+        np.copyto(out, self.marks.numbers(values), casting="unsafe")
+        np.copyto(out, np.nan, where=self.marks.missing(values))
         if scale != 1:
             out *= scale
         if offset:
             out += offset
-        for mark in missing:
-            np.copyto(out, np.nan, where=(values == mark) | (numbers == mark))
 
     def signature(self) -> Any:
         return self.dtype, self.packing

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import posixpath
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 
 from draster._storage.metadata import Metadata
+from draster._storage.source import Source
 
 _BOUNDS = ("bounds", "climatology")
 _REFERENCES = (*_BOUNDS, "coordinates", "grid_mapping", "formula_terms", "cell_measures")
@@ -13,7 +15,7 @@ _REFERENCES = (*_BOUNDS, "coordinates", "grid_mapping", "formula_terms", "cell_m
 Variables = Mapping[str, Metadata]
 
 
-def resolve(variables: Variables, user: str, name: str) -> str | None:
+def resolve(variables: Container[str], user: str, name: str) -> str | None:
     """The variable that `user` means by `name`: the one in its own group, else in a parent's."""
     group = posixpath.dirname(user)
     while (path := posixpath.normpath(posixpath.join(group, name)).lstrip("/")) not in variables:
@@ -36,6 +38,17 @@ def dimension_coordinates(variables: Variables, user: str) -> Iterator[str]:
         path = resolve(variables, user, dim)
         if path and variables[path].dims == (dim,):
             yield path
+
+
+def coordinate_sources(arrays: Mapping[str, Source], user: str) -> dict[str, Source]:
+    """Return the coordinate of each of `user`'s dimensions that has one. No other is opened."""
+    found = {}
+    for dim in filter(None, arrays[user].metadata.dims or ()):
+        path = resolve(arrays, user, dim)
+        with contextlib.suppress(ValueError, TypeError):  # it cannot be read
+            if path and path != user and arrays[path].metadata.dims == (dim,):
+                found[dim] = arrays[path]
+    return found
 
 
 def coordinates(variables: Variables, user: str) -> list[str]:

@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from draster._api.opening import conventions, time_units
-from draster._api.opening.reconcile import BY_HAND, Part, reconcile, require_same
+from draster._api.opening.reconcile import BY_HAND, Part, reconcile, require_same, same
 from draster._expr import build
 from draster._expr.nodes import Expr
 from draster._regions.box import Box, Grid, contiguous_cell
 from draster._storage.converted import ConvertedSource
+from draster._storage.marks import marking_attrs
 from draster._storage.metadata import Metadata
 from draster._storage.source import Contents, Source
 
@@ -36,6 +37,19 @@ class File(NamedTuple):
             with contextlib.suppress(ValueError, TypeError):
                 found[name] = self.contents.arrays[name].metadata
         return found
+
+    def described(self, name: str) -> Source:
+        """Return the array, with what its file says of it: default fills, and coordinates."""
+        arrays, source = self.contents.arrays, self.contents.arrays[name]
+        facts: dict[str, Any] = {}
+        if self.contents.format.startswith("NetCDF"):
+            facts["netcdf"] = True
+        if lines := conventions.coordinate_sources(arrays, name):
+            facts["coordinates"] = lines
+        if facts:
+            source, metadata = copy.copy(source), source.metadata
+            source.metadata = dataclasses.replace(metadata, encoding={**metadata.encoding, **facts})
+        return source
 
     def only(self, names: Sequence[str]) -> File:
         arrays = {name: self.contents.arrays[name] for name in names}
@@ -59,9 +73,10 @@ def parts_of(files: Sequence[File], name: str) -> list[Part]:
     if len(holders) > 1:
         parent = conventions.bounded_by(holders[0].variables).get(name, name)
     parts = []
-    for label, contents in holders:
-        source = contents.arrays[name]
-        parts.append(Part.of(label, source, contents.arrays.get(parent, source).metadata.attrs))
+    for file in holders:
+        source = file.described(name)
+        inherited = file.contents.arrays.get(parent, source).metadata.attrs
+        parts.append(Part.of(file.label, source, inherited))
     return parts
 
 
@@ -78,16 +93,23 @@ def join_parts(name: str, parts: Sequence[Part], concat: int | str | None) -> Ex
             way_out = "they must have one shape" + " on every other axis" * (axis is not None)
             require_same([parts[0], part], f"the shape{of}", lambda part: part.shape, way_out)
 
-    leaves = [build.from_source(_sharing(p.source, p.metadata)) for p in reconcile(name, parts)]
+    leaves = [
+        build.from_source(_sharing(part.source, part.metadata)).with_metadata(part.metadata)
+        for part in reconcile(name, parts)
+    ]
     return build.join(leaves, axis or 0, stacked=axis is None)
 
 
 def _sharing(source: Source, metadata: Metadata) -> Source:
     """One copy of the attributes serves every file, in memory and in a pickled plan."""
     source = copy.copy(source)
-    source.metadata = metadata
     if isinstance(source, ConvertedSource):
-        source.inner = _sharing(source.inner, metadata)
+        source.metadata, source.inner = metadata, _sharing(source.inner, metadata)
+    else:
+        # Each file still says which of its own values are missing, and where they lie.
+        own = marking_attrs(source.metadata)
+        attrs = metadata.attrs if same(own, marking_attrs(metadata)) else own
+        source.metadata = dataclasses.replace(source.metadata, attrs=attrs)
     return source
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from draster._api.opening import time_units
 from draster._storage.converted import ConvertedSource
+from draster._storage.marks import Marks
 from draster._storage.metadata import Metadata
 from draster._storage.recoded import Packing, RetimedSource, UnpackedSource
 from draster._storage.source import Source
@@ -131,7 +132,12 @@ def _unpacked(parts: Sequence[Part]) -> list[Part]:
     return [
         _restated(
             part,
-            UnpackedSource(part.source, dtype, Packing.of(part.metadata.attrs, part.source.dtype)),
+            UnpackedSource(
+                part.source,
+                dtype,
+                Packing.of(part.metadata.attrs, part.source.dtype),
+                Marks.of(part.metadata, part.source.dtype),
+            ),
             attrs=_without(part.metadata.attrs, _PACKING_ATTRS + _RANGE_ATTRS)
             | {"_FillValue": nan},
             fill_value=nan,
