@@ -18,6 +18,7 @@ from xarray import conventions
 from draster._api.array import Array
 from draster._api.creation import asarray
 from draster._api.group import Group
+from draster._api.xarray_packing import with_fitting_encoding
 from draster._expr import build
 from draster._regions.box import Box
 from draster._storage.metadata import Compressor, Metadata
@@ -30,7 +31,7 @@ _CHANGING_KEYS = ("scale_factor", "add_offset", "missing_value", "_Unsigned")
 
 
 def group_from_dataset(data: Any) -> Group:
-    """For a Dataset, DataArray or DataTree. Only times and strings are read here."""
+    """For a Dataset, DataArray or DataTree. Times, strings and values to pack are read here."""
     if isinstance(data, xr.DataArray):
         data = data.to_dataset(name=_LONE_NAME if data.name is None else data.name)
     nodes = {"": data}
@@ -57,6 +58,8 @@ def _loaded(variable: xr.Variable) -> xr.Variable:
 
 
 def _array(name: str, variable: xr.Variable, encoded: xr.Variable | None) -> Array:
+    if encoded is None:
+        variable = with_fitting_encoding(name, variable)
     held = variable._data  # `data` would load a variable that is still in its file
     lazy = is_dask_collection(variable) or isinstance(held, Array)
     if encoded is None and (lazy or not variable.ndim or variable.dtype.kind in "SUT"):
@@ -88,7 +91,7 @@ def _array(name: str, variable: xr.Variable, encoded: xr.Variable | None) -> Arr
         dims=tuple(map(str, variable.dims)),
         attrs=attrs,
         fill_value=attrs.get("_FillValue"),
-        encoding={"text": True} if text else {},
+        encoding={"text": True} if text else {"encoded": True},
     )
     return Array(expr.with_metadata(metadata))
 
