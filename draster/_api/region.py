@@ -7,9 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from draster._api import placing
 from draster._api.meaning import check_readable_as
+from draster._api.missing import for_existing_target
 from draster._expr import build
 from draster._expr.nodes import Expr
+from draster._extras import is_instance
 from draster._regions.box import Box, Shape
 from draster._storage.folder import Location, StorageOptions
 
@@ -17,6 +20,15 @@ if TYPE_CHECKING:
     from draster._storage.sink import Writer
     from draster._storage.staging import Staging
     from draster.scheduling.passes import Output
+
+
+def region_array(given: Any, exprs: Mapping[str, Expr]) -> Expr:
+    """Return the one array among `exprs`, leaving coordinates aside, or raise ValueError."""
+    if is_instance(given, "xarray", "DataArray"):
+        return next(expr for name, expr in exprs.items() if name not in given.coords)
+    if list(exprs) != [""]:
+        raise ValueError("region is for one array, not for a group")
+    return exprs[""]
 
 
 def region_target(
@@ -36,6 +48,7 @@ def region_target(
     )
     old = build.from_source(source)
     box = _region_box(region, old.shape, old.metadata.dims)
+    expr = placing.aligned(expr, old.metadata.dims)
     if box.shape != expr.shape:
         raise ValueError(f"the region has shape {box.shape}, and the array to store {expr.shape}")
     if not np.can_cast(expr.dtype, old.dtype):
@@ -43,9 +56,12 @@ def region_target(
             f"storing {expr.dtype} in an array of {old.dtype} could lose values; use astype first"
         )
     check_readable_as(expr, "the array to store", old, "the target")
+    labelled = given if is_instance(given, "xarray", "DataArray") else None
+    placing.check_coordinates(expr, labelled, source, box)
+    expr = for_existing_target(build.astype(expr, old.dtype), old.metadata)
     writer = RegionWriter(source, sink, box)
     start = box.relative_to(writer.outer.start).start
-    widened = build.paste(build.crop(old, writer.outer), start, build.astype(expr, old.dtype))
+    widened = build.paste(build.crop(old, writer.outer), start, expr)
     return writer, [Output("", widened, writer.sinks[""], writer.outer)]
 
 

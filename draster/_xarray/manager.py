@@ -102,7 +102,9 @@ class DrasterManager(ChunkManagerEntrypoint[Any]):
         for source, target, region in zip(sources, targets, regions, strict=True):
             if source.size and _is_local_zarr(target):
                 # xarray has encoded the values, and written the attributes that go with them.
-                bare = Array(source._expr.with_metadata(layout_of(source._expr)))
+                # It has also matched the dimensions, whose names it alone keeps up to date.
+                layout = dataclasses.replace(layout_of(source._expr), dims=None)
+                bare = Array(source._expr.with_metadata(layout))
                 draster.store(bare, target, region=region or (slice(None),) * bare.ndim, **kwargs)
             elif source.size:
                 blocks = _to_dask(source)

@@ -130,7 +130,7 @@ def one_array(opened: Opened, name: str | None, concat: int | str | None) -> Exp
             raise ValueError(f"{holders[0].label} holds {wanted}, but {file.label} does not")
     is_part = others or holders[0].contents.format.endswith("safetensors")
     if concat is None and len(holders) == 1 and (is_part or not opened.stacked):
-        return build.from_source(first)
+        return build.from_source(holders[0].described(name))
 
     dims = first.metadata.dims
     if name and dims is not None:
