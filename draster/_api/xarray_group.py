@@ -41,6 +41,7 @@ def group_from_dataset(data: Any) -> Group:
     arrays, group_attrs = {}, {}
     for path, dataset in nodes.items():
         variables, group_attrs[path] = conventions.encode_dataset_coordinates(dataset)
+        variables = {k: with_fitting_encoding(str(k), v) for k, v in variables.items()}
         # Together, because times share their units with their bounds.
         times = {name: v for name, v in variables.items() if v.dtype.kind in "mMO"}
         encoded, _ = conventions.cf_encoder({k: _loaded(v) for k, v in times.items()}, {})
@@ -58,8 +59,6 @@ def _loaded(variable: xr.Variable) -> xr.Variable:
 
 
 def _array(name: str, variable: xr.Variable, encoded: xr.Variable | None) -> Array:
-    if encoded is None:
-        variable = with_fitting_encoding(name, variable)
     held = variable._data  # `data` would load a variable that is still in its file
     lazy = is_dask_collection(variable) or isinstance(held, Array)
     if encoded is None and (lazy or not variable.ndim or variable.dtype.kind in "SUT"):

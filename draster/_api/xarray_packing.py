@@ -22,23 +22,27 @@ from draster._storage.marks import FILL_ATTRS, VALID_ATTRS
 
 _SCALING = ("scale_factor", "add_offset")
 _PACKING = ("dtype", *_SCALING, *FILL_ATTRS, "_Unsigned")
+_TIME_UNITS = ("units", "calendar")
 _BLOCK_ITEMS = 2**18
 
 
 def with_fitting_encoding(name: str, variable: xr.Variable) -> xr.Variable:
     """Return the variable, with a warning and without its packing if that would change values."""
     encoding = variable.encoding
-    if variable.dtype.kind not in "iuf" or not variable.size or encoding.get("dtype") is None:
+    is_time = variable.dtype.kind in "mM" or (variable.dtype.kind == "O" and "units" in encoding)
+    is_number = is_time or variable.dtype.kind in "iuf"
+    if not is_number or not variable.size or encoding.get("dtype") is None:
         return variable
     stored, scaled = np.dtype(encoding["dtype"]), any(key in encoding for key in _SCALING)
-    if stored.kind not in "iu" or (np.can_cast(variable.dtype, stored) and not scaled):
+    wide = stored == np.int64 if is_time else np.can_cast(variable.dtype, stored)
+    if stored.kind not in "iu" or (wide and not scaled):
         return variable
     if _is_as_decoded(variable) or _all_fit(variable.to_base_variable()):
         return variable
     stale = [key for key in VALID_ATTRS if scaled and key in variable.attrs]
     warnings.warn(
-        f"the values of {name!r} do not fit the {stored} of its encoding, so they are stored as "
-        f"{variable.dtype}{''.join(f', without {key}' for key in stale)}. To pack them, give its "
+        f"the values of {name!r} do not fit the {stored} of its encoding, so they are stored "
+        f"unpacked{''.join(f', without {key}' for key in stale)}. To pack them, give its "
         "encoding a dtype, scale_factor, add_offset and _FillValue that fit",
         stacklevel=2,
     )
@@ -67,7 +71,8 @@ def _is_as_decoded(variable: xr.Variable) -> bool:
 
 
 def _all_fit(variable: xr.Variable) -> bool:
-    packing = {key: variable.encoding[key] for key in _PACKING if key in variable.encoding}
+    keys = (*_PACKING, *(() if variable.dtype.kind in "iuf" else _TIME_UNITS))
+    packing = {key: variable.encoding[key] for key in keys if key in variable.encoding}
     fits = functools.partial(_fits, packing=packing)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # xarray's, of the very faults that are looked for
@@ -89,10 +94,25 @@ def _fits(block: Any, packing: dict[str, Any]) -> bool:
     flat = np.ravel(block)
     for start in range(0, flat.size, _BLOCK_ITEMS):
         values = flat[start : start + _BLOCK_ITEMS]
-        with np.errstate(all="ignore"):
-            packed = conventions.encode_cf_variable(xr.Variable("x", values, encoding=packing))
-            back = conventions.decode_cf_variable("x", packed).values
+        try:
+            back = _round_trip(values, packing)
+        except OverflowError:
+            return False
+        if values.dtype.kind not in "iuf":
+            units = {key: packing[key] for key in _TIME_UNITS if key in packing}
+            values = _round_trip(values, units | {"dtype": np.int64})
+            values = np.where(values == np.iinfo(np.int64).min, np.nan, values)
         rounding = 4 * float(np.finfo(np.float32).eps)
         if not np.allclose(back, values, rounding, step + rounding * offset, equal_nan=True):
             return False
     return True
+
+
+def _round_trip(values: np.ndarray, encoding: dict[str, Any]) -> np.ndarray:
+    """Return the values as they are read back, with times left as numbers."""
+    with np.errstate(all="ignore"):
+        packed = conventions.encode_cf_variable(xr.Variable("x", values, encoding=encoding))
+        read = conventions.decode_cf_variable(
+            "x", packed, decode_times=False, decode_timedelta=False
+        )
+        return read.values

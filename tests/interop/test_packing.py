@@ -76,3 +76,21 @@ def test_unpacking_a_join_masks_what_netcdf4_masks(tmp_path, attrs, file_format)
     with netCDF4.Dataset(tmp_path / "out.nc") as file:
         assert file["v"].ncattrs() == ["_FillValue"]
         np.testing.assert_array_equal(file["v"][:].filled(np.nan), np.concatenate(parts))
+
+
+@pytest.mark.parametrize("holder", ["memory", "dask"])
+@pytest.mark.parametrize("last", ["2100-01-01", "NaT"])
+def test_times_that_do_not_fit(tmp_path, holder, last):
+    times = np.array(["2000-01-01", last], "M8[ns]")
+    dataset = packed(times, {"units": "hours since 2000-01-01", "dtype": "i2"})
+    with pytest.warns(UserWarning, match="do not fit"):
+        dr.store(HOLDERS[holder](dataset), tmp_path / "a.zarr")
+    np.testing.assert_array_equal(xr.open_zarr(tmp_path / "a.zarr").v, times)
+
+
+@pytest.mark.parametrize(("last", "stored"), [("2000-01-02", 24), ("NaT", -1)])
+def test_times_that_fit(tmp_path, last, stored):
+    encoding = {"units": "hours since 2000-01-01", "dtype": "i2", "_FillValue": -1}
+    dr.store(packed(np.array(["2000-01-01", last], "M8[ns]"), encoding), tmp_path / "a.zarr")
+    x = dr.open(tmp_path / "a.zarr", "v")
+    assert (x.dtype, x.tolist()) == ("i2", [0, stored])
