@@ -1,4 +1,4 @@
-"""Kernels: strided copies between buffers. They see item sizes, never dtypes."""
+"""Copy strided regions between buffers. Kernels see item sizes, never dtypes."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def checked_device(device: Any) -> Device | None:
 
 
 class Kernels(Protocol):
-    """What each back end (`cpu`, `cuda`, `reference`) provides as module-level functions.
+    """Lists the module-level functions of each back end: `cpu`, `cuda` and `reference`.
 
     Strides count bytes and may be negative, unaligned or, in a source, zero. Addresses are
     absolute, so the caller keeps the buffers alive and has checked the bounds. No source
@@ -33,33 +33,33 @@ class Kernels(Protocol):
     """
 
     def address(self, array: Any) -> int:
-        """The address of `array[0, ..., 0]`."""
+        """Return the address of `array[0, ..., 0]`."""
 
     def empty(self, shape: Sequence[int], dtype: np.dtype[Any]) -> Any:
-        """A new C-contiguous array."""
+        """Return an uninitialised C-contiguous array."""
 
     def copy(self, dst: Any, src: Any, threads: int | None = None) -> None:
-        """`dst[...] = src`, bit for bit, for two views of one shape and item size."""
+        """Do `dst[...] = src`, bit for bit, for two views of one shape and item size."""
 
     def contiguous(self, src: Any, threads: int | None = None) -> Any:
-        """A new C-contiguous copy of the view `src`."""
+        """Return a C-contiguous copy of the view `src`."""
 
     def join(self, arrays: Sequence[Any], axis: int, *, stack: bool) -> Any | None:
-        """`concat` or `stack` into a new array, at a small cost for each input.
+        """Concatenate or stack into a new array, with little overhead for each input.
 
         Returns None unless the inputs are all plain arrays of this back end with one dtype,
-        their shapes fit and `axis` is in range. The caller then takes the general route.
+        their shapes fit and `axis` is in range. The caller then evaluates an expression.
         """
 
     def take(self, src: Any, indices: Any, axis: int) -> Any | None:
-        """`take` into a new array, for a `src` and `indices` that are not empty.
+        """Take `indices` along `axis` into a new array. Neither argument may be empty.
 
         The indices are int64 on the host, or integers beside `src` on the GPU, which then is
-        waited for. Returns None if one is out of bounds, or if the general route is quicker.
+        waited for. Returns None if one is out of bounds, or if an expression is quicker.
         """
 
     def repeat(self, src: Any, counts: Any, axis: int) -> Any | None:
-        """`repeat` with a count for each position of `axis`; otherwise like `take`."""
+        """Repeat each position of `axis` by its count. Returns None where `take` would."""
 
     def run_table(
         self, table: Int64s, itemsize: int, *, ordered: bool = False, threads: int | None = None
@@ -96,7 +96,7 @@ def kernels_for(device: Device) -> Kernels:
 
 @contextlib.contextmanager
 def reference_kernels() -> Iterator[None]:
-    """Within this, the calling thread copies on the host with plain NumPy."""
+    """Make the calling thread use the NumPy kernels on the host, within this context."""
     token = _use_reference.set(True)
     try:
         yield

@@ -1,4 +1,4 @@
-"""The limits that Linux's control groups, of either version, set for this process."""
+"""Read the CPU and memory limits that Linux's cgroups (v1 or v2) set for this process."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _MEMORY_FILES = {
 
 
 def cgroup_quotas(membership: Path = _MEMBERSHIP, root: Path = _ROOT) -> Iterator[int]:
-    """Each CPU quota, in whole cores."""
+    """Yield each CPU quota, rounded up to whole cores."""
     for version, folder in _groups("cpu", membership, root):
         if version == 1:
             text = f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
@@ -26,14 +26,14 @@ def cgroup_quotas(membership: Path = _MEMBERSHIP, root: Path = _ROOT) -> Iterato
 
 
 def memory_limits(membership: Path = _MEMBERSHIP, root: Path = _ROOT) -> Iterator[int]:
-    """Each limit in bytes, past which the process is slowed or killed."""
+    """Yield each limit in bytes, past which the process is throttled or killed."""
     for version, folder in _groups("memory", membership, root):
         texts = (_read(folder / name).strip() for name in _MEMORY_FILES[version])
         yield from map(int, filter(str.isdigit, texts))
 
 
 def _groups(controller: str, membership: Path, root: Path) -> Iterator[tuple[int, Path]]:
-    """The version and folder of each group in `membership`, and of each above it."""
+    """Yield the version and folder of each cgroup in `membership`, and of its ancestors."""
     for line in _read(membership).splitlines():
         _, controllers, group = line.split(":", 2)
         relative = Path(group.lstrip("/"))

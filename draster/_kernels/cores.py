@@ -1,4 +1,4 @@
-"""How many cores this process may use."""
+"""Count the cores that this process may use."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from draster._kernels.cgroups import cgroup_quotas
 
 
 def usable_cores() -> int:
-    """The cores in the affinity mask, or the cgroup's CPU quota if that is less."""
+    """Return the number of cores in the affinity mask, or the cgroup's quota if that is less."""
     affinity = getattr(os, "sched_getaffinity", None)
     cores = len(affinity(0)) if affinity else os.cpu_count() or 1
     return min([cores, *_own_quotas()])

@@ -1,4 +1,4 @@
-"""A table of regions that is run again and again, on arrays that lie elsewhere each time."""
+"""Reuse a table of regions for other arrays that have the same shapes and strides."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ _SMALL_BYTES = 2**18  # too little to be worth grouping rows, or sharing them be
 
 
 class MovableTable:
-    """Disjoint regions, none empty.
+    """Holds disjoint, non-empty regions, with their addresses relative to `bases`.
 
-    `bases` are the addresses of the result, of each input, and last a 0, from which constants
-    are reached. Row `k` reads from `bases[origins[k]]`.
+    `bases` are the addresses of the result, of each input, and last a 0 for constants, whose
+    addresses stay absolute. Row `k` reads from `bases[origins[k]]`.
     """
 
     device: Device = "cpu"
@@ -33,7 +33,7 @@ class MovableTable:
 
     @staticmethod
     def place(addresses: Sequence[int]) -> Hashable:
-        """What must be the same, beside their layouts, for a table to run on these inputs."""
+        """Return what else must match, besides shapes and strides, to reuse a table."""
         return None
 
     def run(self, bases: Sequence[int]) -> None:

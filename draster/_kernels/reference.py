@@ -46,7 +46,7 @@ def join(arrays: Sequence[Any], axis: int, *, stack: bool) -> np.ndarray | None:
 
 
 def take(src: np.ndarray, indices: Int64s, axis: int) -> None:
-    """Left to the general route, as `repeat` is."""
+    """Return None, so that the caller evaluates the expression instead."""
 
 
 repeat = take

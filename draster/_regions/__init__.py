@@ -1,1 +1,1 @@
-"""Integer geometry: boxes, grids and regions. No I/O."""
+"""Compute with boxes, grids and regions. This is integer geometry, with no I/O."""

@@ -1,4 +1,4 @@
-"""Boxes (half-open N-d intervals) and the regular grids that cut arrays into them."""
+"""Define boxes (half-open N-d intervals) and the regular grids that cut arrays into them."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def c_strides(shape: Sequence[int], item: int = 1) -> Shape:
-    """Row-major strides: in elements, or in bytes if `item` is the item size."""
+    """Return row-major strides: in elements, or in bytes if `item` is the item size."""
     strides = []
     for extent in reversed(shape):
         strides.append(item)
@@ -24,7 +24,7 @@ def c_strides(shape: Sequence[int], item: int = 1) -> Shape:
 
 
 def contiguous_cell(shape: Sequence[int], items: int) -> Shape:
-    """The largest cell of at most `items` elements that is one run of a row-major array."""
+    """Return the largest shape of at most `items` elements that is contiguous in `shape`."""
     cell = []
     for extent in reversed(shape):
         cell.append(max(1, min(extent, items)))
@@ -53,7 +53,7 @@ class Box(NamedTuple):
         return tuple(map(slice, self.start, self.stop))
 
     def of(self, array: Any) -> Any:
-        """The view of this box of a NumPy or CuPy array, at rank 0 too."""
+        """Return this box of a NumPy or CuPy array as a view, at rank 0 too."""
         return array[(*self.slices, ...)]
 
     def intersect(self, other: Box) -> Box:
@@ -68,7 +68,7 @@ class Box(NamedTuple):
 
 
 class Grid(NamedTuple):
-    """An array of `shape` cut into cells of `cell`, ragged at the far edges."""
+    """Cuts an array of `shape` into cells of shape `cell`. The last on an axis may be shorter."""
 
     shape: Shape
     cell: Shape  # every extent is at least 1
@@ -87,7 +87,7 @@ class Grid(NamedTuple):
         return Box(start, tuple(stop))
 
     def position(self, number: int) -> Shape:
-        """Where cell `number` lies, counting cells in row-major order."""
+        """Return the grid position of cell `number`, counting cells in row-major order."""
         position = []
         for count in reversed(self.counts):
             number, i = divmod(number, count)
@@ -95,19 +95,19 @@ class Grid(NamedTuple):
         return tuple(reversed(position))
 
     def boxes(self) -> Iterator[Box]:
-        """In row-major order. Unlike `touching`, this holds no list as long as an axis."""
+        """Yield the cells in row-major order, in constant memory."""
         return map(self.box, map(self.position, range(self.size)))
 
     def spans(self, box: Box) -> list[range]:
-        """For each axis, the cells that a non-empty `box` touches."""
+        """Return, for each axis, the cells that a non-empty `box` touches."""
         bounds = zip(box.start, box.stop, self.cell, strict=True)
         return [range(a // c, ceil_div(b, c)) for a, b, c in bounds]
 
     def touching(self, box: Box) -> Iterator[Shape]:
-        """The positions of the cells that a non-empty `box` touches, in row-major order."""
+        """Yield the positions of the cells that a non-empty `box` touches, in row-major order."""
         return itertools.product(*self.spans(box))
 
 
 def contiguous_boxes(shape: Shape, items: int) -> Iterator[Box]:
-    """Boxes of up to `items` elements that follow one another in a row-major array."""
+    """Yield consecutive contiguous boxes of a row-major array, of up to `items` elements."""
     return Grid(shape, contiguous_cell(shape, items)).boxes()

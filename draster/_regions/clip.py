@@ -1,4 +1,4 @@
-"""Cutting a piece down to the points whose coordinate lies in an interval."""
+"""Restrict a piece to the points whose coordinate lies in an interval."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from draster._regions.piece import Piece
 
 
 def clip(piece: Piece, coordinate: int, start: int, stop: int, max_rows: int) -> Iterator[Piece]:
-    """Pieces that visit, once each, the points of `piece` with `start <= point[coordinate] < stop`.
+    """Yield pieces that visit once each point with `start <= point[coordinate] < stop`.
 
     No table of shifts grows beyond `max_rows`.
     """
@@ -48,7 +48,7 @@ def clip(piece: Piece, coordinate: int, start: int, stop: int, max_rows: int) ->
 
 
 def _iterations(size: int, stride: int, low: int, high: int) -> range:
-    """The `i` below `size` with `low <= i * stride <= high`."""
+    """Return the range of `i` below `size` with `low <= i * stride <= high`."""
     if stride < 0:
         stride, low, high = -stride, -high, -low
     return range(max(0, ceil_div(low, stride)), min(size, high // stride + 1))

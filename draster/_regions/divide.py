@@ -1,4 +1,4 @@
-"""Splitting one coordinate of a piece into quotient and remainder: the core of a reshape."""
+"""Split one coordinate of a piece into quotient and remainder: the core of a reshape."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from draster._regions.piece import ROWS_PER_PIECE, Loop, Piece, Point, table_of
 
 
 def divide(piece: Piece, coordinate: int, divisor: int, max_rows: int) -> Iterator[Piece]:
-    """The points of `piece`, with `v = point[coordinate]` replaced by `divmod(v, divisor)`.
+    """Yield the points of `piece`, with `v = point[coordinate]` replaced by `divmod(v, divisor)`.
 
     A piece stays one piece as long as no remainder carries. For instance `5 + i` for `i < 20`,
     by 6, becomes three: (0, 5), then (1 + j, k) for `j < 3, k < 6`, then (4, 0).
@@ -55,7 +55,7 @@ def unravel(piece: Piece, coordinate: int, shape: Sequence[int], max_rows: int) 
 
 
 def split_coordinate(piece: Piece, coordinate: int, divisor: int) -> Piece:
-    """Quotient and remainder with the carries left undone: the remainder may leave its range."""
+    """Split into quotient and remainder without carrying: the remainder may leave its range."""
 
     def split(point: Point, remainder: int) -> Point:
         quotient = (point[coordinate] - remainder) // divisor
@@ -75,7 +75,7 @@ def split_coordinate(piece: Piece, coordinate: int, divisor: int) -> Piece:
 
 
 def _factored(piece: Piece, index: int, residue: int, start: int, divisor: int) -> list[Piece]:
-    """Cut a loop that outlasts its remainder's period into whole periods, a head and a tail."""
+    """Cut a loop over which the remainder repeats into whole periods, a head and a tail."""
     size, step = piece.loops[index]
     period = divisor // math.gcd(divisor, residue)
     if size <= period:

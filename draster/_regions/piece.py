@@ -1,4 +1,4 @@
-"""Pieces: regions in the form in which they are pulled down through an expression.
+"""Define pieces: strided copies that are traced from an expression's result to its sources.
 
 A piece visits the points `origin + sum(i[k] * loops[k].step)`. Coordinate 0 of a point is a byte
 offset in the buffer being filled; the others index the array that the value comes from. Keeping
@@ -35,7 +35,7 @@ class Piece(NamedTuple):
 
     @classmethod
     def covering(cls, box: Box, dst_strides: Sequence[int]) -> Piece:
-        """The piece that copies `box` to a buffer of the same shape."""
+        """Return the piece that copies `box` to a buffer of the same shape."""
         rank = len(box.start)
         loops = [
             Loop(size, (stride, *(0,) * axis, 1, *(0,) * (rank - axis - 1)))
@@ -53,7 +53,7 @@ class Piece(NamedTuple):
         return self.rows * math.prod([loop.size for loop in self.loops])
 
     def reach(self, coordinate: int) -> tuple[int, int]:
-        """The lowest and highest value of one coordinate, leaving `shifts` aside."""
+        """Return the lowest and highest value of one coordinate, ignoring `shifts`."""
         low = high = self.origin[coordinate]
         for size, step in self.loops:
             if step[coordinate] > 0:
@@ -63,7 +63,7 @@ class Piece(NamedTuple):
         return low, high
 
     def extent(self, coordinate: int) -> tuple[int, int]:
-        """The lowest and highest value of one coordinate."""
+        """Return the lowest and highest value of one coordinate."""
         low, high = self.reach(coordinate)
         if self.shifts is None:
             return low, high
@@ -71,7 +71,7 @@ class Piece(NamedTuple):
         return low + int(column.min()), high + int(column.max())
 
     def narrowed(self, index: int, start: int, stop: int) -> Piece:
-        """Only the iterations `start:stop` of loop `index`."""
+        """Keep only the iterations `start:stop` of loop `index`."""
         step = self.loops[index].step
         origin = tuple([o + start * s for o, s in zip(self.origin, step, strict=True)])
         kept = (Loop(stop - start, step),) if stop - start > 1 else ()
@@ -83,7 +83,7 @@ class Piece(NamedTuple):
         return Piece(tuple(origin), self.loops, self.shifts)
 
     def mapped(self, linear: Callable[[Any], list[Any]], offset: Sequence[int] = ()) -> Piece:
-        """The piece under `point -> linear(point) + offset`.
+        """Apply the affine map `point -> linear(point) + offset` to every point.
 
         `linear` is given a sequence of coordinates, which are integers or table columns.
         """
@@ -99,7 +99,7 @@ class Piece(NamedTuple):
         return self.mapped(lambda point: [*point[:coordinate], *point[coordinate + 1 :]])
 
     def coalesced(self) -> Piece:
-        """The same points with fewer loops: one that continues another is merged into it."""
+        """Merge each loop that continues another into it. The points stay the same."""
         loops: list[Loop] = []
         for loop in sorted(self.loops, key=lambda loop: abs(loop.step[0])):
             if loops and loop.step == tuple([loops[-1].size * s for s in loops[-1].step]):
@@ -122,7 +122,7 @@ class Piece(NamedTuple):
                 yield Piece(self.origin, loops, table.reshape(-1, len(step)))
 
     def regrouped(self, coordinate: int, keys: np.ndarray, max_rows: int) -> Iterator[Piece]:
-        """Simpler pieces for rows that cannot all be treated alike on one coordinate.
+        """Split a piece whose rows of `shifts` differ on one coordinate into simpler pieces.
 
         Either the rows are grouped by `keys`, so that each group can be treated as one piece,
         or the widest loop on that coordinate is unrolled, whichever is less work.
@@ -146,7 +146,7 @@ def table_of(columns: Sequence[Any], rows: int) -> np.ndarray:
 
 
 def bounds(pieces: Iterable[Piece]) -> Box:
-    """The smallest box that holds every source point of the pieces."""
+    """Return the smallest box that holds every source point of the pieces."""
     boxes = [[piece.extent(c) for c in range(1, len(piece.origin))] for piece in pieces]
     axes = list(zip(*boxes, strict=True))
     return Box(

@@ -1,4 +1,4 @@
-"""The public Region: one strided copy between flattened row-major arrays."""
+"""Define and validate the public Region: a strided copy between flattened row-major arrays."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ class Axis(NamedTuple):
 
 
 class Copy(NamedTuple):
-    """A checked, non-empty region: no axis of size 1, destination strides positive and falling."""
+    """Holds a valid, non-empty region: no axis of size 1, positive and falling `dst` strides."""
 
     origin: int
     src: int
@@ -80,7 +80,7 @@ class Copy(NamedTuple):
         return math.prod(axis.size for axis in self.axes)
 
     def interleaved_axis(self) -> int | None:
-        """The innermost axis that steps by less than the axes inside it reach, if any."""
+        """Return the innermost axis whose stride lies within the span of the axes inside it."""
         reach = 0
         for index in reversed(range(len(self.axes))):
             if self.axes[index].dst_stride <= reach:
@@ -89,7 +89,7 @@ class Copy(NamedTuple):
         return None
 
     def nested(self) -> Iterator[Copy]:
-        """The same copy as parts with no interleaved axis, which division can invert."""
+        """Split into parts with no interleaved axis, so that `divmod` maps offsets to indices."""
         index = self.interleaved_axis()
         if index is None:
             yield self
@@ -103,7 +103,7 @@ class Copy(NamedTuple):
 
 
 def checked(regions: Sequence[Region], source_sizes: Sequence[int], size: int) -> list[Copy]:
-    """The non-empty regions, in order. Raises ValueError naming the first that is invalid."""
+    """Return the non-empty regions in order. Raises `ValueError` naming the first invalid one."""
     copies = []
     for number, region in enumerate(regions):
         if not isinstance(region, Region):
@@ -121,7 +121,7 @@ def checked(regions: Sequence[Region], source_sizes: Sequence[int], size: int) -
 
 
 def covers(copies: Sequence[Copy], size: int) -> bool:
-    """Whether the copies are known to write every element. Volumes alone prove nothing."""
+    """Return whether the contiguous copies alone write every element of the output."""
     covered = 0
     for start, stop in sorted(
         (c.dst, c.dst_stop) for c in copies if c.dst_stop - c.dst == c.volume

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from draster._kernels import cpu, reference
-from draster._kernels.cpu import dispatch, jobs, layout
+from draster._kernels.cpu import dispatch, layout, parallel
 from draster._kernels.cpu.program import make_program
 from draster._kernels.cpu.tiling import Axis
 from tests.support import arange, assert_same
@@ -38,7 +38,7 @@ def route(request, monkeypatch):
         monkeypatch.setattr(dispatch, "NEEDS_THREADS", None)
     if request.param == "streamed":
         monkeypatch.setattr(dispatch, "CACHE_BYTES", 0)
-    monkeypatch.setattr(jobs, "THREAD_BYTES", 4096)
+    monkeypatch.setattr(parallel, "THREAD_BYTES", 4096)
     return request.param
 
 
@@ -169,8 +169,8 @@ def check_table(rng, fenced, ordered):
     assert compare(rng, end, run), rows
 
 
-def leaf_cases():
-    """Views that between them reach every leaf."""
+def microkernel_cases():
+    """Views that between them reach every microkernel."""
     for itemsize in (1, 2, 3, 4, 6, 8, 12, 16, 40):
         for short in (2, 3, 4, 5, 6, 8, 11, 15, 16, 67):
             noise = np.ndarray(3 * short * 231, f"V{itemsize}", NOISE, 3)
@@ -180,9 +180,9 @@ def leaf_cases():
 
 
 @pytest.mark.parametrize("route", ["tiled", "streamed"], indirect=True)
-def test_every_leaf(route):
+def test_every_microkernel(route):
     rng, reached = random.Random(0), set()
-    for src, gap in itertools.product(leaf_cases(), (1, 2)):
+    for src, gap in itertools.product(microkernel_cases(), (1, 2)):
         strides = [gap * stride for stride in np.empty(src.shape, src.dtype).strides]
 
         def run(kernels, start, src=src, strides=strides):
@@ -190,8 +190,9 @@ def test_every_leaf(route):
 
         assert compare(rng, gap * src.nbytes, run), (src.shape, src.strides, strides)
         axes = list(map(Axis, src.shape, src.strides, strides))
-        reached.add(layout.LEAVES[make_program(axes, src.itemsize, stream=True).words[layout.LEAF]])
-    assert reached == set(layout.LEAVES)
+        program = make_program(axes, src.itemsize, stream=True)
+        reached.add(layout.MICROKERNELS[program.words[layout.MICROKERNEL]])
+    assert reached == set(layout.MICROKERNELS)
 
 
 def test_scratch_and_programs_stay_small():

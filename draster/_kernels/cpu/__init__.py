@@ -13,9 +13,9 @@ import numpy as np
 
 from draster._kernels import Int64s, kernels_for
 from draster._kernels.cpu import dispatch
-from draster._kernels.cpu.dispatch import DIRECT_MOVES, shape_of
-from draster._kernels.cpu.jobs import address
+from draster._kernels.cpu.dispatch import DIRECT_MOVES, spec_of
 from draster._kernels.cpu.native import available, library
+from draster._kernels.cpu.parallel import address
 from draster._kernels.cpu.taking import repeat, take
 
 __all__ = [
@@ -55,24 +55,24 @@ def contiguous(src: np.ndarray, threads: int | None = None) -> np.ndarray:
 
 
 def _copy_large(dst: np.ndarray, src: np.ndarray, need: int, threads: int | None) -> None:
-    shape = shape_of(src.shape, src.strides, dst.strides, src.itemsize)
-    dispatch.copy_declined(shape, address(src), address(dst), need, threads)
+    spec = spec_of(src.shape, src.strides, dst.strides, src.itemsize)
+    dispatch.copy_declined(spec, address(src), address(dst), need, threads)
 
 
 def copy_padded(dst: np.ndarray, src: np.ndarray) -> None:
-    """Like `copy`, for a `src` shorter on the last axis: the rest of `dst` becomes zero.
+    """Copy a `src` that is shorter on the last axis, and fill the rest of `dst` with zeros.
 
-    Both are written together, where a copy and a fill would each sweep all of `dst`.
+    Both are written in one pass, which is faster than a copy and then a fill.
     """
     count, lanes = src.shape[-1], dst.shape[-1]
     if dst.shape[:-1] != src.shape[:-1] or dst.itemsize != src.itemsize or count > lanes:
         raise ValueError("expected a source that fits its destination")
-    shape = shape_of(src.shape[:-1], src.strides[:-1], dst.strides[:-1], src.itemsize)
+    spec = spec_of(src.shape[:-1], src.strides[:-1], dst.strides[:-1], src.itemsize)
     step = dst.strides[-1]
-    if available() and dst.nbytes and step > 0 and shape.worth_planning(lanes):
+    if available() and dst.nbytes and step > 0 and spec.worth_planning(lanes):
         sources = np.zeros(lanes, np.int64)
         sources[:count] = address(src) + np.arange(count) * src.strides[-1]
-        dispatch.copy_interleaved(shape, sources, address(dst), step, None)
+        dispatch.copy_interleaved(spec, sources, address(dst), step, None)
     else:
         copy = kernels_for("cpu").copy
         copy(dst[..., :count], src)
@@ -115,7 +115,7 @@ def join(arrays: Sequence[Any], axis: int, *, stack: bool) -> np.ndarray | None:
     else:
         step *= 1 if stack else first.shape[axis]
         targets = np.arange(start, start + count * step, step)
-        each = shape_of(first.shape, first.strides, tuple(strides), out.itemsize)
+        each = spec_of(first.shape, first.strides, tuple(strides), out.itemsize)
         dispatch.copy_many(each, table[:, 0].copy(), targets, None)
     return out
 
@@ -147,4 +147,4 @@ def gather(
         raise ValueError("expected as many source addresses as destination addresses")
     if len(sources) and itemsize and all(size):
         axes = (tuple(map(int, values)) for values in (size, src_strides, dst_strides))
-        dispatch.copy_many(shape_of(*axes, itemsize), sources, targets, threads)
+        dispatch.copy_many(spec_of(*axes, itemsize), sources, targets, threads)

@@ -44,7 +44,7 @@ define i64 @draster_memset(i64 %dst, i64 %byte, i64 %n) alwaysinline {
 
 
 def lower(half: int) -> list[str]:
-    """Numba's LLVM IR for each kernel. It names no processor's instructions."""
+    """Return Numba's LLVM IR for each kernel of one half. It is the same for any processor."""
     for name in _LINKED_LATER:
         llvm.add_symbol(f"draster_{name}", 1)  # Numba links a copy of its own, which never runs
     modules = []
@@ -57,7 +57,7 @@ def lower(half: int) -> list[str]:
 
 
 def link(modules: list[str], machine: Any, features: str) -> Any:
-    """One optimised module for the target `machine`."""
+    """Link and optimise the modules into one, for the target `machine`."""
     linked = llvm.parse_assembly(_LIBC + _look_up(machine.triple, features))
     linked.triple, linked.data_layout = machine.triple, str(machine.target_data)
     for text in modules:
@@ -83,7 +83,7 @@ def target_machine(triple: str, cpu: str, features: str) -> Any:
 
 
 def build(triple: str, cpu: str, features: str) -> list[bytes]:
-    """This forks, so it is for a process of its own."""
+    """Compile both halves to object files. This forks, so call it in a process of its own."""
     numba.njit("int64()")(lambda: 0)  # Numba sets itself up on first use: let that be once
     # A pool would need shared memory, which a locked-down container lacks.
     forking = multiprocessing.get_context("fork")
@@ -108,7 +108,7 @@ def _build_half(half: int, triple: str, cpu: str, features: str) -> bytes:
 
 
 def _look_up(triple: str, features: str) -> str:
-    """`vectors.look_up`: LLVM has no portable shuffle by a run-time mask."""
+    """Return the IR of `vectors.look_up`: LLVM has no portable shuffle by a run-time mask."""
     lane = "<16 x i8>"
     start = f"define {lane} @draster_look_up({lane} %lane, {lane} %picks) alwaysinline {{"
     if triple.startswith(("aarch64", "arm64")):

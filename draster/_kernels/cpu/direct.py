@@ -1,4 +1,4 @@
-"""The kernel for small regions, which needs no program: normal form, then plane by plane."""
+"""Copy a small region with no precomputed tables: merge its axes, then copy 2-D planes."""
 
 from __future__ import annotations
 
@@ -34,9 +34,9 @@ def copy_region(
     run: int,
     most: int,
 ) -> int:
-    """Copy a region of `run`-byte items, or return what it needs instead.
+    """Copy a region of `run`-byte items, or return NEEDS_PROGRAM or NEEDS_THREADS if it is large.
 
-    It may take `most` moves, or `most` times `_SUITED_BYTES` bytes if it suits this kernel.
+    It declines more than `most` moves, or `most * _SUITED_BYTES` bytes if a plain loop is fast.
     """
     axes = _new_axes()
     end = axes
@@ -51,7 +51,7 @@ def copy_region(
 
 @inline
 def _new_axes(code: Code) -> Int:
-    """Room for the axes, innermost first, behind one for the bytes of an item."""
+    """Allocate stack space for the axes, innermost first, after one for an item's bytes."""
     return code.stack((MAX_RANK + 3) * _AXIS_BYTES // 8) + _AXIS_BYTES
 
 
@@ -132,7 +132,7 @@ def _copy_planes(
 
 
 class _Plane:
-    """Two axes of `run`-byte items, each as (size, src stride, dst stride)."""
+    """Emits the copy of a 2-D plane of `run`-byte items. An axis is (size, src step, dst step)."""
 
     def __init__(self, code: Code, run: Int, inner: list[Int], outer: list[Int]) -> None:
         self.code, self.run, self.inner, self.outer = code, run, inner, outer

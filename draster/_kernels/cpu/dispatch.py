@@ -10,23 +10,23 @@ from collections.abc import Sequence
 import numpy as np
 
 from draster._kernels import Int64s
-from draster._kernels.cpu.jobs import address, run_job, thread_count
 from draster._kernels.cpu.layout import CACHE_BYTES, LANE_BYTES, NEEDS_THREADS, NO_LIMIT
 from draster._kernels.cpu.native import library
-from draster._kernels.cpu.program import Program, make_program
+from draster._kernels.cpu.parallel import address, run_parallel, thread_count
+from draster._kernels.cpu.program import TileProgram, make_program
 from draster._kernels.cpu.tiling import Axis, normal_form
 
 # `python -m benchmarks.kernels` set these.
-DIRECT_MOVES = 2**15  # a region of more is worth running a program
-PLANNING_MOVES = 2**18  # about as slow as making a program
-_SHORT_RUN_BYTES = 1024  # a shorter run is copied as it is, even out of the cache
+DIRECT_MOVES = 2**15  # loads and stores; a region that needs more is worth a program
+PLANNING_MOVES = 2**18  # these take about as long as making a program
+_SHORT_RUN_BYTES = 1024  # a shorter run is copied with no program, even out of the cache
 _ADJACENT_BYTES = 256  # regions this close in the destination are written together
 
 _Pair = ctypes.c_int64 * 2
 
 
-class Shape:
-    """A region that is not empty, without its addresses."""
+class RegionSpec:
+    """Holds the sizes and strides of a non-empty region, without its addresses."""
 
     def __init__(
         self, size: Sequence[int], src: Sequence[int], dst: Sequence[int], itemsize: int
@@ -39,7 +39,7 @@ class Shape:
         self._moves = 0
 
     def worth_planning(self, count: int) -> bool:
-        """Whether copying this shape `count` times, with its recent copies, pays for a program."""
+        """Count `count` more copies, and return whether all so far justify making a program."""
         self._moves += count * self.nbytes // min(self.itemsize, LANE_BYTES)
         return self._moves >= PLANNING_MOVES
 
@@ -55,76 +55,76 @@ class Shape:
         return table
 
 
-shape_of = functools.lru_cache(maxsize=512)(Shape)
+spec_of = functools.lru_cache(maxsize=512)(RegionSpec)
 
 
 @functools.lru_cache(maxsize=64)  # a program takes 10 to 100 KiB
-def _program(shape: Shape, listed: Axis | None, stream: bool) -> Program:
-    axes = [*shape.axes, listed] if listed else shape.axes
-    return make_program(axes, shape.itemsize, stream=stream)
+def _program(spec: RegionSpec, listed: Axis | None, stream: bool) -> TileProgram:
+    axes = [*spec.axes, listed] if listed else spec.axes
+    return make_program(axes, spec.itemsize, stream=stream)
 
 
-def _run(program: Program, regions: int, sources: int, targets: int, threads: int) -> None:
-    arguments = (program.address, sources, targets)
-    run_job(library().run_tiles, regions * program.tiles, arguments, threads, program.scratch_bytes)
+def _run(program: TileProgram, regions: int, sources: int, targets: int, threads: int) -> None:
+    arguments, tiles = (program.address, sources, targets), regions * program.tiles
+    run_parallel(library().run_tiles, tiles, arguments, threads, program.scratch_bytes)
 
 
-def copy_declined(shape: Shape, src: int, dst: int, need: int, threads: int | None) -> None:
-    """One region that the direct kernel returned `need` for."""
-    threads = thread_count(shape.nbytes, threads)
-    if need == NEEDS_THREADS or not shape.worth_planning(1):
-        _copy_rows(_split(shape, src, dst, threads), shape.itemsize, threads, NO_LIMIT)
+def copy_declined(spec: RegionSpec, src: int, dst: int, need: int, threads: int | None) -> None:
+    """Copy a region that was too large for `direct.copy_region`, which returned `need`."""
+    threads = thread_count(spec.nbytes, threads)
+    if need == NEEDS_THREADS or not spec.worth_planning(1):
+        _copy_rows(_split(spec, src, dst, threads), spec.itemsize, threads, NO_LIMIT)
     else:
         pair = _Pair(src, dst)
         lists = ctypes.addressof(pair)
-        _run(_program(shape, None, shape.dst_span >= CACHE_BYTES), 1, lists, lists + 8, threads)
+        _run(_program(spec, None, spec.dst_span >= CACHE_BYTES), 1, lists, lists + 8, threads)
 
 
-def _split(shape: Shape, src: int, dst: int, threads: int) -> Int64s:
-    """Rows for threads to share, cut along the outermost axis that is long enough."""
-    axes, rows = shape.axes, 4 * threads
+def _split(spec: RegionSpec, src: int, dst: int, threads: int) -> Int64s:
+    """Split a region into table rows for threads, along its outermost long axis."""
+    axes, rows = spec.axes, 4 * threads
     if threads == 1 or not axes:
-        return shape.table(src, dst, 1)
+        return spec.table(src, dst, 1)
     k = max(range(len(axes)), key=lambda k: (min(axes[k].size, 8 * rows), abs(axes[k].dst)))
     rows = min(rows, axes[k].size)
     edges = np.arange(rows + 1) * axes[k].size // rows
     first, stop = edges[:-1], edges[1:]
-    table = shape.table(src + first * axes[k].src, dst + first * axes[k].dst, len(first))
+    table = spec.table(src + first * axes[k].src, dst + first * axes[k].dst, len(first))
     table[:, 2 + k] = stop - first
     return table
 
 
 def copy_interleaved(
-    shape: Shape, sources: Int64s, dst: int, step: int, threads: int | None
+    spec: RegionSpec, sources: Int64s, dst: int, step: int, threads: int | None
 ) -> None:
     """Copy a region from each source, `step` bytes apart, as one. A source of 0 gives zeros."""
-    stream = shape.dst_span + len(sources) * step >= CACHE_BYTES
-    program = _program(shape, Axis(len(sources), 0, step, source=1), stream)
-    target, threads = ctypes.c_int64(dst), thread_count(len(sources) * shape.nbytes, threads)
+    stream = spec.dst_span + len(sources) * step >= CACHE_BYTES
+    program = _program(spec, Axis(len(sources), 0, step, source=1), stream)
+    target, threads = ctypes.c_int64(dst), thread_count(len(sources) * spec.nbytes, threads)
     _run(program, 1, address(sources), ctypes.addressof(target), threads)
 
 
-def copy_many(shape: Shape, sources: Int64s, targets: Int64s, threads: int | None) -> None:
-    """One region at each pair of addresses in two contiguous lists."""
+def copy_many(spec: RegionSpec, sources: Int64s, targets: Int64s, threads: int | None) -> None:
+    """Copy the region at each pair of addresses in two contiguous lists."""
     count = len(sources)
-    nbytes = count * shape.nbytes
+    nbytes = count * spec.nbytes
     threads = thread_count(nbytes, threads)
-    if shape.is_one_run and (shape.nbytes < _SHORT_RUN_BYTES or nbytes < CACHE_BYTES):
-        arguments = (address(sources), address(targets), shape.nbytes)
-        run_job(library().move_runs, count, arguments, threads)
-    elif not shape.worth_planning(count):
-        _copy_rows(shape.table(sources, targets, count), shape.itemsize, threads, NO_LIMIT)
+    if spec.is_one_run and (spec.nbytes < _SHORT_RUN_BYTES or nbytes < CACHE_BYTES):
+        arguments = (address(sources), address(targets), spec.nbytes)
+        run_parallel(library().move_runs, count, arguments, threads)
+    elif not spec.worth_planning(count):
+        _copy_rows(spec.table(sources, targets, count), spec.itemsize, threads, NO_LIMIT)
     elif step := _close_step(targets):
         if step < 0:
             sources, targets = sources[::-1].copy(), targets[::-1]
-        copy_interleaved(shape, sources, int(targets[0]), abs(step), threads)
+        copy_interleaved(spec, sources, int(targets[0]), abs(step), threads)
     else:
-        stream = shape.dst_span + int(targets.max() - targets.min()) >= CACHE_BYTES
-        _run(_program(shape, None, stream), count, address(sources), address(targets), threads)
+        stream = spec.dst_span + int(targets.max() - targets.min()) >= CACHE_BYTES
+        _run(_program(spec, None, stream), count, address(sources), address(targets), threads)
 
 
 def _close_step(targets: Int64s) -> int:
-    """The step between `targets` if it is even and so short that they share lines, else 0."""
+    """Return the step between `targets` if it is constant and they share cache lines, else 0."""
     step = int(targets[1] - targets[0]) if len(targets) > 1 else 0
     close = 0 < abs(step) < _ADJACENT_BYTES
     return step if close and (targets[1:] - targets[:-1] == step).all() else 0
@@ -133,32 +133,32 @@ def _close_step(targets: Int64s) -> int:
 def _copy_rows(table: Int64s, itemsize: int, threads: int, most: int, needs: int = 0) -> int:
     """Run the rows of a contiguous table directly; see `entries.run_rows`."""
     arguments = (address(table), (table.shape[1] - 2) // 3, itemsize, most, needs)
-    return run_job(library().run_rows, len(table), arguments, threads)
+    return run_parallel(library().run_rows, len(table), arguments, threads)
 
 
-def _shape_of_row(row: Int64s, itemsize: int) -> Shape:
+def _spec_of_row(row: Int64s, itemsize: int) -> RegionSpec:
     rank, words = (len(row) - 2) // 3, tuple(row[2:].tolist())
-    return shape_of(words[:rank], words[rank : 2 * rank], words[2 * rank :], itemsize)
+    return spec_of(words[:rank], words[rank : 2 * rank], words[2 * rank :], itemsize)
 
 
 def copy_disjoint(table: Int64s, itemsize: int, threads: int | None) -> None:
-    """Small regions in one call, then the large ones a shape at a time."""
+    """Copy the small regions in one call, then the large ones in groups of equal strides."""
     sizes = table[:, 2 : 2 + (table.shape[1] - 2) // 3]
     if (table[:, 2:] == table[0, 2:]).all():
         groups = [table] if sizes[0].all() else []
     else:
         nbytes, needs = int(sizes.prod(axis=1).sum()) * itemsize, np.empty(len(table), np.int64)
         _copy_rows(table, itemsize, thread_count(nbytes, threads), DIRECT_MOVES, address(needs))
-        shapes: dict[bytes, list[int]] = {}
+        groups_by_spec: dict[bytes, list[int]] = {}
         for number in needs.nonzero()[0].tolist():
-            shapes.setdefault(table[number, 2:].tobytes(), []).append(number)
-        groups = [table[numbers] for numbers in shapes.values()]
+            groups_by_spec.setdefault(table[number, 2:].tobytes(), []).append(number)
+        groups = [table[numbers] for numbers in groups_by_spec.values()]
     for rows in groups:
         if len(rows) == 1:
             copy_in_order(rows, itemsize, threads)
         else:
-            shape = _shape_of_row(rows[0], itemsize)
-            copy_many(shape, rows[:, 0].copy(), rows[:, 1].copy(), threads)
+            spec = _spec_of_row(rows[0], itemsize)
+            copy_many(spec, rows[:, 0].copy(), rows[:, 1].copy(), threads)
 
 
 def copy_in_order(table: Int64s, itemsize: int, threads: int | None) -> None:
@@ -166,5 +166,5 @@ def copy_in_order(table: Int64s, itemsize: int, threads: int | None) -> None:
         stop, need = divmod(_copy_rows(table, itemsize, 1, DIRECT_MOVES), 4)
         if need:
             src, dst = table[stop, :2].tolist()
-            copy_declined(_shape_of_row(table[stop], itemsize), src, dst, need, threads)
+            copy_declined(_spec_of_row(table[stop], itemsize), src, dst, need, threads)
         table = table[stop + 1 :]

@@ -110,14 +110,14 @@ class Code:
 
     @contextmanager
     def escapable(self) -> Iterator[Callable[[], None]]:
-        """A stretch of code, and a function that emits a jump to its end."""
+        """Open a block of code, and yield a function that emits a jump to its end."""
         done = self.builder.append_basic_block()
         yield lambda: self.builder.branch(done)
         self.builder.branch(done)
         self.builder.position_at_end(done)
 
     def first_of(self, conditions: Iterable[Int]) -> Iterator[int]:
-        """An if-elif chain: the body of a `for` over this is emitted once for each condition."""
+        """Emit an if-elif chain: the body of a `for` over this is emitted for each condition."""
         with self.escapable() as escape:
             for number, condition in enumerate(conditions):
                 with self.when(condition):
@@ -137,7 +137,7 @@ class Code:
         self.builder.call(self.pointer(function, ir.FunctionType(I64, [I64])), [argument.value])
 
     def atomic_add(self, address: Int, amount: int) -> Int:
-        """Returns the value before."""
+        """Add atomically, and return the previous value."""
         pointer = self.pointer(address, I64)
         return Int(self, self.builder.atomic_rmw("add", pointer, I64(amount), "seq_cst"))
 
@@ -161,12 +161,12 @@ class Code:
         self.call("llvm.prefetch.p0", ir.VoidType(), pointer, read, second_level, data)
 
     def shuffle(self, a: Vector, b: Vector, picks: Sequence[int]) -> Vector:
-        """The elements of `a` and `b`, laid end to end, at the positions `picks`."""
+        """Return the elements at the positions `picks` of `a` and `b` concatenated."""
         mask = ir.Constant(ir.VectorType(I32, len(picks)), list(picks))
         return self.builder.shuffle_vector(a, b, mask)
 
     def view(self, vector: Vector, itemsize: int) -> Vector:
-        """The same bits as items of `itemsize` bytes."""
+        """Reinterpret the vector as items of `itemsize` bytes."""
         count = vector.type.count * vector.type.element.width // (8 * itemsize)
         return self.builder.bitcast(vector, ir.VectorType(ir.IntType(8 * itemsize), count))
 
@@ -191,7 +191,7 @@ def inline(emit: Callable[..., Int | None]) -> Any:
 
 
 def _words(typing_context: Any, address: Any) -> Any:
-    """The int64 words at an address, to index in Numba."""
+    """Cast an address to an int64 pointer, which Numba code can index."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.inttoptr(values[0], I64.as_pointer())

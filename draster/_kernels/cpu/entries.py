@@ -1,4 +1,4 @@
-"""The other functions that Python calls. Every argument is an integer or an address."""
+"""Define the small compiled entry points. Every argument is an integer or an address."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def _copy_region(code: Code, *arguments: Int) -> Int:
 
 
 def copy_views(dst_array: int, src_array: int, itemsize: int, most: int) -> int:
-    """`copy_region` between two NumPy arrays of one shape."""
+    """Call `copy_region` on two NumPy arrays of one shape, given as object addresses."""
     dst, src = words(dst_array), words(src_array)
     rank, size = src[ARRAY_NDIM] & C_INT, src[ARRAY_SHAPE]
     src_strides, dst_strides = src[ARRAY_STRIDES], dst[ARRAY_STRIDES]
@@ -36,36 +36,36 @@ def copy_views(dst_array: int, src_array: int, itemsize: int, most: int) -> int:
     )
 
 
-def run_rows(job_address: int) -> int:
-    """`copy_region` for rows of a table. Arguments: table, rank, item size, most, declined.
+def run_rows(call_address: int) -> int:
+    """Call `copy_region` on table rows. Arguments: table, rank, item size, `most`, `declined`.
 
     Each row's result goes in the list `declined`. Without a list, the first row declined stops
-    the job. Returns four times the row it stopped at, plus that row's result.
+    the call. Returns four times the row it stopped at, plus that row's result.
     """
-    job = words(job_address)
-    rank, itemsize, most = job[ARGUMENTS + 1], job[ARGUMENTS + 2], job[ARGUMENTS + 3]
-    for number in range(job[FIRST], job[STOP]):
-        row = job[ARGUMENTS] + number * (16 + 24 * rank)
+    call = words(call_address)
+    rank, itemsize, most = call[ARGUMENTS + 1], call[ARGUMENTS + 2], call[ARGUMENTS + 3]
+    for number in range(call[FIRST], call[STOP]):
+        row = call[ARGUMENTS] + number * (16 + 24 * rank)
         size, src, dst = row + 16, words(row)[0], words(row)[1]
         declined = _copy_region(
             src, dst, rank, size, size + 8 * rank, size + 16 * rank, itemsize, most
         )
-        if job[ARGUMENTS + 4]:
-            words(job[ARGUMENTS + 4])[number] = declined
+        if call[ARGUMENTS + 4]:
+            words(call[ARGUMENTS + 4])[number] = declined
         elif declined:
             return 4 * number + declined
-    return 4 * job[STOP]
+    return 4 * call[STOP]
 
 
-def move_runs(job_address: int) -> int:
+def move_runs(call_address: int) -> int:
     """Copy one run at each pair of addresses. Arguments: sources, targets, bytes in a run."""
-    return _move_runs(job_address)
+    return _move_runs(call_address)
 
 
 @inline
-def _move_runs(code: Code, job: Int) -> None:
-    sources, targets, nbytes = (job + 8 * ARGUMENTS).words(3)
-    first, stop = job[FIRST], job[STOP]
+def _move_runs(code: Code, call: Int) -> None:
+    sources, targets, nbytes = (call + 8 * ARGUMENTS).words(3)
+    first, stop = call[FIRST], call[STOP]
     for width in vectors.size_classes(code, nbytes):
         with code.loop(first, stop) as k:
             ahead = code.min(k + _PREFETCH_DISTANCE, stop - 1)

@@ -1,12 +1,12 @@
-"""The int64 records that Python writes and compiled code reads."""
+"""Define the int64 records that Python writes and compiled code reads."""
 
 from typing import Any
 
-LINE_BYTES = 64  # a cache line
-LANE_BYTES = 16  # what one shuffle instruction permutes, on x86 and on ARM
+LINE_BYTES = 64  # a cache line; a *run* is a contiguous range of bytes
+LANE_BYTES = 16  # a 128-bit vector, which one shuffle instruction permutes on x86 and on ARM
 
 # A program's header. Names that end in _AT are offsets into a thread's scratch.
-LEAF = 0  # which leaf rearranges a block
+MICROKERNEL = 0  # which microkernel rearranges a block
 OUTPUT = 1  # DIRECT, BUFFERED or STREAMED
 TILES = 2  # in one region
 ORIGIN = 3  # two words, where the first tile starts: src, dst
@@ -14,11 +14,11 @@ RUN_BYTES = 5  # of each of a block's runs in the destination
 PITCH_BYTES = 6  # between those runs at the start of scratch
 TILE_RUN_BYTES = 7  # of each of a tile's runs in the destination, if they are streamed
 STAGED_BYTES = 8  # of each piece of source that is copied to scratch, or 0 to read in place
-STAGED_AT = 9  # two words: tiles take turns
+STAGED_AT = 9  # two words, for two buffers that tiles use in turn
 LINES_AT = 11
 SLOTS_AT = 12
 SLOTS = 13
-LEAF_SHARE = 14  # source lines to prefetch before each block,
+MICROKERNEL_SHARE = 14  # source lines to prefetch before each block,
 RUN_SHARE = 15  # and before each run that is written out
 DST_SHARE = 16  # destination lines to prefetch before each block
 # Then its tables, as two words each: the byte offset in the program, and the number of rows.
@@ -29,23 +29,23 @@ STAGED_PIECES = 23  # of a tile: src, source number, scratch
 SRC_LINES = 25  # of a tile: src
 LINE_SOURCES = 27  # the source number of each of those lines, if there are several sources
 DST_LINES = 29  # of a tile: dst
-OUTER = 31  # the leaf's own two tables
+OUTER = 31  # the microkernel's own two tables
 INNER = 33
-STEP_SHARE = 35  # source lines to prefetch at each step of a leaf that transposes narrow items
+STEP_SHARE = 35  # source lines to prefetch at each step of a transpose of narrow items
 HEADER_WORDS = 36
 
-DIRECT = 0  # the leaf writes to the destination
+DIRECT = 0  # the microkernel writes to the destination
 BUFFERED = 1  # it writes to scratch, and runs are copied from there
 STREAMED = 2  # likewise, in whole lines that bypass the cache
 
-SLOT_BYTES = 72  # a run's last line's worth of bytes, then the address where the run ended
+SLOT_BYTES = 72  # the last 64 bytes of a run, then the address where the run ended
 
 MOVE_WIDTHS = (1, 2, 4, 8, 16, 32)
 TRANSPOSE_ITEMSIZES = (1, 2, 4, 8)
 NARROW_BYTES = 2  # transposing items up to this size takes as long as fetching them
 SHUFFLE_LOADS = (1, 2, 3, 4, 6, 8, 12, 16)
 ZIPS = ((1, 4), (1, 8), (2, 4))  # item size, channels: those too many for a quick shuffle
-LEAVES: tuple[tuple[str, Any], ...] = (
+MICROKERNELS: tuple[tuple[str, Any], ...] = (
     *((kind, case) for kind in ("zip", "unzip") for case in ZIPS),
     *(("move", width) for width in MOVE_WIDTHS),
     *(("transpose", itemsize) for itemsize in TRANSPOSE_ITEMSIZES),
@@ -53,9 +53,9 @@ LEAVES: tuple[tuple[str, Any], ...] = (
     *(("shuffle", loads) for loads in SHUFFLE_LOADS),
 )
 
-# A job is JOB_WORDS words: the range of work, the scratch, then the kernel's own arguments.
+# A kernel call's record: the range of work, the scratch, then the kernel's own arguments.
 FIRST, STOP, SCRATCH, SCRATCH_BYTES, ARGUMENTS = range(5)
-JOB_WORDS = 12
+CALL_WORDS = 12
 
 C_INT = 0xFFFFFFFF  # a C int is the low half of a word: processors are little-endian
 

@@ -44,7 +44,7 @@ _locks: dict[int, threading.Lock] = {}
 
 
 class Library:
-    """The kernels in what `compile_for` returns. Calls release the GIL, apart from `describe`."""
+    """Loads the result of `compile_for`. Calls release the GIL, apart from `describe`."""
 
     def __init__(self, object_code: bytes) -> None:
         self._engine = jit.load(object_files=marshal.loads(object_code))
@@ -114,7 +114,7 @@ def _words(address: int, count: int) -> tuple[int, ...]:
 
 
 def host() -> tuple[str, str, str]:
-    """This processor's triple, name and features."""
+    """Return this processor's LLVM triple, name and features."""
     import llvmlite.binding as llvm
 
     try:
@@ -125,7 +125,7 @@ def host() -> tuple[str, str, str]:
 
 
 def compile_for(target: tuple[str, str, str]) -> bytes:
-    """The object files for a triple, processor and features, as a marshalled list."""
+    """Return marshalled object files for `target`. Raises `RuntimeError` if the build fails."""
     if not sys.executable or getattr(sys, "frozen", False):  # a frozen program would run itself
         raise RuntimeError("could not compile the CPU kernels: there is no Python to start")
     settings = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
@@ -175,7 +175,7 @@ def _cache_path(target: tuple[str, str, str]) -> Path:
 
 
 def _read(path: Path) -> bytes | None:
-    """The cached code, unless it is missing, half written or damaged."""
+    """Return the cached code, or None if it is missing, half written or damaged."""
     try:
         content = path.read_bytes()
     except OSError:

@@ -14,40 +14,40 @@ import numpy as np
 from draster._kernels import Int64s
 from draster._kernels.cpu import layout as at
 from draster._kernels.cpu.layout import LANE_BYTES, LINE_BYTES
-from draster._kernels.cpu.leaf_tables import NO_ROWS, choose_leaf, offsets, starts
-from draster._kernels.cpu.tiling import Axis, Box, Geometry, normal_form, volume
+from draster._kernels.cpu.microkernel_tables import NO_ROWS, choose_microkernel, offsets, starts
+from draster._kernels.cpu.tiling import Axis, Extents, Geometry, normal_form, volume
 
 # `python -m benchmarks.kernels` set these.
 _RUN_BYTES, _LONG_RUN_BYTES = 160, 448  # what a block's runs in the destination aim for
 _FAR_RUN_BYTES = 288  # likewise, where _MANY_RUNS or more lie _FAR_BYTES apart
 _MANY_RUNS, _FAR_BYTES = 32, 2**18
-_STREAMED_RUN_BYTES = 512  # shorter runs have too many part lines
+_STREAMED_RUN_BYTES = 512  # shorter runs have too many partial cache lines
 _WAY_BYTES = 4096  # addresses this far apart compete for one set of a first-level cache
 _SRC_WAYS, _DST_WAYS = 12, 8  # with more of a block's runs in one set, it goes through scratch
 _PIECE_BYTES = 960  # the most that is staged at once: whole lines, too few to call `memcpy`
-_STEPS_PART = 0.75  # of a block's prefetches, issued within a leaf that transposes narrow items
+_STEPS_PART = 0.75  # of a block's prefetches, issued during a transpose of narrow items
 _RUNS_PART = 0.7  # of the others, issued between the block's runs and not ahead of it
 
 
-class Program(NamedTuple):
+class TileProgram(NamedTuple):
     words: Int64s
     address: int
     tiles: int
     scratch_bytes: int
 
 
-def make_program(region: Sequence[Axis], itemsize: int, *, stream: bool) -> Program:
-    """`stream` says that the destination is too large to stay in the cache."""
+def make_program(region: Sequence[Axis], itemsize: int, *, stream: bool) -> TileProgram:
+    """Build a region's program. `stream` says that the destination will not fit in the cache."""
     axes, src_shift, dst_shift = normal_form(region, itemsize)
     geometry = Geometry(axes)
     block, staged = _choose_block(geometry)
-    writer = _Writer(geometry, block, geometry.tile(block))
-    writer.header[at.ORIGIN], writer.header[at.ORIGIN + 1] = src_shift, dst_shift
-    return writer.write(stream=stream, staged=staged)
+    builder = _ProgramBuilder(geometry, block, geometry.tile(block))
+    builder.header[at.ORIGIN], builder.header[at.ORIGIN + 1] = src_shift, dst_shift
+    return builder.write(stream=stream, staged=staged)
 
 
-def _choose_block(geometry: Geometry) -> tuple[Box, bool]:
-    """A block, and whether its source is staged: longer runs need more source rows at once."""
+def _choose_block(geometry: Geometry) -> tuple[Extents, bool]:
+    """Return the block's extents, and whether to stage (copy) its source in scratch first."""
     axes, itemsize = geometry.axes, geometry.sizes[0]
     block = geometry.block(_LONG_RUN_BYTES if itemsize >= LANE_BYTES else _RUN_BYTES)
     src_strides, (src_chain, _) = [axis.src for axis in axes], geometry.src_span(block)
@@ -59,26 +59,26 @@ def _choose_block(geometry: Geometry) -> tuple[Box, bool]:
     return block, False
 
 
-class _Writer:
-    def __init__(self, geometry: Geometry, block: Box, tile: Box) -> None:
+class _ProgramBuilder:
+    def __init__(self, geometry: Geometry, block: Extents, tile: Extents) -> None:
         self.geometry, self.block, self.tile = geometry, block, tile
         self.header = [0] * at.HEADER_WORDS
         self.tables: dict[int, Int64s] = {}
         self.scratch_bytes = 0
         self.src, self.dst, self.source = ([axis[k] for axis in geometry.axes] for k in (1, 2, 3))
 
-    def write(self, *, stream: bool, staged: bool) -> Program:
+    def write(self, *, stream: bool, staged: bool) -> TileProgram:
         geometry, block = self.geometry, self.block
         output = self._choose_output(stream)
         written = self.dst if output == at.DIRECT else self._buffer_block()
         read = self._stage_tile() if staged else self.src
-        leaf = choose_leaf(geometry, block, _columns(read, written), staged=staged)
-        if leaf is None:
+        microkernel = choose_microkernel(geometry, block, _columns(read, written), staged=staged)
+        if microkernel is None:
             read = self._stage_tile()
-            leaf = choose_leaf(geometry, block, _columns(read, written), staged=True)
-        assert leaf is not None
-        self.header[at.LEAF], self.header[at.OUTPUT] = leaf.number, output
-        self.tables |= {at.OUTER: leaf.outer, at.INNER: leaf.inner}
+            microkernel = choose_microkernel(geometry, block, _columns(read, written), staged=True)
+        assert microkernel is not None
+        self.header[at.MICROKERNEL], self.header[at.OUTPUT] = microkernel.number, output
+        self.tables |= {at.OUTER: microkernel.outer, at.INNER: microkernel.inner}
         self._list_blocks(read, output)
         self._list_src_lines()
         if stream:
@@ -97,7 +97,7 @@ class _Writer:
         return at.BUFFERED if _crowded(self.dst, block, chain, _DST_WAYS) else at.DIRECT
 
     def _reserve(self, nbytes: int) -> int:
-        """Space in scratch, with a line of slack after it for vectors that read too far."""
+        """Reserve scratch space, and a cache line after it for vectors that read too far."""
         start = self.scratch_bytes
         self.scratch_bytes += nbytes + -nbytes % LINE_BYTES + LINE_BYTES
         return start
@@ -112,13 +112,13 @@ class _Writer:
         self.header[at.RUN_BYTES], self.header[at.PITCH_BYTES] = run, pitch
         return strides
 
-    def _src_span(self, box: Box) -> tuple[list[int], int, int]:
-        """The axes of a source run of `box`, its lowest offset and its length."""
+    def _src_span(self, box: Extents) -> tuple[list[int], int, int]:
+        """Return the axes of a source run of `box`, its lowest offset and its length."""
         chain, span = self.geometry.src_span(box)
         return chain, sum(min(0, (box[k] - 1) * self.src[k]) for k in chain), span
 
     def _src_rows(self, chain: list[int]) -> list[int]:
-        """The axes that step from one source run to another."""
+        """Return the axes that step from one source run to another."""
         return [k for k, step in enumerate(self.src) if k not in chain and (step or self.source[k])]
 
     def _stage_tile(self) -> list[int]:
@@ -163,7 +163,7 @@ class _Writer:
             self.tables[at.RUNS] = offsets(_columns(self.dst, slots), block, rows)
 
     def _list_src_lines(self) -> None:
-        """What to prefetch, shared out evenly over the work on the tile before."""
+        """List the source cache lines to prefetch, spread over the work on the previous tile."""
         tile, blocks = self.tile, len(self.tables[at.BLOCKS])
         chain, lowest, span = self._src_span(tile)
         runs = offsets(_columns(self.src, self.source), tile, self._src_rows(chain))
@@ -172,14 +172,14 @@ class _Writer:
             self.tables[at.LINE_SOURCES] = np.repeat(runs[:, 1], len(lines) // len(runs))
             self.header[at.LINES_AT] = self._reserve(lines.nbytes)
         share, block_runs = -(-len(lines) // blocks), len(self.tables.get(at.RUNS, NO_ROWS))
-        kind, itemsize = at.LEAVES[self.header[at.LEAF]]
+        kind, itemsize = at.MICROKERNELS[self.header[at.MICROKERNEL]]
         if kind.endswith("transpose") and itemsize <= at.NARROW_BYTES:
             steps = len(self.tables[at.OUTER]) * len(self.tables[at.INNER])
             self.header[at.STEP_SHARE] = round(share * _STEPS_PART / steps)
             share = max(0, share - self.header[at.STEP_SHARE] * steps)
         run_share = round(share * _RUNS_PART / block_runs) if block_runs else 0
         self.header[at.RUN_SHARE] = run_share
-        self.header[at.LEAF_SHARE] = max(0, share - run_share * block_runs)
+        self.header[at.MICROKERNEL_SHARE] = max(0, share - run_share * block_runs)
 
     def _list_dst_lines(self, output: int) -> None:
         geometry, tile, blocks = self.geometry, self.tile, len(self.tables[at.BLOCKS])
@@ -202,21 +202,21 @@ class _Writer:
         self.tables[at.LOOPS] = np.array(loops, np.int64)
         self.header[at.TILES] = math.prod(loop[0] for loop in loops)
 
-    def _assemble(self) -> Program:
+    def _assemble(self) -> TileProgram:
         position = 8 * at.HEADER_WORDS
         for field, table in self.tables.items():
             self.header[field], self.header[field + 1] = position, len(table)
             position += table.nbytes
         words = np.concatenate([self.header, *self.tables.values()], axis=None, dtype=np.int64)
-        return Program(words, words.ctypes.data, self.header[at.TILES], self.scratch_bytes)
+        return TileProgram(words, words.ctypes.data, self.header[at.TILES], self.scratch_bytes)
 
 
 def _columns(*strides: list[int]) -> Int64s:
     return np.array(strides, np.int64).T
 
 
-def _pack(strides: list[int], box: Box, kept: list[int], pitch: int) -> tuple[list[int], int]:
-    """Strides that put runs of `box` over the axes `kept` `pitch` apart, and the bytes used."""
+def _pack(strides: list[int], box: Extents, kept: list[int], pitch: int) -> tuple[list[int], int]:
+    """Return strides that space the runs over the axes `kept` by `pitch`, and the bytes used."""
     packed = list(strides)
     for k, extent in enumerate(box):
         if k not in kept:
@@ -226,13 +226,13 @@ def _pack(strides: list[int], box: Box, kept: list[int], pitch: int) -> tuple[li
 
 
 def _lines(run_starts: Int64s, nbytes: int) -> Int64s:
-    """An offset in each line that the runs touch, however they are aligned."""
+    """Return an offset in each cache line that the runs touch, however they are aligned."""
     within = np.minimum(np.arange(0, nbytes + LINE_BYTES - 1, LINE_BYTES), nbytes - 1)
     return (run_starts[:, None] + within).ravel()
 
 
-def _crowded(strides: list[int], block: Box, chain: list[int], ways: int) -> bool:
-    """Whether a block's runs would evict each other before they are used up."""
+def _crowded(strides: list[int], block: Extents, chain: list[int], ways: int) -> bool:
+    """Return whether a block's runs would evict each other from the L1 cache while in use."""
     if block[0] >= LINE_BYTES:
         return False
     rows = [k for k, stride in enumerate(strides) if stride and k not in chain]

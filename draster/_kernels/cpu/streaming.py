@@ -2,7 +2,7 @@
 
 An ordinary store first reads its line from memory, which costs a third of the bandwidth. A
 non-temporal store does not, but pays only for a whole line. So the unfinished last line of a run
-waits in a slot, until the run that continues it arrives. Any other run drains the slot, so the
+waits in a small buffer, a *slot*, for the run that continues it. Any other run flushes it, so the
 choice of slots affects speed alone.
 """
 
@@ -16,7 +16,7 @@ END = LINE_BYTES // 8  # the word of a slot that holds the address where its run
 
 
 def stream_run(code: Code, src: Int, dst: Int, nbytes: Int, slot: Int) -> None:
-    """Write a run of a line or more from scratch, which may be read a line either side."""
+    """Write a run of a cache line or more from scratch. Reads up to a line beyond both its ends."""
     end, resume, shift = dst + nbytes, slot[END], src - dst
     last_line = end - LINE_BYTES
     line = Variable(code, resume & -LINE_BYTES)

@@ -1,4 +1,4 @@
-"""`take` and `repeat` of short runs, where NumPy's own loops beat a list of addresses."""
+"""Use NumPy for `take` and `repeat` of short runs, where it beats a list of addresses."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def repeat(src: np.ndarray, counts: Int64s, axis: int) -> np.ndarray | None:
 
 
 def _suits_numpy(src: np.ndarray, axis: int, count: int) -> bool:
-    """NumPy works on one thread, and first copies all of a source that is not contiguous."""
+    """Return whether NumPy is faster. It uses one thread, and copies a strided source first."""
     nbytes = src.nbytes // src.shape[axis] * count
     if not (src.flags.c_contiguous and src.flags.aligned) and src.nbytes > _SMALL_BYTES:
         return axis == src.ndim - 1 and src.strides[-1] == src.itemsize and 4 * nbytes > src.nbytes

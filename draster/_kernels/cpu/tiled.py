@@ -1,4 +1,4 @@
-"""The kernel for large regions: it runs a program (see `program`) tile by tile.
+"""Copy a large region tile by tile, following its precomputed tables (see `program`).
 
 While one tile's blocks are rearranged and written out, the next tile's lines are prefetched a few
 at a time, so that reading, shuffling and writing overlap.
@@ -10,7 +10,7 @@ from draster._kernels.cpu import layout as at
 from draster._kernels.cpu import streaming, vectors
 from draster._kernels.cpu.emit import Code, Int, Variable, inline, words
 from draster._kernels.cpu.layout import ARGUMENTS, FIRST, SCRATCH, STOP
-from draster._kernels.cpu.leaves import rows, run_leaf
+from draster._kernels.cpu.microkernels import rows, run_microkernel
 
 # The words of a tile's place: offset in the source, address in the destination, address of its
 # first source in the list of sources, and address of the buffer where it may be staged.
@@ -18,11 +18,11 @@ _SRC, _DST, _SOURCES, _STAGE = range(4)
 _LEAD_LINES = 32  # how far prefetching runs ahead of staging
 
 
-def run_tiles(job_address: int) -> int:
-    """Arguments: the program, and the lists of source and destination addresses."""
-    job = words(job_address)
-    program, sources, targets = job[ARGUMENTS], job[ARGUMENTS + 1], job[ARGUMENTS + 2]
-    first, stop, scratch = job[FIRST], job[STOP], job[SCRATCH]
+def run_tiles(call_address: int) -> int:
+    """Copy a range of tiles. Arguments: the program, source addresses, destination addresses."""
+    call = words(call_address)
+    program, sources, targets = call[ARGUMENTS], call[ARGUMENTS + 1], call[ARGUMENTS + 2]
+    first, stop, scratch = call[FIRST], call[STOP], call[SCRATCH]
     here, ahead = _new_place(program, scratch, 0), _new_place(program, scratch, 1)
     _open_slots(program, scratch)
     for tile in range(first, stop + 1):
@@ -70,7 +70,7 @@ def _stage(code: Code, program: Int, place: Int, first: Int, stop: Int) -> None:
 
 
 class _Prefetcher:
-    """Walks a table of offsets from `base`, a few lines at each call."""
+    """Prefetches the offsets in a table from `base`, a few cache lines at each call."""
 
     def __init__(self, code: Code, base: Int, table: Int, count: Int) -> None:
         self._code, self._base, self._stop = code, base, table + count * 8
@@ -101,7 +101,7 @@ def _run_tile(
 ) -> None:
     """Write the tile `here`, while fetching the tile `ahead`."""
     src_lines = _source_prefetcher(code, program, scratch, ahead, has_ahead)
-    # Streamed runs need only the part lines at their ends, and only where they are not continued.
+    # For streamed runs, prefetch only the partial lines at the ends that no other run continues.
     tile_run, advance = program[at.TILE_RUN_BYTES], ahead[_DST] - here[_DST]
     dst_table = program + program[at.DST_LINES]
     dst_count = code.select((advance > 0) & (advance <= tile_run), 0, program[at.DST_LINES + 1])
@@ -116,7 +116,7 @@ def _run_tile(
     due, stop = Variable(code, 0), Variable(code, 0)
     share = (pieces * 2**32 + blocks - 1) // blocks  # in fixed point
     with code.loop(0, blocks) as number:
-        src_lines.advance(program[at.LEAF_SHARE])
+        src_lines.advance(program[at.MICROKERNEL_SHARE])
         with code.when(dst_count > 0):
             dst_lines.advance(program[at.DST_SHARE])
             run_ends.advance(program[at.DST_SHARE])
@@ -136,7 +136,7 @@ def _run_block(
     src, dst, slots = src + block[0], dst + block[1], scratch + program[at.SLOTS_AT] + block[2]
     output = program[at.OUTPUT]
     written = code.select(output.equals(at.DIRECT), dst, scratch)
-    run_leaf(code, program, src, written, src_lines.advance)
+    run_microkernel(code, program, src, written, src_lines.advance)
     nbytes, pitch, share = program[at.RUN_BYTES], program[at.PITCH_BYTES], program[at.RUN_SHARE]
     buffered = Variable(code, scratch)
     with rows(code, program, at.RUNS, 2) as run:

@@ -24,7 +24,7 @@ MAX_TILE_BYTES = 2**16
 SWEEP_BYTES = 1024  # of a destination run, over successive tiles
 _NEAR = 1.4  # a size within this factor of its goal is left alone
 
-Box = list[int]  # an extent for each axis
+Extents = list[int]  # an extent for each axis
 
 
 class Axis(NamedTuple):
@@ -35,7 +35,7 @@ class Axis(NamedTuple):
 
 
 def normal_form(axes: Sequence[Axis], itemsize: int) -> tuple[list[Axis], int, int]:
-    """The same copy on the fewest axes, and how far its start moves in source and destination.
+    """Return the copy with its axes merged, and the shifts of its source and destination.
 
     The axes come innermost in the destination first, and go forwards there. Axis 0 counts the
     bytes that are contiguous on both sides.
@@ -56,7 +56,7 @@ def normal_form(axes: Sequence[Axis], itemsize: int) -> tuple[list[Axis], int, i
 
 
 class Geometry:
-    """How a region in normal form lies in memory. A *chain* lists axes, innermost first."""
+    """Describes a region's merged axes in memory. A *chain* lists axes, innermost first."""
 
     def __init__(self, axes: list[Axis]) -> None:
         self.axes = axes
@@ -65,15 +65,15 @@ class Geometry:
         moving = [k for k in self.dst_order if axes[k].src]
         self.src_order = sorted(moving, key=lambda k: (k > 0, abs(axes[k].src)))
 
-    def dst_chain(self, box: Box) -> list[int]:
-        """The axes of a contiguous run of `box` in the destination."""
+    def dst_chain(self, box: Extents) -> list[int]:
+        """Return the axes of a contiguous run of `box` in the destination."""
         return contiguous_chain(box, [axis.dst for axis in self.axes], self.dst_order)
 
-    def src_chain(self, box: Box) -> list[int]:
+    def src_chain(self, box: Extents) -> list[int]:
         return contiguous_chain(box, [axis.src for axis in self.axes], self.src_order)
 
-    def src_span(self, box: Box) -> tuple[list[int], int]:
-        """The axes and the bytes of a source run of `box`, counting gaps of under a line in."""
+    def src_span(self, box: Extents) -> tuple[list[int], int]:
+        """Return the axes and length of a source run of `box`, bridging gaps under a line."""
         chain, span = [], 1
         for k in self.src_order:
             stride = abs(self.axes[k].src)
@@ -83,8 +83,8 @@ class Geometry:
             span += (box[k] - 1) * stride
         return chain, span
 
-    def transposed_groups(self, box: Box) -> tuple[list[int], list[int]] | None:
-        """Disjoint axes of `box` that hold a lane's worth of adjacent items in dst and in src."""
+    def transposed_groups(self, box: Extents) -> tuple[list[int], list[int]] | None:
+        """Return disjoint axes that hold a vector of adjacent items in dst and src, or None."""
         if self.sizes[0] not in TRANSPOSE_ITEMSIZES:
             return None
         dst_chain, src_chain = self.dst_chain(box), self.src_chain(box)
@@ -103,7 +103,7 @@ class Geometry:
             return None
         return across, _until(src_chain[1:], across)
 
-    def block(self, dst_run_bytes: int) -> Box:
+    def block(self, dst_run_bytes: int) -> Extents:
         sizes, block = self.sizes, [1] * len(self.axes)
         dst_chain, (src_chain, _) = self.dst_chain(sizes), self.src_span(sizes)
         if sizes[0] > BLOCK_BYTES:
@@ -115,7 +115,7 @@ class Geometry:
         block[:whole] = sizes[:whole]
         self._grow(block, dst_chain, dst_run_bytes, 2 * LANE_BYTES)
         adjacent = self.src_chain(sizes)
-        if len(adjacent) > 1:  # a short inner axis of the source is used up while it is at hand
+        if len(adjacent) > 1:  # a short inner axis of the source is read whole while it is cached
             k = adjacent[1]
             fits = math.prod(block) // block[k] * sizes[k] <= MIN_TILE_BYTES
             if fits and sizes[k] * sizes[0] <= LINE_BYTES:
@@ -124,7 +124,7 @@ class Geometry:
         self._grow(
             block, adjacent, LINE_BYTES if sizes[0] <= NARROW_BYTES else LANE_BYTES, LANE_BYTES
         )
-        # Without a vector's worth in the destination, each item costs a row of the leaf's table.
+        # If destination runs are shorter than a vector, each item costs a row of an offset table.
         goal = BLOCK_BYTES if len(dst_chain) > 1 else min(BLOCK_BYTES, 256 * sizes[0])
         for chain in (src_chain, self.dst_order):
             if 2 * math.prod(block) <= goal:
@@ -132,7 +132,7 @@ class Geometry:
                 self._grow(block, chain, goal // others, LANE_BYTES, whole_chain=True)
         return block
 
-    def tile(self, block: Box) -> Box:
+    def tile(self, block: Extents) -> Extents:
         tile = list(block)
         span_chain = self.src_span(self.sizes)[0]
         for k in span_chain:
@@ -146,8 +146,8 @@ class Geometry:
                 break
         return tile
 
-    def loop_order(self, tile: Box) -> list[int]:
-        """Innermost first: along the destination's runs until they are long, then the source's."""
+    def loop_order(self, tile: Extents) -> list[int]:
+        """Order the loops, innermost first: along the destination's runs, then the source's."""
         sweep = []
         for k in self.dst_chain(self.sizes):
             if self.axes[k].dst < SWEEP_BYTES:
@@ -155,8 +155,8 @@ class Geometry:
         order = dict.fromkeys([*sweep, *self.src_order, *self.dst_order])
         return [k for k in order if tile[k] < self.sizes[k]]
 
-    def _cached(self, box: Box) -> int:
-        """About how many bytes of cache `box` takes: more than it holds, if its runs are short."""
+    def _cached(self, box: Extents) -> int:
+        """Estimate the cache that `box` takes, which exceeds its size if its runs are short."""
         chain, span = self.src_span(box)
         rows = [
             k for k, axis in enumerate(self.axes) if k not in chain and (axis.src or axis.source)
@@ -165,7 +165,7 @@ class Geometry:
         return max(volume(box, rows) * span, nbytes * max(dst_run, LANE_BYTES) // dst_run)
 
     def _grow(
-        self, box: Box, chain: list[int], nbytes: int, quantum: int, whole_chain: bool = False
+        self, box: Extents, chain: list[int], nbytes: int, quantum: int, whole_chain: bool = False
     ) -> None:
         """Extend `box` along `chain` until those axes hold about `nbytes`, and a lane at least."""
         inner = 1
@@ -182,7 +182,7 @@ class Geometry:
                 return
             inner *= box[k]
 
-    def _repeat(self, box: Box, k: int, factor: float) -> bool:
+    def _repeat(self, box: Extents, k: int, factor: float) -> bool:
         """Extend `box` by about `factor` along axis `k`. Say whether that took the whole axis."""
         if factor >= _NEAR:
             count = _extent(-(-self.sizes[k] // box[k]), factor, 1, 1, 1, 1)
@@ -190,7 +190,7 @@ class Geometry:
         return box[k] == self.sizes[k]
 
 
-def contiguous_chain(box: Box, strides: list[int], order: list[int]) -> list[int]:
+def contiguous_chain(box: Extents, strides: list[int], order: list[int]) -> list[int]:
     chain, run = [], 1
     for k in order:
         if abs(strides[k]) != run:
@@ -200,7 +200,7 @@ def contiguous_chain(box: Box, strides: list[int], order: list[int]) -> list[int
     return chain
 
 
-def volume(box: Box, axes: Sequence[int]) -> int:
+def volume(box: Extents, axes: Sequence[int]) -> int:
     return math.prod([box[k] for k in axes])
 
 
@@ -209,8 +209,8 @@ def _until(chain: list[int], taken: list[int]) -> list[int]:
 
 
 def _extent(size: int, wanted: float, least: int, step: int, inner: int, quantum: int) -> int:
-    """An extent near `wanted` that repeats little work: pieces of `size` overlap, and so do the
-    vectors of `quantum` bytes within a piece. Multiples of `step` hold whole vectors."""
+    """Pick an extent near `wanted` that repeats little work: pieces of `size` overlap, as do
+    the vectors of `quantum` bytes within a piece. Multiples of `step` hold whole vectors."""
     if size <= max(wanted, least):
         return size
     pieces = int(size / wanted)

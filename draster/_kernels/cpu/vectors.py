@@ -1,4 +1,4 @@
-"""The vector building blocks, in portable LLVM that becomes AVX2, AVX-512 or NEON."""
+"""Emit SIMD operations, in portable LLVM IR that becomes AVX2, AVX-512 or NEON."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def load_lanes(code: Code, addresses: Sequence[Int], itemsize: int) -> list[Vect
 def interleave(code: Code, vectors: list[Vector], rows: int) -> list[Vector]:
     """Take the vectors, lane by lane, as a matrix of `rows` rows, and transpose it.
 
-    A round riffles the first half of the items into the second, and log2(rows) rounds do it.
+    Each of log2(rows) rounds interleaves the first half of the items with the second.
     """
     half, count = len(vectors) // 2, vectors[0].type.count
     side = 8 * LANE_BYTES // vectors[0].type.element.width
@@ -50,12 +50,12 @@ def interleave(code: Code, vectors: list[Vector], rows: int) -> list[Vector]:
 
 
 def look_up(code: Code, lane: Vector, picks: Vector) -> Vector:
-    """`lane[picks]` for picks known only at run time, and zero where a pick is 0x80."""
+    """Return `lane[picks]` for indices known only at run time, and zero where one is 0x80."""
     return code.call("draster_look_up", lane.type, lane, picks)
 
 
 def splice(code: Code, head: Vector, tail: Vector, head_bytes: Int) -> Vector:
-    """A line with the first `head_bytes` of `head` and the rest of `tail`."""
+    """Return a cache line with the first `head_bytes` of `head` and the rest of `tail`."""
     builder = code.builder
     positions = ir.Constant(head.type, list(range(LINE_BYTES)))
     edge = code.splat(builder.trunc(head_bytes.value, I8), LINE_BYTES)
@@ -90,4 +90,4 @@ def move(code: Code, src: Int, dst: Int, nbytes: Int) -> None:
 
 
 def move_part_of_line(code: Code, src: Int, dst: Int, nbytes: Int) -> None:
-    move(code, src, dst, nbytes & (LINE_BYTES - 1))  # the mask lets LLVM drop the long class
+    move(code, src, dst, nbytes & (LINE_BYTES - 1))  # the mask lets LLVM drop the memcpy branch

@@ -1,4 +1,4 @@
-"""The CUDA back end: the `Kernels` protocol on CuPy arrays. `cuda_plans` plans its launches."""
+"""Implement the `Kernels` protocol on CuPy arrays. `cuda_plans` plans the launches."""
 
 from draster._kernels.cuda import memory
 from draster._kernels.cuda.driver import cupy

@@ -1,4 +1,4 @@
-"""CuPy, once it is known to have a GPU. Import it from here, so that there is one message."""
+"""Import CuPy, or raise `ImportError` if it or a GPU is missing. Import it only from here."""
 
 _INSTALL = 'pip install "draster[cuda13]", or "draster[cuda12]" for a CUDA 12 driver'
 

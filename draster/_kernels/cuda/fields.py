@@ -1,8 +1,8 @@
-"""The address, shape and strides of thousands of CuPy arrays at once.
+"""Read the address, shape and strides of thousands of CuPy arrays at once.
 
-Asking each array in Python takes longer than copying it. So a long list is read from the arrays'
+Reading attributes in Python takes longer than the copy. So a long list is read from the arrays'
 C structs, one field of all at a time. Where the fields lie is found by looking for the known
-values of a probe, and is checked on a second one. If that fails, each array is asked after all.
+values of a probe, and is checked on a second one. If that fails, the attributes are read.
 """
 
 from __future__ import annotations
@@ -29,8 +29,8 @@ _WORDS = np.asarray(
 )
 
 
-class _Layout(NamedTuple):
-    """Counted in words from the start of a struct."""
+class _FieldOffsets(NamedTuple):
+    """Holds the offset of each field, in 8-byte words from the start of its struct."""
 
     type: int
     shape: int  # a C++ vector: pointers to its first element, and past its last
@@ -42,7 +42,7 @@ class _Layout(NamedTuple):
 
 
 def describe(arrays: Sequence[Any]) -> Int64s | None:
-    """A row of `address, *shape, *strides` for each, if all are CuPy's, of one dtype and rank."""
+    """Return `address, *shape, *strides` rows, or None if type, dtype or rank is not uniform."""
     if len(arrays) >= MANY_ARRAYS and (layout := _layout()):
         rows = _from_structs(tuple(arrays), layout)
         if rows is not None:
@@ -55,8 +55,8 @@ def describe(arrays: Sequence[Any]) -> Int64s | None:
     return np.array([(address(x), *x.shape, *x.strides) for x in arrays], np.int64)
 
 
-def _from_structs(arrays: tuple[Any, ...], layout: _Layout) -> Int64s | None:
-    """None unless the arrays share one dtype object and rank, and are on the current GPU."""
+def _from_structs(arrays: tuple[Any, ...], layout: _FieldOffsets) -> Int64s | None:
+    """Read the rows from the structs. Returns None if dtypes, ranks or GPUs differ."""
     items = _index(id(arrays) + tuple.__basicsize__)
     structs = _index(_WORDS[items : items + len(arrays)])
     if (_read(structs, layout.type) != id(cupy.ndarray)).any():
@@ -84,7 +84,7 @@ def _read(indices: Any, word: int) -> Any:
 
 
 @functools.cache
-def _layout() -> _Layout | None:
+def _layout() -> _FieldOffsets | None:
     """Return where the fields lie, or None unless reading them gives what CuPy itself reports."""
     if sys.implementation.name != "cpython" or (layout := _find_layout()) is None:
         return None
@@ -95,7 +95,7 @@ def _layout() -> _Layout | None:
     return layout if rows is not None and rows.tolist() == expected else None
 
 
-def _find_layout() -> _Layout | None:
+def _find_layout() -> _FieldOffsets | None:
     ptr, device_id, shape = 0x7654321000, 1234, (2, 3, 5, 7, 11)
     pointer = cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(ptr, 2**20, None, device_id), 0)
     probe = cupy.ndarray(shape, "uint8", pointer)
@@ -112,7 +112,7 @@ def _find_layout() -> _Layout | None:
         if first > 2**16 and fields[word + 1] == first + 8 * len(shape) <= fields[word + 2]
     }
     try:
-        return _Layout(
+        return _FieldOffsets(
             fields.index(id(cupy.ndarray)),
             vectors[shape],
             vectors[probe.strides],

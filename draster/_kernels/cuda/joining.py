@@ -1,4 +1,4 @@
-"""`concat` and `stack`, at a small cost for each input."""
+"""Concatenate and stack on the GPU, with little overhead for each input."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 from draster._kernels import Int64s
 from draster._kernels.cuda.driver import cupy
 from draster._kernels.cuda.fields import describe
-from draster._kernels.cuda.launching import Steps, copy_region, copy_steps, kernel_of
+from draster._kernels.cuda.launching import Addresses, copy_at_each, copy_region, kernel_of
 from draster._kernels.cuda.memory import empty
 from draster._kernels.cuda.tables import FEW_REGIONS, run_table
 from draster._kernels.cuda_plans.direct import joined_launch
@@ -41,25 +41,25 @@ def join(arrays: Sequence[Any], axis: int, *, stack: bool) -> Any | None:
 
 
 def _join_alike(first: Any, addresses: Int64s, axis: int, stack: bool) -> Any:
-    """The inputs are one more axis of a single region."""
+    """Join inputs of equal shape and strides, as one region with an axis over the inputs."""
     count, size = len(addresses), first.shape
     length = 1 if stack else size[axis]
     joined = empty((*size[:axis], count * length, *size[axis + (not stack) :]), first.dtype)
     strides = joined.strides
-    copy_steps(
+    copy_at_each(
         count,
         size,
         first.strides,
         strides[:axis] + strides[axis + stack :],
         first.itemsize,
-        Steps.through(addresses),
-        Steps.even(joined.data.ptr, length * strides[axis]),
+        Addresses.through(addresses),
+        Addresses.even(joined.data.ptr, length * strides[axis]),
     )
     return joined
 
 
 def _join_few(arrays: Sequence[Any], axis: int, stack: bool) -> Any | None:
-    """A launch for each input."""
+    """Join with one kernel launch for each input."""
     sizes = [x.shape for x in arrays]
     after = axis + (not stack)
     head, tail = sizes[0][:axis], sizes[0][after:]

@@ -1,4 +1,4 @@
-"""One region, or one region at many addresses, on the current device and stream."""
+"""Copy a region, at one address or at many, on the current device and stream."""
 
 from __future__ import annotations
 
@@ -70,12 +70,12 @@ def gather(
     for start in range(0, len(src_addresses), MAX_LISTED):
         sources = src_addresses[start : start + MAX_LISTED]
         targets = dst_addresses[start : start + MAX_LISTED]
-        src, dst = Steps.through(sources), Steps.through(targets)
-        copy_steps(len(sources), size, src_strides, dst_strides, itemsize, src, dst)
+        src, dst = Addresses.through(sources), Addresses.through(targets)
+        copy_at_each(len(sources), size, src_strides, dst_strides, itemsize, src, dst)
 
 
-class Steps(NamedTuple):
-    """The addresses of a region's copies, as one more axis: evenly spaced, or listed."""
+class Addresses(NamedTuple):
+    """Holds the addresses of a region's copies as one more axis: evenly spaced, or listed."""
 
     first: int
     stride: int
@@ -84,11 +84,11 @@ class Steps(NamedTuple):
     listed: Any = None
 
     @classmethod
-    def even(cls, first: int, stride: int) -> Steps:
+    def even(cls, first: int, stride: int) -> Addresses:
         return cls(first, stride, first & _LOW_BITS)
 
     @classmethod
-    def through(cls, addresses: Int64s) -> Steps:
+    def through(cls, addresses: Int64s) -> Addresses:
         first, last = int(addresses[0]), int(addresses[-1])
         stride, rest = divmod(last - first, max(1, len(addresses) - 1))
         if not rest and (addresses[1:] - addresses[:-1] == stride).all():
@@ -102,16 +102,16 @@ class Steps(NamedTuple):
         return 0 if self.listed is None else self.listed.data.ptr
 
 
-def copy_steps(
+def copy_at_each(
     count: int,
     size: Sequence[int],
     src_strides: Sequence[int],
     dst_strides: Sequence[int],
     itemsize: int,
-    src: Steps,
-    dst: Steps,
+    src: Addresses,
+    dst: Addresses,
 ) -> None:
-    """Copy a region `count` times. A list goes back to the pool in stream order, after its use."""
+    """Copy a region `count` times. CuPy reuses an address list only after these launches."""
     for launch in _prepare(
         (count, *map(int, size)),
         (src.stride, *map(int, src_strides)),
@@ -126,7 +126,7 @@ def copy_steps(
 
 @functools.cache
 def kernel_of(variant: Variant) -> Any:
-    """Compiled on its first launch, and kept on disk by CuPy. There are a few dozen in all."""
+    """Return the kernel, which CuPy compiles on its first launch and caches on disk."""
     return cupy.RawKernel(source_of(variant), variant.name, options_of(variant))
 
 

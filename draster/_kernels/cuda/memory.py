@@ -1,4 +1,4 @@
-"""Memory on the GPU, and the pinned host memory through which data reaches it."""
+"""Allocate GPU memory, and the pinned host memory through which data reaches it."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def empty(shape: Sequence[int], dtype: np.dtype[Any]) -> Any:
 
 
 class Transfer:
-    """A pinned buffer and its twin on the GPU, used again and again on the current stream.
+    """Holds a pinned host buffer and an equal GPU buffer, for reuse on the current stream.
 
     CuPy's pool of pinned memory is quick, but rounds up to a power of two and keeps what it
     gets. A transfer that counts towards a budget is not `pooled`.
@@ -72,7 +72,7 @@ class Transfer:
         self.capacity_bytes = nbytes
 
     def on_host(self, shape: Shape, dtype: np.dtype[Any]) -> np.ndarray:
-        """The pinned side, once the work queued before the last `release` is done."""
+        """Wait for the work queued before the last `release`, and return the host buffer."""
         self.wait()
         return np.ndarray(shape, dtype, self._host)
 
@@ -94,7 +94,7 @@ class Transfer:
 
 
 def _pinned_pages(nbytes: int) -> np.ndarray:
-    """Huge pages are pinned three times as fast as CUDA allocates pinned memory."""
+    """Allocate and pin huge pages, which is three times as fast as CUDA's own allocator."""
     pages = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
     if sys.platform == "linux":
         with contextlib.suppress(OSError):  # a kernel without huge pages
@@ -106,12 +106,12 @@ def _pinned_pages(nbytes: int) -> np.ndarray:
 
 
 def release_cached_memory() -> None:
-    """Give back what CuPy's pool keeps for the current stream, which no other stream can use."""
+    """Free what CuPy's pool caches for the current stream, which no other stream can use."""
     cupy.get_default_memory_pool().free_all_blocks(stream=cupy.cuda.get_current_stream())
 
 
 def spare_bytes() -> int:
-    """What the current GPU could still give this process."""
+    """Return how many more bytes this process could allocate on the current GPU."""
     pool = cupy.get_default_memory_pool()
     spare = cupy.cuda.runtime.memGetInfo()[0] + pool.free_bytes()
     return min(spare, pool.get_limit() - pool.used_bytes()) if pool.get_limit() else spare

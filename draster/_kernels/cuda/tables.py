@@ -1,4 +1,4 @@
-"""A table of regions in a few launches: the large ones by their own kernels, the rest together."""
+"""Copy a table of regions in a few launches: the large ones singly, the rest together."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from draster._kernels.movable import MovableTable
 
 # Up to this many launches cost the host less than preparing and uploading a table.
 FEW_REGIONS = 6
-# Regions earn a launch of their own with this many bytes, and this share of the table's.
+# Regions get a launch of their own if they hold this many bytes and this share of the table's.
 LARGE_BYTES = 2**21
 LARGE_SHARE = 1 / 16
 
@@ -47,7 +47,7 @@ def run_table(
         _alike(table, rank, itemsize)
     elif total_bytes >= large_bytes:
         left = np.ones(len(table), bool)
-        for rows in _large_forms(table, region_bytes, large_bytes):
+        for rows in _large_groups(table, region_bytes, large_bytes):
             _alike(table[rows], rank, itemsize)
             left[rows] = False
         _together(table[left], rank, itemsize, ordered=False)
@@ -56,7 +56,7 @@ def run_table(
 
 
 class UploadedTable(MovableTable):
-    """A small table stays on the GPU, so that running it is one launch."""
+    """Keeps a small table on the GPU, so that running it is one launch."""
 
     device = "cuda"
 
@@ -86,8 +86,8 @@ class UploadedTable(MovableTable):
             self._launch((*self._arguments, np.void(self._pack(*bases))))
 
 
-def _large_forms(table: Int64s, region_bytes: Int64s, large_bytes: float) -> list[Int64s]:
-    """The rows of each size and strides that add up to `large_bytes`."""
+def _large_groups(table: Int64s, region_bytes: Int64s, large_bytes: float) -> list[Int64s]:
+    """Group the rows by size and strides, and return the groups of `large_bytes` or more."""
     sizes, size_of = np.unique(region_bytes, return_inverse=True)  # quick, and rules out most
     (rows,) = (np.bincount(size_of) * sizes >= large_bytes)[size_of].nonzero()
     forms = table[rows, 2:]

@@ -1,4 +1,4 @@
-"""`take` and `repeat`, with indices that are looked up, and checked, where they are."""
+"""Run `take` and `repeat` on the GPU. Indices are checked on the device that holds them."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ from draster._kernels.cuda_plans.loops import VECTOR_BYTES
 from draster._kernels.cuda_plans.taking import take_launches
 from draster._regions.box import Shape
 
-# The host spells out this many indices in the time that the GPU's launches for it take.
+# Fewer indices than this are computed faster on the host than by launches on the GPU.
 MANY_INDICES = 2**14
 
 
 class _Flag(threading.local):
-    """A word of pinned memory for each thread: a kernel sets it, and no download is needed."""
+    """Holds an error flag for each thread, in pinned memory so that it needs no download."""
 
     @functools.cached_property
     def word(self) -> ctypes.c_uint32:

@@ -1,1 +1,1 @@
-"""Which CUDA kernel moves a region, and with what arguments. Integer geometry: needs no GPU."""
+"""Choose the CUDA kernel for a region, and its arguments. This needs no GPU."""

@@ -1,4 +1,4 @@
-"""Launches of the kernels that go from global memory to global memory."""
+"""Plan launches of the kernels that copy directly, with no shared memory."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from draster._kernels.cuda_plans.loops import (
     Launch,
     Loops,
     Variant,
-    ceil_div,
     divisor,
     pack_axes,
 )
+from draster._regions.box import ceil_div
 
 THREADS = 256
 UNITS_PER_THREAD = 4  # as in strided.cu, take.cu and joined.cu
@@ -33,7 +33,7 @@ def strided_launch(loops: Loops) -> Launch:
 
 
 def runs_launch(loops: Loops) -> Launch:
-    """For loops whose first axis is contiguous in `dst`, and contiguous or constant in `src`."""
+    """Plan a copy whose first axis is contiguous in `dst`, and contiguous or constant in `src`."""
     run, *outer = loops.axes
     run_bytes = run.size * loops.unit_bytes
     slots_per_run = ceil_div(run_bytes + VECTOR_BYTES - loops.unit_bytes, VECTOR_BYTES)

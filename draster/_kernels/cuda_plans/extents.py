@@ -1,11 +1,12 @@
-"""The shape of a tile: long enough runs on both sides, cut at aligned places."""
+"""Choose a tile's shape: long enough runs on both sides, cut at aligned places."""
 
 from __future__ import annotations
 
 import math
 from typing import NamedTuple
 
-from draster._kernels.cuda_plans.loops import SECTOR_BYTES, VECTOR_BYTES, Loops, ceil_div, round_up
+from draster._kernels.cuda_plans.loops import SECTOR_BYTES, VECTOR_BYTES, Loops, round_up
+from draster._regions.box import ceil_div
 
 SRC, DST = 1, 2  # fields of an Axis
 _LINE_BYTES = 128
@@ -14,33 +15,33 @@ _CUT_COSTS = {128: 0.0, 64: 0.015, 32: 0.03, 16: 0.06}
 _UNALIGNED_CUT_COST = 0.15
 
 
-class Aim(NamedTuple):
-    """Runs of about `run_bytes` on one side, and on the other as long as `tile_bytes` allows."""
+class TileGoal(NamedTuple):
+    """Asks for runs of `run_bytes` on one side, and on the other as long as `tile_bytes` allows."""
 
     side: int
     run_bytes: int
     tile_bytes: int
 
 
-def aim_for(loops: Loops) -> Aim:
-    """The best of a sweep over the kinds of case in benchmarks/gpu_kernels.py, on Hopper."""
+def goal_for(loops: Loops) -> TileGoal:
+    """Return the tile sizes that were fastest in benchmarks/gpu_kernels.py, on Hopper."""
     unit = loops.unit_bytes
     shares_runs = loops.axes[0].src == unit and loops.axes[0].size * unit >= SECTOR_BYTES
     if shares_runs and unit >= 4 and (loops.axes[0].size * unit >= 128 or not loops.ragged):
-        return Aim(SRC, 1024, 8192)
+        return TileGoal(SRC, 1024, 8192)
     if unit >= 4:
-        return Aim(SRC, 256, 16384 if unit == 4 else 8192)
+        return TileGoal(SRC, 256, 16384 if unit == 4 else 8192)
     if not loops.ragged:
-        return Aim(DST, 128 * unit, 12288 if unit == 1 else 16384)
+        return TileGoal(DST, 128 * unit, 12288 if unit == 1 else 16384)
     if shares_runs:
-        return Aim(DST, 512 * unit, 16384)
-    return Aim(DST, 256, 16384) if unit == 1 else Aim(SRC, 128, 16384)
+        return TileGoal(DST, 512 * unit, 16384)
+    return TileGoal(DST, 256, 16384) if unit == 1 else TileGoal(SRC, 128, 16384)
 
 
-def extents_for(loops: Loops, aim: Aim, flat_axis: int | None = None) -> list[int]:
-    """A tile's extent on each axis; 1 on `flat_axis`."""
+def extents_for(loops: Loops, goal: TileGoal, flat_axis: int | None = None) -> list[int]:
+    """Return a tile's extent on each axis, which is 1 on `flat_axis`."""
     extents = [1] * len(loops.axes)
-    for side, total_bytes in (aim.side, aim.run_bytes), (SRC + DST - aim.side, aim.tile_bytes):
+    for side, total_bytes in (goal.side, goal.run_bytes), (SRC + DST - goal.side, goal.tile_bytes):
         strides = [abs(axis[side]) for axis in loops.axes]
         for k in sorted(range(len(strides)), key=strides.__getitem__):
             if k == flat_axis:
@@ -56,7 +57,7 @@ def extents_for(loops: Loops, aim: Aim, flat_axis: int | None = None) -> list[in
 
 
 def _extent_near(wanted: int, size: int, stride: int, cut_alignment: int) -> int:
-    """An extent that leaves the last tile little overlap, and keeps the alignment there is."""
+    """Pick an extent with which the last tile overlaps little, and alignment is kept."""
     if size <= wanted * 1.25:
         return size
     if 1024 <= wanted <= size // 16:  # a row this long is folded, which takes round factors

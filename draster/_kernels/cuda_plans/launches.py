@@ -1,11 +1,11 @@
-"""Picks the kernel for a region."""
+"""Pick the kernel for a region."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from draster._kernels.cuda_plans.direct import runs_launch, strided_launch
-from draster._kernels.cuda_plans.extents import aim_for, extents_for
+from draster._kernels.cuda_plans.extents import extents_for, goal_for
 from draster._kernels.cuda_plans.loops import (
     LISTED,
     VECTOR_BYTES,
@@ -33,7 +33,7 @@ def launches_for(
     dst_bits: int,
     src_list_bits: int = 0,
 ) -> list[Launch]:
-    """The launches that copy a region whose first addresses end in `src_bits` and `dst_bits`.
+    """Plan the launches for a region whose first addresses end in `src_bits` and `dst_bits`.
 
     With lists of addresses, those hold every low bit that is set in some entry, and
     `src_list_bits` the ones in which entries of the source's list differ.
@@ -54,9 +54,9 @@ def _launch(loops: Loops, src_list_bits: int) -> Launch:
     # The runs of one tile must be aligned as their strides say, which a list may not be.
     listed = [k for k, axis in enumerate(loops.axes) if abs(axis.src) == LISTED]
     flat_axis = listed[0] if listed and src_list_bits else None
-    aim = aim_for(loops)
-    while flat_axis != 0 and aim.tile_bytes >= _LEAST_TILE_BYTES:
-        if launch := tiled_launch(loops, extents_for(loops, aim, flat_axis)):
+    goal = goal_for(loops)
+    while flat_axis != 0 and goal.tile_bytes >= _LEAST_TILE_BYTES:
+        if launch := tiled_launch(loops, extents_for(loops, goal, flat_axis)):
             return launch
-        aim = aim._replace(tile_bytes=aim.tile_bytes * 2 // 3)
+        goal = goal._replace(tile_bytes=goal.tile_bytes * 2 // 3)
     return strided_launch(loops)

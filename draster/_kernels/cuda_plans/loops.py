@@ -1,4 +1,4 @@
-"""A region in normal form, and the record of one kernel launch."""
+"""Sort and merge a region's axes, and define the record of one kernel launch."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Axis(NamedTuple):
 
 
 class Loops(NamedTuple):
-    """A region as merged axes, innermost in the destination first, over aligned units."""
+    """Holds a region's merged axes, innermost in the destination first, in aligned units."""
 
     axes: list[Axis]
     unit_bytes: int
@@ -42,12 +42,12 @@ class Loops(NamedTuple):
 
     @property
     def ragged(self) -> bool:
-        """Whether some row of the destination starts in the middle of a vector."""
+        """Return whether some row of the destination starts in the middle of a vector."""
         return alignment(self.dst_bits, *[axis.dst for axis in self.axes[1:]]) < VECTOR_BYTES
 
 
 class Variant(NamedTuple):
-    """A kernel, named as its file is, and the constants it is compiled for."""
+    """Names a kernel's file, and the constants that it is compiled with."""
 
     name: str
     constants: tuple[tuple[str, int], ...]
@@ -107,7 +107,7 @@ def normalise(
 
 
 def parts_of(loops: Loops) -> Iterator[Loops]:
-    """`loops` in parts of at most MAX_LAUNCH_BYTES."""
+    """Split `loops` into parts of at most MAX_LAUNCH_BYTES."""
     length, _, stride = loops.axes[-1] if len(loops.axes) > 1 else (0, 0, 0)
     if loops.total_bytes > MAX_LAUNCH_BYTES:
         k = max(range(len(loops.axes)), key=lambda k: loops.axes[k].size)
@@ -136,12 +136,12 @@ def _split(loops: Loops, k: int, at: int) -> Iterator[Loops]:
 
 
 def alignment(*numbers: int) -> int:
-    """The largest power of two, up to a vector, that divides them all."""
+    """Return the largest power of two, up to a vector, that divides all the numbers."""
     return math.gcd(VECTOR_BYTES, *numbers)
 
 
 def divisor(value: int) -> tuple[int, int, int]:
-    """The fields of a `Divisor` in common.cuh."""
+    """Return the fields of a `Divisor` in common.cuh, which divides by multiplying."""
     shift = (value - 1).bit_length()
     return value, (((1 << shift) - value) << 32) // value + 1, shift
 
@@ -150,13 +150,9 @@ _AXIS = struct.Struct("<3I4x2q")
 
 
 def pack_axes(axes: Sequence[Axis]) -> bytes:
-    """An `Axis[31]` of common.cuh: MAX_LAUNCH_BYTES has no more factors than that."""
+    """Pack an `Axis[31]` of common.cuh: MAX_LAUNCH_BYTES has no more factors than that."""
     packed = b"".join([_AXIS.pack(*divisor(size), src, dst) for size, src, dst in axes])
     return packed.ljust(31 * _AXIS.size, b"\0")
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def round_up(a: int, multiple: int) -> int:

@@ -1,4 +1,4 @@
-"""The text and compiler options of a kernel."""
+"""Assemble a kernel's source code and compiler options."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The launch of table.cu, which copies many small regions of different shapes."""
+"""Plan the launch of table.cu, which copies many small regions of different shapes."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class TableLaunch(NamedTuple):
 
 
 def table_launch(table: Int64s, itemsize: int, *, ordered: bool) -> TableLaunch:
-    """For a table as `Kernels.run_table` takes it, with no region empty or over 2^30 bytes."""
+    """Plan the launch for a `Kernels.run_table` table with no region empty or over 2^30 bytes."""
     count, rank = len(table), (table.shape[1] - 2) // 3
     words = np.zeros(1 + count * (AXES + 3 * (1 + rank)), np.int64)
     rows = words[1:].reshape(count, -1)
@@ -63,7 +63,7 @@ def _innermost_first(axes: Int64s) -> Int64s:
 
 
 def _wave_starts(lows: Int64s, highs: Int64s) -> list[int]:
-    """For each region, the first of its wave: a stretch of regions that cannot overlap."""
+    """Return the first region of each region's wave: a sequence in which none can overlap."""
     order = np.argsort(lows)
     if (highs[order[:-1]] <= lows[order[1:]]).all():
         return [0] * len(lows)

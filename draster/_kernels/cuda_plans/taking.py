@@ -1,4 +1,4 @@
-"""The launches of take.cu."""
+"""Plan the launches of take.cu."""
 
 from __future__ import annotations
 
@@ -10,12 +10,11 @@ from draster._kernels.cuda_plans.loops import (
     VECTOR_BYTES,
     Launch,
     Variant,
-    ceil_div,
     normalise,
     pack_axes,
     parts_of,
 )
-from draster._regions.box import Shape, c_strides
+from draster._regions.box import Shape, c_strides, ceil_div
 
 # Runs of narrow units move faster in the other kernels, which need a list of addresses from the
 # host. Making that takes as long as moving this many units, and this many more for each index.
@@ -32,7 +31,7 @@ def take_launches(
     count: int,
     index_bytes: int,
 ) -> list[tuple[Launch, int]]:
-    """Each launch into a new array, and the byte offset of its first index.
+    """Return each launch into a new array, with the byte offset of its first index.
 
     There are none if the other kernels would finish sooner.
     """

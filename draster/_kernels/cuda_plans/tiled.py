@@ -1,4 +1,4 @@
-"""Launches of the tiled kernel: how a tile lies in shared memory. tiled.cu explains the words."""
+"""Plan how a tile lies in shared memory, and its launch. tiled.cu defines the terms."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ from draster._kernels.cuda_plans.loops import (
     Loops,
     Variant,
     alignment,
-    ceil_div,
     divisor,
     round_up,
 )
+from draster._regions.box import ceil_div
 
 MAX_SHARED_BYTES = 48 * 1024  # what any GPU gives a block unasked
 MAX_COLUMNS = 832  # each costs a table entry, so longer rows are folded
@@ -44,8 +44,8 @@ class GridAxis(NamedTuple):
     dst: int
 
 
-class Runs(NamedTuple):
-    """A tile as its source sees it."""
+class SourceRuns(NamedTuple):
+    """Describes a tile as contiguous runs of the source."""
 
     axes: list[TileAxis]
     run_bytes: int
@@ -56,8 +56,8 @@ class Runs(NamedTuple):
     alignment: int
 
 
-class Store(NamedTuple):
-    """How rows are written: constants of the kernel."""
+class RowStore(NamedTuple):
+    """Holds the kernel's compile-time constants, which say how rows are written."""
 
     unit: int
     width: int
@@ -72,7 +72,7 @@ class Store(NamedTuple):
 
 
 def tiled_launch(loops: Loops, extents: Sequence[int]) -> Launch | None:
-    """The launch for tiles of these extents, or None if one would not fit in shared memory."""
+    """Plan the launch for tiles of `extents`. Returns None if shared memory is too small."""
     unit = loops.unit_bytes
     tile, grid, overlapped = _cut(loops, extents)
     src_bits, dst_bits = loops.src_bits, loops.dst_bits
@@ -156,7 +156,7 @@ def _count(axes: Sequence[TileAxis | GridAxis]) -> int:
 
 
 def _cut(loops: Loops, extents: Sequence[int]) -> tuple[list[Axis], list[GridAxis], bool]:
-    """The axes of one tile and of the grid, and whether tiles overlap along their rows.
+    """Return the axes of one tile and of the grid, and whether tiles overlap along rows.
 
     A store that fills part of a sector makes the cache fetch the rest. So where rows are
     unaligned, each tile reaches a sector into the next, and both store whole sectors only.
@@ -187,8 +187,8 @@ def _cut(loops: Loops, extents: Sequence[int]) -> tuple[list[Axis], list[GridAxi
     return tile, grid, overlapped
 
 
-def _source_runs(tile: list[Axis], unit: int, bits: int) -> Runs:
-    """Axes join the run while they leave no gap of a sector; the others count runs.
+def _source_runs(tile: list[Axis], unit: int, bits: int) -> SourceRuns:
+    """Merge into one run the axes that leave gaps of under a sector. The others count runs.
 
     A pitch equals its stride modulo 16, so a vector aligned in one memory is aligned in both.
     """
@@ -213,13 +213,13 @@ def _source_runs(tile: list[Axis], unit: int, bits: int) -> Runs:
         axes.append(TileAxis(size, pitches[k], src))
         span += (size - 1) * pitches[k]
     slots_per_run = max(1, (run_bytes + slack) // VECTOR_BYTES)
-    return Runs(axes, run_bytes, run_start, slots_per_run, pitches, span, aligned_to)
+    return SourceRuns(axes, run_bytes, run_start, slots_per_run, pitches, span, aligned_to)
 
 
 def _destination_matrix(
     tile: list[Axis], pitches: list[int], unit: int, bits: int
 ) -> tuple[list[TileAxis], list[TileAxis]]:
-    """The axes of the columns, which are contiguous in the destination, and of the rows."""
+    """Return the axes of the columns, which are contiguous in the destination, and the rows'."""
     column_axes, row_axes = [], []
     columns = 1
     for (size, _, dst), pitch in zip(tile, pitches, strict=True):
@@ -237,7 +237,7 @@ def _destination_matrix(
 
 
 def _folded(size: int, columns: int, stride: int, aligned: bool) -> int:
-    """How much of an axis to put in a row: little if rows can end aligned, else all that fits."""
+    """Return how much of an axis goes in a row: little if it can end aligned, else what fits."""
     parts = [n for n in range(1, MAX_COLUMNS // columns + 1) if size % n == 0]
     if aligned:
         whole = [n for n in parts if n * stride % VECTOR_BYTES == 0 and n * columns >= 64]
@@ -249,26 +249,26 @@ def _folded(size: int, columns: int, stride: int, aligned: bool) -> int:
 def _rows_together(
     column_axes: list[TileAxis], row_axes: list[TileAxis], unit: int, runs_alignment: int
 ) -> int:
-    """How many rows one aligned word of shared memory holds an item of."""
+    """Return how many rows have an item in one aligned word of shared memory."""
     if unit >= 4 or not row_axes or row_axes[0].pitch != unit:
         return 1
     pitches = [axis.pitch for axis in row_axes[1:] + column_axes]
     return 4 // unit if alignment(runs_alignment, row_axes[0].size * unit, *pitches) >= 4 else 1
 
 
-def store_for(unit: int, row_alignment: int, together: int, *, overlapped: bool) -> Store:
+def store_for(unit: int, row_alignment: int, together: int, *, overlapped: bool) -> RowStore:
     staged = int(unit < 4)
     if overlapped:
-        return Store(unit, VECTOR_BYTES, together, OVERLAPPED, staged)
+        return RowStore(unit, VECTOR_BYTES, together, OVERLAPPED, staged)
     if row_alignment < 4 or row_alignment == unit == 4:
-        return Store(unit, VECTOR_BYTES, together, RAGGED, staged)
+        return RowStore(unit, VECTOR_BYTES, together, RAGGED, staged)
     # Threads that pick narrow items one by one share fewer banks if each takes fewer.
     width = min(row_alignment, 8) if unit < 4 and together == 1 else row_alignment
-    return Store(unit, width, together, ALIGNED, 0)
+    return RowStore(unit, width, together, ALIGNED, 0)
 
 
 def _swizzle(column_axes: list[TileAxis], items: int) -> tuple[int, int]:
-    """The shift and mask that mix into a place the bits in which a warp's threads differ."""
+    """Return the shift and mask of an XOR swizzle that avoids shared-memory bank conflicts."""
     steps = []  # how many threads follow each other at which distance, if that crowds the banks
     threads_left = 32
     for size, pitch, _ in column_axes:

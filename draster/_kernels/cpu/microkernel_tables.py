@@ -1,4 +1,4 @@
-"""Choose a block's leaf, and write the tables of byte offsets that drive it (see `leaves`)."""
+"""Choose a block's microkernel, and write the tables of byte offsets that it follows."""
 
 from __future__ import annotations
 
@@ -9,28 +9,30 @@ from typing import NamedTuple
 import numpy as np
 
 from draster._kernels import Int64s
-from draster._kernels.cpu.layout import LANE_BYTES, LEAVES, MOVE_WIDTHS, SHUFFLE_LOADS, ZIPS
-from draster._kernels.cpu.tiling import Box, Geometry, contiguous_chain, volume
+from draster._kernels.cpu.layout import LANE_BYTES, MICROKERNELS, MOVE_WIDTHS, SHUFFLE_LOADS, ZIPS
+from draster._kernels.cpu.tiling import Extents, Geometry, contiguous_chain, volume
 
 NO_ROWS = np.empty((0, 1), np.int64)
-_UNUSED = 0x80  # a pick that gives zero
+_UNUSED = 0x80  # a shuffle index that gives zero
 
 
-class Leaf(NamedTuple):
+class Microkernel(NamedTuple):
     number: int
     outer: Int64s
     inner: Int64s
 
 
 def starts(size: int, extent: int) -> Int64s:
-    """Where pieces of `extent` start, so that they cover `size` and the last ends with it."""
+    """Return the starts of pieces of `extent` that cover `size`. The last may overlap."""
     result = np.arange(0, size, extent)
     result[-1] = size - extent
     return result
 
 
-def offsets(strides: Int64s, box: Box, axes: Sequence[int], piece: Box | None = None) -> Int64s:
-    """One row for each `piece` (or point) of `box` along `axes`, of which the first runs fastest.
+def offsets(
+    strides: Int64s, box: Extents, axes: Sequence[int], piece: Extents | None = None
+) -> Int64s:
+    """Return the offsets of each `piece` (or point) of `box` along `axes`, the first fastest.
 
     `strides` has a row for each axis, and the result has the same columns.
     """
@@ -43,29 +45,31 @@ def offsets(strides: Int64s, box: Box, axes: Sequence[int], piece: Box | None = 
     return result
 
 
-def choose_leaf(geometry: Geometry, block: Box, strides: Int64s, *, staged: bool) -> Leaf | None:
-    """The leaf for `block`, whose (src, dst) `strides` are those of the buffers it works on.
+def choose_microkernel(
+    geometry: Geometry, block: Extents, strides: Int64s, *, staged: bool
+) -> Microkernel | None:
+    """Choose the microkernel for `block`, given the (src, dst) `strides` of its two buffers.
 
-    None if the best leaf needs the source staged, because it reads beyond the block.
+    Returns None if the best one reads beyond the block, and so needs a source in scratch.
     """
     if groups := geometry.transposed_groups(block):
         return _transpose(block, strides, *groups)
-    if leaf := _zip(geometry, block, strides):
-        return leaf
+    if microkernel := _zip(geometry, block, strides):
+        return microkernel
     if block[0] < LANE_BYTES and volume(block, geometry.dst_chain(block)) >= LANE_BYTES:
         return _shuffle(block, strides, staged)
     return _move(block, strides)
 
 
-def _move(block: Box, strides: Int64s) -> Leaf:
+def _move(block: Extents, strides: Int64s) -> Microkernel:
     width = max(width for width in MOVE_WIDTHS if width <= block[0])
     piece = [width] + [1] * (len(block) - 1)
     moves = offsets(strides, block, range(len(block)), piece)
-    return Leaf(LEAVES.index(("move", width)), NO_ROWS, moves)
+    return Microkernel(MICROKERNELS.index(("move", width)), NO_ROWS, moves)
 
 
-def _transpose(block: Box, strides: Int64s, across: list[int], down: list[int]) -> Leaf:
-    """Outer rows are `dst, *srcs` for items adjacent in dst; inner rows are `src, *dsts`."""
+def _transpose(block: Extents, strides: Int64s, across: list[int], down: list[int]) -> Microkernel:
+    """Plan a transpose. Outer rows are `dst, *srcs`, and inner rows are `src, *dsts`."""
     itemsize = block[0]
     side = LANE_BYTES // itemsize
     width = volume(block, across)
@@ -77,21 +81,20 @@ def _transpose(block: Box, strides: Int64s, across: list[int], down: list[int]) 
     outer = (shifts[:, None] + outer).reshape(-1, outer.shape[1])
     items = offsets(strides, block, down)
     inner = _windows(items[np.argsort(items[:, 0])], side)  # a source axis may run backwards
-    return Leaf(
-        LEAVES.index(("wide transpose" if is_wide else "transpose", itemsize)), outer, inner
-    )
+    kind = "wide transpose" if is_wide else "transpose"
+    return Microkernel(MICROKERNELS.index((kind, itemsize)), outer, inner)
 
 
 def _windows(items: Int64s, count: int) -> Int64s:
-    """For each `count` adjacent items: column 0 of the first, then column 1 of all."""
+    """Return a row for each `count` adjacent items: column 0 of the first, column 1 of all."""
     first = starts(len(items), count)[:, None]
     return np.concatenate([items[first, 0], items[first + np.arange(count), 1]], axis=1)
 
 
-def _zip(geometry: Geometry, block: Box, strides: Int64s) -> Leaf | None:
-    """Planes to or from a few interleaved channels.
+def _zip(geometry: Geometry, block: Extents, strides: Int64s) -> Microkernel | None:
+    """Plan a conversion between planar and interleaved channels, or return None.
 
-    Outer rows are `src, dst` for the lanes of a lane's worth of pixels, inner rows for the repeats.
+    Outer rows are `src, dst` for each vector of a group of pixels, inner rows for each group.
     """
     itemsize, side = block[0], LANE_BYTES // block[0]
     chains = geometry.src_chain(block), geometry.dst_chain(block)
@@ -106,12 +109,12 @@ def _zip(geometry: Geometry, block: Box, strides: Int64s) -> Leaf | None:
             period = [1] * len(block)
             period[0], period[channel], period[pixel] = *case, side
             repeats = offsets(strides, block, range(len(block)), period)
-            return Leaf(LEAVES.index((kind, case)), lanes, repeats)
+            return Microkernel(MICROKERNELS.index((kind, case)), lanes, repeats)
     return None
 
 
-def _shuffle(block: Box, strides: Int64s, staged: bool) -> Leaf | None:
-    """Build each lane of the destination from a few lanes of the source, by byte picks.
+def _shuffle(block: Extents, strides: Int64s, staged: bool) -> Microkernel | None:
+    """Plan to build each vector of the destination from a few of the source, by byte shuffles.
 
     Outer rows are `dst, *srcs, *picks` for the lanes of one period of the pattern: 16 RGB pixels
     are 3 lanes of 3 loads each. Inner rows are `src, dst` for the period's repeats.
@@ -144,11 +147,11 @@ def _shuffle(block: Box, strides: Int64s, staged: bool) -> Leaf | None:
         picks = np.frombuffer(b"".join(picks for _, picks in cover), np.int64).tolist()
         rows.append([dst, *(src for src, _ in cover), *picks])
     repeats = offsets(strides, block, everything, period)
-    return Leaf(LEAVES.index(("shuffle", loads)), np.array(rows, np.int64), repeats)
+    return Microkernel(MICROKERNELS.index(("shuffle", loads)), np.array(rows, np.int64), repeats)
 
 
 def _cover(wanted: list[int], last_load: int) -> list[tuple[int, bytes]]:
-    """The fewest loads that hold the bytes at the offsets `wanted`, each with its picks."""
+    """Return the fewest vector loads that cover the offsets `wanted`, with their shuffle masks."""
     cover: list[tuple[int, bytearray]] = []
     for offset, position in sorted(zip(wanted, range(LANE_BYTES), strict=True)):
         if not cover or offset >= cover[-1][0] + LANE_BYTES:

@@ -1,6 +1,6 @@
-"""Leaves: the innermost loops, which rearrange one block in the first-level cache.
+"""Emit the microkernels: the innermost loops, which rearrange one block in the L1 cache.
 
-A leaf is driven by tables of byte offsets (see `leaf_tables`), so one compiled loop serves any
+Each follows tables of byte offsets (see `microkernel_tables`), so one compiled loop serves any
 shape, and a block may span several short axes.
 """
 
@@ -15,8 +15,8 @@ from draster._kernels.cpu.emit import Code, Int
 from draster._kernels.cpu.layout import (
     INNER,
     LANE_BYTES,
-    LEAF,
-    LEAVES,
+    MICROKERNEL,
+    MICROKERNELS,
     NARROW_BYTES,
     OUTER,
     STEP_SHARE,
@@ -31,10 +31,10 @@ def rows(code: Code, program: Int, table: int, row_words: int) -> Any:
     return code.loop(start, start + program[table + 1] * (8 * row_words), 8 * row_words)
 
 
-def run_leaf(code: Code, program: Int, src: Int, dst: Int, prefetch: Prefetch) -> None:
-    leaf = program[LEAF]
-    for number in code.first_of(leaf.equals(number) for number in range(len(LEAVES))):
-        kind, size = LEAVES[number]
+def run_microkernel(code: Code, program: Int, src: Int, dst: Int, prefetch: Prefetch) -> None:
+    microkernel = program[MICROKERNEL]
+    for number in code.first_of(microkernel.equals(number) for number in range(len(MICROKERNELS))):
+        kind, size = MICROKERNELS[number]
         if kind == "move":
             _move(code, program, src, dst, size)
         elif kind == "shuffle":

@@ -10,18 +10,18 @@ from typing import Any
 import numpy as np
 
 from draster._kernels.cores import usable_cores
-from draster._kernels.cpu.layout import ARGUMENTS, ARRAY_DATA, JOB_WORDS, LINE_BYTES
+from draster._kernels.cpu.layout import ARGUMENTS, ARRAY_DATA, CALL_WORDS, LINE_BYTES
 from draster._kernels.cpu.native import library
 
 THREAD_BYTES = 2**22  # the least work that pays for starting a thread
-_SLABS_A_THREAD = 6  # so that a thread that is slow or late holds the others up little
+_BATCHES_A_THREAD = 6  # so that a thread that is slow or late holds the others up little
 
-_JOB_FORMATS = [f"{n}q{8 * (JOB_WORDS - n)}x" for n in range(ARGUMENTS, JOB_WORDS)]
+_CALL_FORMATS = [f"{n}q{8 * (CALL_WORDS - n)}x" for n in range(ARGUMENTS, CALL_WORDS)]
 _word_at = ctypes.c_int64.from_address
 
 
 def address(array: np.ndarray) -> int:
-    """The address of the first item, several times sooner than `array.ctypes.data` gives it."""
+    """Return the address of the first item, several times faster than `array.ctypes.data`."""
     if not isinstance(array, np.ndarray):
         raise TypeError(f"expected a NumPy array, not {type(array).__name__}")
     return _word_at(id(array) + 8 * ARRAY_DATA).value
@@ -33,7 +33,7 @@ def thread_count(nbytes: int, threads: int | None) -> int:
     return max(1, min(nbytes // THREAD_BYTES, threads or usable_cores()))
 
 
-def run_job(
+def run_parallel(
     kernel: Any, count: int, arguments: Sequence[int], threads: int, scratch_bytes: int = 0
 ) -> int:
     """Run `kernel` on `count` pieces of work. On one thread, return its result."""
@@ -42,7 +42,8 @@ def run_job(
         room = scratch_bytes + 2 * LINE_BYTES
         scratch = np.empty(room * threads, np.uint8)
         start = (address(scratch) + 2 * LINE_BYTES) & -LINE_BYTES
-    job = struct.pack(_JOB_FORMATS[len(arguments)], 0, count, start, room, *arguments)
+    call = struct.pack(_CALL_FORMATS[len(arguments)], 0, count, start, room, *arguments)
     if threads == 1 or count == 1:
-        return kernel(job)
-    return library().launch(kernel, job, min(count, threads * _SLABS_A_THREAD), min(count, threads))
+        return kernel(call)
+    batches = min(count, threads * _BATCHES_A_THREAD)
+    return library().launch(kernel, call, batches, min(count, threads))
