@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import ast
+import contextlib
+import copy
+import functools
 import math
 import re
 import struct
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,10 +17,11 @@ import numpy as np
 from numpy.lib import format as npy_format
 
 from draster._limits import MAX_NPY_HEADER_BYTES
-from draster._regions.box import Shape
+from draster._regions.box import Box, Shape
 from draster._storage.folder import Folder
 from draster._storage.metadata import Metadata
 from draster._storage.raw import RawSink, RawSource, allocate, checked_shape, write_at
+from draster._storage.reference import LibrarySource
 from draster._storage.sink import ArraySpec, WriteOptions, Writer, made_of
 from draster._storage.source import Contents, Source
 from draster._storage.stored_file import StoredFile
@@ -25,6 +30,7 @@ from draster._storage.stored_file import StoredFile
 _VERSIONS = {1: ("<H", "latin1"), 2: ("<I", "latin1"), 3: ("<I", "utf8")}
 _MAGIC_BYTES = npy_format.MAGIC_LEN
 _FIRST_READ_BYTES = 4096
+_NUMPY_HEADER_LENGTH = 10_000  # the longest that `np.load` takes unless told otherwise
 
 
 def open_npy(file: StoredFile) -> Contents:
@@ -46,7 +52,19 @@ def open_npy(file: StoredFile) -> Contents:
         shape, axes = shape[::-1], tuple(reversed(range(len(shape))))
     source = file.raw(offset, shape, dtype, Metadata())
     source.axes = axes
+    if not source.remote:  # NumPy reads parts only of a file that it can map
+        source.library = functools.partial(_NumpySource, copy.copy(source))
     return Contents("npy", {"": source})
+
+
+class _NumpySource(LibrarySource):
+    def read_part(self, box: Box, out: np.ndarray) -> None:
+        mapped = npy_format.open_memmap(self.label, "r", max_header_size=MAX_NPY_HEADER_BYTES)
+        values = box.of(mapped.T if self.axes else mapped)
+        if values.dtype != out.dtype:
+            raise ValueError(f"NumPy finds the dtype {values.dtype}, not {out.dtype}")
+        item = np.dtype((np.void, out.itemsize))  # NumPy would skip the padding of records
+        out.view(item)[...] = values.view(item)
 
 
 def _read_header(folder: Folder, key: str, size_bytes: int) -> tuple[str, int]:
@@ -74,14 +92,56 @@ def _read_header(folder: Folder, key: str, size_bytes: int) -> tuple[str, int]:
     return head[start:stop].decode(encoding, "replace"), stop
 
 
+def _describable(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Return the same bytes as a header can state them: no metadata, and fields in file order."""
+    if dtype.subdtype:
+        return np.dtype((_describable(dtype.subdtype[0]), dtype.shape))
+    if dtype.names is None:
+        return np.dtype(dtype.str)
+    fields: Any = dtype.fields
+    names = sorted(dtype.names, key=lambda name: fields[name][1])
+    if tuple(names) != dtype.names:
+        warnings.warn(f"a .npy file lists fields as they lie in memory: {names}", stacklevel=2)
+    titles = [fields[name][2] if len(fields[name]) > 2 else None for name in names]
+    layout: Any = {
+        "names": list(map(str, names)),
+        "formats": [_describable(fields[name][0]) for name in names],
+        "offsets": [fields[name][1] for name in names],
+        "titles": [str(title) if isinstance(title, str) else title for title in titles],
+        "itemsize": dtype.itemsize,
+    }
+    return np.dtype(layout)
+
+
+def _descr(dtype: np.dtype[Any]) -> Any:
+    plain = _describable(dtype)
+    with contextlib.suppress(ValueError, TypeError, SyntaxError):
+        descr = npy_format.dtype_to_descr(plain)
+        if npy_format.descr_to_dtype(ast.literal_eval(repr(descr))) == plain:
+            return descr
+    raise TypeError(
+        f"a .npy header cannot describe {dtype}: its fields overlap, or have odd titles"
+    )
+
+
 def _header(shape: Shape, dtype: np.dtype[Any]) -> bytes:
-    descr = dtype.descr if dtype.names is not None else dtype.str
+    descr = _descr(dtype)
     text = f"{{'descr': {descr!r}, 'fortran_order': False, 'shape': {shape!r}, }}"
     version = 3 if not text.isascii() else 1 if len(text) < 65_000 else 2
     length_format, encoding = _VERSIONS[version]
     body = text.encode(encoding)
     start = _MAGIC_BYTES + struct.calcsize(length_format)
     body += b" " * (-(start + len(body) + 1) % npy_format.ARRAY_ALIGN) + b"\n"
+    if len(body) > MAX_NPY_HEADER_BYTES:
+        raise ValueError(
+            f"these records need a .npy header of {len(body):,} bytes; "
+            f"the limit is {MAX_NPY_HEADER_BYTES:,}"
+        )
+    if len(body.decode(encoding)) > _NUMPY_HEADER_LENGTH:
+        warnings.warn(
+            f"these records need a long .npy header: give np.load max_header_size={len(body)}",
+            stacklevel=2,
+        )
     return npy_format.magic(version, 0) + struct.pack(length_format, len(body)) + body
 
 

@@ -9,7 +9,11 @@ import safetensors
 import safetensors.numpy
 
 import draster as dr
+from draster._storage.formats import open_contents
+from draster._storage.reference import LibrarySource
+from draster._storage.safetensors import DTYPES
 from tests.formats.files import draster
+from tests.storage.boxes import assert_reads
 from tests.support import ROOT, arange, assert_same
 
 TENSORS = {
@@ -137,7 +141,6 @@ def tensor(**changes):
         (tensor(shape=[3], data_offsets=[0, 12]), None, "truncated"),
         (tensor(shape=[10**12]), None, "corrupt at 'x'"),
         (tensor(data_offsets=[-8, 0]), None, "corrupt at 'x'"),
-        (tensor(dtype="F4"), None, "type F4"),
     ],
 )
 def test_a_bad_header_is_refused(tmp_path, header, length, message):
@@ -146,6 +149,37 @@ def test_a_bad_header_is_refused(tmp_path, header, length, message):
     path.write_bytes((length or len(text)).to_bytes(8, "little") + text + bytes(8))
     with pytest.raises(ValueError, match=rf"a\.safetensors.*{message}"):
         dr.open(path)
+
+
+def test_a_tensor_of_less_than_a_byte_does_not_block_the_others(tmp_path):
+    header = {
+        "small": {"dtype": "F4", "shape": [8], "data_offsets": [0, 4]},
+        "good": {"dtype": "I32", "shape": [2], "data_offsets": [4, 12]},
+    }
+    text = json.dumps(header).encode()
+    path, index = tmp_path / "a.safetensors", tmp_path / "a.safetensors.index.json"
+    path.write_bytes(len(text).to_bytes(8, "little") + text + arange(3).tobytes())
+    index.write_text(json.dumps({"weight_map": dict.fromkeys(header, path.name)}))
+    for opened in (path, index):
+        assert_same(dr.open(opened, "good"), arange(3)[1:])
+        assert "type F4" in open_contents(opened).unreadable["small"]
+
+
+def test_the_reference_is_the_library(checkpoint, monkeypatch):
+    arrays = open_contents(checkpoint).arrays
+    for name, values in TENSORS.items():
+        reference = arrays[name].reference()
+        assert isinstance(reference, LibrarySource) or not values.size
+        assert_reads(reference, values)
+    monkeypatch.setitem(sys.modules, "safetensors", None)
+    assert_reads(arrays["embed"].reference(), TENSORS["embed"])
+
+
+@pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
+def test_the_reference_reads_every_type(tmp_path, dtype):
+    values = arange(5, 6).astype(dtype)
+    dr.store({"w": values}, tmp_path / "a.safetensors")
+    assert_reads(open_contents(tmp_path / "a.safetensors").arrays["w"].reference(), values)
 
 
 def test_an_index_saved_by_a_windows_editor(tmp_path, checkpoint):

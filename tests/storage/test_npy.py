@@ -7,7 +7,8 @@ import pytest
 
 from draster._regions.box import Box
 from draster._storage.formats import open_contents
-from tests.storage.boxes import assert_reads, make_writer, read, write
+from tests.storage.boxes import assert_reads, make_writer, random_box, read, write
+from tests.storage.seeded import SEEDS, pick, random_values
 from tests.support import arange, assert_same
 
 PADDED = np.dtype([("a", "u1"), ("b", ">f8", (2,))], align=True)
@@ -139,6 +140,77 @@ def test_objects_are_refused(tmp_path):
 def test_types_that_the_format_lacks_are_refused(tmp_path, dtype):
     with pytest.raises(TypeError, match=r"\.npy format has no .*float"):
         make_writer(tmp_path / "a.npy", np.zeros(3, dtype))
+
+
+def random_dtype(rng, depth=0):
+    if depth == 2 or rng.random() < 0.5:
+        code = pick(
+            rng, ["?", "u1", "i2", "f2", "f8", "g", "c8", "M8[ns]", "m8[D]", "S3", "U2", "V3"]
+        )
+        dtype = np.dtype(code).newbyteorder(pick(rng, "<>"))
+        return np.dtype(dtype, metadata={"note": 1}) if rng.random() < 0.3 else dtype
+    fields, end = {"names": [], "formats": [], "offsets": [], "titles": []}, 0
+    for number in range(rng.integers(1, 4)):
+        field = np.dtype((random_dtype(rng, depth + 1), pick(rng, [(), (), (2,), (1, 2)])))
+        fields["names"].append(pick(rng, ["a", "é", "温", "'shape': 1L", "\udcfc"]) + str(number))
+        fields["titles"].append(pick(rng, [None, None, f"title {number}"]))
+        fields["formats"].append(field)
+        fields["offsets"].append(end := end + pick(rng, [0, 0, 3]))
+        end += field.itemsize
+    return np.dtype({**fields, "itemsize": end + pick(rng, [0, 5])})
+
+
+def assert_same_fields(actual, expected):
+    """Equal but for padding, which NumPy does not copy."""
+    assert actual.dtype == expected.dtype
+    for name in expected.dtype.names or ():
+        assert_same_fields(actual[name], expected[name])
+    if expected.dtype.names is None:
+        assert_same(actual, expected)
+
+
+@pytest.mark.filterwarnings("ignore:Stored array in format")
+@pytest.mark.parametrize("seed", SEEDS)
+def test_random_arrays_agree_with_numpy(tmp_path, seed):
+    rng = np.random.default_rng(seed)
+    dtype, shape = random_dtype(rng), tuple(rng.integers(0, 6, rng.integers(4)).tolist())
+    data = random_values(rng, shape, dtype)
+    writer = make_writer(tmp_path / "ours.npy", data)
+    writer.create()
+    writer.sinks[""].write(Box.whole(shape), data)
+    writer.seal()
+    loaded = np.load(tmp_path / "ours.npy")
+    assert_same_fields(loaded, data)
+
+    np.save(tmp_path / "theirs.npy", loaded.copy(pick(rng, "CF")))
+    expected = np.load(tmp_path / "theirs.npy")
+    source = opened(tmp_path / "theirs.npy")
+    assert source.reference() is not source
+    for reader in (source, source.reference()):
+        assert reader.dtype == dtype
+        stored = expected.T if reader.axes else expected
+        for box in [Box.whole(reader.shape), random_box(rng, reader.shape)] if data.size else []:
+            assert_same_fields(read(reader, box), box.of(stored))
+
+
+def test_fields_out_of_order_are_sorted_and_overlapping_ones_refused(tmp_path):
+    fields = {"names": ["a", "b"], "formats": ["i2", "i2"]}
+    data = arange(6, dtype="i2").view({**fields, "offsets": [2, 0]})
+    with pytest.warns(UserWarning, match="as they lie in memory"):
+        loaded = np.load(write(tmp_path / "a.npy", data))
+    assert (loaded["a"].tolist(), loaded["b"].tolist()) == ([1, 3, 5], [0, 2, 4])
+    with pytest.raises(TypeError, match="overlap"):
+        make_writer(tmp_path / "b.npy", np.zeros(2, {**fields, "offsets": [0, 1]}))
+
+
+@pytest.mark.parametrize("fields", [1000, 5000])
+def test_a_long_header_says_how_numpy_opens_it(tmp_path, fields):
+    data = arange(2, fields).view([(f"field{n}", "i4") for n in range(fields)])
+    with pytest.warns(UserWarning, match="max_header_size") as caught:
+        path = write(tmp_path / "a.npy", data)
+    size = int(str(caught[0].message).rpartition("=")[2])
+    assert_same(np.load(path, max_header_size=size), data)
+    assert_reads(opened(path).reference(), data, boxes=0)
 
 
 def test_options_of_other_formats_are_refused(tmp_path):

@@ -1,5 +1,8 @@
 """Groups against xarray."""
 
+import json
+import shutil
+
 import numpy as np
 import pytest
 import xarray as xr
@@ -10,7 +13,8 @@ from draster._storage.formats import open_contents
 from draster._storage.metadata import Metadata
 from draster._storage.sink import ArraySpec, WriteOptions
 from draster._storage.zarr.writer import ZarrWriter
-from tests.storage.boxes import fill, read
+from tests.storage.boxes import assert_reads, fill, read
+from tests.storage.seeded import served
 from tests.support import arange
 
 pytestmark = pytest.mark.filterwarnings("ignore:::zarr")
@@ -82,7 +86,63 @@ def test_one_unreadable_array_does_not_block_the_others(tmp_path):
     group = zarr.create_group(tmp_path)
     group.create_array("good", data=arange(3))
     group.create_array("blobs", shape=(2,), dtype="variable_length_bytes")
-    arrays = open_contents(tmp_path).arrays
-    assert read(arrays["good"]).tolist() == [0, 1, 2]
-    with pytest.raises(TypeError, match="blobs holds items of varying length"):
-        arrays["blobs"]
+    changes = {
+        "codec": {"codecs": [{"name": "bytes"}, {"name": "example.codec"}]},
+        "dtype": {"data_type": "example.type"},
+        "grid": {"chunk_grid": {"name": "rectilinear", "configuration": {}}},
+        "keys": {"chunk_key_encoding": {"name": "example.keys"}},
+        "field": {"example.field": {"must_understand": True}},
+        "setting": {"codecs": [{"name": "bytes", "configuration": {"example.setting": 1}}]},
+        "kind": {"node_type": "example.kind"},
+    }
+    for name, change in changes.items():
+        group.create_array(name, data=arange(3))
+        amend(tmp_path / name, change)
+    group.create_array("cut", data=arange(3))
+    (tmp_path / "cut/zarr.json").write_text("{")
+    group.create_array("odd/inside", data=arange(3))
+    amend(tmp_path / "odd", {"example.field": 1})
+
+    contents = open_contents(tmp_path)
+    assert list(contents.arrays) == ["good"]
+    assert read(contents.arrays["good"]).tolist() == [0, 1, 2]
+    assert contents.unreadable.keys() == {*changes, "blobs", "cut", "odd"}
+    assert "blobs holds items of varying length" in contents.unreadable["blobs"]
+    for name in changes:
+        assert ("rectilinear" if name == "grid" else "example.") in contents.unreadable[name]
+
+
+def amend(path, change):
+    document = json.loads((path / "zarr.json").read_text())
+    (path / "zarr.json").write_text(json.dumps(document | change))
+
+
+@pytest.mark.parametrize("node", ["", "a"])
+@pytest.mark.parametrize("field", ["example", "consolidated_metadata"])
+def test_an_unknown_field_is_passed_over_only_if_it_says_so(tmp_path, node, field):
+    zarr.create_group(tmp_path).create_array("a", data=arange(3))
+    amend(tmp_path / node, {field: {"kind": "other", "must_understand": False}})
+    assert read(open_contents(tmp_path).arrays["a"]).tolist() == [0, 1, 2]
+    for value in ({"kind": "other", "must_understand": True}, {"kind": "other"}, 1):
+        amend(tmp_path / node, {field: value})
+        with pytest.raises(ValueError, match=f"'{field}' is unknown, and a reader must"):
+            open_contents(tmp_path / node)
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_stale_consolidated_metadata_gives_only_names(tmp_path, no_cloud, zarr_format):
+    group = zarr.create_group(tmp_path / "a.zarr", zarr_format=zarr_format)
+    for name in ("x", "gone", "sub/y"):
+        group.create_array(name, data=arange(4), attributes={"scale_factor": 1})
+    zarr.consolidate_metadata(tmp_path / "a.zarr")
+    data = arange(6, dtype="f4")
+    group.create_array("x", data=data, attributes={"scale_factor": 2}, overwrite=True)
+    shutil.rmtree(tmp_path / "a.zarr/gone")
+    with served(tmp_path) as url:
+        arrays = open_contents(f"{url}/a.zarr").arrays
+        assert arrays.keys() == {"x", "sub/y"}
+        assert arrays["x"].metadata.attrs == {"scale_factor": 2}
+        assert arrays["x"].reference() is not arrays["x"]
+        for source in (arrays["x"], arrays["x"].reference()):
+            assert_reads(source, data)

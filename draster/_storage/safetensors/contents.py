@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 import json
 import math
 import os
@@ -13,6 +15,7 @@ from draster._storage.folder import checked_key
 from draster._storage.metadata import Metadata
 from draster._storage.raw import checked_shape
 from draster._storage.safetensors import DTYPES, INDEX_SUFFIX, LENGTH_BYTES, METADATA
+from draster._storage.safetensors.reference import through_safetensors
 from draster._storage.source import Contents, Source
 from draster._storage.stored_file import StoredFile
 
@@ -24,8 +27,17 @@ def open_safetensors(file: StoredFile) -> Contents:
     attrs = header.pop(METADATA, None) or {}
     with file.naming_errors(ValueError, TypeError):
         start = LENGTH_BYTES + header_bytes
-        arrays = {name: _tensor(file, name, entry, start) for name, entry in header.items()}
-        return Contents("safetensors", arrays, {"": dict(attrs)})
+        arrays, unreadable = {}, {}
+        for name, entry in header.items():
+            match entry:
+                case {"dtype": str(code)} if code not in DTYPES:
+                    unreadable[name] = (
+                        f"{file.location} holds {name!r} in the type {code:.20}, "
+                        "which draster cannot move"
+                    )
+                case _:
+                    arrays[name] = _tensor(file, name, entry, start)
+        return Contents("safetensors", arrays, {"": dict(attrs)}, unreadable)
 
 
 def _weight_map(file: StoredFile) -> dict[str, str]:
@@ -53,17 +65,24 @@ def open_index(file: StoredFile) -> Contents:
     shards = {key: open_safetensors(StoredFile.of(file.folder, key)) for key in keys}
 
     arrays: dict[str, Source] = {}
+    unreadable: dict[str, str] = {}
     for name, key in weight_map.items():
-        if name not in shards[key].arrays:
+        if name in shards[key].arrays:
+            arrays[name] = shards[key].arrays[name]
+        elif name in shards[key].unreadable:
+            unreadable[name] = shards[key].unreadable[name]
+        else:
             raise ValueError(f"{file.location} lists {name!r} in {key}, which does not hold it")
-        arrays[name] = shards[key].arrays[name]
     attrs: dict[str, Any] = {}
     for shard in shards.values():
         attrs = {**shard.group_attrs[""], **attrs}
-        arrays |= {name: source for name, source in shard.arrays.items() if name not in arrays}
+        taken = arrays.keys() | unreadable.keys()
+        arrays |= {name: source for name, source in shard.arrays.items() if name not in taken}
+        unreadable |= {name: why for name, why in shard.unreadable.items() if name not in taken}
     for source in arrays.values():
         source.locations += (file.location,)
-    return Contents("sharded safetensors", arrays, {"": attrs})
+    linked = tuple(map(file.folder.locate, keys))
+    return Contents("sharded safetensors", arrays, {"": attrs}, unreadable, linked)
 
 
 def _json_object(file: StoredFile, offset: int, nbytes: int) -> dict[str, Any]:
@@ -85,9 +104,10 @@ def _json_object(file: StoredFile, offset: int, nbytes: int) -> dict[str, Any]:
 def _tensor(file: StoredFile, name: str, entry: Any, data_offset: int) -> Source:
     match entry:
         case {"dtype": str(code), "shape": shape, "data_offsets": [int(start), int(stop)]}:
-            if code not in DTYPES:
-                raise ValueError(f"{name!r} has the type {code}, which draster cannot move")
             shape = checked_shape(shape, file.location)
             if start >= 0 and stop - start == math.prod(shape) * DTYPES[code].itemsize:
-                return file.raw(data_offset + start, shape, DTYPES[code], Metadata())
+                source = file.raw(data_offset + start, shape, DTYPES[code], Metadata())
+                if not source.remote:
+                    source.library = functools.partial(through_safetensors, copy.copy(source), name)
+                return source
     raise ValueError(f"its header is corrupt at {name!r}")

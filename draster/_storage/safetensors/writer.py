@@ -15,6 +15,7 @@ from draster._regions.box import Box, Shape
 from draster._sizes import parse_size
 from draster._storage.converted import ConvertedSource
 from draster._storage.folder import Folder
+from draster._storage.json_values import is_utf8, json_attrs
 from draster._storage.raw import RawSink, RawSource, allocate, check_byte_writes, write_at
 from draster._storage.safetensors import DTYPES, INDEX_SUFFIX, LENGTH_BYTES, METADATA
 from draster._storage.sink import LONE_NAME, ArraySpec, WriteOptions, Writer
@@ -54,9 +55,9 @@ class SafetensorsWriter(Writer):
         check_byte_writes(folder, name)
         sharded = name.lower().endswith(INDEX_SUFFIX)
         _check_request(name, arrays, options, sharded)
-        attrs = {str(key): _text(value) for key, value in group_attrs.get("", {}).items()}
+        attrs = _texts(group_attrs.get("", {}), "the group")
         if list(arrays) == [""]:
-            attrs |= {str(key): _text(value) for key, value in arrays[""].metadata.attrs.items()}
+            attrs |= _texts(arrays[""].metadata.attrs, "the array")
 
         self.folder, self.name, self.index = folder, name, None
         members = {name: list(arrays)}
@@ -115,6 +116,10 @@ def _check_request(
     if METADATA in arrays:
         raise ValueError(f"safetensors keeps the name {METADATA!r} for itself")
     for key, spec in arrays.items():
+        if not is_utf8(key):
+            raise ValueError(
+                f"the name {key!r} is not UTF-8, as safetensors needs it to be: rename it"
+            )
         if _little(spec.dtype) not in _CODES:
             raise TypeError(
                 f"safetensors has no type for {spec.dtype}, the dtype of {key or 'the array'!r}"
@@ -129,11 +134,14 @@ def _nbytes(spec: ArraySpec) -> int:
     return math.prod(spec.shape) * spec.dtype.itemsize
 
 
-def _text(value: Any) -> str:
-    """The header's metadata holds only strings."""
-    if isinstance(value, str):
-        return value
-    return json.dumps(value, default=lambda v: v.tolist() if hasattr(v, "tolist") else str(v))
+def _texts(attrs: Mapping[str, Any], owner: str) -> dict[str, str]:
+    """Spell attributes for the header's metadata, which holds only strings."""
+    bare = str | bytes | float | np.floating
+    quoted = {str(key) for key, value in attrs.items() if not isinstance(value, bare)}
+    return {
+        key: value if isinstance(value, str) and key not in quoted else json.dumps(value)
+        for key, value in json_attrs(attrs, owner).items()
+    }
 
 
 def _lay_out(arrays: Mapping[str, ArraySpec], attrs: Mapping[str, str]) -> _File:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import json
-import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,10 +12,10 @@ import numpy as np
 
 from draster._storage.buffers import as_bytes
 from draster._storage.zarr.dtypes import TEXT
+from draster._storage.zarr.inflating import SLACK_BYTES, inflate, most_encoded_bytes
 
 Config = Mapping[str, Any]  # a codec as numcodecs spells it, with its "id"
 
-COMPRESSORS = ("zstd", "blosc", "gzip", "zlib", "lz4", "bz2", "lzma")
 _STRING_BYTES = 64  # of a Python string and the pointer to it, besides its characters
 
 
@@ -54,16 +52,33 @@ class Chain:
             data = _encoder(codec)(data)
         return _memory(data)
 
+    def _most_bytes(self, items: int, itemsize: int) -> list[int | None]:
+        """Return the most that a chunk takes before each codec, and after the last."""
+        if self.stored is not None and self.stored == TEXT:
+            return [None] * (len(self.configs) + 1)
+        nbytes = items * (itemsize if self.stored is None else self.stored.itemsize)
+        sizes: list[int | None] = [nbytes]
+        for config in self.configs:
+            nbytes = most_encoded_bytes(config, nbytes)
+            sizes.append(nbytes + SLACK_BYTES)
+        return sizes
+
+    def most_stored_bytes(self, items: int, itemsize: int) -> int | None:
+        """Return the most that a sound chunk takes in its file; None if its strings vary."""
+        return self._most_bytes(items, itemsize)[-1]
+
     def decode(self, data: Any, out: np.ndarray) -> None:
         """Fill the C-contiguous `out`, which has a whole chunk's shape."""
-        for number in reversed(range(len(self._codecs))):
-            codec = self._codecs[number]
-            stated_bytes = _stated_bytes(codec.codec_id, data)
-            if number == 0 and self.stored is None and stated_bytes is not None:
-                _check_length(stated_bytes, out.nbytes)
-                codec.decode(data, as_bytes(out))
-                return
-            data = codec.decode(data)
+        limits = self._most_bytes(out.size, out.itemsize)
+        in_place = as_bytes(out) if self.stored is None else None
+        for number, codec in reversed(list(enumerate(self._codecs))):
+            if codec.codec_id == "vlen-utf8":  # it would allocate as many as the header states
+                count = int.from_bytes(_memory(data)[:4], "little")
+                if count != out.size:
+                    raise ValueError(f"it holds {count:,} strings, not {out.size:,}")
+            data = inflate(codec, data, limits[number], None if number else in_place)
+        if data is in_place:
+            return
         if self.stored is not None and self.stored == TEXT:
             out[...] = data.reshape(out.shape)
             return
@@ -118,59 +133,3 @@ def _memory(data: Any) -> memoryview:
 def _check_length(length_bytes: int, chunk_bytes: int) -> None:
     if length_bytes != chunk_bytes:
         raise ValueError(f"it holds {length_bytes:,} bytes of data, not {chunk_bytes:,}")
-
-
-def _stated_bytes(name: str, data: Any) -> int | None:
-    """The decoded length that a frame's header states.
-
-    Given a buffer to fill, numcodecs accepts a frame that is too short for it, and Blosc reads
-    past the end of a truncated one.
-    """
-    if name == "blosc":
-        length_bytes, _, frame_bytes = struct.unpack_from("<3I", data, 4)
-        if frame_bytes > len(data):
-            raise ValueError("it is truncated")
-        return int(length_bytes)
-    if name == "zstd" and bytes(data[:4]) == b"\x28\xb5\x2f\xfd":  # RFC 8878, 3.1.1.1
-        flags = int(data[4])
-        one_segment = flags >> 5 & 1
-        start = 6 - one_segment + (0, 1, 2, 4)[flags & 3]
-        if width := (one_segment, 2, 4, 8)[flags >> 6]:
-            return int.from_bytes(data[start : start + width], "little") + 256 * (width == 2)
-    return None
-
-
-@dataclass(frozen=True)
-class ForeignChain:
-    """Any other Zarr 3 chain: zarr-python runs it, on an array of one chunk in memory."""
-
-    document: Mapping[str, Any]  # of that array
-    raw = False
-
-    def _open(self, files: dict[str, Any]) -> Any:
-        import zarr
-        from zarr.buffer.cpu import Buffer
-
-        files["zarr.json"] = json.dumps(self.document).encode()
-        files.update({key: Buffer.from_bytes(data) for key, data in files.items()})
-        config: Any = {"write_empty_chunks": True}
-        return zarr.open_array(zarr.storage.MemoryStore(files), zarr_format=3, config=config)
-
-    @property
-    def _key(self) -> str:
-        return "c" + "/0" * len(self.document["shape"])
-
-    def check(self) -> None:
-        self._open({})
-
-    def encode(self, chunk: np.ndarray) -> memoryview | None:
-        """None for a chunk that zarr-python leaves out, as it holds only the fill value."""
-        files: dict[str, Any] = {}
-        self._open(files)[...] = chunk
-        return memoryview(files[self._key].to_bytes()) if self._key in files else None
-
-    def decode(self, data: Any, out: np.ndarray) -> None:
-        out[...] = self._open({self._key: bytes(data)})[...]
-
-    def overhead_bytes(self, chunk_bytes: int, items: int, *, encoding: bool) -> int:
-        return 8 * chunk_bytes

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import json
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from draster._regions.box import Shape
+from draster._storage.json_values import is_utf8, json_attrs, warn_of_attribute
 from draster._storage.metadata import Compressor
 from draster._storage.sink import ArraySpec
 from draster._storage.zarr import dtypes
-from draster._storage.zarr.codecs import COMPRESSORS
-from draster._storage.zarr.layout import BLOSC_SHUFFLES
-from draster._storage.zarr.masks import MASK, encode_mask
-from draster._storage.zarr.reader import DIMS_ATTRIBUTE, Node
+from draster._storage.zarr.extensions import BLOSC_SHUFFLES
+from draster._storage.zarr.inflating import COMPRESSORS
+from draster._storage.zarr.masks import MASK, encode_mask, json_lacks, restate_masks
+from draster._storage.zarr.nodes import Node
+from draster._storage.zarr.reader import DIMS_ATTRIBUTE
 
 DEFAULT_SETTINGS: Mapping[str, Mapping[str, Any]] = {
     "zstd": {"level": 0, "checksum": False},
@@ -37,27 +40,20 @@ def choose_compressor(carried: Compressor | None, asked: str | None) -> Compress
     return Compressor(name, DEFAULT_SETTINGS[name])
 
 
-def plain_attrs(attrs: Mapping[str, Any], owner: str) -> dict[str, Any]:
-    """`attrs` as JSON data."""
-    plain = {}
-    for key, value in attrs.items():
-        try:
-            plain[str(key)] = json.loads(json.dumps(value, default=_plain))
-        except (TypeError, ValueError) as error:
-            raise TypeError(f"cannot store the attribute {key!r} of {owner}: {error}") from None
-    return plain
+def _array_attrs(attrs: dict[str, Any], owner: str) -> dict[str, Any]:
+    if json_lacks(attrs.get(MASK)):
+        what = f"holds {attrs.pop(MASK)}, which JSON lacks, so it is left out"
+        warn_of_attribute(MASK, owner, what)
+    return json_attrs(attrs, owner)
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, np.ndarray | np.generic):
-        if value.dtype.kind in "mM":
-            return value.astype(str).tolist()
-        return (value.astype(float) if value.dtype == np.longdouble else value).tolist()
-    if isinstance(value, bytes):
-        return value.decode(errors="backslashreplace")
-    if isinstance(value, Mapping):
-        return dict(value)
-    raise TypeError(f"Zarr's attributes are JSON, which has no {type(value).__name__}")
+def _utf8_dims(dims: Any, owner: str) -> Any:
+    if dims is None or all(is_utf8(str(dim)) for dim in dims):
+        return dims
+    warnings.warn(
+        f"the dimension names {dims!r} of {owner} are not UTF-8, so they are left out", stacklevel=2
+    )
+    return None
 
 
 def array_node(name: str, spec: ArraySpec, zarr_format: int, compressor: Compressor) -> Node:
@@ -68,7 +64,10 @@ def array_node(name: str, spec: ArraySpec, zarr_format: int, compressor: Compres
     if not dtype.itemsize:
         raise TypeError(f"Zarr has no {dtype} type")
     data_type = dtypes.spell_dtype(dtype, zarr_format)
-    attrs, dims = dict(metadata.attrs), metadata.dims
+    if not is_utf8(json.dumps(data_type, ensure_ascii=False)):
+        raise ValueError(f"the field names of {owner} are not UTF-8, as Zarr needs them to be")
+    attrs, dims = dict(metadata.attrs), _utf8_dims(metadata.dims, owner)
+    restate_masks(attrs, dtype, owner)
     fill = dtypes.fit_fill(metadata.fill_value, dtype)
     mask = dtypes.fit_fill(attrs.get(MASK), dtype)
     if fill is None:
@@ -96,9 +95,9 @@ def array_node(name: str, spec: ArraySpec, zarr_format: int, compressor: Compres
             "dimension_separator": ".",
             "compressor": _version_2_compressor(compressor),
         }
-        return Node(".zarray", document, plain_attrs(attrs, owner))
+        return Node(".zarray", document, _array_attrs(attrs, owner))
 
-    if mask is not None and not metadata.encoding.get("plain_mask"):
+    if mask is not None and (json_lacks(mask) or not metadata.encoding.get("plain_mask")):
         attrs[MASK] = encode_mask(mask, dtype)
     if fill is None:
         fill = "" if text else np.zeros((), dtype)[()]
@@ -110,7 +109,7 @@ def array_node(name: str, spec: ArraySpec, zarr_format: int, compressor: Compres
         "chunk_key_encoding": _named("default", separator="/"),
         "fill_value": dtypes.spell_fill(fill, dtype, 3),
         "codecs": _version_3_codecs(dtype, compressor, spec.chunks, spec.shards),
-        "attributes": plain_attrs(attrs, owner),
+        "attributes": _array_attrs(attrs, owner),
     }
     if dims and any(dim is not None for dim in dims):
         document["dimension_names"] = [dim if dim is None else str(dim) for dim in dims]
@@ -124,7 +123,7 @@ def _named(name: str, **configuration: Any) -> dict[str, Any]:
 def _version_2_compressor(compressor: Compressor) -> dict[str, Any] | None:
     if compressor.name == "none":
         return None
-    config = {"id": compressor.name, **plain_attrs(compressor.settings, "the compressor")}
+    config = {"id": compressor.name, **json_attrs(compressor.settings, "the compressor")}
     if config.get("checksum") is False:
         del config["checksum"]  # older readers do not know the setting
     return config
@@ -136,7 +135,7 @@ def _version_3_codecs(
     codecs: list[Any] = [_named("bytes", endian="big" if dtype.str[0] == ">" else "little")]
     if dtype == dtypes.TEXT:
         codecs = [_named("vlen-utf8")]
-    name, settings = compressor.name, plain_attrs(compressor.settings, "the compressor")
+    name, settings = compressor.name, json_attrs(compressor.settings, "the compressor")
     if name == "blosc":
         settings["typesize"] = size = 1 if dtype == dtypes.TEXT else min(dtype.itemsize, 255)
         automatic = 2 if size == 1 else 1

@@ -5,12 +5,15 @@ Numbers are spelt here, as zarr-python is slow to import and has no `ml_dtypes`.
 
 from __future__ import annotations
 
+import contextlib
 import math
 import warnings
 from typing import Any
 
 import numpy as np
 from numpy.lib.recfunctions import repack_fields
+
+from draster._storage.json_values import is_utf8
 
 TEXT = np.dtype(object)  # stands for variable-length strings
 
@@ -103,8 +106,18 @@ def parse_fill(value: Any, dtype: np.dtype[Any], zarr_format: int) -> Any:
     return np.array(value, native).reshape(())[()]
 
 
+def unstated_fill(dtype: np.dtype[Any]) -> Any:
+    """Return what zarr-python puts for a missing chunk if the fill value is null, such as NaT."""
+    if dtype.kind in "mM" or dtype.names:
+        with contextlib.suppress(ValueError, TypeError):
+            return _zarr_type(dtype, 2).default_scalar()
+    return "" if dtype == TEXT else np.zeros((), dtype)
+
+
 def fit_fill(value: Any, dtype: np.dtype[Any]) -> Any:
     """`value` as a scalar of `dtype`; None if it has no such value, as after a cast."""
+    if isinstance(value, str) and not is_utf8(value):
+        value = value.encode(errors="surrogateescape") if dtype.kind == "S" else None
     if value is None or dtype == TEXT:
         return value if isinstance(value, str) else None
     try:

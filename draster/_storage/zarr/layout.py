@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,11 +14,13 @@ from draster._regions.box import Grid, Shape
 from draster._storage.metadata import Compressor
 from draster._storage.raw import checked_shape
 from draster._storage.zarr import dtypes
-from draster._storage.zarr.codecs import COMPRESSORS, Chain, Config, ForeignChain
+from draster._storage.zarr.codecs import Chain, Config
+from draster._storage.zarr.extensions import check_node, named, numcodecs_config
+from draster._storage.zarr.foreign import ForeignChain
+from draster._storage.zarr.inflating import COMPRESSORS
 
 Document = Mapping[str, Any]
 
-BLOSC_SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")
 NO_CHUNK = 2**64 - 1  # in a shard's index
 _BYTE_CODECS = (*COMPRESSORS, "crc32c", "crc32", "adler32", "fletcher32")
 
@@ -48,6 +49,7 @@ class Layout:
     separator: str
     fill_value: Any
     compressor: Compressor
+    text: bool  # its strings vary in length, whatever `dtype` they are seen as
 
     @property
     def chunk_bytes(self) -> int:
@@ -68,8 +70,7 @@ class Layout:
     def fill(self) -> np.ndarray:
         """What a missing chunk holds, at rank 0."""
         fill = np.zeros((), self.dtype)
-        if self.fill_value is not None or self.dtype == dtypes.TEXT:
-            fill[...] = "" if self.fill_value is None else self.fill_value
+        fill[...] = dtypes.unstated_fill(self.dtype) if self.fill_value is None else self.fill_value
         return fill
 
     def key(self, position: Shape) -> str:
@@ -88,33 +89,46 @@ class Layout:
             chain = replace(chain, stored=self.dtype)
         return replace(self, dtype=dtype, chain=chain)
 
-    def still_reads(self, text: bytes | None) -> bool:
-        """Whether this suits the array whose document is now `text`, which may have grown."""
+    def still_reads(self, document: Document) -> bool:
+        """Tell whether this suits the array that has `document` by now, and may have grown."""
         try:
-            now = parse_layout(json.loads(text or b""), "")
+            now = parse_layout(document, "")
         except (ValueError, TypeError):
             return False
-        if now.dtype == dtypes.TEXT:
+        if now.text and self.text:
             now = now.seen_as(self.dtype)
         return self._coding() == now._coding() and all(map(int.__le__, self.shape, now.shape))
 
     def _coding(self) -> tuple[Any, ...]:
-        fill = None if self.dtype.hasobject else self.fill.tobytes()
-        files = self.file_shape, self.key_prefix, self.separator
-        return self.dtype, self.chunks, self.order, self.compressor.name, fill, files
+        fill = self.fill_value if self.text else self.fill.tobytes()
+        files = self.sharding, self.key_prefix, self.separator
+        codecs = (
+            self.chain.configs if isinstance(self.chain, Chain) else self.chain.document["codecs"]
+        )
+        return self.dtype, self.chunks, self.order, codecs, fill, files
 
 
 def parse_layout(document: Document, label: str) -> Layout:
     try:
+        if document["zarr_format"] != 2:
+            check_node(document)
         shape = checked_shape(document["shape"], label)
         parse = _parse_version_2 if document["zarr_format"] == 2 else _parse_version_3
         layout = parse(document, shape, label)
         layout.chain.check()
+        layout.chain.most_stored_bytes(1, 1)
     except _Unsupported as error:
         raise TypeError(
             f"{label} holds {error}; only fixed-size dtypes can be rearranged"
         ) from None
-    except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
+    except (
+        ValueError,
+        TypeError,
+        LookupError,
+        AttributeError,
+        ArithmeticError,
+        ImportError,
+    ) as error:
         if str(error).startswith(label):
             raise
         cause = f"{error} is missing" if type(error) is KeyError else error
@@ -139,7 +153,7 @@ def _separator(value: Any) -> str:
     return str(value)
 
 
-def _compressor(configs: list[Config]) -> Compressor:
+def _compressor(configs: Sequence[Config]) -> Compressor:
     for config in reversed(configs):
         if config["id"] in COMPRESSORS:
             settings = {k: v for k, v in config.items() if k not in ("id", "typesize")}
@@ -167,21 +181,14 @@ def _parse_version_2(document: Document, shape: Shape, label: str) -> Layout:
         separator=_separator(document.get("dimension_separator") or "."),
         fill_value=dtypes.parse_fill(document.get("fill_value"), dtype, 2),
         compressor=_compressor(configs),
+        text=dtype == dtypes.TEXT,
     )
 
 
-def _named(entry: Any) -> tuple[str, Any]:
-    if isinstance(entry, str):
-        return entry, {}
-    return entry["name"], entry.get("configuration") or {}
-
-
 def _parse_version_3(document: Document, shape: Shape, label: str) -> Layout:
-    if document["zarr_format"] != 3:
-        raise ValueError(f"the Zarr version {document['zarr_format']!r:.40} is unknown")
     if document.get("storage_transformers"):
         raise ValueError("storage transformers are not supported")
-    grid_name, grid = _named(document["chunk_grid"])
+    grid_name, grid = named(document["chunk_grid"])
     if grid_name != "regular":
         raise ValueError(f"{grid_name} chunk grids are not supported")
     dtype = dtypes.parse_dtype(document["data_type"], 3)
@@ -193,18 +200,21 @@ def _parse_version_3(document: Document, shape: Shape, label: str) -> Layout:
     )
 
     order = axes = tuple(range(len(shape)))
-    entries = [_named(entry) for entry in codecs]
+    entries = [named(entry) for entry in codecs]
     while entries[0][0] == "transpose":
         order = tuple([order[axis] for axis in entries.pop(0)[1]["order"]])
     if tuple(sorted(order)) != axes:
         raise ValueError(f"{order} is not an order of {len(shape)} axes")
     (serializer, settings), *rest = entries
-    configs = [_numcodecs_config(*entry) for entry in rest]
+    configs = [numcodecs_config(*entry) for entry in rest]
     chain: Chain | ForeignChain
     if serializer not in ("bytes", "vlen-utf8") or any(
         config["id"] not in _BYTE_CODECS for config in configs
     ):
-        order, chain = axes, ForeignChain(_one_chunk_document(document, chunks, codecs))
+        itemsize = None if dtype == dtypes.TEXT else dtype.itemsize
+        order, chain = axes, ForeignChain(_one_chunk_document(document, chunks, codecs), itemsize)
+    elif (serializer == "vlen-utf8") != (dtype == dtypes.TEXT):
+        raise ValueError(f"the codec {serializer} does not suit the data type")
     elif dtype == dtypes.TEXT:
         chain = Chain(({"id": "vlen-utf8"}, *configs), dtypes.TEXT)
     elif settings.get("endian") == "big" and dtype.isbuiltin == 2 and dtype.itemsize > 1:
@@ -214,7 +224,9 @@ def _parse_version_3(document: Document, shape: Shape, label: str) -> Layout:
         if settings.get("endian") == "big" and dtype.isbuiltin != 2:
             dtype = dtype.newbyteorder(">")
 
-    key_style, key_settings = _named(document["chunk_key_encoding"])
+    key_style, key_settings = named(document["chunk_key_encoding"])
+    if key_style not in ("default", "v2"):
+        raise ValueError(f"the chunk key encoding {key_style!r:.40} is unknown")
     key_prefix, separator = {"default": (("c",), "/"), "v2": ((), ".")}[key_style]
     return Layout(
         zarr_format=3,
@@ -228,15 +240,16 @@ def _parse_version_3(document: Document, shape: Shape, label: str) -> Layout:
         separator=_separator(key_settings.get("separator", separator)),
         fill_value=fill_value,
         compressor=_compressor(configs),
+        text=dtype == dtypes.TEXT,
     )
 
 
 def _parse_sharding(outer: Shape, codecs: Any, label: str) -> tuple[Shape, Any, Sharding | None]:
     """The chunks, their codecs and their shards. A shard of an unusual kind counts as one chunk."""
-    name, settings = _named(codecs[0])
+    name, settings = named(codecs[0])
     if name != "sharding_indexed" or len(codecs) > 1:
         return outer, codecs, None
-    (first, bytes_settings), *checks = map(_named, settings["index_codecs"])
+    (first, bytes_settings), *checks = map(named, settings["index_codecs"])
     little = first == "bytes" and bytes_settings.get("endian") == "little"
     if not little or any(name != "crc32c" for name, _ in checks):
         return outer, codecs, None
@@ -249,14 +262,6 @@ def _parse_sharding(outer: Shape, codecs: Any, label: str) -> tuple[Shape, Any, 
         index_first=settings.get("index_location") == "start",
     )
     return chunks, settings["codecs"], sharding
-
-
-def _numcodecs_config(name: str, settings: Any) -> Config:
-    config = {**settings, "id": name.removeprefix("numcodecs.")}
-    if name == "blosc":
-        config["shuffle"] = BLOSC_SHUFFLES.index(config.get("shuffle", "noshuffle"))
-        config["typesize"] = config.get("typesize") or None
-    return config
 
 
 def _one_chunk_document(document: Document, chunks: Shape, codecs: Any) -> Document:

@@ -2,95 +2,20 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from draster._limits import MAX_GROUP_DEPTH, MAX_HEADER_BYTES
-from draster._storage.folder import (
-    Folder,
-    Span,
-    checked_key,
-)
+from draster._storage.folder import Folder
 from draster._storage.metadata import Metadata
 from draster._storage.source import Contents, Source
-from draster._storage.zarr import MARKERS
-from draster._storage.zarr.dtypes import TEXT
-from draster._storage.zarr.layout import Document, Layout, parse_layout
+from draster._storage.zarr.layout import Layout, parse_layout
 from draster._storage.zarr.masks import MASK, decode_mask
-from draster._storage.zarr.source import ZarrSource, longest_string
+from draster._storage.zarr.nodes import Node, members, read_node
+from draster._storage.zarr.source import ZarrSource, measure_text
 
 DIMS_ATTRIBUTE = "_ARRAY_DIMENSIONS"
-
-
-class Node(NamedTuple):
-    marker: str
-    document: Document
-    attrs: Mapping[str, Any]
-
-    @property
-    def is_array(self) -> bool:
-        return self.marker == ".zarray" or self.document.get("node_type") == "array"
-
-
-def _load(folder: Folder, key: str) -> dict[str, Any] | None:
-    stat = folder.stat(key)
-    if stat is None:
-        return None
-    if stat.size_bytes > MAX_HEADER_BYTES:
-        raise ValueError(
-            f"{folder.locate(key)} has {stat.size_bytes:,} bytes; "
-            f"the limit for metadata is {MAX_HEADER_BYTES:,}"
-        )
-    (data,) = folder.read_many([Span(key)])
-    try:
-        return _mapping(json.loads(data or b""))
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{folder.locate(key)} is truncated or corrupt: {error}") from None
-
-
-def _mapping(value: Any) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise ValueError(f"{value!r:.40} is not a JSON object")
-    return value
-
-
-def read_node(folder: Folder) -> Node | None:
-    for marker in MARKERS:
-        if (document := _load(folder, marker)) is not None:
-            attrs = (
-                document.get("attributes") if marker == "zarr.json" else _load(folder, ".zattrs")
-            )
-            return Node(marker, document, attrs if isinstance(attrs, dict) else {})
-    return None
-
-
-def _consolidated(folder: Folder, root: Node) -> dict[str, Node] | None:
-    if root.marker == "zarr.json":
-        documents = (root.document.get("consolidated_metadata") or {}).get("metadata")
-        return documents and {
-            path: Node("zarr.json", document, document.get("attributes") or {})
-            for path, document in documents.items()
-        }
-    documents = (_load(folder, ".zmetadata") or {}).get("metadata")
-    return documents and {
-        path: Node(marker, document, documents.get(f"{path}/.zattrs") or {})
-        for key, document in documents.items()
-        for path, _, marker in [key.rpartition("/")]
-        if path and marker in MARKERS
-    }
-
-
-def _members(folder: Folder, prefix: str = "") -> Iterator[tuple[str, Node]]:
-    if prefix.count("/") > MAX_GROUP_DEPTH:
-        raise ValueError(f"{folder.location} is nested over {MAX_GROUP_DEPTH} groups deep")
-    for name in folder.subfolders():
-        if node := read_node(child := folder.child(name)):
-            yield prefix + name, node
-            if not node.is_array:
-                yield from _members(child, f"{prefix}{name}/")
 
 
 def open_zarr(folder: Folder) -> Contents | None:
@@ -100,15 +25,23 @@ def open_zarr(folder: Folder) -> Contents | None:
         return None
     if root.is_array:
         return Contents("zarr", {"": open_array(folder, root)})
-    # Consolidated metadata can be stale, so it serves only where listing is dear or impossible.
-    nodes = (folder.remote and _consolidated(folder, root)) or dict(_members(folder))
-    arrays = {checked_key(path): node for path, node in nodes.items() if node.is_array}
-    groups = {checked_key(path): node.attrs for path, node in nodes.items() if not node.is_array}
-    return Contents("zarr", _Arrays(folder, arrays), {"": root.attrs, **groups})
+    arrays, groups, unreadable = {}, {"": root.attrs}, {}
+    for path, node in members(folder, root):
+        if isinstance(node, str):
+            unreadable[path] = node
+        elif not node.is_array:
+            groups[path] = node.attrs
+        else:
+            try:
+                parse_layout(node.document, folder.locate(path))
+                arrays[path] = node
+            except (ValueError, TypeError) as error:
+                unreadable[path] = str(error)
+    return Contents("zarr", _Arrays(folder, arrays), groups, unreadable)
 
 
 class _Arrays(Mapping[str, Source]):
-    """Opens each array on first use, so that one we cannot read does not block the others."""
+    """Opens each array on first use, since one of strings takes a pass over its values."""
 
     def __init__(self, folder: Folder, nodes: Mapping[str, Node]) -> None:
         self.folder, self.nodes = folder, nodes
@@ -135,15 +68,17 @@ class _Arrays(Mapping[str, Source]):
 def open_array(folder: Folder, node: Node, *, in_group: bool = False) -> ZarrSource:
     layout = parse_layout(node.document, folder.location)
     metadata = describe(layout, node, in_group=in_group)
-    if layout.dtype == TEXT:
-        width = longest_string(ZarrSource(folder, layout, metadata, node.marker))
-        layout = layout.seen_as(np.dtype(f"<U{width}"))
-    return ZarrSource(folder, layout, metadata, node.marker)
+    source = ZarrSource(folder, layout, metadata, node.marker)
+    if not layout.text:
+        return source
+    width, text_bytes = measure_text(source)
+    layout = layout.seen_as(np.dtype(f"<U{width}"))
+    return ZarrSource(folder, layout, metadata, node.marker, text_bytes)
 
 
 def describe(layout: Layout, node: Node, *, in_group: bool = False) -> Metadata:
     attrs = dict(node.attrs)
-    encoding = {"text": True} if layout.dtype == TEXT else {}
+    encoding = {"text": True} if layout.text else {}
     dims = node.document.get("dimension_names")
     if layout.zarr_format == 2 and _fits(dims := attrs.get(DIMS_ATTRIBUTE), layout):
         del attrs[DIMS_ATTRIBUTE]

@@ -19,8 +19,8 @@ from draster._storage.zarr.layout import NO_CHUNK, Layout, Sharding
 class ZarrSink(Sink):
     """In a `new` array, chunks that hold only the fill value are left out, as zarr-python does."""
 
-    def __init__(self, folder: Folder, layout: Layout, *, new: bool) -> None:
-        self.folder, self.layout, self.new = folder, layout, new
+    def __init__(self, folder: Folder, layout: Layout, *, new: bool, name: str = "") -> None:
+        self.folder, self.layout, self.new, self.name = folder, layout, new, name
         self.shape, self.dtype, self.unit = layout.shape, layout.dtype, layout.file_shape
         self.remote = folder.remote
         self.takes_full_size = layout.chain.raw
@@ -84,7 +84,13 @@ class ZarrSink(Sink):
             return (self._padded(src, block, buffer).data for block in blocks)
         if src.shape != shape or not src.flags.c_contiguous:
             src = self._padded(src, Box.whole(shape), buffer).view(self.dtype).reshape(shape)
-        encoded = layout.chain.encode(src)
+        try:
+            encoded = layout.chain.encode(src)
+        except UnicodeEncodeError as error:
+            raise ValueError(
+                f"{self.name} holds text that is not UTF-8, such as {error.object!r:.60}, "
+                "and Zarr's strings must be: store it as .h5, which keeps its bytes"
+            ) from None
         return None if encoded is None else [encoded]
 
     def _padded(self, src: np.ndarray, block: Box, buffer: np.ndarray) -> np.ndarray:
@@ -100,6 +106,8 @@ class ZarrSink(Sink):
     def _left_out(self, src: np.ndarray) -> bool:
         if not self.new or self.layout.fill_value is None:
             return False
+        if self.layout.text and self.layout.fill[()] != self.layout.fill_value:
+            return False  # the fill value is wider than these strings
         fill = self.layout.fill.tobytes()
         if any(src[(corner,) * src.ndim + (...,)].tobytes() != fill for corner in (0, -1)):
             return False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 from collections.abc import Iterator
@@ -16,6 +17,9 @@ from draster._storage.metadata import Metadata
 from draster._storage.source import Source, StaleSourceError, Traffic, digest
 from draster._storage.zarr.cells import Cell, cells
 from draster._storage.zarr.layout import NO_CHUNK, Layout
+from draster._storage.zarr.nodes import load_document
+
+_WIDE_TEXT_BYTES = 2**24  # a chunk of strings that would widen past this is taken in parts
 
 
 class _Stored(NamedTuple):
@@ -29,14 +33,20 @@ class ZarrSource(Source):
     """`marker` is the metadata file. Without it, a missing chunk is lost, not left out."""
 
     def __init__(
-        self, folder: Folder, layout: Layout, metadata: Metadata, marker: str | None
+        self,
+        folder: Folder,
+        layout: Layout,
+        metadata: Metadata,
+        marker: str | None,
+        text_bytes: int | None = None,  # the most that the strings of one chunk take, if known
     ) -> None:
         self.folder, self.layout, self.metadata, self.marker = folder, layout, metadata, marker
         self.label, self.locations = folder.location, (folder.location,)
         self.shape, self.dtype, self.chunks = layout.shape, layout.dtype, layout.chunks
         self.remote = folder.remote
-        self.ranged = layout.chain.raw
-        self.compressed = not self.ranged
+        self.compressed = not layout.chain.raw
+        self.ranged = layout.chain.raw or (layout.text and layout.chunk_bytes > _WIDE_TEXT_BYTES)
+        self._decoded_bytes = layout.chunk_bytes if text_bytes is None else text_bytes
 
     def read(self, box: Box, out: np.ndarray) -> None:
         missing = False
@@ -44,7 +54,10 @@ class ZarrSource(Source):
         def fill(dst: np.ndarray) -> None:
             nonlocal missing
             missing = True
-            dst[...] = self.layout.fill
+            if self.layout.text:
+                self._put_text(dst, np.array(self.layout.fill_value or "", object))
+            else:
+                dst[...] = self.layout.fill
 
         def present() -> Iterator[_Stored]:
             for span, cell in self._locate(box):
@@ -53,11 +66,23 @@ class ZarrSource(Source):
                 else:
                     yield _Stored(span, cell)
 
-        read = self._read_ranges if self.ranged else self._decode_chunks
+        read = self._decode_chunks if self.compressed else self._read_ranges
         for dst in read(present(), out):
             fill(dst)
         if missing:
             self.probe()
+
+    def _put_text(self, dst: np.ndarray, strings: np.ndarray) -> None:
+        """Copy Python strings, which NumPy would cut to the width of `dst` without a word."""
+        dst[...] = strings
+        if dst.dtype.hasobject:
+            return
+        if max(map(len, strings.flat)) > dst.itemsize // 4:
+            raise StaleSourceError(self.label)
+        if any(string.endswith("\0") for string in strings.flat):
+            raise ValueError(
+                f"{self.label} holds a string that ends in NUL, which NumPy's strings cannot keep"
+            )
 
     def _locate(self, box: Box) -> Iterator[tuple[Span | None, Cell]]:
         layout, sharding = self.layout, self.layout.sharding
@@ -66,7 +91,7 @@ class ZarrSource(Source):
                 yield Span(layout.key(cell.position)), cell
             return
         files = Grid(layout.shape, layout.file_shape)
-        size = sharding.index_bytes
+        size, most_bytes = sharding.index_bytes, self._most_stored_bytes() or 2**62
         bounds = (0, size) if sharding.index_first else (-size, None)
         spans = (Span(layout.key(position), *bounds) for position in files.touching(box))
         indexes = self.folder.read_many(
@@ -81,7 +106,18 @@ class ZarrSource(Source):
             for cell in cells(files.box(position).intersect(box), layout.chunks, box.start):
                 place = tuple(map(int.__mod__, cell.position, sharding.counts))
                 start, length = index[place].tolist()
-                yield None if start == NO_CHUNK else Span(key, start, start + length), cell
+                if start == length == NO_CHUNK:
+                    yield None, cell
+                elif length > most_bytes or start > 2**62:
+                    raise ValueError(
+                        f"{self.folder.locate(key)} is truncated or corrupt: its index gives "
+                        f"a chunk {length:,} bytes at offset {start:,}"
+                    )
+                else:
+                    yield Span(key, start, start + length), cell
+
+    def _most_stored_bytes(self) -> int | None:
+        return self.layout.chain.most_stored_bytes(math.prod(self.chunks), self.dtype.itemsize)
 
     def _read_ranges(self, chunks: Iterator[_Stored], out: np.ndarray) -> Iterator[np.ndarray]:
         """Yields the views whose chunks are missing."""
@@ -108,33 +144,41 @@ class ZarrSource(Source):
         layout = self.layout
         stored_shape = layout.in_stored_order(layout.chunks)
         buffer: Any = None
-        for (span, cell), data in self._fetch(chunks, out.nbytes):
+        most_bytes = self._most_stored_bytes()
+        for (span, cell), data in self._fetch(chunks, out.nbytes, most_bytes):
             dst = out[cell.in_box].transpose(layout.order)
             if data is None:
                 self._check_unsharded(span.key)
                 yield dst
                 continue
-            direct = dst.shape == stored_shape and dst.flags.c_contiguous
+            direct = dst.shape == stored_shape and dst.flags.c_contiguous and not layout.text
             if not direct and buffer is None:
-                buffer = np.empty(stored_shape, self.dtype)
+                buffer = np.empty(stored_shape, object if layout.text else self.dtype)
             with _blaming(self.folder, span.key):
+                if most_bytes is not None and len(data) > most_bytes:
+                    raise ValueError(f"it is too long for a chunk of {layout.chunk_bytes:,} bytes")
                 layout.chain.decode(data, dst if direct else buffer)
             del data  # before the next chunk's bytes are read
             if direct:
                 continue
             src = buffer[tuple([cell.in_cell[axis] for axis in layout.order]) or ...]
-            if self.dtype.hasobject:
-                dst[...] = src
+            if layout.text:
+                self._put_text(dst, src)
             else:
                 buffers.copy(dst, src)
 
     def _fetch(
-        self, chunks: Iterator[_Stored], box_bytes: int
+        self, chunks: Iterator[_Stored], box_bytes: int, most_bytes: int | None
     ) -> Iterator[tuple[_Stored, memoryview | None]]:
-        """The bytes of each chunk. Neighbours in a shard share a request."""
+        """The bytes of each chunk. Neighbours in a shard share a request.
+
+        Of a file that is longer than `most_bytes`, only one byte more is read.
+        """
         limit_bytes = self._request_bytes(box_bytes)
         wanted, sent = itertools.tee(_adjoining(chunks, limit_bytes))
         spans = (group[0].span._replace(stop=group[-1].span.stop) for group in sent)
+        if self.layout.sharding is None and most_bytes is not None:
+            spans = (span._replace(stop=most_bytes + 1) for span in spans)
         answers = self.folder.read_many(spans, excerpts.requests_ahead(box_bytes, limit_bytes))
         for group in wanted:
             data, first = next(answers), group[0].span.start
@@ -146,8 +190,8 @@ class ZarrSource(Source):
 
     def _request_bytes(self, box_bytes: int) -> int:
         if self.layout.sharding is None:
-            return self.layout.chunk_bytes
-        return max(self.layout.chunk_bytes, min(box_bytes, 2**22 if self.remote else 2**18))
+            return self._decoded_bytes
+        return max(self._decoded_bytes, min(box_bytes, 2**22 if self.remote else 2**18))
 
     def _check_unsharded(self, key: str) -> None:
         if self.layout.sharding is not None:
@@ -158,9 +202,19 @@ class ZarrSource(Source):
             self.folder.require(self.marker)
 
     def check_current(self) -> None:
-        if self.marker and not self.layout.still_reads(self.folder.read(self.marker)):
+        if self.marker is None:
+            return
+        document = None
+        with contextlib.suppress(ValueError):
+            document = load_document(self.folder, self.marker)
+        if document is None or not self.layout.still_reads(document):
             self.probe()  # says so if it is gone
             raise StaleSourceError(self.label)
+
+    def reference(self) -> Source:
+        from draster._storage.zarr.reference import through_zarr_python
+
+        return self if self.marker is None else through_zarr_python(self, self.folder, self.layout)
 
     def fingerprint(self) -> str:
         marker = self.marker and self.folder.require(self.marker)
@@ -172,9 +226,9 @@ class ZarrSource(Source):
     def overhead_bytes(self, box_bytes: int) -> int:
         layout = self.layout
         total = 0 if layout.sharding is None else 4 * layout.sharding.index_bytes
-        if self.ranged:
+        if not self.compressed:
             return total + excerpts.read_overhead_bytes(self.folder, box_bytes, self.dtype.itemsize)
-        items, chunk_bytes = math.prod(layout.chunks), layout.chunk_bytes
+        items, chunk_bytes = math.prod(layout.chunks), self._decoded_bytes
         total += chunk_bytes + layout.chain.overhead_bytes(chunk_bytes, items, encoding=False)
         request_bytes = self._request_bytes(box_bytes)
         if self.remote:
@@ -184,7 +238,7 @@ class ZarrSource(Source):
 
     def traffic(self, box: Box) -> Traffic:
         layout = self.layout
-        if self.ranged:
+        if not self.compressed:
             stored = Box(*map(layout.in_stored_order, box))
             cell = layout.in_stored_order(layout.chunks)
             return excerpts.grid_traffic(self.folder, stored, cell, self.dtype.itemsize)
@@ -222,12 +276,17 @@ class _blaming:
             raise ValueError(f"{path} is truncated or corrupt: {error}") from error
 
 
-def longest_string(source: ZarrSource) -> int:
-    """The width that holds every string of a text array. Reads it, one chunk at a time."""
-    grid, longest = source.layout.grid, 1
-    for position in grid.touching(Box.whole(source.shape)):
-        box = grid.box(position)
+def measure_text(source: ZarrSource) -> tuple[int, int]:
+    """Return the width that holds every string, and the most bytes that those of a chunk take.
+
+    This reads the array, one chunk at a time.
+    """
+    longest, chunk_characters = 1, 0
+    for box in source.layout.grid.boxes():
         strings = np.empty(box.shape, object)
-        source.read(box, strings)
-        longest = max(longest, *map(len, strings.flat))
-    return longest
+        # As in any array, a damaged chunk is an error only for those who want its values.
+        with contextlib.suppress(ValueError):
+            source.read(box, strings)
+            longest = max(longest, max(map(len, strings.flat)))
+            chunk_characters = max(chunk_characters, sum(map(len, strings.flat)))
+    return longest, 4 * (chunk_characters + math.prod(source.chunks))

@@ -9,13 +9,14 @@ from typing import Any
 
 from draster._storage.excerpts import MAX_IN_FLIGHT
 from draster._storage.folder import Folder, checked_key
+from draster._storage.json_values import is_utf8, json_attrs
 from draster._storage.metadata import Metadata
 from draster._storage.sink import ArraySpec, WriteOptions, Writer
 from draster._storage.source import Source, digest
 from draster._storage.zarr import METADATA_NAMES
-from draster._storage.zarr.documents import array_node, choose_compressor, plain_attrs
+from draster._storage.zarr.documents import array_node, choose_compressor
 from draster._storage.zarr.layout import parse_layout
-from draster._storage.zarr.reader import Node
+from draster._storage.zarr.nodes import Node
 from draster._storage.zarr.sink import ZarrSink
 from draster._storage.zarr.source import ZarrSource
 
@@ -41,7 +42,7 @@ class ZarrWriter(Writer):
         self.sinks = {}
         if list(arrays) != [""]:
             for path in _group_paths(arrays, group_attrs):
-                attrs = plain_attrs(group_attrs.get(path, {}), f"the group {path or '/'}")
+                attrs = json_attrs(group_attrs.get(path, {}), f"the group {path or '/'}")
                 self.nodes[path] = _group_node(attrs, self.zarr_format)
         for path, spec in arrays.items():
             if self.zarr_format == 2 and not options.shards_given:
@@ -51,7 +52,7 @@ class ZarrWriter(Writer):
             layout = parse_layout(node.document, path or name).seen_as(spec.dtype)
             if compressor.name in ("blosc", "lz4") and layout.chunk_bytes > _MAX_BLOSC_BYTES:
                 raise ValueError(f"chunks of {spec.chunks} are too large for {compressor.name}")
-            self.sinks[path] = ZarrSink(self.root.child(path), layout, new=True)
+            self.sinks[path] = ZarrSink(self.root.child(path), layout, new=True, name=path or name)
 
     def signature(self) -> Any:
         metadata = digest(json.dumps(self.nodes, sort_keys=True))
@@ -104,7 +105,7 @@ class ZarrWriter(Writer):
 
 
 def _encoded(document: Any) -> bytes:
-    return json.dumps(document, indent=2).encode()
+    return json.dumps(document, indent=2, allow_nan=False).encode()
 
 
 def _choose_version(arrays: Mapping[str, ArraySpec], options: WriteOptions) -> int:
@@ -123,6 +124,8 @@ def _group_paths(arrays: Iterable[str], groups: Iterable[str]) -> set[str]:
     """The root, the named groups and every group above anything. Refuses unusable names."""
     arrays, paths = list(arrays), {"", *groups}
     for path in [*arrays, *filter(None, groups)]:
+        if not is_utf8(path):
+            raise ValueError(f"the name {path!r} is not UTF-8, as Zarr needs it to be: rename it")
         parts = checked_key(path).split("/")
         if any(part in METADATA_NAMES or "\\" in part for part in parts):
             raise ValueError(f"the name {path!r} cannot be used in a Zarr group")
