@@ -9,3 +9,7 @@ class MemoryBudgetError(ValueError):
 
 class UnreachableError(OSError):
     """A request to a store or a web server has failed, in spite of its retries."""
+
+
+class UnreadableArrayError(ValueError, TypeError):
+    """An array of a sound file has a type, codec or layout that cannot be read."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import itertools
 import os
 import uuid
@@ -26,6 +27,7 @@ from draster._regions.piece import Piece
 from draster._storage.converted import ConvertedSource, innermost
 from draster._storage.memory import MemorySource, check_dtype, device_of
 from draster._storage.metadata import Metadata
+from draster._storage.reached import files_behind
 from draster._storage.source import Source
 from draster.scheduling import edges as grids
 from draster.scheduling.edges import Edges
@@ -67,6 +69,13 @@ class DaskSource(BlockSource, ComputedSource):
         """For a few values. Whole expressions go through a `Feed`, which shares upstream work."""
         part = self.array[box.slices].compute()
         out[...] = part.get() if self.device == "cuda" else part
+
+    def reached(self) -> tuple[str, ...]:
+        return self._reached
+
+    @functools.cached_property
+    def _reached(self) -> tuple[str, ...]:
+        return files_behind([self.array.dask, self.origin])
 
     def fingerprint(self) -> str:
         return f"{self.array.name} of {self.dtype!r} in {self.array.chunks}"

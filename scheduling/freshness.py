@@ -1,13 +1,15 @@
-"""Keeping a read into memory from taking a new file's bytes by an old file's header."""
+"""Detect files that changed after `open()`, so that none is read through its old header."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from draster._errors import UnreachableError
 from draster._expr.nodes import Affine, Expr, Leaf
-from draster._expr.tree import walk
+from draster._expr.tree import lower, sources, walk
+from draster._regions.box import Box, c_strides
+from draster._regions.piece import Piece
 from draster._storage.asking import ask_each
 from draster._storage.converted import innermost
 from draster._storage.formats import open_file
@@ -18,51 +20,67 @@ from draster._storage.stored_file import FileSource, StoredFile
 
 
 @contextlib.contextmanager
-def checking_sources(expr: Expr) -> Iterator[None]:
-    """Checks once, at the end: that also finds a change during the read, or explains its error."""
+def checking_sources(expr: Expr, boxes: Sequence[Box] | None = None) -> Iterator[None]:
+    """Raise `StaleSourceError` if a file under `expr`, or under these boxes of it, has changed.
+
+    The check comes last, so that it also finds a change during the read, or explains its error.
+    """
     try:
         yield
     except UnreachableError:
         raise  # more requests would only delay the message
     except (OSError, ValueError):
-        ask_each(_files_read(expr), lambda source: source.check_current())
+        ask_each(_files_read(expr, boxes), _check_header)
         raise
-    ask_each(_files_read(expr), _check_header)
+    ask_each(_files_read(expr, boxes), _check_header)
 
 
 def _check_header(source: Source) -> None:
     """A file may have been touched, or have had values written in place, since it was opened."""
     try:
         source.check_current()
-    except StaleSourceError:
-        if not isinstance(source, RawSource | FileSource):
+    except StaleSourceError as stale:
+        if not isinstance(source, RawSource | FileSource) or source.layout_token() is None:
             raise
         file = source.file if isinstance(source, FileSource) else source
-        now = open_file(StoredFile.of(file.folder, file.key))  # None if it has no header
-        if now and _described(source) not in map(_described, now.arrays.values()):
+        try:
+            now = open_file(StoredFile.of(file.folder, file.key))
+        except (ValueError, TypeError):
+            raise stale from None
+        if now is None and source.opened_as is None:
+            return  # raw binary has no header
+        arrays = now.arrays if now else {}
+        named = [innermost(a) for name, a in arrays.items() if source.opened_as in (None, name)]
+        if source.layout_token() not in [array.layout_token() for array in named]:
             raise
 
 
-def _described(source: Source) -> tuple[object, ...]:
-    source = innermost(source)
-    if isinstance(source, RawSource):
-        return (source.layout_token(),)
-    return type(source), source.shape, source.chunks, source.dtype
-
-
-def _files_read(expr: Expr) -> list[Source]:
+def _files_read(expr: Expr, boxes: Sequence[Box] | None) -> list[Source]:
     """Of a stack, only the files under a slice, so that a loop over its planes stays linear."""
-    uses = [(node, child) for node in walk(expr) for child in node.children]
     found: list[Source] = []
-    for user, leaf in [(expr, expr), *uses]:
-        if not isinstance(leaf, Leaf) or not user.size:
-            continue
-        source = innermost(leaf.source)
-        if isinstance(source, JoinedSource) and isinstance(user, Affine):
-            found += source.members_under(_rows(user))
+    for source, rows in _uses(expr) if boxes is None else _uses_in(expr, boxes):
+        source = innermost(source)
+        if isinstance(source, JoinedSource) and rows is not None:
+            found += source.members_under(rows)
         elif source.locations:
             found += source.members or [source]
     return list(dict.fromkeys(map(innermost, found)))
+
+
+def _uses(expr: Expr) -> Iterator[tuple[Source, range | None]]:
+    """Yield each source, with the part of its first axis that is read if that is known."""
+    for user, leaf in [(expr, expr), *[(n, child) for n in walk(expr) for child in n.children]]:
+        if isinstance(leaf, Leaf) and user.size:
+            yield leaf.source, _rows(user) if isinstance(user, Affine) and leaf.ndim else None
+
+
+def _uses_in(expr: Expr, boxes: Sequence[Box]) -> Iterator[tuple[Source, range | None]]:
+    stored = any(source.locations for source in sources(expr))
+    for box in [box for box in boxes if box.size] if stored else ():
+        piece = Piece.covering(box, c_strides(box.shape))
+        for source, pulled in filter(None, lower(expr, piece, 2**16)):
+            first, last = pulled.extent(1) if source.shape else (0, 0)
+            yield source, range(first, last + 1)
 
 
 def _rows(view: Affine) -> range:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import json
+import math
 import os
 import time
 import uuid
@@ -16,6 +18,8 @@ from draster._expr import build, tree
 from draster._expr.nodes import Expr
 from draster._storage.converted import fingerprints, innermost
 from draster._storage.folder import Folder, open_folder
+from draster._storage.ownership import check_scratch_folder
+from draster._storage.reached import stamp
 from draster._storage.sink import Writer
 from draster._storage.source import Source, StaleSourceError, digest
 from draster._storage.staging import Staging
@@ -63,6 +67,9 @@ class Job:
         self.staging.check_apart(self.writer.entries or [self.staging.name], locations)
         if self.scratch.location != self.staging.work.locate(_SCRATCH):
             check_outside(self.scratch, {self.staging.target, *locations})
+        for sink in self.writer.sinks.values() if self.writer.entries else ():
+            if sink.takes_full_size:
+                self.staging.check_file_size(math.prod(sink.unit) * sink.dtype.itemsize)
 
     def run(self, planned: Schedule) -> Report:
         started = time.perf_counter()
@@ -71,36 +78,42 @@ class Job:
         if not work.exists():  # refuse what we can before making so much as a lock
             self._check()
             check_space(planned.passes, {}, self.staging.folder, self.scratch)
-        states = fingerprints(sources)
+        check_scratch_folder(self.scratch)
+        states, stamps = fingerprints(sources), _stamps(sources)
         with runner_for(self.scheduler) as runner, self.staging.lock():
-            journal, planned = self._begin(planned, digest(states))
+            journal, planned = self._begin(planned, states, stamps)
             report = Report(tasks_skipped=sum([p.grid.size for p in planned.passes]))
             if not journal.sealed:
                 try:
                     self._write(runner, planned, sources, report)
-                    self._check_unchanged(sources, states)
+                    self._check_unchanged(sources, states, stamps)
                 except BaseException as error:
                     self._abandon(error)
                     raise
+                self.staging.check_lock()  # on an object store, sealing publishes
                 self.writer.seal()
+                self.staging.record_sealed(self.writer.entries)
                 journal.sealed = True
                 journal.save(work)
             if self.writer.entries:
                 self.staging.publish(self.writer.entries, self._locations())
-            self.scratch.remove()
+            self._remove_scratch()
             self.staging.finish()
         report.seconds = time.perf_counter() - started
         return report
 
     def _locations(self) -> set[str]:
         stored = {innermost(source) for expr in self.inputs for source in tree.sources(expr)}
-        return {location for source in stored for location in source.locations}
+        opened = {node.metadata.opened_files for expr in self.inputs for node in tree.walk(expr)}
+        return set().union(*opened, *[(*s.locations, *s.reached()) for s in stored])
 
     def _check(self) -> None:
         self.check_apart()
         self.staging.check(self.writer.entries or [self.staging.name])
 
-    def _begin(self, planned: Schedule, state: str) -> tuple[Journal, Schedule]:
+    def _begin(
+        self, planned: Schedule, states: list[str], stamps: dict[str, str]
+    ) -> tuple[Journal, Schedule]:
         """Take up the unfinished job in the work folder if it is this one, or else start anew."""
         import psutil
 
@@ -109,11 +122,14 @@ class Job:
         identity = digest(
             layout, [o.name for o in self.outputs], [*map(tree.fingerprint, self.inputs)]
         )
+        state = digest(states, stamps) if stamps else digest(states)
         journal = Journal(identity, state, planned.routes, self.scratch.location)
         earlier, boot = None, psutil.boot_time()
         try:
             earlier = Journal.load(work)
             if earlier is not None and (earlier.sealed or markers.done()):
+                if earlier.sources == digest(states):  # written by a release that took no stamps
+                    earlier.sources = state
                 self._check_same(earlier, journal)
                 if abs((earlier.unsynced_since_boot or boot) - boot) <= _BOOT_TIME_JITTER:
                     planned, journal = self.schedule(earlier), earlier
@@ -128,6 +144,9 @@ class Job:
             done = markers.done()
             slabs = [len(done.get(number, ())) for number in range(len(planned.passes))]
             journal.sealed = slabs == [sweep.grid.size for sweep in planned.passes]
+        if journal.sealed and self.writer.entries:
+            # Until then, what was sealed may lose files, so it is checked and sealed again.
+            journal.sealed = self.staging.publishing_began(self.writer.entries)
         if not journal.sealed:
             self._check()
         moved = earlier is not None and earlier.scratch != self.scratch.location
@@ -158,7 +177,12 @@ class Job:
     def _remove_scratch_of(self, earlier: Journal) -> None:
         # The journal is only a file: remove nothing but a folder named as we name ours.
         if os.path.isabs(earlier.scratch) and earlier.scratch.endswith(_scratch_name(self.staging)):
-            open_folder(earlier.scratch).remove()
+            self._remove_scratch(open_folder(earlier.scratch))
+
+    def _remove_scratch(self, folder: Folder | None = None) -> None:
+        with contextlib.suppress(FileExistsError):  # someone has put a file there meanwhile
+            check_scratch_folder(folder or self.scratch)
+            (folder or self.scratch).remove()
 
     def _write(
         self, runner: Runner, planned: Schedule, sources: Sequence[Source], report: Report
@@ -232,11 +256,14 @@ class Job:
                 done[number] -= lost
         return done
 
-    def _check_unchanged(self, sources: Sequence[Source], states: Sequence[str]) -> None:
+    def _check_unchanged(
+        self, sources: Sequence[Source], states: Sequence[str], stamps: dict[str, str]
+    ) -> None:
         stored = {s: state for s, state in zip(sources, states, strict=True) if s.locations}
         try:
             now = dict(zip(stored, fingerprints(list(stored)), strict=True))
             changed = [source.label for source in stored if now[source] != stored[source]]
+            changed += [path for path, now in _stamps(sources).items() if now != stamps[path]]
         except StaleSourceError as error:
             changed = [error.location]
         if changed:
@@ -251,8 +278,14 @@ class Job:
                 f"or delete {self.staging.work.location} to drop it."
             )
         else:
-            self.scratch.remove()
+            self._remove_scratch()
             self.staging.finish()
+
+
+def _stamps(sources: Sequence[Source]) -> dict[str, str]:
+    """Return the state of each file that another library reads for a source."""
+    paths = {path for source in set(map(innermost, sources)) for path in source.reached()}
+    return {path: stamp(path) for path in sorted(paths)}
 
 
 def scratch_folder(staging: Staging, shared: Folder | None) -> Folder:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 from draster._expr.blocks import Limits
 from draster._expr.estimate import estimate
 from draster._expr.nodes import Expr, Leaf
+from draster._expr.reference import through_libraries
 from draster._expr.tree import map_sources, node_at, replace, sources, walk
 from draster._regions.box import Box, Grid, Shape
 from draster._storage.folder import Folder
@@ -50,6 +52,11 @@ class Pass:
     @property
     def expr(self) -> Expr:
         return self.nodes[-1]
+
+    @functools.cached_property
+    def reference(self) -> Expr:
+        """The same expression, with each source read by its format's own library."""
+        return through_libraries(self.expr)
 
     @property
     def grid(self) -> Grid:

@@ -24,6 +24,7 @@ from draster._regions.box import Box
 from draster.scheduling import edges as grids
 from draster.scheduling.edges import Edges
 from draster.scheduling.feed import Feed, new_array, token_of
+from draster.scheduling.freshness import checking_sources
 from draster.scheduling.held import Forwarded, StandIn, Wanted, holding
 
 _SERIES_BYTES = 2**24
@@ -88,7 +89,7 @@ def make_chunks(recipe: _Recipe, boxes: Sequence[Box], wanted: Wanted, blocks: A
         own = dict(zip(wanted[0][1], blocks, strict=True))
         return [Forwarded(recipe.stand_ins[0], own, box) for box in boxes]
     expr, evaluator, chunks = recipe.nodes[-1], _evaluator(recipe.device), []
-    with holding(recipe.stand_ins, wanted, blocks):
+    with holding(recipe.stand_ins, wanted, blocks), checking_sources(expr, boxes):
         for box, count, move in _series(boxes, expr.dtype.itemsize):
             if count == 1:
                 chunks.append(evaluator.empty(box.shape, expr.dtype))

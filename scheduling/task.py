@@ -47,7 +47,7 @@ class Workspace:
         sweep.sink.write(box, data)
 
     def matches(self, sweep: Pass, box: Box) -> bool:
-        """Whether what was written equals the sources, when both are read with plain NumPy."""
+        """Whether what was written equals the sources, as their formats' own libraries read them."""
         assert sweep.written is not None
         data = self._buffer(sweep, box)
         self._current = None
@@ -57,7 +57,7 @@ class Workspace:
                 Evaluator(sweep.limits).fill(expr, box, data)
             return hashlib.sha256(as_bytes(data).data).digest()
 
-        return digest(sweep.expr) == digest(sweep.written)
+        return digest(sweep.reference) == digest(sweep.written)
 
     def _buffer(self, sweep: Pass, box: Box) -> np.ndarray:
         self._slab.trim(sweep.slab_bytes)

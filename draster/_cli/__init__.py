@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import signal
 import sys
+import warnings
 from typing import Any
 
 import click
@@ -22,7 +23,9 @@ _EXPECTED = (OSError, ValueError, TypeError, IndexError, ImportError, MemoryErro
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with warnings.catch_warnings():
+                warnings.showwarning = _show_warning
+                return super().invoke(ctx)
         except KeyboardInterrupt as error:
             _report("Interrupted.", error)
             ctx.exit(128 + signal.SIGINT)
@@ -31,6 +34,10 @@ class _Commands(click.Group):
         except _EXPECTED as error:
             _report(f"Error: {_describe(error)}", error)
             ctx.exit(1)
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    click.echo(printable(f"Warning: {message}"), err=True)
 
 
 def _describe(error: BaseException) -> str:

@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import json
 import os
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,10 +18,10 @@ from draster._api.opening.files import read_files
 from draster._api.opening.picking import pick
 from draster._cli.editing import edited
 from draster._cli.parsing import merged, parse_chunks, parse_selection, parse_shards, parse_sizes
-from draster._cli.sources import could_be_one_glob, source_options, typed_sources
+from draster._cli.sources import source_options, typed_sources
+from draster._cli.target import check_not_a_source, check_suffix
 from draster._cli.terminal import printable
-from draster._storage.folder import is_url, public_location
-from draster._storage.formats import writer_for
+from draster._storage.folder import public_location
 from draster._storage.safetensors import INDEX_SUFFIX
 from draster._storage.staging import WORK_SUFFIX
 
@@ -31,6 +30,11 @@ _PLAN_FIGURES = ("passes", "tasks", "memory_bytes", "read_bytes", "written_bytes
 
 @click.command()
 @click.argument("paths", metavar="SRC... DST", nargs=-1)
+@click.option(
+    "--target",
+    metavar="DST",
+    help="Name the target, so that every argument is a source. Safe after a shell glob.",
+)
 @click.option(
     "--pattern", multiple=True, callback=merged, help='An einops pattern, such as "t y x -> y x t".'
 )
@@ -56,6 +60,12 @@ _PLAN_FIGURES = ("passes", "tasks", "memory_bytes", "read_bytes", "written_bytes
     multiple=True,
     metavar="NAME",
     help="Change only these arrays, and copy the rest. May be repeated or hold wildcards.",
+)
+@click.option(
+    "--drop",
+    multiple=True,
+    metavar="NAME",
+    help="Leave these arrays out. May be repeated or hold wildcards.",
 )
 @source_options
 @click.option(
@@ -120,10 +130,12 @@ _PLAN_FIGURES = ("passes", "tasks", "memory_bytes", "read_bytes", "written_bytes
 @click.option("--quiet", "-q", is_flag=True, help="Print nothing but errors.")
 def copy(
     paths: Sequence[str],
+    target: str | None,
     pattern: str | None,
     sizes: dict[str, int] | None,
     select: Any,
     apply_to: Sequence[str],
+    drop: Sequence[str],
     names: Sequence[str],
     concat: int | str | None,
     dtype: str | None,
@@ -139,6 +151,8 @@ def copy(
 
     DST appears only once it is whole. If the job is stopped, the same command finishes it.
     """
+    guessed = target is None
+    paths = paths if target is None else [*paths, target]
     if len(paths) < 2:
         raise click.UsageError("give a source and a target, as in: draster copy in.zarr out.zarr")
     *sources, target = paths
@@ -148,14 +162,19 @@ def copy(
         raise click.UsageError("--size needs a --pattern")
     if apply_to and not pattern and select is None:
         raise click.UsageError("--apply-to needs a --pattern or a --select")
-    if options["region"] is None:
-        _check_target(paths, options["overwrite"])
+    in_place = options["region"] is not None
+    # Without either flag nothing is replaced, so a job that was killed as it published may end.
+    guessed &= in_place or options["overwrite"] or not os.path.exists(target + WORK_SUFFIX)
+    if guessed:
+        check_not_a_source(paths)
+    if not in_place:
+        check_suffix(paths)
     suffixed = public_location(target).lower()
     if suffixed.endswith(INDEX_SUFFIX) and isinstance(shards := options["shards"], tuple):
         options["shards"] = shards[0] if len(shards) == 1 else shards
 
     opened = read_files(typed_sources(sources), options["storage_options"], dtype, shape, offset)
-    x = pick(opened, names, concat, lone=suffixed.endswith(".npy") or options["region"] is not None)
+    x = pick(opened.without(drop), names, concat, lone=suffixed.endswith(".npy") or in_place)
     if isinstance(x, Group) and names and len(x) == 1 and suffixed.endswith(".zarr"):
         (only,) = x.values()
         # Only xarray needs the group, and it cannot open an array with an unnamed axis.
@@ -166,6 +185,8 @@ def copy(
         metadata = dataclasses.replace(x._expr.metadata, dims=(None,) * x.ndim)
         x = Array(x._expr.with_metadata(metadata))
     x = edited(x, apply_to, select, pattern, sizes or {})
+    if guessed:
+        check_not_a_source(paths, opened, None if in_place else x)
     if quiet:
         options["progress"] = False
 
@@ -187,24 +208,6 @@ def copy(
         tasks = f"{report.tasks_run:,} task{'s' * (report.tasks_run != 1)}"
         summary = f"Wrote {plan._job.staging.target} in {report.seconds:.1f} s"
         click.echo(printable(f"{summary}: {tasks}{resumed}."))
-
-
-def _check_target(paths: Sequence[str], overwrite: bool) -> None:
-    """A word too many or too few makes a target of what was not meant as one."""
-    target = paths[-1]
-    if could_be_one_glob(paths) and not (overwrite or os.path.exists(target + WORK_SUFFIX)):
-        raise FileExistsError(
-            f"the target {target} exists already, and looks like one of the sources. If a glob "
-            "put it there, add a target after it: --overwrite would replace that file"
-        )
-    try:
-        writer_for(target)
-    except ValueError as error:
-        if len(paths) > 2 and not is_url(target) and not re.search(r"/|\.[A-Za-z]", target):
-            raise ValueError(
-                f"{error}. If {target!r} belongs to an option, put that option's value in quotes"
-            ) from None
-        raise
 
 
 def _by_name(options: dict[str, Any]) -> bool:

@@ -14,8 +14,8 @@ from typing import Any
 from draster._api.array import Array
 from draster._api.group import Group
 from draster._api.opening import conventions
+from draster._api.opening.files import matching
 from draster._api.opening.joining import listed
-from draster._api.opening.picking import matching
 from draster._expr import build, indexing
 from draster._expr.nodes import Expr
 from draster._expr.patterns import ELLIPSIS, Factor, Side, name_of, parse, rearrange

@@ -63,10 +63,11 @@ def _describe(opened: Opened, names: tuple[str, ...], concat: int | str | None) 
 def _describe_file(opened: Opened) -> dict[str, Any]:
     """Also lists the arrays that cannot be copied."""
     contents = opened.files[0].contents
-    if "" in contents.arrays:
+    if "" in contents.arrays or "" in contents.unreadable:
         return _describe(opened, (), None)
     arrays = {name: _array(source, source.metadata) for name, source in contents.arrays.items()}
-    return _heading(opened) | _group(arrays, contents.group_attrs)
+    unreadable = {"unreadable": dict(contents.unreadable)} if contents.unreadable else {}
+    return _heading(opened) | _group(arrays, contents.group_attrs) | unreadable
 
 
 def _heading(opened: Opened) -> dict[str, Any]:
@@ -122,6 +123,8 @@ def _lines(found: dict[str, Any]) -> Iterator[str]:
         return
     for name, array in found["arrays"].items():
         yield from _array_lines(f"{name}: ", array)
+    for name, reason in found.get("unreadable", {}).items():
+        yield f"  {name}: cannot be read: {reason}"
     for path, attrs in {"": found["attrs"], **found["groups"]}.items():
         if attrs:
             yield f"  attributes of {path}:" if path else "  attributes:"

@@ -7,6 +7,7 @@ import re
 from typing import Any, NamedTuple
 
 from draster._extras import require
+from draster._storage.converted import innermost
 from draster._storage.folder import (
     Folder,
     Location,
@@ -103,7 +104,12 @@ def open_file(file: StoredFile) -> Contents | None:
     if not file.size_bytes:
         return None
     row = _sniff(file.folder, file.key)
-    return _load(row, row.reader)(file) if row and row.reader else None
+    if not (row and row.reader):
+        return None
+    contents = _load(row, row.reader)(file)
+    for name, source in contents.arrays.items():
+        innermost(source).opened_as = name
+    return contents
 
 
 def _sniff(folder: Folder, key: str) -> Format | None:

@@ -54,6 +54,9 @@ class JoinedSource(Source):
     def check_current(self) -> None:
         ask_each(self.members, lambda member: member.check_current())
 
+    def reached(self) -> tuple[str, ...]:
+        return tuple(path for member in self.members for path in member.reached())
+
     def probe(self) -> None:
         ask_each(self.members, lambda member: member.probe())
 

@@ -59,6 +59,7 @@ class Source(ABC):
     compressed: bool = False
     remote: bool = False
     locations: tuple[str, ...] = ()  # absolute paths or URLs, which no target may touch
+    opened_as: str | None = None  # its name in its file, if that was opened by its header
     members: tuple[Source, ...] = ()  # the sources that it joins, if it is made of several
 
     @abstractmethod
@@ -74,6 +75,10 @@ class Source(ABC):
 
     def check_current(self) -> None:  # noqa: B027
         """Raise, without listing or hashing, if it is no longer laid out as when it was opened."""
+
+    def reached(self) -> tuple[str, ...]:
+        """Return the files that another library reads for this source, as far as can be seen."""
+        return ()
 
     def layout_token(self) -> object:
         """All that was read from the header to find the values: offsets, order, chunk index.

@@ -6,7 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 
+from draster._sizes import format_size
 from draster._storage.folder import Folder, Location, StorageOptions, is_url
+from draster._storage.zarr import MARKERS
 
 WORK_SUFFIX = ".draster-work"
 # Names in the work folder that are ours. The rest belong to the job.
@@ -34,6 +36,21 @@ class Staging(ABC):
     def check(self, entries: Sequence[str]) -> None:
         """Refuse a target that exists, or that cannot be written."""
 
+    def check_file_size(self, file_bytes: int) -> None:  # noqa: B027
+        """Raise `ValueError` if a file of this size could be written but not published."""
+
+    @abstractmethod
+    def check_lock(self) -> None:
+        """Raise `BlockingIOError` if the lock has passed to another job."""
+
+    @abstractmethod
+    def record_sealed(self, entries: Sequence[str]) -> None:
+        """Note what was sealed, so that `publishing_began` can tell it from what it replaces."""
+
+    @abstractmethod
+    def publishing_began(self, entries: Sequence[str]) -> bool:
+        """Whether a sealed target has left `folder`, in part or whole, and nothing is lost."""
+
     @abstractmethod
     def lock(self) -> AbstractContextManager[None]:
         """Refuses a second live job. A work folder that is left empty is removed on exit."""
@@ -54,16 +71,28 @@ class Staging(ABC):
     def finish(self) -> None:
         """Remove the work folder: its subfolders first, and its own files, the journal, last."""
 
-    def _exists_error(self, location: str) -> FileExistsError:
+    def _exists_error(self, parent: Folder, name: str) -> FileExistsError:
+        stat = parent.stat(name)
+        lost = f"the {format_size(stat.size_bytes)} in it" if stat else "every array in it"
         return FileExistsError(
-            f"{location} exists already; to replace it, use overwrite=True (--overwrite)"
+            f"{parent.locate(name)} exists already; overwrite=True (--overwrite) would replace "
+            f"it, and {lost} would be lost"
         )
 
-    def _foreign_error(self, location: str) -> FileExistsError:
-        return FileExistsError(
-            f"{location} is a folder that holds no Zarr array or group, "
-            "so it is not overwritten: remove it, or choose another target"
-        )
+    def _check_only_zarr(self, store: Folder, *, unfinished: bool = False) -> None:
+        from draster._storage.zarr.stray import foreign_file
+
+        if not unfinished and not any(map(store.stat, MARKERS)):
+            found = next((key for key, _ in store.scan()), None)
+            problem = found and "is a folder that holds no Zarr array or group"
+        else:
+            found = foreign_file(store, unfinished=unfinished)
+            problem = found and f"holds {found!r}, which is no part of a Zarr store"
+        if problem:
+            raise FileExistsError(
+                f"{store.location} {problem}, so it is not overwritten: "
+                "move that away, or choose another target"
+            )
 
     def _overlap_error(self, target: str, relation: str, source: str) -> ValueError:
         return ValueError(

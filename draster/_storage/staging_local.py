@@ -9,11 +9,13 @@ from __future__ import annotations
 import contextlib
 import errno
 import fcntl
+import json
 import os
 import socket
 from collections.abc import Iterable, Iterator, Sequence
 
 from draster._storage.folder import Location, checked_key, local_path
+from draster._storage.links import hops, links_below
 from draster._storage.local import (
     LocalFolder,
     flush,
@@ -22,16 +24,19 @@ from draster._storage.local import (
     nearest_existing,
     remove_path,
 )
+from draster._storage.ownership import check_work_folder
 from draster._storage.safetensors import INDEX_SUFFIX
 from draster._storage.staging import LOCK, NEW, WORK_SUFFIX, Staging
-from draster._storage.zarr import MARKERS
 
 _SWAP, _OLD, _TEMP = "swap", "old", "temp"
+_SEALED = "done/sealed"
+_OURS = (NEW, _SWAP, _OLD, _TEMP, "done", "scratch", "probe", "journal.json", ".DS_Store")
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # Linux's; macOS gives RENAME_SWAP the same number
 
 
 class LocalStaging(Staging):
     work: LocalFolder
+    _lock_fd: int | None = None
 
     def __init__(self, target: Location, overwrite: bool, sync: bool) -> None:
         self.overwrite = overwrite
@@ -45,32 +50,47 @@ class LocalStaging(Staging):
 
     def check(self, entries: Sequence[str]) -> None:
         self.parent.check_writable()
-        for path in filter(os.path.lexists, map(self.parent.locate, entries)):
-            self._check_replaceable(path)
+        existing = [entry for entry in entries if os.path.lexists(self.parent.locate(entry))]
+        for entry in existing:
+            self._check_replaceable(entry)
+        if existing and len(entries) > 1 and (shared := self._shared_shards() & set(existing)):
+            raise FileExistsError(
+                f"{self.parent.locate(min(shared))} belongs to another checkpoint's index too, "
+                "so it is not overwritten: choose another target"
+            )
 
-    def _check_replaceable(self, path: str) -> None:
+    def _check_replaceable(self, entry: str) -> None:
         if not self.overwrite:
-            raise self._exists_error(path)
-        names = os.listdir(path) if os.path.isdir(path) else []
-        if names and not any(marker in names for marker in MARKERS):
-            raise self._foreign_error(path)
+            raise self._exists_error(self.parent, entry)
+        path = self.parent.locate(entry)
+        if os.path.isdir(path):
+            self._check_only_zarr(self.parent.child(entry))
+
+    def _shared_shards(self) -> set[str]:
+        from draster._storage.safetensors.shared import shards_of_others
+
+        return shards_of_others(self.parent.location, self.name)
 
     def check_apart(self, entries: Sequence[str], source_locations: Iterable[str]) -> None:
         """Files are compared by identity, which sees through links of both kinds."""
         paths = [self.parent.locate(checked_key(entry)) for entry in entries]
-        same = {_identity(path): path for path in paths if os.path.exists(path)}
+        paths = list(filter(os.path.exists, [*paths, self.work.location]))
+        # A region is written through the links to folders that its array holds.
+        paths += [link for path in paths[:1] for link in links_below(path) if os.path.isdir(link)]
+        same = {_identity(path): path for path in paths}
         above = set(map(_identity, _ancestors(nearest_existing(self.parent.location))))
         folders = {key: path for key, path in same.items() if os.path.isdir(path)}
-        if self.work.exists():
-            folders[_identity(self.work.location)] = self.work.location
+        sources = _existing(source_locations)
+        if paths:  # else nothing is deleted or changed, and no store need be listed
+            sources += _existing(link for source in sources for link in links_below(source))
         cleared: set[str] = set()
-        for source in _existing(source_locations):
+        for source in sources:
             identity = _identity(source)
             if identity in same:
                 raise self._overlap_error(same[identity], "is", source)
             if identity in above:
                 raise self._overlap_error(self.target, "lies inside", source)
-            for path in {source, os.path.realpath(source)} if folders else ():
+            for path in hops(source) if folders else ():
                 for folder in _ancestors(os.path.dirname(path)):
                     if folder in cleared:
                         break
@@ -81,10 +101,12 @@ class LocalStaging(Staging):
     @contextlib.contextmanager
     def lock(self) -> Iterator[None]:
         self.parent.check_writable()
-        fd = self._acquire()
+        check_work_folder(self.work, self.name)
+        fd = self._lock_fd = self._acquire()
         try:
             yield
         finally:
+            self._lock_fd = None
             try:
                 if _is_at(fd, self.work.locate(LOCK)) and self._is_idle():
                     self._remove_work()
@@ -93,6 +115,26 @@ class LocalStaging(Staging):
                 with contextlib.suppress(OSError):
                     fcntl.flock(fd, fcntl.LOCK_UN)
                 os.close(fd)
+
+    def check_lock(self) -> None:
+        if self._lock_fd is not None and not _is_at(self._lock_fd, self.work.locate(LOCK)):
+            if self.work.stat(LOCK):
+                raise self._busy_error("")
+
+    def record_sealed(self, entries: Sequence[str]) -> None:
+        marks = {entry: _mark(self.folder.locate(entry)) for entry in entries}
+        self.work.write(_SEALED, [json.dumps(marks).encode()])
+
+    def publishing_began(self, entries: Sequence[str]) -> bool:
+        for entry in entries:  # one that still waits for its exchange is checked like the rest
+            swap = self.work.locate(f"{_SWAP}/{entry}")
+            for name in os.listdir(swap) if os.path.isdir(swap) else ():
+                if name == str(os.lstat(f"{swap}/{name}").st_ino):
+                    self._move(f"{swap}/{name}", self.folder.locate(entry))
+        moved = [entry for entry in entries if not os.path.lexists(self.folder.locate(entry))]
+        marks = json.loads(self.work.read(_SEALED) or b"{}")
+        places = {e: (self.parent if e in moved else self.folder).locate(e) for e in marks}
+        return bool(moved) and marks == {entry: _mark(path) for entry, path in places.items()}
 
     def _is_idle(self) -> bool:
         return all(key == LOCK for key, _ in self.work.scan())
@@ -129,6 +171,7 @@ class LocalStaging(Staging):
         return any(self.folder.scan())
 
     def publish(self, entries: Sequence[str], source_locations: Iterable[str] = ()) -> None:
+        self.check_lock()
         index = entries[-1]
         reshards = self.overwrite and index.lower().endswith(INDEX_SUFFIX)
         if reshards and os.path.lexists(self.folder.locate(index)):
@@ -145,7 +188,7 @@ class LocalStaging(Staging):
 
         needed = [*source_locations, *map(self.parent.locate, entries)]
         kept = set(map(_identity, _existing(needed)))
-        for name in own_shards(self.work.locate(f"{_OLD}/{entries[-1]}")):
+        for name in own_shards(self.work.locate(f"{_OLD}/{entries[-1]}")) - self._shared_shards():
             path = self.parent.locate(name)
             if os.path.isfile(path) and _identity(path) not in kept:
                 remove_path(path)
@@ -155,7 +198,7 @@ class LocalStaging(Staging):
         swap = self.work.locate(f"{_SWAP}/{entry}")
         if os.path.lexists(staged):
             if exists := os.path.lexists(path):
-                self._check_replaceable(path)  # it may have appeared since the job began
+                self._check_replaceable(entry)  # it may have appeared since the job began
             if exists and (os.path.isdir(staged) or os.path.isdir(path)):
                 # Named by its inode, so that a rerun can tell whether the exchange took place.
                 self._move(staged, f"{swap}/{os.lstat(staged).st_ino}")
@@ -205,7 +248,7 @@ class LocalStaging(Staging):
 
     def _names(self) -> list[str]:
         names = os.listdir(self.work.location) if self.work.exists() else []
-        return [name for name in names if name != LOCK]
+        return [name for name in names if name in _OURS]
 
     def _remove_work(self) -> None:
         for name in self._names():
@@ -222,6 +265,14 @@ def _existing(locations: Iterable[str]) -> list[str]:
 def _identity(path: str) -> tuple[int, int]:
     status = os.stat(path)
     return status.st_dev, status.st_ino
+
+
+def _mark(path: str) -> list[int] | None:
+    """Return what tells a file or folder from the one that it replaces. A rename keeps it."""
+    with contextlib.suppress(FileNotFoundError):
+        status = os.lstat(path)
+        return [status.st_ino, 0 if os.path.isdir(path) else status.st_size]
+    return None
 
 
 def _is_at(fd: int, path: str) -> bool:

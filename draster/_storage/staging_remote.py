@@ -11,14 +11,18 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 
 from draster._errors import UnreachableError
+from draster._sizes import format_size
 from draster._storage.folder import Folder, Location, StorageOptions
 from draster._storage.lease import Lease
+from draster._storage.ownership import check_work_folder
 from draster._storage.remote import RemoteFolder
 from draster._storage.staging import LOCK, NEW, WORK_SUFFIX, Staging
 from draster._storage.zarr import MARKERS, METADATA_NAMES
 
 _CLAIMED = "claimed"  # says that files at the target with no metadata are a job's own
 _OPENERS = (*MARKERS, ".zmetadata")  # any one lets a reader open its folder
+_SUBFOLDERS = ("new/", "done/", "scratch/", "probe/")
+_S3_COPY_BYTES = 5 * 2**30  # the most that one CopyObject request takes
 
 
 class RemoteStaging(Staging):
@@ -51,16 +55,33 @@ class RemoteStaging(Staging):
     def check(self, entries: Sequence[str]) -> None:
         if not self.final.exists():
             return
-        finished = _opens(self.final)
-        if not finished and self.work.stat(_CLAIMED):
-            return
-        if not self.overwrite:
-            raise self._exists_error(self.target)
-        if not finished:
-            raise self._foreign_error(self.target)
+        unfinished = not _opens(self.final) and self.work.stat(_CLAIMED) is not None
+        if not unfinished and not self.overwrite:
+            raise self._exists_error(*self.final.split())
+        if not unfinished:
+            self._check_only_zarr(self.final)
+
+    def check_file_size(self, file_bytes: int) -> None:
+        if self.overwrite and self.final.connection.kind == "s3" and file_bytes > _S3_COPY_BYTES:
+            raise ValueError(
+                f"overwrite copies each chunk or shard into place, and S3 copies at most "
+                f"{format_size(_S3_COPY_BYTES)} at once, not {format_size(file_bytes)}: "
+                "choose smaller ones, or write to a new target without overwrite"
+            )
+
+    def record_sealed(self, entries: Sequence[str]) -> None:
+        """The claim is the record: it is written before the old target is touched."""
+
+    def publishing_began(self, entries: Sequence[str]) -> bool:
+        if not _opens(self.final) or _opens(self.staged):
+            return False
+        # Else a target that opens may be the old one, and the new one's metadata lost.
+        ending = self.work.stat(_CLAIMED) or not self.work.child("done").exists()
+        return not self.overwrite or bool(ending)
 
     @contextlib.contextmanager
     def lock(self) -> Iterator[None]:
+        check_work_folder(self.work, self.name)
         self._lease = lease = Lease(self.work, LOCK)
         if (holder := lease.acquire()) is not None:
             raise self._busy_error(holder if holder.isprintable() else "")
@@ -85,7 +106,7 @@ class RemoteStaging(Staging):
         finally:
             lease.release()
 
-    def _check_lease(self) -> None:
+    def check_lock(self) -> None:
         if self._lease is not None and not self._lease.renew():
             raise self._busy_error("")
 
@@ -93,10 +114,10 @@ class RemoteStaging(Staging):
         return self.folder.child(self.name).exists()
 
     def publish(self, entries: Sequence[str], source_locations: Iterable[str] = ()) -> None:
-        self._check_lease()
+        self.check_lock()
         if _opens(self.staged):
             if not self.overwrite and _opens(self.final):
-                raise self._exists_error(self.target)
+                raise self._exists_error(*self.final.split())
             self._replace()
         elif not _opens(self.final):
             raise FileNotFoundError(
@@ -105,11 +126,18 @@ class RemoteStaging(Staging):
             )
 
     def _replace(self) -> None:
+        sizes = {key: stat.size_bytes for key, stat in self.staged.scan()}
+        self._check_only_zarr(self.final, unfinished=not _opens(self.final))
+        # Stores differ in how much they copy at once. Find out while the old target is whole.
+        self.staged.copy_to(
+            self.work.child(NEW).child(f"{self.name}.trial"), [max(sizes, key=sizes.__getitem__)]
+        )
+        self.check_lock()
         self.work.write(_CLAIMED, [b"1"])
         _clear(self.final)
-        keys = self.staged.keys()
         for rank in range(4):
-            self.staged.copy_to(self.final, (key for key in keys if _rank(key) == rank))
+            self.check_lock()
+            self.staged.copy_to(self.final, (key for key in sizes if _rank(key) == rank))
         # From here on the copy is the only one that counts.
         self.staged.delete(_OPENERS)
 
@@ -118,6 +146,7 @@ class RemoteStaging(Staging):
             if _opens(self.staged):
                 self._replace()  # the old target is gone, so the new one must not go too
             else:
+                self._check_only_zarr(self.final, unfinished=True)
                 self._delete_records()
                 _clear(self.final)
         self._delete_records()
@@ -129,12 +158,11 @@ class RemoteStaging(Staging):
         self._delete_records()
 
     def _delete_records(self) -> None:
-        keys = (key for key, _ in self.work.scan() if "/" not in key)
-        self.work.delete(key for key in keys if key not in (LOCK, _CLAIMED))
+        self.work.delete(["journal.json"])
 
     def _delete_subfolders(self) -> None:
         self.staged.delete(_OPENERS)
-        self.work.delete(key for key, _ in self.work.scan() if "/" in key)
+        self.work.delete(key for key, _ in self.work.scan() if key.startswith(_SUBFOLDERS))
 
 
 def _canonical(location: str) -> str:

@@ -20,6 +20,7 @@ from draster._storage.folder import local_path, open_folder, open_parent
 from draster._storage.memory import check_dtype
 from draster._storage.metadata import Metadata
 from draster._storage.raw import RawSource
+from draster._storage.reached import files_behind
 from draster._storage.source import Source, Traffic, digest
 from draster._storage.stored_file import StoredFile
 
@@ -121,6 +122,9 @@ class _IndexedSource(Source):
 
     def _values(self, box: Box) -> Any:
         return self.array[box.slices]
+
+    def reached(self) -> tuple[str, ...]:
+        return tuple(path for path in files_behind(self.array) if path not in self.locations)
 
     def read(self, box: Box, out: np.ndarray) -> None:
         try:

@@ -36,25 +36,30 @@ def open(
     if not isinstance(name, str | None):
         raise TypeError(f"name must be the name of one array, not {name!r}; see open_group")
     opened = read_files(source, storage_options, dtype, shape, offset)
-    return Array(one_array(opened, name, _checked_concat(concat)))
+    return opened.protect(one_array(opened, name, _checked_concat(concat)))
 
 
 def open_group(
-    source: Sources, *, concat: int | str | None = None, storage_options: StorageOptions = None
+    source: Sources,
+    *,
+    concat: int | str | None = None,
+    storage_options: StorageOptions = None,
+    drop: str | Sequence[str] = (),
 ) -> Group:
     """Open every array of a file, or of several, as a mapping of names to lazy arrays.
 
     Arrays that lie along the dimension `concat` are joined along it, in order of time if it is
-    one. Any other is kept once, and must be the same in each file that has it.
+    one. Any other is kept once, and must be the same in each file that has it. `drop` leaves
+    arrays out, by name or glob.
     """
     from draster._api.opening.files import read_files
     from draster._api.opening.picking import whole_group
 
-    opened = read_files(source, storage_options)
+    opened = read_files(source, storage_options).without([drop] if isinstance(drop, str) else drop)
     for file in opened.files:
         if "" in file.contents.arrays:
             raise ValueError(f"{file.label} holds one array and no group; open it with dr.open")
-    return whole_group(opened.files, _checked_concat(concat))
+    return whole_group(opened, _checked_concat(concat))
 
 
 def _checked_concat(concat: Any) -> int | str | None:

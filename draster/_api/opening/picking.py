@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fnmatch
 from collections.abc import Sequence
 
 from numpy.lib.array_utils import normalize_axis_index
@@ -10,8 +9,9 @@ from numpy.lib.array_utils import normalize_axis_index
 from draster._api.array import Array
 from draster._api.group import Group
 from draster._api.opening import conventions, joining, time_units
-from draster._api.opening.files import Opened
+from draster._api.opening.files import Opened, matching
 from draster._api.opening.joining import File, listed
+from draster._errors import UnreadableArrayError
 from draster._expr import build
 from draster._expr.nodes import Expr
 
@@ -24,41 +24,31 @@ def pick(
     `names` may hold wildcards. A variable brings its coordinates with it.
     """
     files = opened.files
-    if any("" in file.contents.arrays for file in files):
-        return Array(one_array(opened, names[0] if names else None, concat))
+    if any("" in _held(file) for file in files):
+        return opened.protect(one_array(opened, names[0] if names else None, concat))
     chosen = matching(_names(files), names, files[0].label)
     if lone:
         if len(chosen) > 1:
             raise ValueError(f"the target holds one array, but --name picks {listed(chosen)}")
-        return Array(one_array(opened, chosen[0] if chosen else None, concat))
+        return opened.protect(one_array(opened, chosen[0] if chosen else None, concat))
     if not names:
-        return whole_group(files, concat)
+        return whole_group(opened, concat)
+    _check_readable(files, chosen)
     picked = [file.only(_with_coordinates(file, chosen)) for file in files]
     parts = joining.parts_of(picked, chosen[0])
     stacks = concat is None and len(parts) > 1
     if len(chosen) == 1 and (stacks or parts[0].metadata.dims is None):
-        array = Array(one_array(opened, chosen[0], concat))
+        array = opened.protect(one_array(opened, chosen[0], concat))
         return Group({chosen[0]: array}, joining.merged_group_attrs(picked))
-    return whole_group(picked, concat)
-
-
-def matching(available: Sequence[str], patterns: Sequence[str], label: str) -> list[str]:
-    """The names that each pattern is, or matches with wildcards, is the group of, or lists."""
-    found = set()
-    for pattern in patterns:
-        path = pattern if pattern in available else pattern.strip("/")
-        matches = [name for name in available if name == path or name.startswith(f"{path}/")]
-        matches = matches or [name for name in available if fnmatch.fnmatchcase(name, path)]
-        if not matches and "," in pattern:
-            matches = matching(available, [word.strip() for word in pattern.split(",")], label)
-        if not matches:
-            raise ValueError(f"{label} has no array {pattern!r}; it has {listed(available)}")
-        found.update(matches)
-    return [name for name in available if name in found]
+    return whole_group(opened._replace(files=picked), concat)
 
 
 def _names(files: Sequence[File]) -> list[str]:
-    return list(dict.fromkeys(name for file in files for name in file.contents.arrays))
+    return list(dict.fromkeys(name for file in files for name in _held(file)))
+
+
+def _held(file: File) -> list[str]:
+    return [*file.contents.arrays, *file.contents.unreadable]
 
 
 def _with_coordinates(file: File, names: Sequence[str]) -> list[str]:
@@ -66,18 +56,22 @@ def _with_coordinates(file: File, names: Sequence[str]) -> list[str]:
     return conventions.with_coordinates(file.variables, held)
 
 
-def _check_types(files: Sequence[File]) -> None:
+def _check_readable(files: Sequence[File], names: Sequence[str] | None = None) -> None:
+    """Raise if any array, or any of these, cannot be read. To leave it out would lose it."""
     for label, contents in files:
-        for name, source in contents.arrays.items():
-            if source.dtype.hasobject:
-                raise TypeError(
-                    f"{name!r} in {label} holds references or lists of varying length, which "
-                    "draster cannot move; pick the other arrays with name (--name)"
+        for name, reason in contents.unreadable.items():
+            if names is None or name in names:
+                way_out = (
+                    "; leave it out with drop (--drop), or pick the others with name (--name)"
+                    * (names is None and bool(contents.arrays))
                 )
+                what = f"{name!r} in {label}" if name else label
+                raise UnreadableArrayError(f"{what} cannot be read: {reason}{way_out}")
 
 
-def whole_group(files: Sequence[File], concat: int | str | None) -> Group:
-    _check_types(files)
+def whole_group(opened: Opened, concat: int | str | None) -> Group:
+    files = opened.files
+    _check_readable(files)
     if isinstance(concat, int):
         # By position, every coordinate would be joined too, whatever its dimension.
         ranks = {name: len(source.shape) for name, source in files[0].contents.arrays.items()}
@@ -85,13 +79,13 @@ def whole_group(files: Sequence[File], concat: int | str | None) -> Group:
             concat = dims[normalize_axis_index(concat, len(dims), f"cannot join {files[0].label}")]
     if isinstance(concat, str):
         concat = conventions.dimension_of(files[0].variables, concat)
-    arrays = {name: Array(expr) for name, expr in joining.join_files(files, concat).items()}
+    arrays = {name: opened.protect(x) for name, x in joining.join_files(files, concat).items()}
     return Group(arrays, joining.merged_group_attrs(files))
 
 
 def _only_name(file: File) -> str:
-    names = list(file.contents.arrays)
-    data = names if len(names) == 1 else conventions.data_variables(file.variables)
+    names, unreadable = _held(file), file.contents.unreadable
+    data = names if len(names) == 1 else [*conventions.data_variables(file.variables), *unreadable]
     if len(data) != 1:
         raise ValueError(
             f"{file.label} holds {len(names)} arrays ({listed(names)}); "
@@ -105,16 +99,16 @@ def one_array(opened: Opened, name: str | None, concat: int | str | None) -> Exp
     if name is None:
         name = _only_name(files[0])
         for file in files:
-            if len(file.contents.arrays) > 1:
+            if len(_held(file)) > 1:
                 _only_name(file)
     elif name not in files[0].contents.arrays:
         name = name if name in _names(files) else name.strip("/")
+    _check_readable(files, [name])
     holders = [file for file in files if name in file.contents.arrays]
     if not holders:
         held = _names(files)
         has = "holds one array, with no name" if held == [""] else f"has {listed(held)}"
         raise ValueError(f"{files[0].label} has no array {name!r}; it {has}")
-    _check_types([file.only([name]) for file in holders])
     first = holders[0].contents.arrays[name]
 
     # Files that share no data are the parts of one data set, such as a checkpoint's shards.
