@@ -9,7 +9,7 @@ import math
 import os
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -239,21 +239,25 @@ class Job:
                 for number, sweep in enumerate(passes):
                     if sweep.intermediate and number + sweep.reader in phase:
                         sweep.intermediate.remove()
+        # A long job can outlast a file system's purge of old files.
+        for number, sweep in enumerate(passes) if self.writer.entries else ():
+            if not sweep.intermediate and _forget_lost(
+                sweep, number, range(sweep.grid.size), markers
+            ):
+                raise OSError(
+                    f"files in {self.staging.folder.location} were deleted or cut short while the "
+                    "job ran; nothing was published"
+                )
 
     def _still_done(self, passes: Sequence[Pass], markers: Markers) -> dict[int, set[int]]:
-        """The finished slabs, less those whose files are needed and have been deleted."""
+        """The finished slabs, less those whose files are needed and are gone or cut short."""
         done = markers.done()
-        if done and self.writer.entries and not self.staging.holds_data():
-            for number in [number for number in done if not passes[number].intermediate]:
-                markers.forget(number, done.pop(number))
         for number in sorted(done, reverse=True):
             sweep = passes[number]
             reader = number + sweep.reader
             unread = len(done.get(reader, ())) < passes[reader].grid.size
-            if sweep.intermediate and (unread or self.verify):
-                lost = done[number] - sweep.intermediate.stored()
-                markers.forget(number, lost)
-                done[number] -= lost
+            if not sweep.intermediate or unread or self.verify:
+                done[number] -= _forget_lost(sweep, number, done[number], markers)
         return done
 
     def _check_unchanged(
@@ -280,6 +284,12 @@ class Job:
         else:
             self._remove_scratch()
             self.staging.finish()
+
+
+def _forget_lost(sweep: Pass, number: int, slabs: Collection[int], markers: Markers) -> set[int]:
+    lost = sweep.sink.lost(sweep.grid, markers.sizes(number, slabs))
+    markers.forget(number, lost)
+    return lost
 
 
 def _stamps(sources: Sequence[Source]) -> dict[str, str]:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from draster._storage.folder import Folder
+from draster._storage.excerpts import MAX_IN_FLIGHT
+from draster._storage.folder import Folder, Span
+from draster._storage.local import flush
 from draster.scheduling.route import Route, Stop
 
 VERSION = 1
@@ -56,7 +58,7 @@ def _route(fields: dict[str, Any]) -> Route:
 
 
 class Markers:
-    """One empty file for each finished slab, written by the task after the slab itself."""
+    """One file for each finished slab, written after it. It may hold the slab's stored size."""
 
     def __init__(self, work: Folder) -> None:
         self._folder = work.child("done")
@@ -64,11 +66,19 @@ class Markers:
     def has(self, number: int, slab: int) -> bool:
         return self._folder.stat(f"{number}.{slab}") is not None
 
-    def add(self, number: int, slab: int) -> None:
-        self._folder.write(f"{number}.{slab}", [])
+    def add(self, number: int, slab: int, stored_bytes: int | None) -> None:
+        self._folder.write(
+            f"{number}.{slab}", [] if stored_bytes is None else [b"%d" % stored_bytes]
+        )
 
-    def forget(self, number: int, slabs: Iterable[int]) -> None:
+    def sizes(self, number: int, slabs: Collection[int]) -> dict[int, int | None]:
+        texts = self._folder.read_many([Span(f"{number}.{slab}") for slab in slabs], MAX_IN_FLIGHT)
+        return {s: int(t) if t and t.isdigit() else None for s, t in zip(slabs, texts, strict=True)}
+
+    def forget(self, number: int, slabs: Collection[int]) -> None:
         self._folder.delete([f"{number}.{slab}" for slab in slabs])
+        if slabs and self._folder.sync and not self._folder.remote and self._folder.exists():
+            flush([self._folder.location])
 
     def clear(self) -> None:
         self._folder.remove()

@@ -41,13 +41,13 @@ class Workspace:
         self._slab = Buffer()
         self._current: tuple[Pass, Evaluator] | None = None
 
-    def write(self, sweep: Pass, box: Box) -> None:
+    def write(self, sweep: Pass, box: Box) -> int | None:
         data = self._buffer(sweep, box)
         self._evaluator(sweep).fill(sweep.expr, box, data)
-        sweep.sink.write(box, data)
+        return sweep.sink.write(box, data)
 
     def matches(self, sweep: Pass, box: Box) -> bool:
-        """Whether what was written equals the sources, as their formats' own libraries read them."""
+        """Whether what was written equals the sources, as their own libraries read them."""
         assert sweep.written is not None
         data = self._buffer(sweep, box)
         self._current = None
@@ -75,8 +75,8 @@ class GpuWorkspace(Workspace):
 
     _lane: tuple[Pass, Lane] | None = None
 
-    def write(self, sweep: Pass, box: Box) -> None:
-        sweep.sink.write(box, self._lane_for(sweep).download(sweep.expr, box))
+    def write(self, sweep: Pass, box: Box) -> int | None:
+        return sweep.sink.write(box, self._lane_for(sweep).download(sweep.expr, box))
 
     def _buffer(self, sweep: Pass, box: Box) -> np.ndarray:
         return self._lane_for(sweep).scratch(box, sweep.expr.dtype)
@@ -141,8 +141,7 @@ def run_slab(program: Program, number: int, slab: int) -> Outcome:
     box = sweep.box(slab)
     needed = not markers.has(number, slab)
     with program.workspace() as workspace:
-        if needed:
-            workspace.write(sweep, box)
+        stored_bytes = workspace.write(sweep, box) if needed else None
         if sweep.written is not None and not workspace.matches(sweep, box):
             markers.forget(number, [slab])
             where = ", ".join(f"{a}:{b}" for a, b in zip(*box, strict=True))
@@ -151,5 +150,5 @@ def run_slab(program: Program, number: int, slab: int) -> Outcome:
                 "sources. Nothing was published; running the job again rewrites that part"
             )
     if needed:
-        markers.add(number, slab)
+        markers.add(number, slab, stored_bytes)
     return Outcome(box.size * sweep.expr.dtype.itemsize, needed)

@@ -102,7 +102,7 @@ def test_a_glob_without_a_target_is_not_told_to_overwrite_its_last_file(draster)
     result = draster("copy", "0.npy", "1.npy", "2.npy")
     assert result.exit_code == 1
     assert "2.npy exists already, and looks like one of the sources" in result.stderr
-    draster("copy", "0.npy", "1.npy", "2.npy", "--overwrite")
+    draster("copy", "0.npy", "1.npy", "--target", "2.npy", "--overwrite")
     assert_same(np.load("2.npy"), DATA[:2])
 
 

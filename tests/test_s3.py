@@ -20,6 +20,7 @@ from draster._storage.folder import open_folder
 from draster._storage.staging import open_staging
 from draster._storage.staging_remote import RemoteStaging
 from draster._storage.zarr.writer import ZarrWriter
+from draster.scheduling.journal import Markers
 from tests import s3_server as server
 from tests.support import ROOT, arange, assert_same, whole_story
 
@@ -329,3 +330,69 @@ def test_the_usual_ways_to_give_credentials(place, tmp_path):
         assert dr.open(place.url("maps.zarr"), storage_options=options).shape == DATA.shape
     with pytest.raises(PermissionError, match="check the credentials"):
         dr.open(place.url("maps.zarr"), storage_options={"anon": True, **where})
+
+
+def test_the_lease_is_checked_before_a_new_target_opens(place, monkeypatch):
+    add = Markers.add
+
+    def add_and_lose_the_lease(*args):
+        add(*args)
+        place.files.put("out.zarr.draster-work/lock", b'{"job": "another"}')
+
+    monkeypatch.setattr(Markers, "add", add_and_lose_the_lease)
+    with pytest.raises(OSError, match="another job"):
+        place.turn().run()
+    assert place.values("out.zarr") is None
+
+
+def test_the_old_target_outlives_a_copy_that_the_store_refuses(place, monkeypatch):
+    zarr.create_array(place.store("out.zarr"), data=OLD)
+
+    def refuse(self, other, keys):
+        raise OSError("the copy source is larger than the maximum allowable size")
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="larger than"):
+        patch.setattr(remote.RemoteFolder, "copy_to", refuse)
+        place.turn(overwrite=True).run()
+    assert_same(place.values("out.zarr"), OLD)
+    assert place.turn(overwrite=True).run().tasks_run == 0
+    assert_same(place.values("out.zarr"), NEW)
+
+
+def test_files_too_large_to_copy_are_refused_by_the_plan(place):
+    x, options = dr.broadcast_to(dr.asarray(1), (6, 2**27)), {"storage_options": place.options}
+    options |= {"chunks": -1, "compressor": "none", "memory": "32GiB"}
+    dr.plan(x, place.url("big.zarr"), **options)
+    with pytest.raises(ValueError, match="S3 copies at most"):
+        dr.plan(x, place.url("big.zarr"), overwrite=True, **options)
+
+
+@pytest.mark.parametrize("key", ["out.zarr/notes/thesis.tex", "out.zarr.draster-work/a/thesis.tex"])
+def test_a_users_object_is_never_deleted(place, key):
+    zarr.create_array(place.store("out.zarr"), data=OLD)
+    place.files.put(key, b"precious")
+    before = place.listing()
+    with pytest.raises(FileExistsError, match=r"thesis\.tex"):
+        place.turn(overwrite=True).run()
+    assert place.listing() == before
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_a_chunk_that_is_lost_before_the_rerun_is_written_again(place, monkeypatch, overwrite):
+    def stop(_):
+        raise InterruptedError
+
+    with monkeypatch.context() as patch, pytest.raises(InterruptedError):
+        patch.setattr(ZarrWriter, "seal", stop)
+        place.turn(overwrite=overwrite).run()
+    place.files.delete(next(key for key in place.listing() if "out.zarr/c/" in key))
+    assert place.turn(overwrite=overwrite).run().tasks_run >= 1
+    assert_same(place.values("out.zarr"), NEW)
+
+
+def test_a_dask_arrays_own_store_is_not_a_target(place):
+    import dask.array as da
+
+    x = da.from_zarr(zarr.open_array(place.store("maps.zarr"), mode="r"))[::-1]
+    with pytest.raises(ValueError, match="is the source"):
+        dr.store(x, place.url("maps.zarr"), region=(), storage_options=place.options)

@@ -63,7 +63,8 @@ def _holds_a_source(
     if result is None or shapes == _shapes(result):  # an earlier run made it
         return False
     # After day1.nc and day2.nc, out.nc is no glob's next match. After a.nc and b.nc, it may be.
-    stem = os.path.commonprefix(list(map(os.path.basename, sources))).rstrip("0123456789")
+    stem = os.path.commonprefix(list(map(os.path.basename, sources)))  # noqa: RUF071
+    stem = stem.rstrip("0123456789")
     numbered = len(set(map(_unnumbered, sources))) == 1
     name = os.path.basename(last)
     named_apart = not name.startswith(stem) or (numbered and not stem and not name[0].isdigit())

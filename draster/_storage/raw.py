@@ -5,13 +5,13 @@ from __future__ import annotations
 import copy
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from draster._limits import MAX_ELEMENTS, MAX_RANK
-from draster._regions.box import Box, Shape, c_strides
+from draster._regions.box import Box, Grid, Shape, c_strides
 from draster._storage import excerpts
 from draster._storage.buffers import as_bytes
 from draster._storage.folder import Folder, Stat
@@ -152,6 +152,11 @@ class RawSink(Sink):
     def write(self, box: Box, data: np.ndarray) -> None:
         if data.nbytes:
             _write_runs(self.path, self._runs(box), as_bytes(data), self.sync)
+
+    def lost(self, slabs: Grid, written: Mapping[int, int | None]) -> set[int]:
+        end = self.offset + math.prod(self.shape) * self.dtype.itemsize
+        whole = os.path.isfile(self.path) and os.path.getsize(self.path) >= end
+        return set() if whole else set(written)
 
     def overhead_bytes(self, box_bytes: int) -> int:
         return 0

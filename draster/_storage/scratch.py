@@ -7,7 +7,7 @@ row-major order, so that a tile takes one run from each file. Offsets need no in
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -27,12 +27,6 @@ class Intermediate:
         self.tile = tile
         self.sink = _ScratchSink(folder, shape, dtype, slab, tile)
         self.source = _ScratchSource(folder, shape, dtype, slab, tile)
-
-    def stored(self) -> set[int]:
-        """The numbers of the slabs whose files exist."""
-        keys = set(self.sink.folder.keys())
-        files = self.sink._files(Box.whole(self.sink.shape))
-        return {number for number, (key, _) in enumerate(files) if key in keys}
 
     def remove(self) -> None:
         self.sink.folder.remove()
@@ -71,6 +65,12 @@ class _ScratchSink(_Files, Sink):
         if data.nbytes:
             files = self._files(box)
             self.folder.write_many((key, buffers.packed(views(s), buffer)) for key, s in files)
+
+    def lost(self, slabs: Grid, written: Mapping[int, int | None]) -> set[int]:
+        sizes = {key: stat.size_bytes for key, stat in self.folder.scan()}
+        files = enumerate(self._files(Box.whole(self.shape)))
+        itemsize = self.dtype.itemsize
+        return set(written) - {n for n, (key, s) in files if sizes.get(key, 0) == s.size * itemsize}
 
     def overhead_bytes(self, box_bytes: int) -> int:
         buffer_bytes = buffers.buffer_bytes(box_bytes, self.dtype.itemsize)

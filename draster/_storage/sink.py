@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from draster._regions.box import Box, Shape
+from draster._regions.box import Box, Grid, Shape
 from draster._storage.folder import Folder
 from draster._storage.metadata import Metadata
 from draster._storage.source import Source, Traffic
@@ -31,8 +31,18 @@ class Sink(ABC):
     takes_full_size: bool = True  # False where the space it will take cannot be known
 
     @abstractmethod
-    def write(self, box: Box, data: np.ndarray) -> None:
-        """Store the C-contiguous `data`. If its folder syncs, it is on disk on return."""
+    def write(self, box: Box, data: np.ndarray) -> int | None:
+        """Store the C-contiguous `data`. If its folder syncs, it is on disk on return.
+
+        Returns the bytes stored, if `lost` needs to be told them.
+        """
+
+    @abstractmethod
+    def lost(self, slabs: Grid, written: Mapping[int, int | None]) -> set[int]:
+        """Return those of the `written` slabs whose files are gone or cut short.
+
+        Each slab's number comes with what `write` returned, or None if that is not known.
+        """
 
     @abstractmethod
     def overhead_bytes(self, box_bytes: int) -> int:

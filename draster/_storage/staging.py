@@ -56,10 +56,6 @@ class Staging(ABC):
         """Refuses a second live job. A work folder that is left empty is removed on exit."""
 
     @abstractmethod
-    def holds_data(self) -> bool:
-        """Whether any file of the unfinished target exists."""
-
-    @abstractmethod
     def publish(self, entries: Sequence[str], source_locations: Iterable[str] = ()) -> None:
         """Put the entries in their place, in this order. What they replace goes, but no source."""
 

@@ -29,8 +29,8 @@ from draster._storage.safetensors import INDEX_SUFFIX
 from draster._storage.staging import LOCK, NEW, WORK_SUFFIX, Staging
 
 _SWAP, _OLD, _TEMP = "swap", "old", "temp"
-_SEALED = "done/sealed"
-_OURS = (NEW, _SWAP, _OLD, _TEMP, "done", "scratch", "probe", "journal.json", ".DS_Store")
+_SEALED = "sealed.json"
+_OURS = (NEW, _SWAP, _OLD, _TEMP, _SEALED, "done", "scratch", "probe", "journal.json", ".DS_Store")
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # Linux's; macOS gives RENAME_SWAP the same number
 
 
@@ -76,9 +76,10 @@ class LocalStaging(Staging):
         paths = [self.parent.locate(checked_key(entry)) for entry in entries]
         paths = list(filter(os.path.exists, [*paths, self.work.location]))
         # A region is written through the links to folders that its array holds.
-        paths += [link for path in paths[:1] for link in links_below(path) if os.path.isdir(link)]
-        same = {_identity(path): path for path in paths}
-        above = set(map(_identity, _ancestors(nearest_existing(self.parent.location))))
+        links = [link for path in paths[:1] for link in links_below(path) if os.path.isdir(link)]
+        same = {_identity(path): path for path in paths + links}
+        places = [nearest_existing(self.parent.location), *map(os.path.realpath, links)]
+        above = {_identity(folder) for place in places for folder in _ancestors(place)}
         folders = {key: path for key, path in same.items() if os.path.isdir(path)}
         sources = _existing(source_locations)
         if paths:  # else nothing is deleted or changed, and no store need be listed
@@ -117,9 +118,9 @@ class LocalStaging(Staging):
                 os.close(fd)
 
     def check_lock(self) -> None:
-        if self._lock_fd is not None and not _is_at(self._lock_fd, self.work.locate(LOCK)):
-            if self.work.stat(LOCK):
-                raise self._busy_error("")
+        fd, path = self._lock_fd, self.work.locate(LOCK)
+        if fd is not None and os.path.exists(path) and not _is_at(fd, path):
+            raise self._busy_error("")
 
     def record_sealed(self, entries: Sequence[str]) -> None:
         marks = {entry: _mark(self.folder.locate(entry)) for entry in entries}
@@ -166,9 +167,6 @@ class LocalStaging(Staging):
                     os.write(fd, holder.ljust(200).encode())
                 return fd
             os.close(fd)  # its holder finished and removed it just now
-
-    def holds_data(self) -> bool:
-        return any(self.folder.scan())
 
     def publish(self, entries: Sequence[str], source_locations: Iterable[str] = ()) -> None:
         self.check_lock()

@@ -110,9 +110,6 @@ class RemoteStaging(Staging):
         if self._lease is not None and not self._lease.renew():
             raise self._busy_error("")
 
-    def holds_data(self) -> bool:
-        return self.folder.child(self.name).exists()
-
     def publish(self, entries: Sequence[str], source_locations: Iterable[str] = ()) -> None:
         self.check_lock()
         if _opens(self.staged):

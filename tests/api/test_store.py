@@ -31,7 +31,7 @@ def read(path):
 @pytest.mark.parametrize("layout", [{"chunks": (20, 20)}, {"chunks": (5, 5), "shards": (20, 20)}])
 def test_each_chunk_or_shard_has_one_writer(stored, out, layout, monkeypatch):
     boxes, write = [], ZarrSink.write
-    monkeypatch.setattr(ZarrSink, "write", lambda s, b, d: (boxes.append(b), write(s, b, d)))
+    monkeypatch.setattr(ZarrSink, "write", lambda s, b, d: boxes.append(b) or write(s, b, d))
     x = stored(arange(60, 60), (5, 5))
     dr.store(x, out, memory=smallest_budget(x, out, **layout), **layout)
     assert_same(read(out), arange(60, 60))

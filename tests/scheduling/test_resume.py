@@ -120,8 +120,8 @@ def test_changed_sources_are_refused(job):
 def test_a_source_that_changes_during_the_job_publishes_nothing(job, monkeypatch):
     add = Markers.add
 
-    def add_and_meddle(markers, number, slab):
-        add(markers, number, slab)
+    def add_and_meddle(markers, number, slab, size):
+        add(markers, number, slab, size)
         if (number, slab) == (1, 0):
             zarr.open_array(job.source)[0] = 0
 

@@ -22,7 +22,7 @@ def old_store(path):
 
 def stage(staging):
     staging.folder.write(f"{staging.name}/zarr.json", [b"ne", b"w"])
-    staging.work.write("journal", [b"sealed"])
+    staging.work.write("journal.json", [b'{"version": 1}'])
 
 
 def test_the_target_appears_only_when_published(tmp_path):
@@ -75,7 +75,7 @@ def test_publishing_can_be_cut_off_anywhere(tmp_path, monkeypatch, exchange):
             assert tree(target) in whole
         else:
             assert tree(Path(staging.work.locate("old/out.zarr"))) == whole[0]
-        if staging.work.read("journal"):
+        if staging.work.read("journal.json"):
             staging.publish([staging.name])
         staging.finish()
         assert tree(target.parent) == {"out.zarr": whole[1]}

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,10 @@ _LENGTH = np.dtype("<i8")
 _KEY = re.compile(r"box(-\d+)*")
 
 
+def _key(box: Box) -> str:
+    return "-".join(["box", *map(str, box.start + box.stop)])
+
+
 class StagedSink(Sink):
     def __init__(
         self, folder: Folder, shape: Shape, dtype: np.dtype[Any], chunks: Shape, level: int | None
@@ -34,8 +38,19 @@ class StagedSink(Sink):
         self.shape, self.dtype, self.unit = shape, dtype, chunks
 
     def write(self, box: Box, data: np.ndarray) -> None:
-        key = "-".join(["box", *map(str, box.start + box.stop)])
-        self.folder.write(key, self._encoded(box, data))
+        self.folder.write(_key(box), self._encoded(box, data))
+
+    def lost(self, slabs: Grid, written: Mapping[int, int | None]) -> set[int]:
+        return {n for n in written if not self._is_whole(slabs.box(slabs.position(n)))}
+
+    def _is_whole(self, box: Box) -> bool:
+        """Whether the lengths at the end of a box's file add up to the rest of it."""
+        table_bytes = math.prod(map(len, Grid(self.shape, self.unit).spans(box))) * _LENGTH.itemsize
+        stat = self.folder.stat(_key(box))
+        if stat is None or stat.size_bytes < table_bytes:
+            return False
+        table = self.folder.read(_key(box), -table_bytes) or b""
+        return sum(np.frombuffer(table, _LENGTH).tolist()) + table_bytes == stat.size_bytes
 
     def _encoded(self, box: Box, data: np.ndarray) -> Iterator[bytes | memoryview]:
         grid, lengths = Grid(self.shape, self.unit), []

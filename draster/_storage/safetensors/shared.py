@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import glob
 import json
-import os
+from pathlib import Path
 
 
 def shards_of_others(folder: str, index: str) -> set[str]:
@@ -13,6 +13,5 @@ def shards_of_others(folder: str, index: str) -> set[str]:
     found: set[str] = set()
     for name in set(glob.glob("*.index.json", root_dir=folder)) - {index}:
         with contextlib.suppress(OSError, ValueError, TypeError, KeyError, AttributeError):
-            with open(os.path.join(folder, name), "rb") as file:
-                found.update(json.load(file)["weight_map"].values())
+            found.update(json.loads(Path(folder, name).read_bytes())["weight_map"].values())
     return found

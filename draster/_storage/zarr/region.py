@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from draster._regions.box import Box, ceil_div
+from draster._regions.box import Box, Grid, ceil_div
 from draster._storage.folder import Folder, Location, StorageOptions, not_found, open_folder
 from draster._storage.local import LocalFolder
 from draster._storage.sink import Sink, Writer
@@ -24,7 +24,7 @@ def open_region(
     sync: bool = True,
     storage_options: StorageOptions = None,
     work: Folder | None = None,
-) -> tuple[ZarrSource, Sink]:
+) -> tuple[ZarrSource, ZarrSink]:
     """An existing array, to read and to replace whole chunks of.
 
     With `work`, a folder on the same file system, temporary files are kept out of the array.
@@ -49,7 +49,7 @@ class RegionWriter(Writer):
 
     entries = ()
 
-    def __init__(self, source: ZarrSource, sink: Sink, region: Box) -> None:
+    def __init__(self, source: ZarrSource, sink: ZarrSink, region: Box) -> None:
         self.region = region
         self.outer = Box(
             tuple([a - a % unit for a, unit in zip(region.start, sink.unit, strict=True)]),
@@ -78,7 +78,8 @@ class RegionWriter(Writer):
 
 
 class _BoxSink(Sink):
-    def __init__(self, sink: Sink, box: Box) -> None:
+    def __init__(self, sink: ZarrSink, box: Box) -> None:
+        self._box = box
         self._sink, self._origin = sink, tuple(map(operator.neg, box.start))
         self.shape, self.dtype, self.unit, self.remote = (
             box.shape,
@@ -88,8 +89,11 @@ class _BoxSink(Sink):
         )
         self.takes_full_size = False  # its chunks may replace others
 
-    def write(self, box: Box, data: np.ndarray) -> None:
-        self._sink.write(box.relative_to(self._origin), data)
+    def write(self, box: Box, data: np.ndarray) -> int:
+        return self._sink.write(box.relative_to(self._origin), data)
+
+    def lost(self, slabs: Grid, written: Mapping[int, int | None]) -> set[int]:
+        return self._sink.lost_in(self._box, slabs, written)
 
     def overhead_bytes(self, box_bytes: int) -> int:
         return self._sink.overhead_bytes(box_bytes)

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import collections
 import math
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from draster._regions.box import Box, Grid, contiguous_boxes
+from draster._errors import UnreachableError
+from draster._regions.box import Box, Grid, c_strides, contiguous_boxes
 from draster._storage import buffers, excerpts
 from draster._storage.folder import Folder, Parts
+from draster._storage.metadata import Metadata
 from draster._storage.sink import Sink
 from draster._storage.source import Traffic
 from draster._storage.zarr.cells import cells
 from draster._storage.zarr.layout import NO_CHUNK, Layout, Sharding
+from draster._storage.zarr.source import ZarrSource
 
 
 class ZarrSink(Sink):
@@ -26,15 +31,62 @@ class ZarrSink(Sink):
         self.takes_full_size = layout.chain.raw
         self._file_bytes = math.prod(self.unit) * self.dtype.itemsize
 
-    def write(self, box: Box, data: np.ndarray) -> None:
+    def write(self, box: Box, data: np.ndarray) -> int:
         if not data.size:
-            return
+            return 0
         for start, stop, unit, extent in zip(*box, self.unit, self.shape, strict=True):
             if start % unit or (stop % unit and stop != extent):
                 raise ValueError(f"{box} is not made of whole chunks of {self.unit}")
         emptied: list[str] = []
-        self.folder.write_many(self._files(box, data, emptied), self._ahead(data.nbytes))
+        stored_bytes = 0
+
+        def counted(parts: Parts) -> Parts:
+            nonlocal stored_bytes
+            for part in parts:
+                stored_bytes += memoryview(part).nbytes
+                yield part
+
+        files = ((key, counted(parts)) for key, parts in self._files(box, data, emptied))
+        self.folder.write_many(files, self._ahead(data.nbytes))
         self.folder.delete(emptied)
+        return stored_bytes
+
+    def lost(self, slabs: Grid, written: Mapping[int, int | None]) -> set[int]:
+        return self.lost_in(Box.whole(self.shape), slabs, written)
+
+    def lost_in(self, within: Box, slabs: Grid, written: Mapping[int, int | None]) -> set[int]:
+        """Do as `lost` for slabs that cut up a box of whole files."""
+        found: collections.Counter[int] = collections.Counter()
+        strides = c_strides(slabs.counts)
+        for key, stat in self.folder.scan():
+            position = tuple(map(int, re.findall(r"\d+", key)))[: len(self.shape)]
+            if len(position) == len(self.shape) and key == self.layout.key(position):
+                axes = zip(position, self.unit, *within, slabs.cell, strict=True)
+                place = [(p * u - a) // c for p, u, a, b, c in axes if a <= p * u < b]
+                if len(place) == len(position):
+                    found[sum(map(int.__mul__, place, strides))] += stat.size_bytes
+
+        def is_whole(slab: int) -> bool:
+            if written[slab] is not None:
+                return found[slab] == written[slab]
+            box = slabs.box(slabs.position(slab))
+            return self._decodes(box.relative_to(tuple(-start for start in within.start)))
+
+        return {slab for slab in written if not is_whole(slab)}
+
+    def _decodes(self, box: Box) -> bool:
+        """Whether every file of a box is there and can be read."""
+        source = ZarrSource(self.folder, self.layout, Metadata(), None)
+        try:
+            for cell in cells(box, self.unit):
+                self.folder.require(self.layout.key(cell.position))
+            for chunk in map(self.layout.grid.box, self.layout.grid.touching(box)):
+                source.read(chunk, np.empty(chunk.shape, self.dtype))
+        except UnreachableError:
+            raise
+        except (OSError, ValueError):
+            return False
+        return True
 
     def _files(self, box: Box, data: np.ndarray, emptied: list[str]) -> Iterator[tuple[str, Parts]]:
         layout = self.layout
