@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -61,7 +60,7 @@ def typed_sources(sources: Sequence[str]) -> str | list[str]:
     if len(sources) == 1:
         return sources[0]
     typed = list(sources)
-    if len(set(map(template, typed))) > 1 or not _in_shell_order(typed):
+    if len(set(map(template, typed))) > 1 or not in_shell_order(typed):
         return typed
     natural, note = natural_order(typed)
     if typed != natural and len(typed) == 2:  # any two may have been typed by hand
@@ -73,14 +72,7 @@ def typed_sources(sources: Sequence[str]) -> str | list[str]:
     return natural
 
 
-def could_be_one_glob(paths: Sequence[str]) -> bool:
-    """Whether a shell may have made all of these from one glob, so that no target was typed."""
-    kinds = {(os.path.dirname(path), os.path.splitext(path)[1]) for path in paths}
-    alike = len(paths) > 2 and len(kinds) == 1
-    return alike and _in_shell_order(list(paths)) and all(map(os.path.exists, paths))
-
-
-def _in_shell_order(paths: list[str]) -> bool:
+def in_shell_order(paths: list[str]) -> bool:
     """Shells sort by code point or, in most locales, by letters and digits alone."""
     by_locale = sorted(paths, key=lambda path: re.sub(r"[\W_]", "", path).lower())
     return paths in (sorted(paths), by_locale)

@@ -11,8 +11,8 @@ from typing import Any
 from draster._api.array import Array
 from draster._api.group import Group
 from draster._api.opening.files import Opened
-from draster._api.opening.locations import natural_order
-from draster._cli.sources import _in_shell_order
+from draster._api.opening.order import natural_order, template
+from draster._cli.sources import in_shell_order
 from draster._storage.folder import is_url
 from draster._storage.formats import open_contents, writer_for
 from draster._storage.source import Contents
@@ -43,7 +43,7 @@ def check_not_a_source(
     if len(sources) < 2 or not os.path.exists(last):
         return
     alike = _unnumbered(last) in map(_unnumbered, sources)
-    if not alike and opened and (_in_shell_order(paths) or paths == natural_order(paths)):
+    if not alike and opened and (in_shell_order(paths) or paths == natural_order(paths)[0]):
         alike = _holds_a_source(sources, last, opened, result)
     if alike:
         raise FileExistsError(
@@ -77,8 +77,8 @@ def _shapes(held: Contents | Array | Group) -> dict[str, Any]:
     return {name if len(found) > 1 else "": array.shape for name, array in found.items()}
 
 
-def _unnumbered(path: str) -> str:
-    return re.sub(r"[-+]?\d+(\.\d+)?", "0", os.path.abspath(path)).lower()
+def _unnumbered(path: str) -> object:
+    return template(os.path.abspath(path))
 
 
 def _suffix(path: str) -> str:
