@@ -11,5 +11,5 @@ class UnreachableError(OSError):
     """A request to a store or a web server has failed, in spite of its retries."""
 
 
-class UnreadableArrayError(ValueError, TypeError):
-    """An array of a sound file has a type, codec or layout that cannot be read."""
+class UnreadableArrayError(OSError, ValueError, TypeError):
+    """An array has a type, codec or layout that cannot be read, or a lost part."""

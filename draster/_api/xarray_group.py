@@ -22,6 +22,7 @@ from draster._api.xarray_packing import with_fitting_encoding
 from draster._expr import build
 from draster._regions.box import Box
 from draster._storage.metadata import Compressor, Metadata
+from draster._storage.reached import files_behind
 from draster._storage.source import Source, Traffic
 from draster._storage.stored_file import StoredFile
 
@@ -132,6 +133,9 @@ class _VariableSource(Source):
     def read(self, box: Box, out: np.ndarray) -> None:
         block = self.variable.to_base_variable()[box.slices]
         out[...] = conventions.encode_cf_variable(block.compute(), name=self.name).values
+
+    def reached(self) -> tuple[str, ...]:
+        return tuple(set(files_behind(self.variable._data)) - set(self.locations))
 
     def fingerprint(self) -> str:
         held: Any = self.variable._data

@@ -106,14 +106,13 @@ def _store_root(store: Any) -> list[str]:
 
 
 def _hdf5_files(dataset: Any) -> list[str]:
-    from draster._storage.stored_file import StoredFile
-
+    """Return a dataset's files. Raise `OSError` if one is lost, which h5py would read as fill."""
     files = _existing([dataset.file.filename])
-    if files and (dataset.is_virtual or dataset.external):
-        with contextlib.suppress(ImportError, OSError, ValueError):
-            from draster._storage.hdf5.contents import dataset_source
+    if dataset.is_virtual or dataset.external:
+        from draster._storage.hdf5.reach import Reach
 
-            files += dataset_source(dataset, StoredFile.at(files[0])).locations
+        (reach := Reach(remote=False)).check_storage(dataset)
+        files += reach.found.values()
     return files
 
 

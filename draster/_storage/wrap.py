@@ -104,6 +104,7 @@ def _wrap_h5py(dataset: Any) -> Source:
     source = _H5pySource(dataset, f"{file.filename}:{dataset.name}", dataset.dtype, metadata)
     if os.path.isfile(file.filename):
         source.locations = (local_path(file.filename),)
+    source.reached()  # raises if a part is lost
     return source
 
 

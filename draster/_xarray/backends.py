@@ -20,6 +20,7 @@ from draster._expr import build, ops
 from draster._expr.indexing import index
 from draster._expr.nodes import Expr
 from draster._regions.box import Box, Shape
+from draster._storage.reached import files_behind
 from draster._storage.source import Source, Traffic
 
 _TRANSPARENT = {"ImplicitToExplicitIndexingAdapter", "CopyOnWriteArray", "MemoryCachedArray"}
@@ -70,6 +71,9 @@ class _BackendSource(Source):
         explicit = isinstance(self.array, indexing.ExplicitlyIndexed)
         key = indexing.BasicIndexer(box.slices) if explicit else box.slices
         out[...] = np.asarray(self.array[key])
+
+    def reached(self) -> tuple[str, ...]:
+        return files_behind(self.array)
 
     def fingerprint(self) -> str:
         return self._token

@@ -106,6 +106,33 @@ def test_odd_datasets(tmp_path):
     assert_same(group["a"]["b/bytes"], expected["a/b/bytes"])
 
 
+def test_ragged_data_is_refused_by_name_and_the_rest_opens(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("ragged", (2,), h5py.vlen_dtype("i4"))
+        file["x"] = [1, 2]
+    with pytest.raises(TypeError, match=r"'ragged' in .*a\.h5.*--name"):
+        dr.open_group(tmp_path / "a.h5")
+    assert_same(dr.open(tmp_path / "a.h5", "x"), np.array([1, 2]))
+
+
+def test_linked_and_virtual_datasets_need_their_files(tmp_path):
+    with h5py.File(tmp_path / "part.h5", "w") as file:
+        file["x"] = DATA
+    with h5py.File(tmp_path / "linked.h5", "w") as file:
+        file["before"] = np.zeros(1000)
+        file["x"] = h5py.ExternalLink("part.h5", "x")
+    with h5py.File(tmp_path / "virtual.h5", "w") as file:
+        layout = h5py.VirtualLayout(DATA.shape, DATA.dtype)
+        layout[...] = h5py.VirtualSource("part.h5", "x", DATA.shape)
+        file.create_virtual_dataset("x", layout)
+    for name in ("linked.h5", "virtual.h5"):
+        assert_same(dr.open(tmp_path / name, "x"), DATA)
+    (tmp_path / "part.h5").unlink()
+    for name in ("linked.h5", "virtual.h5"):
+        with pytest.raises(OSError, match=r"part\.h5"):
+            dr.open(tmp_path / name, "x")
+
+
 def test_a_corrupt_chunk_and_a_truncated_file_are_named(tmp_path):
     path = tmp_path / "a.h5"
     with h5py.File(path, "w") as file:

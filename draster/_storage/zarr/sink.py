@@ -47,7 +47,7 @@ class ZarrSink(Sink):
                 yield part
 
         files = ((key, counted(parts)) for key, parts in self._files(box, data, emptied))
-        self.folder.write_many(files, self._ahead(data.nbytes))
+        self.folder.write_many(files, self._ahead(data.nbytes), self._file_bytes)
         self.folder.delete(emptied)
         return stored_bytes
 
