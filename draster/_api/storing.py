@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from draster._api.chunking import array_specs
 from draster._api.contents import GroupAttrs, contents_of
-from draster._api.region import region_target
+from draster._api.missing import for_new_target
+from draster._api.region import region_array, region_target
 from draster._expr.nodes import Expr
 from draster._extras import is_instance
 from draster._regions.box import Box
@@ -128,12 +129,13 @@ def plan(
         storage_options=storage_options,
     )
     if region is None:
+        typed = not staging.name.lower().endswith(".zarr")
+        exprs = {name: for_new_target(expr, typed_attrs=typed) for name, expr in exprs.items()}
         writer, outputs = _new_target(exprs, group_attrs, target, staging, memory, **layout)
     elif given := [name for name, value in layout.items() if value is not None]:
         raise ValueError(f"{given[0]} cannot be given with region: the existing array decides it")
-    elif list(exprs) != [""]:
-        raise ValueError("region is for one array, not for a group")
     else:
+        exprs = {"": region_array(x, exprs)}
         writer, outputs = region_target(x, exprs[""], region, target, staging, storage_options)
 
     with runner_for(scheduler) as runner:

@@ -55,8 +55,13 @@ class Folder(ABC):
         """
 
     @abstractmethod
-    def write_many(self, files: Iterable[tuple[str, Parts]], ahead: int = 1) -> None:
-        """Make or replace each file, all or nothing. A part's memory may be reused for the next."""
+    def write_many(
+        self, files: Iterable[tuple[str, Parts]], ahead: int = 1, file_bytes: int = 0
+    ) -> None:
+        """Make or replace each file, all or nothing. A part's memory may be reused for the next.
+
+        `file_bytes` is about the most that a file holds. An object store needs it past 80 GB.
+        """
 
     @abstractmethod
     def scan(self) -> Iterator[tuple[str, Stat]]:

@@ -50,7 +50,9 @@ class LocalFolder(Folder):
         for key, start, stop in spans:
             yield _read(self.locate(key), start, stop)
 
-    def write_many(self, files: Iterable[tuple[str, Parts]], ahead: int = 1) -> None:
+    def write_many(
+        self, files: Iterable[tuple[str, Parts]], ahead: int = 1, file_bytes: int = 0
+    ) -> None:
         files = iter(files)
         token = os.urandom(8).hex()
         while self._write_batch(itertools.islice(files, _BATCH_FILES), token) == _BATCH_FILES:

@@ -64,7 +64,8 @@ class _ScratchSink(_Files, Sink):
 
         if data.nbytes:
             files = self._files(box)
-            self.folder.write_many((key, buffers.packed(views(s), buffer)) for key, s in files)
+            packed = ((key, buffers.packed(views(s), buffer)) for key, s in files)
+            self.folder.write_many(packed, file_bytes=data.nbytes)
 
     def lost(self, slabs: Grid, written: Mapping[int, int | None]) -> set[int]:
         sizes = {key: stat.size_bytes for key, stat in self.folder.scan()}
