@@ -26,7 +26,8 @@ def links_below(folder: str) -> Iterator[str]:
 
 def hops(path: str) -> list[str]:
     """List the links that opening an absolute path goes through, and last the real path."""
-    found, reached, parts = [], "/", path.split("/")[::-1]
+    found: list[str] = []
+    reached, parts = "/", path.split("/")[::-1]
     while parts:
         step = os.path.normpath(os.path.join(reached, parts.pop()))
         if len(found) < _MAX_HOPS and os.path.islink(step):
