@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import zarr
 from zarr.abc.store import OffsetByteRequest, RangeByteRequest, Store, SuffixByteRequest
+from zarr.buffer.cpu import NDBuffer
 
 from draster._regions.box import Box, Grid, contiguous_cell
 from draster._storage.folder import Folder
@@ -45,8 +46,11 @@ class _ZarrPythonSource(LibrarySource):
         self.array, self.text = array, text
 
     def read_part(self, box: Box, out: np.ndarray) -> None:
-        values = self.array[(*box.slices, ...)]
-        out[...] = np.asarray(values, object) if self.text else values
+        if self.text or not out.ndim:
+            values = self.array[(*box.slices, ...)]
+            out[...] = np.asarray(values, object) if self.text else values
+        else:  # saves a copy of the chunk
+            self.array.get_basic_selection(box.slices, out=NDBuffer.from_numpy_array(out))
 
     def overhead_bytes(self, box_bytes: int) -> int:
         result_bytes = min(box_bytes, math.prod(self.block) * self.dtype.itemsize)
