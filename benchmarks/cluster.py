@@ -25,9 +25,9 @@ import draster as dr
 from benchmarks.workloads import WORKLOADS, MiB
 from draster._expr.estimate import estimate
 from draster._expr.tree import sources
-from draster.scheduling.budget import Budget
-from draster.scheduling.plan import Plan
-from draster.scheduling.slabs import samples
+from draster.scheduling.planning.budget import Budget
+from draster.scheduling.planning.slabs import samples
+from draster.scheduling.running.plan import Plan
 
 CORES = len(os.sched_getaffinity(0))
 WORKERS = 2

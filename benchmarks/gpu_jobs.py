@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 
 import draster as dr
-from draster.scheduling.cluster import local_cluster
+from draster.scheduling.running.cluster import local_cluster
 
 SIDE = 32_768  # of a square of 4-byte items: 4 GiB
 MiB = 2**20

@@ -24,6 +24,7 @@ from draster._api.creation import (
     zeros,
     zeros_like,
 )
+from draster._api.datasets.opening import open, open_group
 from draster._api.manipulation import (
     block,
     broadcast_arrays,
@@ -48,7 +49,6 @@ from draster._api.manipulation import (
     tile,
     unstack,
 )
-from draster._api.opening import open, open_group
 from draster._api.standard.dtypes import (
     bool,
     can_cast,
@@ -169,7 +169,7 @@ from draster._api.standard.searching import (
     unique_inverse,
     unique_values,
 )
-from draster._api.storing import plan, store
+from draster._api.storing.store import plan, store
 from draster._errors import MemoryBudgetError
 from draster._regions.region import Region, View
 

@@ -10,7 +10,7 @@ import types
 import click
 
 import draster as dr
-from draster._api.group import Group
+from draster._api.datasets.group import Group
 from draster._cli import commands
 from tests.support import ROOT
 
@@ -68,7 +68,7 @@ def flags(label, command):
 
 
 def interface():
-    from draster.scheduling.job import Report
+    from draster.scheduling.running.job import Report
 
     plan = dr.plan(dr.zeros(1), "never-written.zarr")
     return [

@@ -15,12 +15,12 @@ import zarr
 
 import draster as dr
 from draster._expr import blocks
-from draster._storage import lease, remote
-from draster._storage.folder import open_folder
-from draster._storage.staging import open_staging
-from draster._storage.staging_remote import RemoteStaging
-from draster._storage.zarr.writer import ZarrWriter
-from draster.scheduling.journal import Markers
+from draster._formats.zarr.writer import ZarrWriter
+from draster._io import lease, remote
+from draster._io.folder import open_folder
+from draster._io.publishing import open_staging
+from draster._io.publishing_remote import RemoteStaging
+from draster.scheduling.running.journal import Markers
 from tests import s3_server as server
 from tests.support import ROOT, arange, assert_same, whole_story
 
@@ -248,7 +248,7 @@ def test_a_killed_command_resumes_at_once(place, tmp_path):
     script = """if True:
         import itertools, os, sys
         from draster._cli import main
-        from draster.scheduling.journal import Markers
+        from draster.scheduling.running.journal import Markers
         add, count = Markers.add, itertools.count()
         Markers.add = lambda *args: os.kill(os.getpid(), 9) if next(count) > 2 else add(*args)
         main()"""

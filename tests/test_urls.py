@@ -15,8 +15,8 @@ import xarray as xr
 import zarr
 
 import draster as dr
-from draster._storage.folder import open_folder
-from draster._storage.formats import open_contents
+from draster._formats.registry import open_contents
+from draster._io.folder import open_folder
 from tests import s3_server as server
 from tests.support import arange, assert_same, whole_story
 
@@ -157,7 +157,7 @@ def test_no_thread_collects_while_h5py_waits_for_a_request(site, tmp_path):
 
 @pytest.mark.parametrize("file_bytes", [2**24, 10**11, 5 * 2**40])
 def test_an_upload_stays_within_the_parts_that_s3_allows(monkeypatch, file_bytes):
-    from draster._storage.connection import Connection
+    from draster._io.connection import Connection
 
     class Store:
         def put(self, path, blocks, chunk_size, max_concurrency):

@@ -237,13 +237,13 @@ class Array(Operators):
 
         `memory` includes the result. The arguments are those of `draster.store`.
         """
-        from draster.scheduling.compute import compute
+        from draster.scheduling.running.compute import compute
 
         return compute(self._expr, memory=memory, scheduler=scheduler, device=device)
 
     def to_dask(self, chunks: Any = "auto", *, device: str | None = None) -> dask.array.Array:
         """The same values as a lazy dask array, with one fused task for each chunk."""
-        from draster.scheduling.arrays import to_dask
+        from draster.scheduling.graphs.arrays import to_dask
 
         return to_dask(self._expr, chunks, device=device)
 

@@ -11,8 +11,8 @@ import numpy as np
 from draster._api import values
 from draster._api.array import Array
 from draster._api.creation import asarray
+from draster._api.datasets.attribute_checks import check_readable_as
 from draster._api.kinds import is_lazy, key_on_host, to_buffer, to_expr
-from draster._api.meaning import check_readable_as
 from draster._api.standard.elementwise import where
 from draster._expr import build, indexing, ops
 from draster._expr.nodes import Expr
@@ -21,7 +21,9 @@ from draster._expr.nodes import Expr
 def assign(x: Array, key: Any, value: Any) -> None:
     if is_lazy(value):
         check_readable_as(to_expr(value), "the value", x._node, "the array")
-    stored = not values.at_hand(x._node) or (is_lazy(value) and not values.at_hand(to_expr(value)))
+    stored = not values.fits_in_memory(x._node) or (
+        is_lazy(value) and not values.fits_in_memory(to_expr(value))
+    )
     if stored and (result := _lazily(x, key, value)) is not None:
         x._become(result)
         return

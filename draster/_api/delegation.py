@@ -100,7 +100,7 @@ def call(
 
     exprs = {id(array): to_expr(array) for array in arrays if not is_dask(array)}
     wrapped = any(is_lazy(array) and not is_dask(array) for array in arrays)
-    stored = any(map(is_dask, arrays)) or not all(map(values.at_hand, exprs.values()))
+    stored = any(map(is_dask, arrays)) or not all(map(values.fits_in_memory, exprs.values()))
     if any(map(_holds_objects, args)):
         route = Route.LOADED
     fusible = (

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from draster._api.array import Array
+from draster._api.datasets.attribute_checks import check_joinable
 from draster._api.dlpack import export_array, import_array
-from draster._api.meaning import check_joinable
 from draster._api.streams import following
 from draster._expr import build, ops
 from draster._expr.materialize import materialize
@@ -113,7 +113,7 @@ def to_expr(obj: Any) -> Expr:
     if isinstance(obj, Array):
         return obj._expr
     if is_dask(obj):
-        from draster.scheduling.arrays import from_dask
+        from draster.scheduling.graphs.arrays import from_dask
 
         return from_dask(obj)
     if is_lazy_list(obj):
@@ -121,7 +121,7 @@ def to_expr(obj: Any) -> Expr:
         check_joinable(exprs)
         return ops.stack(exprs)
     if isinstance(obj, np.memmap) or is_lazy(obj):
-        from draster._storage.wrap import wrap_stored
+        from draster._formats.foreign import wrap_stored
 
         if (source := wrap_stored(obj)) is not None:
             return build.from_source(source)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from draster._api.datasets.attribute_checks import check_joinable
 from draster._api.kinds import (
     apply,
     beside,
@@ -20,7 +21,6 @@ from draster._api.kinds import (
     to_buffer,
     to_expr,
 )
-from draster._api.meaning import check_joinable
 from draster._api.streams import following
 from draster._expr import ops, padding, patterns
 from draster._expr.nodes import Expr

@@ -25,12 +25,12 @@ def in_memory(expr: Expr) -> bool:
 def fits(nbytes: int) -> bool:
     if nbytes <= _ALWAYS_FITS_BYTES:
         return True
-    from draster.scheduling.budget import default_memory
+    from draster.scheduling.planning.budget import default_memory
 
     return nbytes <= default_memory()
 
 
-def at_hand(expr: Expr) -> bool:
+def fits_in_memory(expr: Expr) -> bool:
     """Whether the values are in memory, or can be. A broadcast may be larger than the machine."""
     if isinstance(expr, Leaf) and isinstance(expr.source, MemorySource):
         return True
@@ -86,6 +86,6 @@ def load_copy(expr: Expr, purpose: str, device: Device | None = None) -> Any:
         check_fits(expr.nbytes, purpose)
     if device == home and in_memory(expr):
         return materialize(expr, device)
-    from draster.scheduling.compute import compute
+    from draster.scheduling.running.compute import compute
 
     return compute(expr, memory=None, scheduler=None, device=device)

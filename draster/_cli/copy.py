@@ -13,17 +13,17 @@ import click
 
 import draster
 from draster._api.array import Array
-from draster._api.group import Group
-from draster._api.opening.files import read_files
-from draster._api.opening.picking import pick
-from draster._cli.editing import edited
+from draster._api.datasets.editing import edited
+from draster._api.datasets.files import read_files
+from draster._api.datasets.group import Group
+from draster._api.datasets.picking import pick
 from draster._cli.parsing import merged, parse_chunks, parse_selection, parse_shards, parse_sizes
 from draster._cli.sources import source_options, typed_sources
 from draster._cli.target import check_not_a_source, check_suffix
 from draster._cli.terminal import printable
-from draster._storage.folder import public_location
-from draster._storage.safetensors import INDEX_SUFFIX
-from draster._storage.staging import WORK_SUFFIX
+from draster._formats.safetensors import INDEX_SUFFIX
+from draster._io.folder import public_location
+from draster._io.publishing import WORK_SUFFIX
 
 _PLAN_FIGURES = ("passes", "tasks", "memory_bytes", "read_bytes", "written_bytes", "scratch_bytes")
 
@@ -192,7 +192,7 @@ def copy(
 
     with contextlib.ExitStack() as stack:
         if workers:
-            from draster.scheduling.cluster import local_cluster
+            from draster.scheduling.running.cluster import local_cluster
 
             options["scheduler"] = stack.enter_context(local_cluster(workers, options["device"]))
         plan = draster.plan(x, target, **options)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import click
 
-from draster._api.opening.order import natural_order, template
+from draster._api.datasets.order import natural_order, template
 from draster._cli.parsing import parse_axis, parse_extents, parse_storage_options
 
 Command = TypeVar("Command", bound=Callable[..., Any])

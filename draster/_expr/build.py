@@ -15,11 +15,11 @@ import numpy as np
 
 from draster._expr.nodes import STILL, Affine, Concat, Expr, Leaf, Move, Reshape, axis_groups
 from draster._expr.tree import map_sources, sources
+from draster._io.buffers import as_bytes
 from draster._limits import MAX_ELEMENTS, MAX_RANK
 from draster._regions.box import Box, Shape, c_strides
 from draster._regions.divide import split_coordinate
 from draster._regions.piece import Piece
-from draster._storage.buffers import as_bytes
 from draster._storage.converted import ConvertedSource
 from draster._storage.joined import JoinedSource
 from draster._storage.memory import MemorySource, check_dtype

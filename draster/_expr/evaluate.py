@@ -18,10 +18,10 @@ from draster._expr.blocks import Limits, blocks
 from draster._expr.nodes import Expr
 from draster._expr.selection import SelectedSource, converts
 from draster._expr.tree import lower
+from draster._io.buffers import as_bytes
 from draster._kernels import Device, kernels_for
 from draster._regions.box import Box, Shape, c_strides
 from draster._regions.piece import Piece
-from draster._storage.buffers import as_bytes
 from draster._storage.memory import MemorySource
 from draster._storage.source import Source
 

@@ -12,11 +12,11 @@ import numpy as np
 from draster._expr.blocks import Limits, largest_block_bytes
 from draster._expr.evaluate import Evaluator
 from draster._expr.nodes import Expr
+from draster._io.buffers import as_bytes
 from draster._kernels import Device
 from draster._kernels.cuda import cupy, memory
 from draster._regions.box import Box, Shape
 from draster._regions.piece import Piece
-from draster._storage.buffers import as_bytes
 from draster._storage.source import Source
 
 # CuPy uploads a block this small, such as a fill value, without making anyone wait.
@@ -58,7 +58,7 @@ class CudaEvaluator(Evaluator):
             upload.release()
 
 
-class Lane:
+class GpuStream:
     """One task's share of a GPU: a stream, and buffers inside a budget.
 
     Lanes overlap: while one uploads, another runs kernels and a third downloads.

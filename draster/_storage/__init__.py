@@ -1,1 +1,1 @@
-"""Arrays at rest: reading and writing boxes of files, stores and memory."""
+"""Sources and sinks: arrays that are read and written box by box, in any format."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from draster._regions.box import Box, ceil_div
-from draster._storage.asking import ask_each
+from draster._storage.parallel_checks import ask_each
 from draster._storage.source import Source, Traffic, digest
 
 

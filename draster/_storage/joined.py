@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from draster._regions.box import Box
-from draster._storage.asking import ask_each
 from draster._storage.memory import MemorySource
+from draster._storage.parallel_checks import ask_each
 from draster._storage.source import Source, Traffic
 
 

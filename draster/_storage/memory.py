@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from draster._io.buffers import as_bytes, copy
 from draster._kernels import Device, kernels_for
 from draster._regions.box import Box, Shape, contiguous_boxes
-from draster._storage.buffers import as_bytes, copy
 from draster._storage.source import Source, Traffic
 
 _HASH_BLOCK_BYTES = 2**20

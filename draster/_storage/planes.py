@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from draster._io.ranges import read_overhead_bytes, read_traffic
 from draster._regions.box import Box, Shape, c_strides
-from draster._storage.excerpts import read_overhead_bytes, read_traffic
 from draster._storage.metadata import Metadata
 from draster._storage.source import Source, Traffic
 from draster._storage.stored_file import MERGED_READ_BYTES, FileSource, StoredFile

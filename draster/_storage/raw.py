@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from draster._io import ranges
+from draster._io.buffers import as_bytes
+from draster._io.folder import Folder, Stat
+from draster._io.local import flush, make_folders, naming
+from draster._io.runs import Runs, byte_offset, find_runs, transfer
 from draster._limits import MAX_ELEMENTS, MAX_RANK
 from draster._regions.box import Box, Grid, Shape, c_strides
-from draster._storage import excerpts
-from draster._storage.buffers import as_bytes
-from draster._storage.folder import Folder, Stat
-from draster._storage.local import flush, make_folders, naming
 from draster._storage.metadata import Metadata
-from draster._storage.runs import Runs, byte_offset, find_runs, transfer
 from draster._storage.sink import Sink
 from draster._storage.source import Source, StaleSourceError, Traffic, digest
 
@@ -93,8 +93,8 @@ class RawSource(Source):
     def read(self, box: Box, out: np.ndarray) -> None:
         if out.nbytes:
             offset = self.offset + byte_offset(box, self.strides)
-            excerpt = excerpts.Excerpt(self.key, offset, self.strides, out)
-            excerpts.read_all_excerpts(self.folder, [excerpt], out.nbytes)
+            excerpt = ranges.RangeRead(self.key, offset, self.strides, out)
+            ranges.read_all_ranges(self.folder, [excerpt], out.nbytes)
 
     def _current_stat(self) -> Stat:
         stat = self.folder.require(self.key)
@@ -121,10 +121,10 @@ class RawSource(Source):
         self._check_size(self.folder.require(self.key).size_bytes)
 
     def overhead_bytes(self, box_bytes: int) -> int:
-        return excerpts.read_overhead_bytes(self.folder, box_bytes, self.dtype.itemsize)
+        return ranges.read_overhead_bytes(self.folder, box_bytes, self.dtype.itemsize)
 
     def traffic(self, box: Box) -> Traffic:
-        return excerpts.read_traffic(self.folder, box.shape, self.strides, self.dtype.itemsize)
+        return ranges.read_traffic(self.folder, box.shape, self.strides, self.dtype.itemsize)
 
     def reshaped(self, shape: Shape) -> Source:
         source = copy.copy(self)

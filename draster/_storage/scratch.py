@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from draster._io import buffers, ranges
+from draster._io.folder import Folder
+from draster._io.runs import byte_offset
 from draster._regions.box import Box, Grid, Shape, c_strides
-from draster._storage import buffers, excerpts
-from draster._storage.folder import Folder
-from draster._storage.runs import byte_offset
 from draster._storage.sink import Sink
 from draster._storage.source import Source, Traffic, digest
 
@@ -93,9 +93,9 @@ class _ScratchSource(_Files, Source):
         return self.folder.location
 
     def read(self, box: Box, out: np.ndarray) -> None:
-        excerpts.read_all_excerpts(self.folder, self._wanted(box, out), out.nbytes)
+        ranges.read_all_ranges(self.folder, self._wanted(box, out), out.nbytes)
 
-    def _wanted(self, box: Box, out: np.ndarray) -> Iterator[excerpts.Excerpt]:
+    def _wanted(self, box: Box, out: np.ndarray) -> Iterator[ranges.RangeRead]:
         itemsize = self.dtype.itemsize
         for key, slab in self._files(box):
             for parcel in self._parcels(slab, box):
@@ -104,13 +104,13 @@ class _ScratchSource(_Files, Source):
                 offset = _items_before(parcel, slab) * itemsize
                 offset += byte_offset(part.relative_to(parcel.start), strides)
                 dst = part.relative_to(box.start).of(out)
-                yield excerpts.Excerpt(key, offset, strides, dst, slab.size * itemsize)
+                yield ranges.RangeRead(key, offset, strides, dst, slab.size * itemsize)
 
     def fingerprint(self) -> str:
         return digest(self.label, self.dtype, self.slabs, self.tiles)
 
     def overhead_bytes(self, box_bytes: int) -> int:
-        return excerpts.read_overhead_bytes(self.folder, box_bytes, self.dtype.itemsize)
+        return ranges.read_overhead_bytes(self.folder, box_bytes, self.dtype.itemsize)
 
     def traffic(self, box: Box) -> Traffic:
         """Exact for a box of whole tiles. Any other is charged as if it took rows of parcels."""

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from draster._io.folder import Folder
 from draster._regions.box import Box, Grid, Shape
-from draster._storage.folder import Folder
 from draster._storage.metadata import Metadata
 from draster._storage.source import Source, Traffic
 

@@ -9,12 +9,12 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from draster._io import ranges
+from draster._io.folder import Folder, Span, Stat, not_found, open_parent
+from draster._io.runs import byte_offset
 from draster._regions.box import Box, Shape, c_strides
-from draster._storage import excerpts
-from draster._storage.folder import Folder, Span, Stat, not_found, open_parent
 from draster._storage.metadata import Metadata
 from draster._storage.raw import RawSource, checked_shape
-from draster._storage.runs import byte_offset
 from draster._storage.source import Source, StaleSourceError, digest
 
 MERGED_READ_BYTES = 2**19  # neighbouring ranges are read together up to this size
@@ -85,11 +85,9 @@ class StoredFile(NamedTuple):
         for offset, box, out in parts:
             strides = c_strides(shape, out.itemsize)
             wanted.append(
-                excerpts.Excerpt(self.key, offset + byte_offset(box, strides), strides, out)
+                ranges.RangeRead(self.key, offset + byte_offset(box, strides), strides, out)
             )
-        excerpts.read_all_excerpts(
-            self.folder, wanted, sum(excerpt.out.nbytes for excerpt in wanted)
-        )
+        ranges.read_all_ranges(self.folder, wanted, sum(excerpt.out.nbytes for excerpt in wanted))
 
     def read_ranges(self, ranges: Iterable[tuple[int, int]]) -> Iterator[memoryview]:
         """The bytes of each `(offset, length)` in turn."""

@@ -19,8 +19,8 @@ from draster._api.kinds import to_expr
 from draster._expr import build, ops
 from draster._expr.indexing import index
 from draster._expr.nodes import Expr
+from draster._formats.reached import files_behind
 from draster._regions.box import Box, Shape
-from draster._storage.reached import files_behind
 from draster._storage.source import Source, Traffic
 
 _TRANSPARENT = {"ImplicitToExplicitIndexingAdapter", "CopyOnWriteArray", "MemoryCachedArray"}

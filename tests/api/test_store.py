@@ -6,7 +6,7 @@ import pytest
 import zarr
 
 import draster as dr
-from draster._storage.zarr.sink import ZarrSink
+from draster._formats.zarr.sink import ZarrSink
 from tests.support import arange, assert_same, smallest_budget
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import draster as dr
-from draster.scheduling import exchange, feed
+from draster.scheduling.graphs import dependencies, exchange
 from tests.chains import random_chain
 from tests.support import ROOT, arange, assert_same
 
@@ -30,7 +30,7 @@ def tiny_groups(monkeypatch):
     monkeypatch.setattr(exchange, "_GROUP_BYTES", (64, 256))
     monkeypatch.setattr(exchange, "_RADIX", 3)
     monkeypatch.setattr(exchange, "_FORWARDED_BYTES", 8)
-    monkeypatch.setattr(feed, "_INLINE_BYTES", 0)
+    monkeypatch.setattr(dependencies, "_INLINE_BYTES", 0)
 
 
 def random_chunks(rng, shape, most=4):

@@ -9,8 +9,8 @@ import pytest
 import zarr
 
 import draster as dr
-from draster.scheduling import bundles, exchange
-from draster.scheduling.held import Bundle
+from draster.scheduling.graphs import bundles, exchange
+from draster.scheduling.graphs.task_blocks import Bundle
 from tests.support import arange, assert_same
 
 VALUES = arange(23, 20, 22)

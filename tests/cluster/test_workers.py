@@ -18,7 +18,7 @@ import pytest
 import zarr
 
 import draster as dr
-from draster.scheduling import cluster, task, worker
+from draster.scheduling.running import cluster, task, worker
 from tests.cluster.conftest import LIMIT
 from tests.cluster.watch import logged, unwatch, wait_until, watch
 from tests.support import arange, assert_same

@@ -3,7 +3,7 @@
 import os
 import time
 
-from draster.scheduling import task
+from draster.scheduling.running import task
 
 _write = task.Workspace.write
 

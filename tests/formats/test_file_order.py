@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import draster as dr
-from draster._api.opening.order import natural_order
+from draster._api.datasets.order import natural_order
 from draster._cli.sources import typed_sources
 
 SETTLED = [

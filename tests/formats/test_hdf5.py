@@ -166,7 +166,7 @@ def test_a_million_items_in_tiny_chunks(tmp_path):
 
 @pytest.mark.parametrize("compressor", ["none", "gzip"])
 def test_a_job_stopped_while_sealing_is_finished_by_the_next(tmp_path, monkeypatch, compressor):
-    from draster._storage.hdf5.writer import Hdf5Writer
+    from draster._formats.hdf5.writer import Hdf5Writer
 
     def seal_and_stop(writer):
         seal(writer)

@@ -14,8 +14,8 @@ import pytest
 import xarray as xr
 
 import draster as dr
-from draster._storage.formats import open_contents
-from draster._storage.hdf5 import filters
+from draster._formats.hdf5 import filters
+from draster._formats.registry import open_contents
 from tests.formats.files import month, write_netcdf
 from tests.formats.hdf5_cases import assert_source_reads
 from tests.support import arange, assert_same
@@ -197,7 +197,7 @@ def test_one_long_string_does_not_widen_the_others_at_once(shape):
 
 
 def test_wide_text_that_was_staged_in_full_units_is_resumed(monkeypatch):
-    from draster._storage.hdf5 import writer
+    from draster._formats.hdf5 import writer
 
     def stop(writer):
         raise KeyboardInterrupt

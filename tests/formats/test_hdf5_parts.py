@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import draster as dr
-from draster._storage.formats import open_contents
+from draster._formats.registry import open_contents
 from tests.formats.hdf5_cases import HDF5
 from tests.support import arange, assert_same
 

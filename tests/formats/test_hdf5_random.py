@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import draster as dr
-from draster._storage.formats import open_contents
+from draster._formats.registry import open_contents
 from tests.formats.hdf5_cases import (
     NUMBERS,
     SEEDS,

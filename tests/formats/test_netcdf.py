@@ -167,7 +167,7 @@ def test_store_takes_xarray_objects(tmp_path, how):
 
 
 def test_a_dataset_opened_again_resumes_its_job_and_another_view_does_not(tmp_path, monkeypatch):
-    from draster._storage.zarr.writer import ZarrWriter
+    from draster._formats.zarr.writer import ZarrWriter
 
     def stop(writer):
         raise KeyboardInterrupt

@@ -9,9 +9,9 @@ import safetensors
 import safetensors.numpy
 
 import draster as dr
-from draster._storage.formats import open_contents
+from draster._formats.registry import open_contents
+from draster._formats.safetensors import DTYPES
 from draster._storage.reference import LibrarySource
-from draster._storage.safetensors import DTYPES
 from tests.formats.files import draster
 from tests.storage.boxes import assert_reads
 from tests.support import ROOT, arange, assert_same
@@ -273,7 +273,7 @@ def test_overwriting_with_fewer_shards_removes_the_old_ones(tmp_path, monkeypatc
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("draster._storage.safetensors.contents.own_shards", stop)
+        patch.setattr("draster._formats.safetensors.contents.own_shards", stop)
         plan.run()
     new = sorted(tmp_path.glob("*-of-00002.safetensors"))
     assert_holds(new, expected)

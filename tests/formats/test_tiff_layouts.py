@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import tifffile
 
+from draster._formats.registry import open_contents
 from draster._regions.box import Box
-from draster._storage.formats import open_contents
 
 SEEDS = range(int(os.environ.get("DRASTER_SEEDS", "40")))
 DTYPES = ["u1", "u1", "u2", "u2", "i1", "i2", "u4", "i4", "u8", "i8", "f2", "f4", "f8", "c8", "?"]

@@ -10,8 +10,8 @@ import pytest
 import tifffile
 
 import draster as dr
+from draster._formats.registry import open_contents
 from draster._regions.box import Box
-from draster._storage.formats import open_contents
 from tests.formats.test_tiff import GREY, STACK, write_ome_set
 from tests.support import arange, assert_same
 

@@ -110,7 +110,7 @@ def test_running_out_names_device_memory_and_publishes_nothing(cupy, tmp_path):
 @pytest.fixture(scope="module")
 def client():
     pytest.importorskip("dask_cuda")
-    from draster.scheduling.cluster import local_cluster
+    from draster.scheduling.running.cluster import local_cluster
 
     with local_cluster(2, "cuda") as client:
         yield client

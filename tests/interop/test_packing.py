@@ -6,7 +6,7 @@ import pytest
 import xarray as xr
 
 import draster as dr
-from draster._api import xarray_packing
+from draster._api.storing import xarray_packing
 
 PACKING = {"dtype": "i2", "scale_factor": 0.01, "_FillValue": -9999}
 HOLDERS = {

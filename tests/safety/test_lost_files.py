@@ -13,8 +13,8 @@ import zarr
 from safetensors.numpy import load_file, save_file
 
 import draster as dr
-from draster._storage.staging_local import LocalStaging
-from draster.scheduling.journal import Markers
+from draster._io.publishing_local import LocalStaging
+from draster.scheduling.running.journal import Markers
 from tests.support import arange, assert_same
 
 DATA = arange(24, 64, 64) + 1

@@ -11,8 +11,8 @@ from click.testing import CliRunner
 
 import draster as dr
 from draster._cli import commands
+from draster._formats.zarr.source import ZarrSource
 from draster._storage.raw import RawSource
-from draster._storage.zarr.source import ZarrSource
 from tests.support import arange, assert_same
 
 DATA = arange(4, 6)

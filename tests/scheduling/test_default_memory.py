@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from draster._kernels import cgroups
-from draster.scheduling import budget
+from draster.scheduling.planning import budget
 from tests.support import ROOT
 
 
@@ -35,7 +35,7 @@ def test_it_is_half_of_what_the_cgroup_has_left(monkeypatch):
 
 def test_asking_does_not_load_distributed():
     program = (
-        "import sys; from draster.scheduling.budget import default_memory;"
+        "import sys; from draster.scheduling.planning.budget import default_memory;"
         "print(default_memory() > 0, 'distributed' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT) == b"True False\n"

@@ -8,8 +8,8 @@ import pytest
 import zarr
 
 import draster as dr
-from draster.scheduling.journal import Markers
-from draster.scheduling.route import Route, Router, Stop
+from draster.scheduling.planning.route import Route, Router, Spill
+from draster.scheduling.running.journal import Markers
 from tests.support import arange, assert_same
 
 
@@ -66,7 +66,7 @@ def test_beyond_the_page_cache_one_pass_needs_neighbours_to_share_reads(
 def test_slabs_start_in_order(tmp_path, monkeypatch, scheduler):
     started = collections.defaultdict(list)  # by thread, since two may overtake each other
     monkeypatch.setattr(Markers, "has", lambda _, number, slab: started[get_ident()].append(slab))
-    monkeypatch.setattr("draster.scheduling.runners.usable_cores", lambda: 2)
+    monkeypatch.setattr("draster.scheduling.running.runners.usable_cores", lambda: 2)
     x = arange(200, 1024)
     options = {"chunks": (1, -1), "compressor": "none", "sync": False, "memory": "64KiB"}
     dr.store(x, tmp_path / "out.zarr", scheduler=scheduler, **options)
@@ -91,7 +91,7 @@ def test_a_tangled_reshape_takes_one_more_pass(tmp_path):
 
 
 def test_a_route_of_three_passes_runs_right(tmp_path, monkeypatch):
-    stops = (Stop((), (3, 50, 40)), Stop((), (11, 17, 13)))
+    stops = (Spill((), (3, 50, 40)), Spill((), (11, 17, 13)))
     monkeypatch.setattr(Router, "route", lambda *_: Route(stops, (60, 4, 8)))
     x = arange(60, 50, 40)
     zarr.create_array(tmp_path / "in.zarr", data=x, chunks=(1, 50, 40))

@@ -11,10 +11,10 @@ import pytest
 import zarr
 
 import draster as dr
-from draster._storage.staging_local import LocalStaging
-from draster._storage.zarr.source import ZarrSource
-from draster.scheduling import passes
-from draster.scheduling.journal import Markers
+from draster._formats.zarr.source import ZarrSource
+from draster._io.publishing_local import LocalStaging
+from draster.scheduling.planning import passes
+from draster.scheduling.running.journal import Markers
 from tests.support import arange, assert_same
 
 DATA = arange(64, 128, 256)

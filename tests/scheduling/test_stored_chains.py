@@ -6,7 +6,7 @@ import zarr
 
 import draster as dr
 from draster._expr import blocks, estimate
-from draster.scheduling import slabs
+from draster.scheduling.planning import slabs
 from tests.chains import random_chain
 from tests.support import assert_same, smallest_budget
 
@@ -37,7 +37,7 @@ def small_is_large(monkeypatch):
     monkeypatch.setattr(blocks, "PART_COST", 16)
     monkeypatch.setattr(estimate, "_PIECE_COST", 16)
     monkeypatch.setattr(estimate, "_SMALL_TANGLE", 1000)
-    monkeypatch.setattr("draster.scheduling.passes.request_cost", lambda nbytes: 64)
+    monkeypatch.setattr("draster.scheduling.planning.passes.request_cost", lambda nbytes: 64)
 
 
 @pytest.mark.parametrize("batch", range(3))

@@ -4,9 +4,9 @@ import pickle
 
 import numpy as np
 
+from draster._formats.registry import writer_for
+from draster._io.folder import open_parent
 from draster._regions.box import Box, Grid
-from draster._storage.folder import open_parent
-from draster._storage.formats import writer_for
 from draster._storage.metadata import Metadata
 from draster._storage.sink import ArraySpec, WriteOptions
 from tests.support import assert_same

@@ -11,7 +11,7 @@ import xarray as xr
 import zarr
 
 import draster as dr
-from draster._storage.formats import open_contents
+from draster._formats.registry import open_contents
 from draster._storage.metadata import Metadata
 from tests.formats.files import write_netcdf
 from tests.storage.boxes import make_writer, write

@@ -5,8 +5,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from draster._formats.registry import open_contents
 from draster._regions.box import Box
-from draster._storage.formats import open_contents
 from tests.storage.boxes import assert_reads, make_writer, random_box, read, write
 from tests.storage.seeded import SEEDS, pick, random_values
 from tests.support import arange, assert_same

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from draster._io.folder import open_folder
 from draster._regions.box import Box, Grid
-from draster._storage.folder import open_folder
 from draster._storage.scratch import Intermediate
 from tests.storage.boxes import assert_reads, fill, read
 from tests.support import arange

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from draster._storage import staging_local
-from draster._storage.staging import open_staging
+from draster._io import publishing_local
+from draster._io.publishing import open_staging
 
 
 def tree(path):
@@ -45,7 +45,7 @@ class Killed(BaseException):
 @pytest.mark.parametrize("exchange", [True, False])
 def test_publishing_can_be_cut_off_anywhere(tmp_path, monkeypatch, exchange):
     if not exchange:
-        monkeypatch.setattr(staging_local, "_exchange", lambda *paths: False)
+        monkeypatch.setattr(publishing_local, "_exchange", lambda *paths: False)
     for point in itertools.count():
         (tmp_path / str(point)).mkdir()
         target = old_store(tmp_path / f"{point}/out.zarr")

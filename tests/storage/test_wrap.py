@@ -5,8 +5,8 @@ import tensorstore
 import zarr
 
 import draster as dr
-from draster._storage.formats import open_contents, writer_for
-from draster._storage.wrap import wrap_stored
+from draster._formats.foreign import wrap_stored
+from draster._formats.registry import open_contents, writer_for
 from tests.storage.boxes import assert_reads, read
 from tests.support import arange
 

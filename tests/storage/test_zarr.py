@@ -12,11 +12,11 @@ import zarr
 from zarr import codecs
 
 import draster as dr
+from draster._formats.registry import open_contents
+from draster._formats.zarr.region import open_region
+from draster._io.folder import open_folder
 from draster._regions.box import Box
-from draster._storage.folder import open_folder
-from draster._storage.formats import open_contents
 from draster._storage.metadata import Compressor, Metadata
-from draster._storage.zarr.region import open_region
 from tests.storage.boxes import assert_reads, make_writer, read, write
 from tests.support import arange, assert_same
 

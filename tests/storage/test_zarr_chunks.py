@@ -12,8 +12,8 @@ import zarr
 from zarr import codecs
 
 import draster as dr
+from draster._formats.registry import open_contents
 from draster._regions.box import Box
-from draster._storage.formats import open_contents
 from draster._storage.metadata import Metadata
 from draster._storage.source import StaleSourceError
 from tests.storage.boxes import assert_reads, read, write

@@ -8,11 +8,11 @@ import pytest
 import xarray as xr
 import zarr
 
-from draster._storage.folder import open_parent
-from draster._storage.formats import open_contents
+from draster._formats.registry import open_contents
+from draster._formats.zarr.writer import ZarrWriter
+from draster._io.folder import open_parent
 from draster._storage.metadata import Metadata
 from draster._storage.sink import ArraySpec, WriteOptions
-from draster._storage.zarr.writer import ZarrWriter
 from tests.storage.boxes import assert_reads, fill, read
 from tests.storage.seeded import served
 from tests.support import arange

@@ -9,8 +9,8 @@ import pytest
 import zarr
 
 import draster as dr
+from draster._formats.registry import open_contents
 from draster._regions.box import Box
-from draster._storage.formats import open_contents
 from tests.storage.boxes import random_box, read
 from tests.storage.seeded import SEEDS, pick, random_values
 from tests.support import assert_same

@@ -1,0 +1,1 @@
+"""Opening files as arrays and groups, joining them, and editing groups."""

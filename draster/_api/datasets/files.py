@@ -1,0 +1,103 @@
+"""Reading the headers of the files that a user names."""
+
+from __future__ import annotations
+
+import fnmatch
+import operator
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from draster._api.array import Array
+from draster._api.datasets.joining import File, listed
+from draster._api.datasets.locations import expand
+from draster._expr.nodes import Expr
+from draster._expr.ops import as_shape
+from draster._formats.registry import open_contents
+from draster._io.folder import Location, StorageOptions, open_parent, public_location
+from draster._storage.source import Contents
+
+
+class Opened(NamedTuple):
+    files: list[File]
+    stacked: bool  # a list, glob or folder has an axis of files, however few it holds
+    locations: frozenset[str] = frozenset()  # every file that was named, or that one refers to
+
+    def protect(self, expr: Expr) -> Array:
+        """Return `expr` as an array that keeps every job away from these files, read or not."""
+        return Array(expr.with_metadata(replace(expr.metadata, opened_files=self.locations)))
+
+    def without(self, patterns: Sequence[str]) -> Opened:
+        """Return the same files without the arrays that these names or globs match."""
+        held = [n for _, c in self.files for n in (*c.arrays, *c.unreadable)]
+        dropped = set(matching(list(dict.fromkeys(held)), patterns, self.files[0].label))
+
+        def kept(contents: Contents) -> Contents:
+            arrays = {n: contents.arrays[n] for n in contents.arrays if n not in dropped}
+            unreadable = {n: why for n, why in contents.unreadable.items() if n not in dropped}
+            return replace(contents, arrays=arrays, unreadable=unreadable)
+
+        files = [File(label, kept(contents)) for label, contents in self.files]
+        return self._replace(files=files) if dropped else self
+
+
+def read_files(
+    source: Location | Iterable[Location],
+    storage_options: StorageOptions = None,
+    dtype: Any = None,
+    shape: int | Sequence[int] | None = None,
+    offset: int = 0,
+) -> Opened:
+    raw = dtype is not None or shape is not None or offset != 0
+    if raw and (dtype is None or shape is None):
+        raise ValueError(
+            "a raw binary file needs both a dtype and a shape; no other file takes them"
+        )
+    single = isinstance(source, str | bytes | os.PathLike)
+    listed = not single and isinstance(source, Iterable) and not hasattr(source, "shape")
+    typed: list[Any] = list(source) if listed else [source]  # type: ignore[arg-type]
+    if not typed:
+        raise ValueError("there are no files to open: the list is empty")
+    locations = [found for one in typed for found in expand(one, storage_options, raw=raw)]
+
+    files: list[File] = []
+    covered: set[str] = set()
+    for location in locations:
+        label = public_location(location)
+        if label in covered:  # part of a set, such as an OME-TIFF's, that an earlier file opened
+            continue
+        if raw:
+            from draster._formats.binary import open_binary
+            from draster._storage.stored_file import StoredFile
+
+            file = StoredFile.of(*open_parent(location, storage_options=storage_options))
+            contents = open_binary(file, dtype, as_shape(shape), operator.index(offset))
+        else:
+            contents = open_contents(location, storage_options=storage_options)
+        files.append(File(label, contents))
+        if contents.format.endswith("TIFF"):
+            held = {place for array in contents.arrays.values() for place in array.locations}
+            covered |= held - {label}
+    one_set = len(files) == 1 and (covered or (single and locations == [os.fsdecode(typed[0])]))
+    named = set(map(public_location, locations))
+    for _, contents in files:
+        named.update(contents.linked)
+        if contents.format != "zarr":  # whose arrays lie in its folder, and open on first use
+            named.update(place for a in contents.arrays.values() for place in a.locations)
+    return Opened(files, not one_set, frozenset(named))
+
+
+def matching(available: Sequence[str], patterns: Sequence[str], label: str) -> list[str]:
+    """The names that each pattern is, or matches with wildcards, is the group of, or lists."""
+    found = set()
+    for pattern in patterns:
+        path = pattern if pattern in available else pattern.strip("/")
+        matches = [name for name in available if name == path or name.startswith(f"{path}/")]
+        matches = matches or [name for name in available if fnmatch.fnmatchcase(name, path)]
+        if not matches and "," in pattern:
+            matches = matching(available, [word.strip() for word in pattern.split(",")], label)
+        if not matches:
+            raise ValueError(f"{label} has no array {pattern!r}; it has {listed(available)}")
+        found.update(matches)
+    return [name for name in available if name in found]

@@ -1,0 +1,133 @@
+"""From a glob or a folder to the files that it stands for, in natural order."""
+
+from __future__ import annotations
+
+import errno
+import fnmatch
+import glob
+import os
+import posixpath
+import re
+import warnings
+from collections.abc import Iterable
+
+from draster._api.datasets.order import natural_order
+from draster._formats import registry
+from draster._formats.safetensors import INDEX_SUFFIX
+from draster._io.folder import (
+    Folder,
+    Location,
+    StorageOptions,
+    is_url,
+    local_path,
+    open_folder,
+    open_parent,
+    public_location,
+)
+
+_WILDCARD = re.compile(r"[*?[]")
+_ZARR_KEYS = ("zarr.json", ".zarray", ".zgroup")
+
+
+def expand(location: Location, storage_options: StorageOptions, *, raw: bool) -> list[str]:
+    """A file or store stands for itself, even if its name looks like a glob."""
+    if not isinstance(location, str | bytes | os.PathLike):
+        raise TypeError(
+            f"cannot open this {type(location).__name__}: give a path, a URL or a list of them, "
+            "or wrap an array with draster.asarray"
+        )
+    text = os.fsdecode(location)
+    if is_url(text):
+        if text.lower().startswith("http"):  # nothing lists these, and "?" starts a query
+            return [text]
+        if not _WILDCARD.search(text):
+            parent, key = open_parent(text, storage_options=storage_options)
+            is_file = key.lower().endswith(".zarr") or (key and parent.stat(key))
+            return [text] if is_file else _in_folder(text, storage_options, raw)
+        found = _remote_glob(text.rstrip("/"), storage_options)
+    else:
+        path = local_path(text)
+        if os.path.isdir(path):
+            return _in_folder(text, None, raw)
+        if os.path.lexists(path) or not _WILDCARD.search(text):
+            return [text]
+        found = _local_glob(path)
+    if not found:
+        raise FileNotFoundError(errno.ENOENT, "No file matches", public_location(text))
+    return _in_order(found)
+
+
+def _in_order(paths: Iterable[str]) -> list[str]:
+    ordered, note = natural_order(paths)
+    if note:
+        warnings.warn(note, stacklevel=2)
+    return ordered
+
+
+def _any_case_suffix(pattern: str) -> str:
+    """Leaving "2.TIF" out of "*.tif" would lose a plane in silence."""
+    stem, dot, suffix = pattern.rpartition(".")
+    if not (dot and suffix.isalnum()):
+        return pattern
+    return stem + dot + "".join(f"[{c.lower()}{c.upper()}]" for c in suffix)
+
+
+def _local_glob(pattern: str) -> list[str]:
+    root = os.path.dirname(pattern)
+    while not os.path.isdir(root):  # a folder that exists is meant as it is, brackets and all
+        root = os.path.dirname(root)
+    rest = _any_case_suffix(os.path.relpath(pattern, root))
+    return [os.path.join(root, name) for name in glob.glob(rest, root_dir=root, recursive=True)]
+
+
+def _remote_glob(pattern: str, storage_options: StorageOptions) -> list[str]:
+    root = posixpath.dirname(_WILDCARD.split(pattern)[0])
+    *parents, last = pattern[len(root) + 1 :].split("/")
+    top = open_folder(root, storage_options=storage_options)
+    prefixes = [""]
+    for part in parents:
+        prefixes = [
+            posixpath.join(prefix, name)
+            for prefix in prefixes
+            for name in fnmatch.filter(top.child(prefix).subfolders(), part)
+        ]
+    stores = last.lower().endswith(".zarr")
+    return [
+        posixpath.join(root, prefix, name)
+        for prefix in prefixes
+        for name in (top.child(prefix).subfolders() if stores else _files(top.child(prefix)))
+        if fnmatch.fnmatchcase(name, _any_case_suffix(last))
+    ]
+
+
+def _files(folder: Folder) -> list[str]:
+    """The files directly in `folder`, but for hidden ones such as macOS's "._1.tif"."""
+    if folder.remote:
+        names = [key for key, _ in folder.scan() if "/" not in key]
+    else:
+        with os.scandir(folder.location) as entries:
+            names = [entry.name for entry in entries if not entry.is_dir()]
+    return [name for name in names if not name.startswith(".")]
+
+
+def _in_folder(location: str, storage_options: StorageOptions, raw: bool) -> list[str]:
+    folder = open_folder(location, storage_options=storage_options)
+    if folder.location.lower().endswith(".zarr") or any(map(folder.stat, _ZARR_KEYS)):
+        return [location]
+    names = _files(folder)
+    if not raw:
+        names = [name for name in names if name.lower().endswith(INDEX_SUFFIX)] or names
+        kinds = {name: registry.format_of(folder, name) for name in names}
+        names = [name for name in names if kinds[name]]
+        # A NetCDF 4 file with no suffix starts like any HDF5 file.
+        examples = {str(kinds[name]).replace("NetCDF", "HDF5"): name for name in names}
+        if len(examples) > 1:
+            a, b, *_ = examples.values()
+            raise ValueError(
+                f"{folder.location} holds files of several formats, such as {a} and {b}; "
+                f"pick some with a glob, such as '*{posixpath.splitext(a)[1]}'"
+            )
+        names = names or [name for name in folder.subfolders() if name.lower().endswith(".zarr")]
+    if not names:
+        raise ValueError(f"{folder.location} is no Zarr store, and holds no file of arrays")
+    return _in_order(posixpath.join(location, name) for name in names)

@@ -1,0 +1,66 @@
+"""Opening files: one, or many as one. The work is imported on first use."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from draster._api.array import Array
+from draster._api.datasets.group import Group
+from draster._io.folder import Location, StorageOptions
+
+Sources = Location | Iterable[Location]
+
+
+def open(
+    source: Sources,
+    name: str | None = None,
+    *,
+    concat: int | str | None = None,
+    storage_options: StorageOptions = None,
+    dtype: Any = None,
+    shape: int | Sequence[int] | None = None,
+    offset: int = 0,
+) -> Array:
+    """Open a path, URL, glob, folder of files or list of these as a lazy array.
+
+    Several files are stacked on a new first axis, or joined along `concat`, an axis's number or
+    a dimension's name. Globs and folders sort naturally: 2 comes before 10. `name` picks one array
+    of a file that holds several. With `dtype` and `shape`, each file is read as bare row-major
+    items that start at byte `offset`; one extent may be -1.
+    """
+    from draster._api.datasets.files import read_files
+    from draster._api.datasets.picking import one_array
+
+    if not isinstance(name, str | None):
+        raise TypeError(f"name must be the name of one array, not {name!r}; see open_group")
+    opened = read_files(source, storage_options, dtype, shape, offset)
+    return opened.protect(one_array(opened, name, _checked_concat(concat)))
+
+
+def open_group(
+    source: Sources,
+    *,
+    concat: int | str | None = None,
+    storage_options: StorageOptions = None,
+    drop: str | Sequence[str] = (),
+) -> Group:
+    """Open every array of a file, or of several, as a mapping of names to lazy arrays.
+
+    Arrays that lie along the dimension `concat` are joined along it, in order of time if it is
+    one. Any other is kept once, and must be the same in each file that has it. `drop` leaves
+    arrays out, by name or glob.
+    """
+    from draster._api.datasets.files import read_files
+    from draster._api.datasets.picking import whole_group
+
+    opened = read_files(source, storage_options).without([drop] if isinstance(drop, str) else drop)
+    for file in opened.files:
+        if "" in file.contents.arrays:
+            raise ValueError(f"{file.label} holds one array and no group; open it with dr.open")
+    return whole_group(opened, _checked_concat(concat))
+
+
+def _checked_concat(concat: Any) -> int | str | None:
+    return concat if concat is None or isinstance(concat, str) else operator.index(concat)

@@ -1,0 +1,156 @@
+"""From opened files to the array or group that was asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from numpy.lib.array_utils import normalize_axis_index
+
+from draster._api.array import Array
+from draster._api.datasets import conventions, joining, time_units
+from draster._api.datasets.files import Opened, matching
+from draster._api.datasets.group import Group
+from draster._api.datasets.joining import File, listed
+from draster._errors import UnreadableArrayError
+from draster._expr import build
+from draster._expr.nodes import Expr
+
+
+def pick(
+    opened: Opened, names: Sequence[str], concat: int | str | None, *, lone: bool = False
+) -> Array | Group:
+    """What the command line works on: a group if the files hold groups, unless `lone`.
+
+    `names` may hold wildcards. A variable brings its coordinates with it.
+    """
+    files = opened.files
+    if any("" in _held(file) for file in files):
+        return opened.protect(one_array(opened, names[0] if names else None, concat))
+    chosen = matching(_names(files), names, files[0].label)
+    if lone:
+        if len(chosen) > 1:
+            raise ValueError(f"the target holds one array, but --name picks {listed(chosen)}")
+        return opened.protect(one_array(opened, chosen[0] if chosen else None, concat))
+    if not names:
+        return whole_group(opened, concat)
+    _check_readable(files, chosen)
+    picked = [file.only(_with_coordinates(file, chosen)) for file in files]
+    parts = joining.parts_of(picked, chosen[0])
+    stacks = concat is None and len(parts) > 1
+    if len(chosen) == 1 and (stacks or parts[0].metadata.dims is None):
+        array = opened.protect(one_array(opened, chosen[0], concat))
+        return Group({chosen[0]: array}, joining.merged_group_attrs(picked))
+    return whole_group(opened._replace(files=picked), concat)
+
+
+def _names(files: Sequence[File]) -> list[str]:
+    return list(dict.fromkeys(name for file in files for name in _held(file)))
+
+
+def _held(file: File) -> list[str]:
+    return [*file.contents.arrays, *file.contents.unreadable]
+
+
+def _with_coordinates(file: File, names: Sequence[str]) -> list[str]:
+    held = [name for name in names if name in file.contents.arrays]
+    return conventions.with_coordinates(file.variables, held)
+
+
+def _check_readable(files: Sequence[File], names: Sequence[str] | None = None) -> None:
+    """Raise if any array, or any of these, cannot be read. To leave it out would lose it."""
+    for label, contents in files:
+        for name, reason in contents.unreadable.items():
+            if names is None or name in names:
+                way_out = (
+                    "; leave it out with drop (--drop), or pick the others with name (--name)"
+                    * (names is None and bool(contents.arrays))
+                )
+                what = f"{name!r} in {label}" if name else label
+                raise UnreadableArrayError(f"{what} cannot be read: {reason}{way_out}")
+
+
+def whole_group(opened: Opened, concat: int | str | None) -> Group:
+    files = opened.files
+    _check_readable(files)
+    if isinstance(concat, int):
+        # By position, every coordinate would be joined too, whatever its dimension.
+        ranks = {name: len(source.shape) for name, source in files[0].contents.arrays.items()}
+        if dims := conventions.main_dims(files[0].variables, ranks, "concat"):
+            concat = dims[normalize_axis_index(concat, len(dims), f"cannot join {files[0].label}")]
+    if isinstance(concat, str):
+        concat = conventions.dimension_of(files[0].variables, concat)
+    arrays = {name: opened.protect(x) for name, x in joining.join_files(files, concat).items()}
+    return Group(arrays, joining.merged_group_attrs(files))
+
+
+def _only_name(file: File) -> str:
+    names, unreadable = _held(file), file.contents.unreadable
+    data = names if len(names) == 1 else [*conventions.data_variables(file.variables), *unreadable]
+    if len(data) != 1:
+        raise ValueError(
+            f"{file.label} holds {len(names)} arrays ({listed(names)}); "
+            "pick one with name (--name), or open them all with dr.open_group"
+        )
+    return data[0]
+
+
+def one_array(opened: Opened, name: str | None, concat: int | str | None) -> Expr:
+    files = opened.files
+    if name is None:
+        name = _only_name(files[0])
+        for file in files:
+            if len(_held(file)) > 1:
+                _only_name(file)
+    elif name not in files[0].contents.arrays:
+        name = name if name in _names(files) else name.strip("/")
+    _check_readable(files, [name])
+    holders = [file for file in files if name in file.contents.arrays]
+    if not holders:
+        held = _names(files)
+        has = "holds one array, with no name" if held == [""] else f"has {listed(held)}"
+        raise ValueError(f"{files[0].label} has no array {name!r}; it {has}")
+    first = holders[0].contents.arrays[name]
+
+    # Files that share no data are the parts of one data set, such as a checkpoint's shards.
+    others = [file for file in files if name not in file.contents.arrays]
+    variables = holders[0].variables if others else {}
+    rank = len(first.metadata.dims or ())
+    data = {
+        n for n in conventions.data_variables(variables) if len(variables[n].dims or ()) >= rank
+    }
+    for file in others:
+        if not name or "" in file.contents.arrays or data & file.contents.arrays.keys():
+            wanted = f"the array {name!r}" if name else "a lone array"
+            raise ValueError(f"{holders[0].label} holds {wanted}, but {file.label} does not")
+    is_part = others or holders[0].contents.format.endswith("safetensors")
+    if concat is None and len(holders) == 1 and (is_part or not opened.stacked):
+        return build.from_source(holders[0].described(name))
+
+    dims = first.metadata.dims
+    if name and dims is not None:
+        if isinstance(concat, int):
+            axis = joining.axis_number(joining.parts_of(holders[:1], name)[0], concat)
+            concat = dims[axis] or axis
+        if isinstance(concat, str):
+            concat = conventions.dimension_of(holders[0].variables, concat)
+            needed = [file.only(_placing(file, name, concat)) for file in holders]
+            return joining.join_files(needed, concat)[name]
+        _check_grid(holders, name)
+    return joining.join_parts(name, joining.parts_of(holders, name), concat)
+
+
+def _placing(file: File, name: str, dim: str) -> list[str]:
+    """`name`, and the coordinates that say whether and in which order its files fit together."""
+    variables = file.variables
+    described = conventions.coordinates(variables, name)
+    leading = joining.leading_coordinate(variables, described, dim)
+    grid = [n for n in described if variables[n].dims and dim not in (variables[n].dims or ())]
+    return [name, *grid, *([leading] if leading else [])]
+
+
+def _check_grid(files: Sequence[File], name: str) -> None:
+    variables = files[0].variables
+    for coordinate in conventions.dimension_coordinates(variables, name):
+        if coordinate != name and not time_units.is_date(variables[coordinate].attrs.get("units")):
+            way_out = "put them on one grid, or join them along it with concat (--concat)"
+            joining.kept_once(coordinate, joining.parts_of(files, coordinate), way_out)

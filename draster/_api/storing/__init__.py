@@ -1,0 +1,1 @@
+"""`store` and `plan`: from a user's arguments to a job."""

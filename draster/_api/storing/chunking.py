@@ -1,0 +1,141 @@
+"""The target's chunks and shards: as users ask for them, and chosen where they do not."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+from draster._api.datasets.conventions import data_variables
+from draster._expr.nodes import Expr, Leaf
+from draster._regions.box import Shape, ceil_div
+from draster._storage.sink import ArraySpec
+
+_CHUNK_BYTES = 4 * 2**20
+_SMALLEST_CARRIED_BYTES = 256 * 2**10  # chunks that slicing has made smaller are chosen afresh
+_LARGEST_CARRIED_BYTES = 256 * 2**20
+_CHUNKS_IN_BUDGET = 16
+
+Asked = list[int | None]  # for each axis; -1 is the whole axis, None is left to us
+
+
+def array_specs(
+    exprs: Mapping[str, Expr], chunks: Any, shards: Any, memory: int | None
+) -> dict[str, ArraySpec]:
+    """`memory` is only a budget that the user gave: the same call must give the same chunks."""
+    asked_chunks, asked_shards = (
+        _by_array(exprs, chunks, "chunks"),
+        _by_array(exprs, shards, "shards"),
+    )
+    most_bytes = _LARGEST_CARRIED_BYTES if memory is None else memory // _CHUNKS_IN_BUDGET
+    return {
+        name: _spec(expr, asked_chunks[name], asked_shards[name], most_bytes)
+        for name, expr in exprs.items()
+    }
+
+
+def _by_array(exprs: Mapping[str, Expr], option: Any, what: str) -> dict[str, Asked | None]:
+    """An option applies to the arrays that it fits, and must fit one that is no coordinate."""
+    if option is None or (isinstance(option, str) and option == "auto"):
+        return dict.fromkeys(exprs)
+    if isinstance(option, Mapping):
+        return _by_axis(exprs, option, what)
+    if isinstance(option, str) or not hasattr(option, "__len__"):
+        extent = _extent(option, what)
+        return {name: [extent] * expr.ndim for name, expr in exprs.items()}
+    extents = [_extent(value, what) for value in option]
+    data = data_variables({name: expr.metadata for name, expr in exprs.items()}) or list(exprs)
+    if data and all(exprs[name].ndim != len(extents) for name in data):
+        shapes = ", ".join(dict.fromkeys([str(exprs[name].shape) for name in data[:5]]))
+        raise ValueError(f"{what} {tuple(option)} needs one entry for each axis of shape {shapes}")
+    return {name: extents if expr.ndim == len(extents) else None for name, expr in exprs.items()}
+
+
+def _by_axis(
+    exprs: Mapping[str, Expr], option: Mapping[Any, Any], what: str
+) -> dict[str, Asked | None]:
+    asked: dict[str, Asked] = {name: [None] * expr.ndim for name, expr in exprs.items()}
+    for key, value in option.items():
+        places = [
+            (name, axis)
+            for name, expr in exprs.items()
+            for axis, dim in enumerate(expr.metadata.dims or [None] * expr.ndim)
+            if key is not None and key in (axis, axis - expr.ndim, dim)
+        ]
+        if not places:
+            dims = dict.fromkeys(d for e in exprs.values() for d in e.metadata.dims or () if d)
+            known = f"the dimensions are {', '.join(dims)}" if dims else "no dimension has a name"
+            raise ValueError(f"{what} names the axis {key!r}, which the result lacks; {known}")
+        for name, axis in places:
+            asked[name][axis] = _extent(value, what)
+    return {name: extents if any(extents) else None for name, extents in asked.items()}
+
+
+def _extent(value: Any, what: str) -> int | None:
+    if value is None or (isinstance(value, str) and value == "auto"):
+        return None
+    if isinstance(value, tuple | list) and value:  # the lengths of an axis's chunks, as in dask
+        if set(value[:-1]) - {value[0]} or value[-1] > value[0]:
+            raise ValueError(f"{what} must be regular, but one axis has lengths {value}")
+        value = value[0] or 1
+    try:
+        extent = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{what} must hold integers, not {value!r}") from None
+    if extent < 1 and extent != -1:
+        raise ValueError(f"{what} must hold positive lengths, or -1 for a whole axis, not {extent}")
+    return extent
+
+
+def _spec(expr: Expr, chunks: Asked | None, shards: Asked | None, most_bytes: int) -> ArraySpec:
+    lengths = [length or 1 for length in expr.shape]
+    itemsize = max(1, expr.dtype.itemsize)
+    wanted_items = max(1, min(_CHUNK_BYTES, most_bytes) // itemsize)
+    carried = _carried(expr, most_bytes)
+    if chunks is None and shards is None and carried:
+        outer = expr.metadata.shards
+        whole = outer and not any(map(operator.mod, outer, carried))
+        fits = outer and math.prod(outer) * itemsize <= 4 * most_bytes
+        return ArraySpec(
+            expr.shape, expr.dtype, expr.metadata, carried, outer if whole and fits else None
+        )
+
+    fixed = [
+        n if c == -1 else c for c, n in zip(chunks or [None] * expr.ndim, lengths, strict=True)
+    ]
+    cell = [c or n for c, n in zip(fixed, carried or lengths, strict=True)]
+    free = {axis: 1 for axis, c in enumerate(fixed) if c is None}
+    for axis, shard in enumerate(shards or ()):
+        if axis in free and shard and shard > 0:  # only its divisors will do
+            cell[axis], free[axis] = shard, 2
+    while math.prod(cell) > wanted_items:
+        halvable = [a for a, multiple in free.items() if cell[a] > 1 and not cell[a] % multiple]
+        if not halvable:
+            break
+        axis = max(halvable, key=cell.__getitem__)
+        cell[axis] = ceil_div(cell[axis], 2)
+    outer = None if shards is None else _shards(shards, tuple(cell), lengths)
+    return ArraySpec(expr.shape, expr.dtype, expr.metadata, tuple(cell), outer)
+
+
+def _carried(expr: Expr, most_bytes: int) -> Shape | None:
+    """The source's chunks as they lie in the result, if they are still sensible."""
+    chunks = expr.metadata.chunks
+    if chunks is None:
+        return None
+    nbytes = math.prod(chunks) * expr.dtype.itemsize
+    plain_zarr_copy = isinstance(expr, Leaf) and expr.metadata.zarr_format is not None
+    if nbytes > 2 * most_bytes or (nbytes < _SMALLEST_CARRIED_BYTES and not plain_zarr_copy):
+        return None
+    return chunks
+
+
+def _shards(asked: Asked, chunks: Shape, lengths: list[int]) -> Shape:
+    shards = tuple(
+        ceil_div(length, chunk) * chunk if shard == -1 else shard or chunk
+        for shard, chunk, length in zip(asked, chunks, lengths, strict=True)
+    )
+    if any(map(operator.mod, shards, chunks)):
+        raise ValueError(f"shards {shards} must be whole multiples of chunks {chunks}")
+    return shards

@@ -1,0 +1,54 @@
+"""Whatever `store` is given, as expressions by name."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from draster._api.datasets.group import Group
+from draster._api.kinds import to_expr
+from draster._expr.nodes import Expr
+from draster._extras import is_instance
+
+GroupAttrs = Mapping[str, Mapping[str, Any]]
+
+
+def contents_of(x: Any) -> tuple[dict[str, Expr], GroupAttrs]:
+    """The arrays by name, where a lone one is named "", and the attributes of their groups."""
+    if isinstance(x, str | os.PathLike):
+        raise TypeError(f"{x!r} stands where an array should; to store a file, use draster.open")
+    members, found = _as_group(x)
+    if members is None:
+        return {"": to_expr(x)}, {}
+    exprs, group_attrs = {}, dict(found)
+    for name, value in members.items():
+        if not isinstance(name, str) or not name:
+            raise ValueError(f"the name of an array must be text that is not empty, not {name!r}")
+        inner, inner_attrs = contents_of(value)
+        for path, expr in inner.items():
+            if _below(name, path) in exprs:
+                raise ValueError(f"two arrays are named {_below(name, path)!r}")
+            exprs[_below(name, path)] = expr
+        group_attrs |= {_below(name, path): attrs for path, attrs in inner_attrs.items()}
+    return exprs, group_attrs
+
+
+def _below(name: str, path: str) -> str:
+    return f"{name}/{path}" if path else name
+
+
+def _as_group(x: Any) -> tuple[Mapping[Any, Any] | None, GroupAttrs]:
+    if any(is_instance(x, "xarray", kind) for kind in ("Dataset", "DataArray", "DataTree")):
+        from draster._api.storing.xarray_group import group_from_dataset
+
+        x = group_from_dataset(x)
+    if isinstance(x, Group):
+        return x, x._group_attrs
+    if is_instance(x, "zarr", "Group"):
+        return dict(x.members()), {"": dict(x.attrs)}
+    if is_instance(x, "h5py", "Group"):
+        from draster._formats.hdf5.attributes import read_attrs
+
+        return x, {"": read_attrs(x, netcdf="_NCProperties" in x.file.attrs)}
+    return (x if isinstance(x, Mapping) else None), {}

@@ -1,0 +1,208 @@
+"""Checking that an array belongs where a region puts it: by dimension names, and by coordinates."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from draster._api.datasets import time_units
+from draster._expr import build
+from draster._expr.materialize import materialize
+from draster._expr.nodes import Expr, Move
+from draster._expr.tree import map_sources
+from draster._io.folder import open_parent
+from draster._regions.box import Box
+from draster._storage.converted import ConvertedSource
+from draster._storage.joined import JoinedSource
+from draster._storage.marks import Marks
+from draster._storage.memory import MemorySource
+from draster._storage.recoded import Packing, RetimedSource, UnpackedSource
+from draster._storage.source import Source
+
+if TYPE_CHECKING:
+    from draster._formats.zarr.source import ZarrSource
+
+Dims = Sequence[str | None]
+
+
+def aligned(expr: Expr, dims: Dims | None) -> Expr:
+    """Return `expr` with its axes in the order of `dims`. Raise ValueError if names conflict."""
+    own = expr.metadata.dims
+    if not own or not dims or len(own) != len(dims) or tuple(own) == tuple(dims):
+        return expr
+    if all(own) and len(set(own)) == len(own) and set(own) == set(dims):
+        return build.permute(expr, [own.index(dim) for dim in dims])
+    ours, theirs = ([dim and dim.casefold() for dim in names] for names in (own, dims))
+    unlike = [(a, b) for a, b in zip(ours, theirs, strict=True) if a != b]
+    both = f"the array to store has the dimensions {tuple(own)}, and the target {tuple(dims)}"
+    if any((a and a in theirs) or (b and b in ours) for a, b in unlike):
+        raise ValueError(f"{both}; order and name them alike with dr.rearrange (--pattern)")
+    if any(a and b for a, b in unlike):
+        warnings.warn(f"{both}; they are matched by position", stacklevel=2)
+    return expr
+
+
+class Line(NamedTuple):
+    """A coordinate's values. Numbers are unpacked float64, with NaN where none is known."""
+
+    values: np.ndarray
+    attrs: Mapping[str, Any]
+    precision: float = 0  # relative, of the stored floats
+    step: float = 0  # of the packing
+
+
+def check_coordinates(expr: Expr, labelled: Any, target: ZarrSource, box: Box) -> None:
+    """Raise ValueError if `expr`, or the DataArray that it came from, lies elsewhere than `box`."""
+    for axis, dim in enumerate(target.metadata.dims or ()):
+        if not dim or not expr.size or dim not in (expr.metadata.dims or ()):
+            continue
+        lines, places = _lines_along(expr, dim) if labelled is None else _labels(labelled, dim)
+        if not lines or (found := _coordinate(target, dim)) is None:
+            continue
+        whole = _read(found)
+        positions = np.arange(box.start[axis], box.stop[axis])
+        for number, line in enumerate(lines):
+            chosen = places[:, 0] == number
+            own, at = line._replace(values=line.values[places[chosen, 1]]), positions[chosen]
+            if (wrong := np.flatnonzero(_differing(own, whole, at))).size:
+                raise ValueError(
+                    f"the array to store has {dim} = {_shown(own, wrong[0])} where the target, at "
+                    f"position {at[wrong[0]]}, has {_shown(whole, at[wrong[0]])}; correct the "
+                    "region, or in Python store x * 1, which has no coordinates"
+                )
+
+
+def _shown(line: Line, index: int) -> str:
+    units = (line.attrs.get(key) for key in ("units", "calendar"))
+    return " ".join(map(str, [line.values[index], *filter(None, units)]))
+
+
+def _labels(labelled: Any, dim: str) -> tuple[list[Line], np.ndarray]:
+    import xarray as xr
+
+    from draster._api.storing.xarray_group import group_from_dataset
+
+    count = labelled.sizes[dim]
+    places = np.stack([np.zeros(count, int), np.arange(count)], axis=1)
+    if dim not in labelled.coords:
+        return [], places
+    own = labelled.coords[dim].variable
+    expr = group_from_dataset(xr.Dataset({"line": (dim, own.values, own.attrs)}))["line"]._expr
+    source = MemorySource(materialize(expr, "cpu"))
+    source.metadata = expr.metadata
+    return [_read(source)], places
+
+
+def _lines_along(expr: Expr, dim: str) -> tuple[list[Line], np.ndarray]:
+    """Return the sources' coordinates, and for each position along `dim` a line and a place in it.
+
+    Each source is replaced by its own positions, so they go through every slice and join.
+    """
+    lines: list[Line] = []
+
+    def positions(source: Source) -> Source:
+        while type(source) in (ConvertedSource, UnpackedSource, RetimedSource):
+            source = source.inner  # type: ignore[attr-defined]
+        if isinstance(source, JoinedSource):
+            return JoinedSource(list(map(positions, source.members)), stacked=source.stacked)
+        codes, dims = np.array(-1, np.int64), source.metadata.dims or ()
+        if dim in dims and (found := _coordinate(source, dim)) is not None:
+            axis = source.axes[dims.index(dim)] if source.axes else dims.index(dim)
+            codes = np.arange(found.shape[0], dtype=np.int64) + (len(lines) << 32)
+            codes = codes.reshape(-1, *[1] * (len(dims) - axis - 1))
+            lines.append(_read(found))
+        return MemorySource(np.broadcast_to(codes, source.shape))
+
+    axis = (expr.metadata.dims or ()).index(dim)
+    edge = build.view(expr, (expr.shape[axis],), (0,) * expr.ndim, [Move(axis, 1)])
+    placed = map_sources(edge, positions)
+    if not lines:
+        return [], np.empty((0, 2), int)
+    return lines, np.stack(np.divmod(materialize(placed, "cpu"), 2**32), axis=1)
+
+
+def _coordinate(source: Source, dim: str) -> Source | None:
+    from draster._formats.zarr.source import ZarrSource
+
+    found = source.metadata.encoding.get("coordinates", {}).get(dim)
+    if found is None and isinstance(source, ZarrSource):
+        # Keys may reach no further than the array itself.
+        with contextlib.suppress(PermissionError, ValueError, TypeError):
+            found = _beside(source, dim)
+    dims = source.metadata.dims or ()
+    shape = [source.shape[axis] for axis in source.axes] if source.axes else source.shape
+    fits = found and found.metadata.dims == (dim,) and found.shape == (shape[dims.index(dim)],)
+    return found if fits else None
+
+
+def _beside(source: ZarrSource, name: str) -> Source | None:
+    """Return another array of the Zarr group that holds `source`, if there is one."""
+    from draster._formats.zarr.reader import open_array, read_node
+
+    folder: Any = source.folder
+    parent, own = folder.split() if folder.remote else open_parent(folder.location)
+    if own == name or read_node(parent) is None:
+        return None
+    node = read_node(child := parent.child(name))
+    return open_array(child, node, in_group=True) if node and node.is_array else None
+
+
+def _read(source: Source) -> Line:
+    stored, metadata = np.empty(source.shape, source.dtype), source.metadata
+    if stored.size:
+        source.read(Box.whole(source.shape), stored)
+    if stored.dtype.kind == "M":
+        seconds = (stored - np.datetime64(0, "s")) / np.timedelta64(1, "s")
+        return Line(seconds, {"units": "seconds since 1970-01-01"})
+    if stored.dtype.kind not in "iuf":
+        return Line(
+            np.strings.decode(stored, "latin-1") if stored.dtype.kind == "S" else stored, {}
+        )
+    packing, values = Packing.of(metadata.attrs, stored.dtype), np.empty(stored.shape)
+    marks = Marks.of(dataclasses.replace(metadata, fill_value=None), stored.dtype)
+    UnpackedSource(source, values.dtype, packing, marks).convert(stored, values)
+    # A coordinate repeats no value, so these have yet to be written.
+    if np.count_nonzero(blank := stored == metadata.fill_value) > 1:
+        values[blank] = np.nan
+    precision = float(np.finfo(stored.dtype).eps) if stored.dtype.kind == "f" else 0
+    return Line(values, metadata.attrs, precision, abs(packing.scale) * (packing.scale != 1))
+
+
+def _differing(own: Line, whole: Line, at: np.ndarray) -> np.ndarray:
+    """Tell where `own` differs by more than rounding from `whole` at the positions `at`."""
+    if own.values.dtype.kind != "f" or whole.values.dtype.kind != "f":
+        theirs = whole.values[at]
+        comparable = own.values.dtype.kind == theirs.dtype.kind
+        return (own.values != theirs) & (theirs != "") if comparable else np.zeros(len(at), bool)
+    lines = (whole, own)
+    units = [line.attrs.get("units") for line in lines]
+    conversions = [(1, 0), (1, 0)]
+    if dated := all(map(time_units.is_date, units)):
+        calendars = [time_units.calendar_name(line.attrs.get("calendar")) for line in lines]
+        if not time_units.calendars_agree(units, calendars):
+            if set(calendars) != {"standard", "proleptic_gregorian"}:
+                return np.ones(len(at), bool)
+            if units[0] != units[1]:  # an epoch before 1582 is another day in each
+                return np.zeros(len(at), bool)
+    if units[0] != units[1]:
+        if common := time_units.common_units(units, calendars[0] if dated else "standard"):
+            conversions = list(common[1])
+        elif any(map(time_units.is_date, units)):  # such as months, which have no fixed length
+            return np.zeros(len(at), bool)
+
+    (factor, _), (own_factor, shift) = conversions
+    everywhere, ours = whole.values * float(factor), own.values * float(own_factor)
+    theirs = everywhere[at]
+    slack = (whole.precision + 2**-52) * abs(theirs) + (own.precision + 2**-52) * abs(ours)
+    slack += (whole.step * factor + own.step * own_factor) / 2
+    gaps = abs(np.diff(everywhere))
+    if (gaps := gaps[gaps > 0]).size:
+        slack = np.minimum(slack, gaps.min() / 2) + gaps.min() * (1e-6 if dated else 1e-3)
+    elif not dated:
+        slack += 1e-6 * abs(theirs)
+    return abs(ours + float(shift) - theirs) > slack

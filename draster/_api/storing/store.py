@@ -1,0 +1,205 @@
+"""`store` and `plan`: from a user's arguments to a job."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from draster._api.storing.chunking import array_specs
+from draster._api.storing.contents import GroupAttrs, contents_of
+from draster._api.storing.missing import for_new_target
+from draster._api.storing.region import region_array, region_target
+from draster._expr.nodes import Expr
+from draster._extras import is_instance
+from draster._io.folder import Location, StorageOptions, open_folder
+from draster._regions.box import Box
+from draster._sizes import parse_size
+
+if TYPE_CHECKING:
+    from draster._io.publishing import Staging
+    from draster._storage.sink import Writer
+    from draster.scheduling.planning.passes import Output
+    from draster.scheduling.running.job import Report
+    from draster.scheduling.running.plan import Plan
+
+_COMPRESSORS = ("zstd", "blosc", "gzip", "none")
+
+
+def store(
+    x: Any,
+    target: Location,
+    *,
+    chunks: Any = None,
+    shards: Any = None,
+    compressor: str | None = None,
+    zarr_format: int | None = None,
+    memory: int | str | None = None,
+    scheduler: Any = None,
+    device: str | None = None,
+    device_memory: int | str | None = None,
+    scratch: Location | None = None,
+    region: Any = None,
+    overwrite: bool = False,
+    sync: bool = True,
+    verify: bool = False,
+    progress: bool | None = None,
+    storage_options: StorageOptions = None,
+) -> Report:
+    """Write an array, a mapping of names to arrays or an xarray Dataset to `target`.
+
+    The target's suffix gives its format. It appears only once it is whole, and the same call
+    finishes a job that was stopped. The report has `seconds`, `tasks_run` and `tasks_skipped`.
+
+    chunks, shards
+        A tuple, or a dict by axis or dimension name; -1 is the whole axis.
+    compressor
+        "zstd", "blosc", "gzip" or "none". By default the source's, else "zstd" for Zarr.
+    zarr_format
+        2 or 3. By default the source's, else 3.
+    memory
+        The most that the job adds to each process that runs it, such as "512MiB".
+    scheduler
+        "threads", "synchronous", a `distributed.Client` or its address.
+    device, device_memory
+        "cpu" or "cuda", by default where the data is; and the budget on each GPU.
+    scratch
+        The folder or URL for intermediates. By default beside the target.
+    region
+        Slices, or a dict of them by dimension, of an existing Zarr array to write into.
+    overwrite
+        Replace a finished target, or another job's unfinished one.
+    sync
+        Publish nothing, and record nothing as done, before it is on disk.
+    verify
+        Read each slab back and compare it with the sources, using none of the kernels.
+    progress
+        Show a progress bar. By default on a terminal or in a notebook.
+    storage_options
+        The endpoint and credentials for a URL.
+    """
+    return plan(**locals()).run()
+
+
+def plan(
+    x: Any,
+    target: Location,
+    *,
+    chunks: Any = None,
+    shards: Any = None,
+    compressor: str | None = None,
+    zarr_format: int | None = None,
+    memory: int | str | None = None,
+    scheduler: Any = None,
+    device: str | None = None,
+    device_memory: int | str | None = None,
+    scratch: Location | None = None,
+    region: Any = None,
+    overwrite: bool = False,
+    sync: bool = True,
+    verify: bool = False,
+    progress: bool | None = None,
+    storage_options: StorageOptions = None,
+) -> Plan:
+    """How `store` would do the job, with the same arguments. Touches no data; `.run()` does it."""
+    from draster._expr.dask_source import without_round_trips
+    from draster._io.publishing import open_staging
+    from draster.scheduling.planning.budget import choose_device
+    from draster.scheduling.running.gpu import gpu_budget
+    from draster.scheduling.running.job import Job, scratch_folder
+    from draster.scheduling.running.plan import Plan
+    from draster.scheduling.running.runners import runner_for
+
+    exprs, group_attrs = contents_of(x)
+    exprs = {name: without_round_trips(expr) for name, expr in exprs.items()}
+    memory = None if memory is None else parse_size(memory, "memory")
+    device_memory = None if device_memory is None else parse_size(device_memory, "device_memory")
+    target = _location_of(target, region)
+    layout = {
+        "chunks": chunks,
+        "shards": shards,
+        "compressor": compressor,
+        "zarr_format": zarr_format,
+    }
+    # A region's array must exist, so there `overwrite` speaks only of an unfinished job.
+    staging = open_staging(
+        target,
+        overwrite=overwrite or region is not None,
+        sync=sync,
+        storage_options=storage_options,
+    )
+    if region is None:
+        typed = not staging.name.lower().endswith(".zarr")
+        exprs = {name: for_new_target(expr, typed_attrs=typed) for name, expr in exprs.items()}
+        writer, outputs = _new_target(exprs, group_attrs, target, staging, memory, **layout)
+    elif given := [name for name, value in layout.items() if value is not None]:
+        raise ValueError(f"{given[0]} cannot be given with region: the existing array decides it")
+    else:
+        exprs = {"": region_array(x, exprs)}
+        writer, outputs = region_target(x, exprs[""], region, target, staging, storage_options)
+
+    with runner_for(scheduler) as runner:
+        budget = runner.budget(memory)
+        if choose_device(device, exprs.values()) == "cuda":
+            budget = gpu_budget(budget, device_memory, getattr(runner, "client", None))
+    shared = None
+    if scratch is not None:
+        shared = open_folder(scratch, sync=sync, storage_options=storage_options)
+    return Plan(
+        Job(
+            inputs=list(exprs.values()),
+            outputs=outputs,
+            writer=writer,
+            staging=staging,
+            scratch=scratch_folder(staging, shared),
+            budget=budget,
+            scheduler=scheduler,
+            overwrite=overwrite,
+            verify=verify,
+            progress=progress,
+        )
+    )
+
+
+def _location_of(target: Any, region: Any) -> Location:
+    if region is not None and is_instance(target, "zarr", "Array"):
+        if is_instance(target.store, "zarr.storage", "LocalStore") and not target.read_only:
+            return os.path.join(target.store.root, target.path)
+        raise TypeError("a Zarr array as the target must be writable and local; or give its URL")
+    if not isinstance(target, str | os.PathLike):
+        raise TypeError(f"the target must be a path or a URL, not {type(target).__name__}")
+    return target
+
+
+def _new_target(
+    exprs: Mapping[str, Expr],
+    group_attrs: GroupAttrs,
+    target: Location,
+    staging: Staging,
+    memory: int | None,
+    *,
+    chunks: Any,
+    shards: Any,
+    compressor: Any,
+    zarr_format: Any,
+) -> tuple[Writer, list[Output]]:
+    from draster._formats.registry import writer_for
+    from draster._storage.sink import WriteOptions
+    from draster.scheduling.planning.passes import Output
+
+    if compressor is not None:
+        compressor = str(compressor).strip().lower()
+        if compressor not in _COMPRESSORS:
+            raise ValueError(
+                f"compressor must be one of {', '.join(_COMPRESSORS)}, not {compressor!r}"
+            )
+    shard_files = None
+    if isinstance(shards, int | str) and staging.name.lower().endswith(".index.json"):
+        shard_files, shards = shards, None
+    options = WriteOptions(
+        chunks is not None, shards is not None, compressor, zarr_format, shard_files
+    )
+    specs = array_specs(exprs, chunks, shards, memory)
+    writer = writer_for(target)(staging.folder, staging.name, specs, group_attrs, options)
+    outputs = [Output(name, e, writer.sinks[name], Box.whole(e.shape)) for name, e in exprs.items()]
+    return writer, outputs

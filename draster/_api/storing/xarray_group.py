@@ -1,0 +1,169 @@
+"""An xarray object as a group of arrays, encoded as xarray itself would write them."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import os
+import posixpath
+import types
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import xarray as xr
+from dask.base import is_dask_collection, tokenize
+from xarray import conventions
+
+from draster._api.array import Array
+from draster._api.creation import asarray
+from draster._api.datasets.group import Group
+from draster._api.storing.xarray_packing import with_fitting_encoding
+from draster._expr import build
+from draster._formats.reached import files_behind
+from draster._regions.box import Box
+from draster._storage.metadata import Compressor, Metadata
+from draster._storage.source import Source, Traffic
+from draster._storage.stored_file import StoredFile
+
+_LONE_NAME = "__xarray_dataarray_variable__"  # what xarray calls a DataArray with no name
+_ENCODING_COPIES = 4  # of a block: as stored, decoded, masked and scaled
+_CHANGING_KEYS = ("scale_factor", "add_offset", "missing_value", "_Unsigned")
+
+
+def group_from_dataset(data: Any) -> Group:
+    """For a Dataset, DataArray or DataTree. Times, strings and values to pack are read here."""
+    if isinstance(data, xr.DataArray):
+        data = data.to_dataset(name=_LONE_NAME if data.name is None else data.name)
+    nodes = {"": data}
+    if isinstance(data, xr.DataTree):
+        subtree = data.subtree_with_keys
+        nodes = {posixpath.normpath(f"/{k}")[1:]: n.to_dataset(inherit=False) for k, n in subtree}
+    arrays, group_attrs = {}, {}
+    for path, dataset in nodes.items():
+        variables, group_attrs[path] = conventions.encode_dataset_coordinates(dataset)
+        variables = {k: with_fitting_encoding(str(k), v) for k, v in variables.items()}
+        # Together, because times share their units with their bounds.
+        times = {name: v for name, v in variables.items() if v.dtype.kind in "mMO"}
+        encoded, _ = conventions.cf_encoder({k: _loaded(v) for k, v in times.items()}, {})
+        for name, variable in variables.items():
+            if not isinstance(name, str):
+                raise TypeError(f"a variable's name must be a string, not {name!r}")
+            arrays[posixpath.join(path, name)] = _array(name, variable, encoded.get(name))
+    return Group(arrays, group_attrs)
+
+
+def _loaded(variable: xr.Variable) -> xr.Variable:
+    """Units are inferred from all the values, unless the encoding states them."""
+    stated = {"units", "dtype"} <= variable.encoding.keys() and variable.dtype.kind != "O"
+    return variable if stated and is_dask_collection(variable) else variable.compute()
+
+
+def _array(name: str, variable: xr.Variable, encoded: xr.Variable | None) -> Array:
+    held = variable._data  # `data` would load a variable that is still in its file
+    lazy = is_dask_collection(variable) or isinstance(held, Array)
+    if encoded is None and (lazy or not variable.ndim or variable.dtype.kind in "SUT"):
+        encoded = conventions.encode_cf_variable(
+            variable if lazy else variable.compute(), name=name
+        )
+    text = False
+    if encoded is not None:
+        values = encoded.data
+        if text := values.dtype.kind in "OT":
+            values = np.array(np.asarray(values).tolist(), str).reshape(encoded.shape)
+        expr = asarray(values)._expr
+    else:
+        empty = xr.Variable(
+            variable.dims,
+            np.empty((0,) * variable.ndim, variable.dtype),
+            variable.attrs,
+            variable.encoding,
+        )
+        encoded = conventions.encode_cf_variable(empty, name=name)
+        if isinstance(held, np.ndarray) and _unchanged(variable, encoded):
+            expr = asarray(held)._expr
+        else:
+            expr = build.from_source(_VariableSource(name, variable, encoded.dtype))
+
+    attrs = {key: v for key, v in encoded.attrs.items() if not (key == "_FillValue" and v is None)}
+    metadata = dataclasses.replace(
+        _stored_as(variable, expr.metadata),
+        dims=tuple(map(str, variable.dims)),
+        attrs=attrs,
+        fill_value=attrs.get("_FillValue"),
+        encoding={"text": True} if text else {"encoded": True},
+    )
+    return Array(expr.with_metadata(metadata))
+
+
+def _unchanged(variable: xr.Variable, encoded: xr.Variable) -> bool:
+    fill = variable.encoding.get("_FillValue")
+    return (
+        encoded.dtype == variable.dtype
+        and (fill is None or fill != fill)
+        and not any(key in variable.encoding for key in _CHANGING_KEYS)
+    )
+
+
+def _stored_as(variable: xr.Variable, metadata: Metadata) -> Metadata:
+    encoding = variable.encoding
+    if encoding.get("zlib"):
+        compressor = Compressor("gzip", {"level": encoding.get("complevel", 4)})
+        metadata = dataclasses.replace(metadata, compressor=compressor)
+    preferred = encoding.get("preferred_chunks")
+    if metadata.chunks is None and preferred:
+        lengths = variable.sizes.items()
+        chunks = tuple(max(1, min(n, int(np.max(preferred.get(d, n))))) for d, n in lengths)
+        metadata = dataclasses.replace(metadata, chunks=chunks)
+    return metadata
+
+
+class _VariableSource(Source):
+    """Reads a variable through xarray, and encodes it a block at a time."""
+
+    def __init__(self, name: str, variable: xr.Variable, dtype: np.dtype[Any]) -> None:
+        self.name, self.variable, self.label = name, variable, f"the xarray variable {name!r}"
+        self.shape, self.dtype = variable.shape, dtype
+        stored = _stored_as(variable, Metadata())
+        self.chunks = stored.chunks or tuple(extent or 1 for extent in self.shape)
+        self.ranged = stored.chunks is None
+        if source := variable.encoding.get("source"):
+            self.locations = (source,)
+
+    def read(self, box: Box, out: np.ndarray) -> None:
+        block = self.variable.to_base_variable()[box.slices]
+        out[...] = conventions.encode_cf_variable(block.compute(), name=self.name).values
+
+    def reached(self) -> tuple[str, ...]:
+        return tuple(set(files_behind(self.variable._data)) - set(self.locations))
+
+    def fingerprint(self) -> str:
+        held: Any = self.variable._data
+        if self.locations and os.path.isfile(path := self.locations[0]):
+            pickler = _Digester()
+            pickler.dump(held)
+            held = pickler.hashed.hexdigest(), StoredFile.at(path)[2:]
+        return tokenize(held, self.variable.attrs, self.variable.encoding)
+
+    def overhead_bytes(self, box_bytes: int) -> int:
+        items = box_bytes // self.dtype.itemsize
+        chunk_bytes = 0 if self.ranged else super().overhead_bytes(box_bytes)
+        return chunk_bytes + _ENCODING_COPIES * items * self.variable.dtype.itemsize
+
+    def traffic(self, box: Box) -> Traffic:
+        if self.ranged:
+            return Traffic(box.size * self.dtype.itemsize, 1)
+        return super().traffic(box)
+
+
+class _Digester(cloudpickle.Pickler):
+    """Hashes an object without its open files, which pickle differently in every process."""
+
+    def __init__(self) -> None:
+        self.hashed = hashlib.sha256()
+        super().__init__(types.SimpleNamespace(write=self.hashed.update))
+
+    def persistent_id(self, obj: Any) -> str | None:
+        if isinstance(obj, xr.backends.AbstractDataStore):
+            return repr([getattr(obj, name, None) for name in ("_filename", "_group")])
+        return None

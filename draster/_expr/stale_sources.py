@@ -1,0 +1,91 @@
+"""Detect files that changed after `open()`, so that none is read through its old header."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from draster._errors import UnreachableError
+from draster._expr.nodes import Affine, Expr, Leaf
+from draster._expr.tree import lower, sources, walk
+from draster._formats.registry import open_file
+from draster._regions.box import Box, c_strides
+from draster._regions.piece import Piece
+from draster._storage.converted import innermost
+from draster._storage.joined import JoinedSource
+from draster._storage.parallel_checks import ask_each
+from draster._storage.raw import RawSource
+from draster._storage.source import Source, StaleSourceError
+from draster._storage.stored_file import FileSource, StoredFile
+
+
+@contextlib.contextmanager
+def checking_sources(expr: Expr, boxes: Sequence[Box] | None = None) -> Iterator[None]:
+    """Raise `StaleSourceError` if a file under `expr`, or under these boxes of it, has changed.
+
+    The check comes last, so that it also finds a change during the read, or explains its error.
+    """
+    try:
+        yield
+    except UnreachableError:
+        raise  # more requests would only delay the message
+    except (OSError, ValueError):
+        ask_each(_files_read(expr, boxes), _check_header)
+        raise
+    ask_each(_files_read(expr, boxes), _check_header)
+
+
+def _check_header(source: Source) -> None:
+    """A file may have been touched, or have had values written in place, since it was opened."""
+    try:
+        source.check_current()
+    except StaleSourceError as stale:
+        if not isinstance(source, RawSource | FileSource) or source.layout_token() is None:
+            raise
+        file = source.file if isinstance(source, FileSource) else source
+        try:
+            now = open_file(StoredFile.of(file.folder, file.key))
+        except (ValueError, TypeError):
+            raise stale from None
+        if now is None and source.opened_as is None:
+            return  # raw binary has no header
+        arrays = now.arrays if now else {}
+        named = [innermost(a) for name, a in arrays.items() if source.opened_as in (None, name)]
+        if source.layout_token() not in [array.layout_token() for array in named]:
+            raise
+
+
+def _files_read(expr: Expr, boxes: Sequence[Box] | None) -> list[Source]:
+    """Of a stack, only the files under a slice, so that a loop over its planes stays linear."""
+    found: list[Source] = []
+    for source, rows in _uses(expr) if boxes is None else _uses_in(expr, boxes):
+        source = innermost(source)
+        if isinstance(source, JoinedSource) and rows is not None:
+            found += source.members_under(rows)
+        elif source.locations:
+            found += source.members or [source]
+    return list(dict.fromkeys(map(innermost, found)))
+
+
+def _uses(expr: Expr) -> Iterator[tuple[Source, range | None]]:
+    """Yield each source, with the part of its first axis that is read if that is known."""
+    for user, leaf in [(expr, expr), *[(n, child) for n in walk(expr) for child in n.children]]:
+        if isinstance(leaf, Leaf) and user.size:
+            yield leaf.source, _rows(user) if isinstance(user, Affine) and leaf.ndim else None
+
+
+def _uses_in(expr: Expr, boxes: Sequence[Box]) -> Iterator[tuple[Source, range | None]]:
+    stored = any(source.locations for source in sources(expr))
+    for box in [box for box in boxes if box.size] if stored else ():
+        piece = Piece.covering(box, c_strides(box.shape))
+        for source, pulled in filter(None, lower(expr, piece, 2**16)):
+            first, last = pulled.extent(1) if source.shape else (0, 0)
+            yield source, range(first, last + 1)
+
+
+def _rows(view: Affine) -> range:
+    """From the first to the last position that a view takes on its child's first axis."""
+    moves = zip(view.moves, view.shape, strict=True)
+    reaches = [step * (extent - 1) for (axis, step), extent in moves if axis == 0]
+    first = view.origin[0] + sum([reach for reach in reaches if reach < 0])
+    return range(first, first + sum(map(abs, reaches)) + 1)

@@ -1,0 +1,148 @@
+"""Reading a chunked HDF5 dataset by the offsets of its chunks, outside h5py's global lock."""
+
+from __future__ import annotations
+
+import math
+import threading
+from typing import Any, NamedTuple
+
+import cachetools
+import h5py
+import numpy as np
+
+from draster._formats.hdf5 import filters
+from draster._formats.hdf5.handles import has_unfiltered_edges, lists_chunks_truly, opened
+from draster._formats.hdf5.source import LIBRARY_BYTES, SMALL_CHUNK_BYTES, DatasetSource
+from draster._formats.hdf5.text import encoded
+from draster._io.buffers import copy
+from draster._io.ranges import grid_traffic, read_overhead_bytes
+from draster._regions.box import Box, Grid
+from draster._storage.source import Source, Traffic
+from draster._storage.stored_file import MERGED_READ_BYTES, FileSource, StoredFile
+
+_ENTRY = np.dtype([("offset", np.int64), ("nbytes", np.uint32), ("skipped", np.uint32)])
+_MAX_ENTRY_BYTES = 2**32 - 1
+_INDEX_CACHE_BYTES = 8 * 2**20
+_MAX_INDEXED_CHUNKS = _INDEX_CACHE_BYTES // _ENTRY.itemsize
+_CARRIED_CHUNKS = 32  # an index this small is kept in its source, which saves opening the file
+
+
+class _Index(NamedTuple):
+    entries: bytes  # one for each chunk; a chunk that was never written has no bytes
+    fill: bytes  # what h5py reads from such a chunk
+
+
+def reads_by_chunk(dataset: h5py.Dataset, source: DatasetSource) -> bool:
+    """Tell whether to fetch and decode the chunks ourselves: it must be right, and faster."""
+    grid, itemsize = Grid(source.shape, source.chunks), source.dtype.itemsize
+    chunk_bytes = math.prod(grid.cell) * itemsize
+    if grid.size > _MAX_INDEXED_CHUNKS or chunk_bytes > _MAX_ENTRY_BYTES:
+        return False
+    if not filters.can_decode(source.pipeline, itemsize):
+        return False
+    if has_unfiltered_edges(dataset) or not lists_chunks_truly(dataset):
+        return False
+    plugin = any(f.code in (filters.BLOSC, filters.ZSTD) for f in source.pipeline)
+    return chunk_bytes >= SMALL_CHUNK_BYTES or grid.size <= _CARRIED_CHUNKS or plugin
+
+
+class ChunkSource(FileSource):
+    """A chunked dataset whose chunks we fetch and decode ourselves, on any number of threads."""
+
+    def __init__(self, dataset: h5py.Dataset, library: DatasetSource) -> None:
+        super().__init__(library.file, library.name, library.shape, library.dtype, library.metadata)
+        self.library, self.chunks, self.pipeline = library, library.chunks, library.pipeline
+        self.compressed = bool(self.pipeline)
+        self.ranged = not self.pipeline
+        grid = Grid(self.shape, self.chunks)
+        self.carried = _index_of(dataset, grid) if grid.size <= _CARRIED_CHUNKS else None
+
+    def layout_token(self) -> object:
+        if self.remote and self.carried is None:
+            return None  # some process may hold the index of the file as it was
+        return self.name, self.shape, self.dtype, self.chunks, self.pipeline, self.carried
+
+    def reference(self) -> Source:
+        return self if filters.lacking(f.code for f in self.pipeline) else self.library.reference()
+
+    def read(self, box: Box, out: np.ndarray) -> None:
+        grid = Grid(self.shape, self.chunks)
+        # A local file costs nothing to look at, so its index is always that of today's file.
+        file = self.file if self.remote or self.carried else StoredFile.of(*self.file[:2])
+        index = self.carried or _cached_index(file, self.name, grid)
+        entries = np.frombuffer(index.entries, _ENTRY).reshape(grid.counts)
+        entries = entries[tuple(slice(span.start, span.stop) for span in grid.spans(box))].ravel()
+        chunk_bytes = math.prod(self.chunks) * self.dtype.itemsize
+        if self.pipeline and (most := entries["nbytes"].max()) > filters.stored_limit(chunk_bytes):
+            raise OSError(f"{self.label} is corrupt: a chunk of {chunk_bytes:,} bytes has {most:,}")
+        # Fetched as the loop asks for them, so never when chunks are read by range.
+        stored = file.read_ranges([(at, n) for at, n, _ in entries.tolist() if n])
+        by_range = []
+        for position, (offset, nbytes, skipped) in zip(
+            grid.touching(box), entries.tolist(), strict=True
+        ):
+            cell = grid.box(position)
+            part = cell.intersect(box)
+            here, there = part.relative_to(cell.start), out[part.relative_to(box.start).slices]
+            if not nbytes:
+                there[...] = np.frombuffer(index.fill, self.dtype)[0]
+            elif self.ranged:
+                by_range.append((offset, here, there))
+            else:
+                copy(there, self._decoded(next(stored), skipped, cell)[here.slices])
+        file.read_boxes(self.chunks, by_range)
+        if file is not self.file:
+            file.check_unchanged()
+
+    def _decoded(self, data: memoryview, skipped: int, cell: Box) -> np.ndarray:
+        itemsize = self.dtype.itemsize
+        try:
+            chunk = filters.decode(
+                data, self.pipeline, skipped, math.prod(self.chunks) * itemsize, itemsize
+            )
+        except (RuntimeError, ValueError) as error:
+            raise OSError(f"{self.label}: the chunk at {cell.start} is corrupt: {error}") from error
+        return np.frombuffer(chunk, self.dtype).reshape(self.chunks)
+
+    def overhead_bytes(self, box_bytes: int) -> int:
+        chunk_bytes = math.prod(self.chunks) * self.dtype.itemsize
+        index_bytes = 0 if self.carried else LIBRARY_BYTES
+        if self.ranged:
+            itemsize = self.dtype.itemsize
+            return index_bytes + read_overhead_bytes(self.file.folder, box_bytes, itemsize)
+        return index_bytes + MERGED_READ_BYTES + (1 + len(self.pipeline)) * chunk_bytes
+
+    def traffic(self, box: Box) -> Traffic:
+        if self.ranged:
+            return grid_traffic(self.file.folder, box, self.chunks, self.dtype.itemsize)
+        return super().traffic(box)
+
+
+def _index_of(dataset: h5py.Dataset, grid: Grid) -> _Index:
+    entries = np.zeros(grid.counts, _ENTRY)
+
+    def note(chunk: Any) -> None:
+        position = tuple([at // n for at, n in zip(chunk.chunk_offset, grid.cell, strict=True)])
+        if all(map(int.__lt__, position, entries.shape)):  # room may be set aside for growth
+            size_bytes = min(chunk.size, _MAX_ENTRY_BYTES)
+            entries[position] = chunk.byte_offset, size_bytes, chunk.filter_mask
+
+    dataset.id.chunk_iter(note)
+    fill = b""
+    if not entries["nbytes"].all():
+        unwritten = np.unravel_index(entries["nbytes"].argmin(), entries.shape)
+        item = np.zeros((1,) * len(grid.cell), dataset.dtype)
+        start = grid.box(tuple(map(int, unwritten))).start
+        dataset.read_direct(item, tuple(slice(at, at + 1) for at in start))
+        fill = item.tobytes()
+    return _Index(entries.tobytes(), fill)
+
+
+@cachetools.cached(
+    cachetools.LRUCache(_INDEX_CACHE_BYTES, getsizeof=lambda index: max(len(index.entries), 2048)),
+    key=lambda file, name, grid: (file.location, file.version, name, grid),
+    condition=threading.Condition(),
+)
+def _cached_index(file: StoredFile, name: str, grid: Grid) -> _Index:
+    with opened(file) as hdf5:
+        return _index_of(hdf5[encoded(name)], grid)

@@ -1,0 +1,199 @@
+"""What an HDF5 file holds, and which reader each dataset gets."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import posixpath
+from typing import Any
+
+import h5py
+import numpy as np
+
+from draster._errors import UnreachableError
+from draster._formats.fill_values import fitting_fill
+from draster._formats.hdf5 import filters
+from draster._formats.hdf5.attributes import read_attrs
+from draster._formats.hdf5.chunks import ChunkSource, reads_by_chunk
+from draster._formats.hdf5.dimensions import NOT_A_COORDINATE, Dimensions
+from draster._formats.hdf5.handles import LIBRARY_ERRORS, opened
+from draster._formats.hdf5.reach import DanglingError, Reach
+from draster._formats.hdf5.source import DatasetSource, call_boxes, check_chunks
+from draster._formats.hdf5.text import decoded, encoded, longest_text
+from draster._io.folder import local_path
+from draster._regions.box import Box, Shape
+from draster._storage.metadata import Metadata
+from draster._storage.source import Contents, Source
+from draster._storage.stored_file import StoredFile
+
+_NETCDF_FLOAT_FILL = 9.969209968386869e36
+
+
+def open_hdf5(file: StoredFile) -> Contents:
+    with opened(file) as hdf5:
+        tree = _Tree(hdf5, file.folder.remote)
+        dimensions = Dimensions(tree.datasets)
+        netcdf = "_NCProperties" in hdf5.attrs or dimensions.netcdf
+        arrays = {}
+        for path, dataset in tree.datasets.items():
+            if path not in dimensions.bare:
+                name = path.replace(NOT_A_COORDINATE, "") if netcdf else path
+                shape = dimensions.shape(path) if netcdf else None
+                dims, reach = dimensions.names(path), tree.reaches[path]
+                try:
+                    arrays[name] = _source(file, dataset, path, shape, dims, netcdf, reach)
+                except LIBRARY_ERRORS as error:
+                    tree.refuse(name, error)
+        group_attrs = {path: read_attrs(node, netcdf=netcdf) for path, node in tree.groups.items()}
+    reached = {path for r in tree.reaches.values() for path in (*r.found.values(), *r.lost)}
+    read = {location for source in arrays.values() for location in source.locations}
+    linked = tuple(sorted(set(map(local_path, reached)) - read - {file.location}))
+    return Contents("NetCDF 4" if netcdf else "HDF5", arrays, group_attrs, tree.unreadable, linked)
+
+
+def dataset_source(dataset: h5py.Dataset, file: StoredFile) -> Source:
+    """An open dataset of `file`, as a source that outlives the handle."""
+    name, reach = decoded(dataset.name), Reach(remote=False)
+    with file.naming_errors(OSError):
+        reach.check_storage(dataset)
+        dims = Dimensions({name: dataset}).names(name)
+        return _source(
+            file, dataset, name, None, dims, "_NCProperties" in dataset.file.attrs, reach
+        )
+
+
+class _Tree:
+    """The groups and datasets of a file by their paths, and the files that each leads to."""
+
+    def __init__(self, hdf5: h5py.File, remote: bool) -> None:
+        self.groups: dict[str, h5py.Group] = {}
+        self.datasets: dict[str, h5py.Dataset] = {}
+        self.reaches = {"": Reach(remote)}
+        self.unreadable: dict[str, str] = {}
+        self._walk(hdf5["/"], "", ())
+
+    def _walk(self, group: h5py.Group, path: str, parents: tuple[Any, ...]) -> None:
+        names = list(group)
+        self.groups[path] = group
+        parents += (group.id,)
+        for name in names:
+            child_path = posixpath.join(path, decoded(name))
+            reach = self.reaches[child_path] = self.reaches[path].branch()
+            try:
+                child = reach.follow(group, encoded(name))
+                if isinstance(child, h5py.Dataset):
+                    reach.check_storage(child)
+                    self.datasets[child_path] = child
+                elif isinstance(child, h5py.Group) and child.id not in parents:
+                    self._walk(child, child_path, parents)
+            except DanglingError:
+                continue  # a soft link to nothing stands for no values, so none are lost
+            except LIBRARY_ERRORS as error:
+                self.refuse(child_path, error)
+
+    def refuse(self, name: str, error: Exception) -> None:
+        """Note why `name` cannot be read, unless the fault lies with the way to the file."""
+        if isinstance(error, UnreachableError | PermissionError):
+            raise error
+        self.unreadable[name] = str(error).encode(errors="backslashreplace").decode()
+
+
+def _source(
+    file: StoredFile,
+    dataset: h5py.Dataset,
+    name: str,
+    shape: Shape | None,
+    dims: tuple[str | None, ...] | None,
+    netcdf: bool,
+    reach: Reach,
+) -> Source:
+    if shape is None:
+        shape = (0,) if dataset.shape is None else dataset.shape
+    dtype, item_shape = _item_type(file, name, dataset)
+    text = dtype.kind == "U"
+    attrs = read_attrs(dataset, netcdf=netcdf)
+    fill_value, own_fill = fitting_fill(attrs.get("_FillValue"), dtype), _own_fill(dataset)
+    if own_fill is not None and not netcdf:
+        fill_value = None if text else own_fill
+    chunks = dataset.chunks
+    metadata = Metadata(
+        dims=dims and dims + (None,) * len(item_shape) if dims or not item_shape else None,
+        chunks=chunks and chunks + item_shape,
+        attrs=attrs,
+        fill_value=fill_value,
+        compressor=filters.compressor_of(filters.pipeline_of(dataset)),
+        encoding={"text": True} if text else {},
+    )
+    library = DatasetSource(file, dataset, name, shape + item_shape, dtype, metadata, reach)
+    if math.prod(shape) and shape != dataset.shape:
+        tail = next(v for v in (own_fill, fill_value, _netcdf_fill(dtype)) if v is not None)
+        library.tail = decoded(tail) if text else tail
+    elif math.prod(shape) and not library.other_files and _lies_as_numpy(dataset, dtype):
+        if (offset := _contiguous_offset(dataset)) is not None:
+            raw = file.raw(offset, shape, dtype, metadata)
+            raw.library = library.reference
+            return raw
+        if chunks and reads_by_chunk(dataset, library):
+            return ChunkSource(dataset, library)
+    library.needed_filters = frozenset(reach.filters | filters.require_in_h5py(dataset))
+    return library
+
+
+def _item_type(file: StoredFile, name: str, dataset: h5py.Dataset) -> tuple[np.dtype[Any], Shape]:
+    """Return the dtype, and the shape of items that are arrays. Raise if NumPy has no such type."""
+    dtype, item_shape = dataset.dtype, ()
+    while dtype.subdtype:
+        dtype, item_shape = dtype.subdtype[0], item_shape + dtype.subdtype[1]
+    if dtype.kind == "O" and h5py.check_string_dtype(dtype):
+        return np.dtype((np.str_, _text_width(file, name, dataset))), item_shape
+    if dtype.hasobject:
+        raise TypeError("it holds references or lists of varying length, which draster cannot move")
+    if h5py.h5t.find(dataset.id.get_type(), h5py.h5t.py_create(dataset.dtype)) is None:
+        raise TypeError(f"h5py cannot convert its type to {dtype}")
+    if dtype.metadata:  # h5py's notes on enumerations, encodings and opaque types
+        dtype = np.dtype(dtype.descr if dtype.names else dtype.str)
+    return dtype, item_shape
+
+
+def _text_width(file: StoredFile, name: str, dataset: h5py.Dataset) -> int:
+    width = max(1, len(_own_fill(dataset) or b""))
+    if dataset.size:
+        whole = Box.whole(dataset.shape)
+        filters.require_in_h5py(dataset)
+        check_chunks(file, name, dataset, whole)
+        boxes = call_boxes(dataset.shape, dataset.chunks or dataset.shape, whole)
+        width = max(width, longest_text(dataset, boxes))
+    return width
+
+
+def _own_fill(dataset: h5py.Dataset) -> Any:
+    """Return the fill value that the writer chose, if there is one that h5py can tell."""
+    state = dataset.id.get_create_plist().fill_value_defined()
+    if state == h5py.h5d.FILL_VALUE_USER_DEFINED and not dataset.dtype.subdtype:
+        with contextlib.suppress(*LIBRARY_ERRORS):
+            return dataset.fillvalue
+    return None
+
+
+def _netcdf_fill(dtype: np.dtype[Any]) -> Any:
+    """Return what NetCDF gives for an item that was never written, if no fill value is set."""
+    if dtype.kind in "iu":
+        limits, wide = np.iinfo(dtype), dtype.itemsize == 8
+        return limits.min + 1 + wide if dtype.kind == "i" else limits.max - wide
+    return _NETCDF_FLOAT_FILL if dtype.kind == "f" else np.zeros((), dtype)[()]
+
+
+def _lies_as_numpy(dataset: h5py.Dataset, dtype: np.dtype[Any]) -> bool:
+    """Whether the stored bytes need no conversion, and their offsets can be trusted."""
+    if dtype.kind == "U" or dataset.dtype.subdtype:
+        return False
+    # HDF5 releases disagree on whether offsets count a user block.
+    user_block_bytes = h5py.h5i.get_file_id(dataset.id).get_create_plist().get_userblock()
+    return not user_block_bytes and dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype)
+
+
+def _contiguous_offset(dataset: h5py.Dataset) -> int | None:
+    creation = dataset.id.get_create_plist()
+    if creation.get_layout() != h5py.h5d.CONTIGUOUS or creation.get_external_count():
+        return None
+    return dataset.id.get_offset()

@@ -1,0 +1,195 @@
+"""Writing HDF5 and NetCDF 4 from many processes, although the library allows only one.
+
+A plain dataset has its room set aside and is filled by byte range. Chunks and text are staged
+beside the file, and `seal` puts them in. The file's structure is written only by `seal`.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import h5py
+import numpy as np
+
+from draster._formats.fill_values import fitting_fill
+from draster._formats.hdf5.attributes import warn_dropped
+from draster._formats.hdf5.layout import LIBVER, Dataset, clashing_dimension, lay_out
+from draster._formats.hdf5.staged import StagedSink, StagedSource
+from draster._formats.hdf5.text import encoded, encoded_items
+from draster._io.folder import Folder, checked_key
+from draster._io.local import flush, naming
+from draster._regions.box import Box, Grid, Shape, contiguous_cell
+from draster._storage.raw import RawSink, RawSource, allocate, check_byte_writes
+from draster._storage.sink import LONE_NAME, ArraySpec, Sink, WriteOptions, Writer, made_of
+from draster._storage.source import Source, digest
+
+_DEFAULT_LEVEL = 4
+_MAX_CHUNK_BYTES = 2**32 - 1
+_TEXT_CHUNK_ITEMS = 4096
+_TEXT_CHUNK_BYTES = 2**20
+_NETCDF_DTYPES = {"S1", "f4", "f8", *(f"{kind}{n}" for kind in "iu" for n in (1, 2, 4, 8))}
+
+
+class Hdf5Writer(Writer):
+    netcdf = False
+
+    def __init__(
+        self,
+        folder: Folder,
+        name: str,
+        arrays: Mapping[str, ArraySpec],
+        group_attrs: Mapping[str, Mapping[str, Any]],
+        options: WriteOptions,
+    ) -> None:
+        check_byte_writes(folder, name)
+        _check_options(name, options)
+        self.folder, self.name, self.entries = folder, name, (name,)
+        self.chunk_folder = folder.child(f"{name}.chunks")
+        self.datasets = datasets = {
+            checked_key(key or LONE_NAME): _dataset(key or LONE_NAME, spec, options, self.netcdf)
+            for key, spec in arrays.items()
+        }
+        clash = clashing_dimension(datasets)
+        if clash and self.netcdf:
+            raise ValueError(f"NetCDF needs one length for the dimension {clash!r}; use .h5")
+        # A data set whose axes all have names is worth making NetCDF, whatever the suffix.
+        dims = [dim for dataset in datasets.values() for dim in dataset.dims]
+        netcdf = self.netcdf or (bool(dims) and all(dims) and not clash and "" not in arrays)
+        if netcdf and (bad := [dim for dim in dims if "/" in str(dim)]):
+            raise ValueError(f"the dimension name {bad[0]!r} cannot hold a '/' in {name}")
+        self.layout = lay_out(datasets, group_attrs, netcdf=netcdf)
+        self.sinks = {key: self._sink(key or LONE_NAME, i) for i, key in enumerate(arrays)}
+
+    def _sink(self, name: str, number: int) -> Sink:
+        shape, dtype, *_, chunks, level = self.datasets[name]
+        if dtype.kind == "U":
+            chunks = _text_chunks(self.chunk_folder.child(str(number)), shape, dtype.itemsize)
+        if chunks is not None:
+            return StagedSink(self.chunk_folder.child(str(number)), shape, dtype, chunks, level)
+        offset = self.layout.offsets[name]
+        assert offset or 0 in shape, f"HDF5 set no room aside for {name}"
+        return RawSink(self.folder, self.name, offset or 0, shape, dtype)
+
+    def signature(self) -> Any:
+        facts = [(name, d.shape, d.dtype, d.chunks, d.level) for name, d in self.datasets.items()]
+        return {"format": "hdf5", "layout": digest(facts, self.layout.offsets)}
+
+    def create(self) -> None:
+        allocate(self.folder, self.name, self.layout.size_bytes)
+        self._write([(0, bytes(8))])  # takes away the signature that a cut-off `seal` wrote
+
+    def written(self) -> Mapping[str, Source]:
+        sources: dict[str, Source] = {}
+        for name, sink in self.sinks.items():
+            if isinstance(sink, StagedSink):
+                sources[name] = StagedSource(sink)
+            elif isinstance(sink, RawSink):
+                where = self.folder, self.name, sink.offset, sink.shape, sink.dtype
+                sources[name] = RawSource(*where, size_bytes=self.layout.size_bytes)
+        return sources
+
+    def seal(self) -> None:
+        """Starts from the bare structure each time, so the staged chunks are left in place."""
+        allocate(self.folder, self.name, self.layout.size_bytes)
+        self._write(self.layout.writes)
+        path = self.folder.locate(self.name)
+        with naming(path), h5py.File(path, "r+", libver=LIBVER, locking=False) as hdf5:
+            for name, sink in self.sinks.items():
+                if isinstance(sink, StagedSink) and all(sink.shape):
+                    _assemble(sink, hdf5[encoded(self.layout.paths[name or LONE_NAME])])
+        if self.folder.sync:
+            flush([path])
+
+    def _write(self, writes: list[tuple[int, bytes]]) -> None:
+        path = self.folder.locate(self.name)
+        with naming(path), open(path, "r+b") as file:
+            for offset, data in writes:
+                file.seek(offset)
+                file.write(data)
+
+
+class NetcdfWriter(Hdf5Writer):
+    netcdf = True
+
+
+def _text_chunks(staged: Folder, shape: Shape, itemsize: int) -> Shape:
+    """Return the unit in which text is staged, which is smaller for wide strings.
+
+    Release 0.1 always staged the full unit. Its jobs go on with it, and its slabs fit either.
+    """
+    full = contiguous_cell(shape, _TEXT_CHUNK_ITEMS)
+    full_length = (math.prod(full) * itemsize).to_bytes(8, "little")
+    small = contiguous_cell(full, max(1, _TEXT_CHUNK_BYTES // itemsize))
+    if small == full or any(staged.read(key, -8) == full_length for key in staged.keys()):  # noqa: SIM118
+        return full
+    return tuple(
+        n if whole == extent else next(d for d in range(n, 0, -1) if whole % d == 0)
+        for n, whole, extent in zip(small, full, shape, strict=True)
+    )
+
+
+def _check_options(name: str, options: WriteOptions) -> None:
+    options.refuse(name, "HDF5", "shards", "zarr_format")
+    if options.compressor not in (None, "none", "gzip"):
+        raise ValueError(
+            f"HDF5 readers need a plugin for {options.compressor}; "
+            f"give {name} the compressor 'gzip' or 'none'"
+        )
+
+
+def _dataset(name: str, spec: ArraySpec, options: WriteOptions, netcdf: bool) -> Dataset:
+    metadata, dtype, attrs = spec.metadata, spec.dtype, dict(spec.metadata.attrs)
+    if netcdf and dtype.kind != "U" and dtype.str[1:] not in _NETCDF_DTYPES:
+        raise TypeError(f"NetCDF has no type for {dtype}, the dtype of {name!r}; use .zarr")
+    if dtype.kind != "U" and not made_of(dtype, "biufcSV"):
+        raise TypeError(f"HDF5 has no type for {dtype}, the dtype of {name!r}; use .zarr")
+    stated_fill = attrs.get("_FillValue", None if netcdf else metadata.fill_value)
+    fill_value = fitting_fill(stated_fill, dtype)
+    if "_FillValue" in attrs and fill_value is not None and dtype.kind in "iuf":
+        attrs["_FillValue"] = fill_value
+    elif "_FillValue" in attrs and fill_value is None and netcdf:
+        warn_dropped("_FillValue", name, f"{attrs.pop('_FillValue')!r:.80} is not one {dtype}")
+    dims = metadata.dims or (None,) * len(spec.shape)
+    if netcdf:
+        dims = _named_dims(name.rpartition("/")[2], dims)
+
+    # Whatever compressed the source, deflate is the one method that every reader has.
+    carried = metadata.compressor
+    level = None
+    if carried and carried.name == "gzip" and options.compressor != "none":
+        level = min(max(carried.settings.get("level", _DEFAULT_LEVEL), 1), 9)
+    elif (options.compressor or (carried.name if carried else "none")) != "none":
+        level = _DEFAULT_LEVEL
+    chunks = None
+    if (level or options.chunks_given) and spec.shape and all(spec.shape) and dtype.kind != "U":
+        chunks = tuple(map(min, spec.chunks, spec.shape))
+        if math.prod(chunks) * dtype.itemsize > _MAX_CHUNK_BYTES:
+            raise ValueError(f"chunks of {chunks} for {name!r} exceed HDF5's limit of 4 GiB")
+    return Dataset(spec.shape, dtype, dims, attrs, fill_value, chunks, (chunks and level) or None)
+
+
+def _named_dims(name: str, dims: tuple[str | None, ...]) -> tuple[str, ...]:
+    """Axis `i` is `NAME_dim_i` if it has no name, unless another axis came with that one."""
+    named = list(dims)
+    for axis, dim in enumerate(dims):
+        names = (f"{name}_dim_{number}" for number in itertools.count(axis))
+        named[axis] = dim or next(spare for spare in names if spare not in named)
+    return tuple(map(str, named))
+
+
+def _assemble(sink: StagedSink, dataset: h5py.Dataset) -> None:
+    grid = Grid(sink.shape, sink.unit)
+    placed = np.zeros(grid.counts, bool)
+    for box, key in sink.staged():
+        placed[tuple(slice(span.start, span.stop) for span in grid.spans(box))] = True
+        for cell, data in sink.chunks_in(box, key, box):
+            if sink.dtype.kind == "U":
+                text = Box.whole(cell.shape).of(sink.decoded(data))
+                dataset[cell.slices] = encoded_items(text)
+            else:
+                dataset.id.write_direct_chunk(cell.start, data)
+    if not placed.all():
+        raise OSError(f"chunks of {dataset.name!r} are missing from {sink.folder.location}")

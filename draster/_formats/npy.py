@@ -1,0 +1,188 @@
+"""NumPy's `.npy` files."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import copy
+import functools
+import math
+import re
+import struct
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.lib import format as npy_format
+
+from draster._io.folder import Folder
+from draster._limits import MAX_NPY_HEADER_BYTES
+from draster._regions.box import Box, Shape
+from draster._storage.metadata import Metadata
+from draster._storage.raw import RawSink, RawSource, allocate, checked_shape, write_at
+from draster._storage.reference import LibrarySource
+from draster._storage.sink import ArraySpec, WriteOptions, Writer, made_of
+from draster._storage.source import Contents, Source
+from draster._storage.stored_file import StoredFile
+
+# For each major version: how the header's length is stored, and the header's encoding.
+_VERSIONS = {1: ("<H", "latin1"), 2: ("<I", "latin1"), 3: ("<I", "utf8")}
+_MAGIC_BYTES = npy_format.MAGIC_LEN
+_FIRST_READ_BYTES = 4096
+_NUMPY_HEADER_LENGTH = 10_000  # the longest that `np.load` takes unless told otherwise
+
+
+def open_npy(file: StoredFile) -> Contents:
+    folder, key, size_bytes, _ = file
+    label = file.location
+    text, offset = _read_header(folder, key, size_bytes)
+    fields, shape_key, rest = text.rpartition("'shape'")
+    text = fields + shape_key + re.sub(r"(?<=\d)L\b", "", rest)  # Python 2 wrote (3L, 4L)
+    try:
+        header = ast.literal_eval(text)
+        dtype = npy_format.descr_to_dtype(header["descr"])
+        shape, fortran = header["shape"], header["fortran_order"]
+    except (SyntaxError, ValueError, TypeError, LookupError, RecursionError, MemoryError):
+        raise ValueError(f"{label} is corrupt: its .npy header cannot be read") from None
+    if dtype.hasobject:
+        raise TypeError(f"{label} holds Python objects; only fixed-size dtypes can be rearranged")
+    shape, axes = checked_shape(shape, label), None
+    if fortran and len(shape) > 1:
+        shape, axes = shape[::-1], tuple(reversed(range(len(shape))))
+    source = file.raw(offset, shape, dtype, Metadata())
+    source.axes = axes
+    if not source.remote:  # NumPy reads parts only of a file that it can map
+        source.library = functools.partial(_NumpySource, copy.copy(source))
+    return Contents("npy", {"": source})
+
+
+class _NumpySource(LibrarySource):
+    def read_part(self, box: Box, out: np.ndarray) -> None:
+        mapped = npy_format.open_memmap(self.label, "r", max_header_size=MAX_NPY_HEADER_BYTES)
+        values = box.of(mapped.T if self.axes else mapped)
+        if values.dtype != out.dtype:
+            raise ValueError(f"NumPy finds the dtype {values.dtype}, not {out.dtype}")
+        item = np.dtype((np.void, out.itemsize))  # NumPy would skip the padding of records
+        out.view(item)[...] = values.view(item)
+
+
+def _read_header(folder: Folder, key: str, size_bytes: int) -> tuple[str, int]:
+    """The header's text, and where the data starts. NumPy has no public reader for version 3."""
+    label = folder.locate(key)
+    head = folder.read(key, 0, _FIRST_READ_BYTES) or b""
+    if len(head) < _MAGIC_BYTES + 4:
+        raise ValueError(f"{label} is truncated: it ends inside its header")
+    version = head[_MAGIC_BYTES - 2]
+    if version not in _VERSIONS:
+        raise ValueError(f"{label} is corrupt, or in the unknown .npy version {version}")
+    length_format, encoding = _VERSIONS[version]
+    (header_bytes,) = struct.unpack_from(length_format, head, _MAGIC_BYTES)
+    if header_bytes > MAX_NPY_HEADER_BYTES:
+        raise ValueError(
+            f"{label} states a header of {header_bytes:,} bytes; "
+            f"the limit is {MAX_NPY_HEADER_BYTES:,}"
+        )
+    start = _MAGIC_BYTES + struct.calcsize(length_format)
+    stop = start + header_bytes
+    if stop > size_bytes:
+        raise ValueError(f"{label} is truncated: it ends inside its header")
+    if stop > len(head):
+        head = folder.read(key, 0, stop) or b""
+    return head[start:stop].decode(encoding, "replace"), stop
+
+
+def _describable(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Return the same bytes as a header can state them: no metadata, and fields in file order."""
+    if dtype.subdtype:
+        return np.dtype((_describable(dtype.subdtype[0]), dtype.shape))
+    if dtype.names is None:
+        return np.dtype(dtype.str)
+    fields: Any = dtype.fields
+    names = sorted(dtype.names, key=lambda name: fields[name][1])
+    if tuple(names) != dtype.names:
+        warnings.warn(f"a .npy file lists fields as they lie in memory: {names}", stacklevel=2)
+    titles = [fields[name][2] if len(fields[name]) > 2 else None for name in names]
+    layout: Any = {
+        "names": list(map(str, names)),
+        "formats": [_describable(fields[name][0]) for name in names],
+        "offsets": [fields[name][1] for name in names],
+        "titles": [str(title) if isinstance(title, str) else title for title in titles],
+        "itemsize": dtype.itemsize,
+    }
+    return np.dtype(layout)
+
+
+def _descr(dtype: np.dtype[Any]) -> Any:
+    plain = _describable(dtype)
+    with contextlib.suppress(ValueError, TypeError, SyntaxError):
+        descr = npy_format.dtype_to_descr(plain)
+        if npy_format.descr_to_dtype(ast.literal_eval(repr(descr))) == plain:
+            return descr
+    raise TypeError(
+        f"a .npy header cannot describe {dtype}: its fields overlap, or have odd titles"
+    )
+
+
+def _header(shape: Shape, dtype: np.dtype[Any]) -> bytes:
+    descr = _descr(dtype)
+    text = f"{{'descr': {descr!r}, 'fortran_order': False, 'shape': {shape!r}, }}"
+    version = 3 if not text.isascii() else 1 if len(text) < 65_000 else 2
+    length_format, encoding = _VERSIONS[version]
+    body = text.encode(encoding)
+    start = _MAGIC_BYTES + struct.calcsize(length_format)
+    body += b" " * (-(start + len(body) + 1) % npy_format.ARRAY_ALIGN) + b"\n"
+    if len(body) > MAX_NPY_HEADER_BYTES:
+        raise ValueError(
+            f"these records need a .npy header of {len(body):,} bytes; "
+            f"the limit is {MAX_NPY_HEADER_BYTES:,}"
+        )
+    if len(body.decode(encoding)) > _NUMPY_HEADER_LENGTH:
+        warnings.warn(
+            f"these records need a long .npy header: give np.load max_header_size={len(body)}",
+            stacklevel=2,
+        )
+    return npy_format.magic(version, 0) + struct.pack(length_format, len(body)) + body
+
+
+class NpyWriter(Writer):
+    """The header goes in last: until then the file starts with zeros, and nothing opens it."""
+
+    def __init__(
+        self,
+        folder: Folder,
+        name: str,
+        arrays: Mapping[str, ArraySpec],
+        group_attrs: Mapping[str, Mapping[str, Any]],
+        options: WriteOptions,
+    ) -> None:
+        if len(arrays) != 1:
+            raise ValueError(
+                f"a .npy file holds one array, not {len(arrays)}: pick one, or store them as .zarr"
+            )
+        options.refuse(name, "a .npy file", "chunks", "shards", "compressor", "zarr_format")
+        ((array_name, spec),) = arrays.items()
+        if not made_of(spec.dtype, "biufcmMSUV"):
+            raise TypeError(
+                f"the .npy format has no {spec.dtype} type: store it as .zarr or .safetensors"
+            )
+        self.folder, self.name, self.entries = folder, name, (name,)
+        self.header = _header(tuple(map(int, spec.shape)), spec.dtype)
+        self.size_bytes = len(self.header) + math.prod(spec.shape) * spec.dtype.itemsize
+        self.sinks = {array_name: RawSink(folder, name, len(self.header), spec.shape, spec.dtype)}
+
+    def signature(self) -> Any:
+        return {"format": "npy", "header": self.header.decode("latin1")}
+
+    def create(self) -> None:
+        allocate(self.folder, self.name, self.size_bytes)
+
+    def written(self) -> Mapping[str, Source]:
+        where = self.folder, self.name, len(self.header)
+        return {
+            name: RawSource(*where, sink.shape, sink.dtype, size_bytes=self.size_bytes)
+            for name, sink in self.sinks.items()
+        }
+
+    def seal(self) -> None:
+        write_at(self.folder, self.name, 0, self.header)

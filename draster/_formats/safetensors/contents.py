@@ -1,0 +1,113 @@
+"""The tensors of one safetensors file, or of the shards that an index lists."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import json
+import math
+import os
+import re
+from typing import Any
+
+from draster._formats.safetensors import DTYPES, INDEX_SUFFIX, LENGTH_BYTES, METADATA
+from draster._formats.safetensors.reference import through_safetensors
+from draster._io.folder import checked_key
+from draster._limits import MAX_HEADER_BYTES
+from draster._storage.metadata import Metadata
+from draster._storage.raw import checked_shape
+from draster._storage.source import Contents, Source
+from draster._storage.stored_file import StoredFile
+
+
+def open_safetensors(file: StoredFile) -> Contents:
+    (length,) = file.read_ranges([(0, LENGTH_BYTES)])
+    header_bytes = int.from_bytes(length, "little")
+    header = _json_object(file, LENGTH_BYTES, header_bytes)
+    attrs = header.pop(METADATA, None) or {}
+    with file.naming_errors(ValueError, TypeError):
+        start = LENGTH_BYTES + header_bytes
+        arrays, unreadable = {}, {}
+        for name, entry in header.items():
+            match entry:
+                case {"dtype": str(code)} if code not in DTYPES:
+                    unreadable[name] = (
+                        f"{file.location} holds {name!r} in the type {code:.20}, "
+                        "which draster cannot move"
+                    )
+                case _:
+                    arrays[name] = _tensor(file, name, entry, start)
+        return Contents("safetensors", arrays, {"": dict(attrs)}, unreadable)
+
+
+def _weight_map(file: StoredFile) -> dict[str, str]:
+    weight_map = _json_object(file, 0, file.size_bytes).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(k, str) for k in weight_map.values()):
+        raise ValueError(f"{file.location} is no safetensors index: it has no weight_map")
+    return weight_map
+
+
+def own_shards(index_path: str) -> set[str]:
+    """The files that an index lists and that are named after it. Others may serve another index."""
+    try:
+        listed = _weight_map(StoredFile.at(index_path)).values()
+    except (OSError, ValueError):
+        return set()
+    stem = os.path.basename(index_path)[: -len(INDEX_SUFFIX)]
+    pattern = re.compile(re.escape(stem) + r"(\.safetensors)?-\d+-of-\d+\.safetensors")
+    return set(filter(pattern.fullmatch, listed))
+
+
+def open_index(file: StoredFile) -> Contents:
+    weight_map = _weight_map(file)
+    with file.naming_errors(ValueError):
+        keys = [checked_key(key) for key in dict.fromkeys(weight_map.values())]
+    shards = {key: open_safetensors(StoredFile.of(file.folder, key)) for key in keys}
+
+    arrays: dict[str, Source] = {}
+    unreadable: dict[str, str] = {}
+    for name, key in weight_map.items():
+        if name in shards[key].arrays:
+            arrays[name] = shards[key].arrays[name]
+        elif name in shards[key].unreadable:
+            unreadable[name] = shards[key].unreadable[name]
+        else:
+            raise ValueError(f"{file.location} lists {name!r} in {key}, which does not hold it")
+    attrs: dict[str, Any] = {}
+    for shard in shards.values():
+        attrs = {**shard.group_attrs[""], **attrs}
+        taken = arrays.keys() | unreadable.keys()
+        arrays |= {name: source for name, source in shard.arrays.items() if name not in taken}
+        unreadable |= {name: why for name, why in shard.unreadable.items() if name not in taken}
+    for source in arrays.values():
+        source.locations += (file.location,)
+    linked = tuple(map(file.folder.locate, keys))
+    return Contents("sharded safetensors", arrays, {"": attrs}, unreadable, linked)
+
+
+def _json_object(file: StoredFile, offset: int, nbytes: int) -> dict[str, Any]:
+    if nbytes > MAX_HEADER_BYTES:
+        raise ValueError(
+            f"{file.location} has a header of {nbytes:,} bytes; "
+            f"the limit is {MAX_HEADER_BYTES >> 20} MiB"
+        )
+    (text,) = file.read_ranges([(offset, nbytes)])
+    try:
+        value = json.loads(bytes(text))
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{file.location} is corrupt: its JSON does not parse ({error})") from None
+    if not isinstance(value, dict):
+        raise ValueError(f"{file.location} is corrupt: its JSON is not an object")
+    return value
+
+
+def _tensor(file: StoredFile, name: str, entry: Any, data_offset: int) -> Source:
+    match entry:
+        case {"dtype": str(code), "shape": shape, "data_offsets": [int(start), int(stop)]}:
+            shape = checked_shape(shape, file.location)
+            if start >= 0 and stop - start == math.prod(shape) * DTYPES[code].itemsize:
+                source = file.raw(data_offset + start, shape, DTYPES[code], Metadata())
+                if not source.remote:
+                    source.library = functools.partial(through_safetensors, copy.copy(source), name)
+                return source
+    raise ValueError(f"its header is corrupt at {name!r}")

@@ -1,0 +1,194 @@
+"""Writing safetensors: one file, or numbered shards and their index."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from draster._formats.json_values import is_utf8, json_attrs
+from draster._formats.safetensors import DTYPES, INDEX_SUFFIX, LENGTH_BYTES, METADATA
+from draster._io.folder import Folder
+from draster._regions.box import Box, Shape
+from draster._sizes import parse_size
+from draster._storage.converted import ConvertedSource
+from draster._storage.raw import RawSink, RawSource, allocate, check_byte_writes, write_at
+from draster._storage.sink import LONE_NAME, ArraySpec, WriteOptions, Writer
+from draster._storage.source import Source, digest
+
+_CODES = {dtype: code for code, dtype in DTYPES.items()}
+_DEFAULT_SHARD_BYTES = 5 * 10**9
+
+
+class _File(NamedTuple):
+    header: bytes
+    offsets: dict[str, int]
+    size_bytes: int
+
+
+class _TensorSink(RawSink):
+    """Takes either byte order, and stores little-endian."""
+
+    def write(self, box: Box, data: np.ndarray) -> None:
+        super().write(box, data.astype(_little(self.dtype), copy=False))
+
+    def overhead_bytes(self, box_bytes: int) -> int:
+        return 0 if self.dtype == _little(self.dtype) else box_bytes
+
+
+class SafetensorsWriter(Writer):
+    """Headers go in last, and the index after them: until then nothing opens a file."""
+
+    def __init__(
+        self,
+        folder: Folder,
+        name: str,
+        arrays: Mapping[str, ArraySpec],
+        group_attrs: Mapping[str, Mapping[str, Any]],
+        options: WriteOptions,
+    ) -> None:
+        check_byte_writes(folder, name)
+        sharded = name.lower().endswith(INDEX_SUFFIX)
+        _check_request(name, arrays, options, sharded)
+        attrs = _texts(group_attrs.get("", {}), "the group")
+        if list(arrays) == [""]:
+            attrs |= _texts(arrays[""].metadata.attrs, "the array")
+
+        self.folder, self.name, self.index = folder, name, None
+        members = {name: list(arrays)}
+        if sharded:
+            parts = _shards({k: _nbytes(spec) for k, spec in arrays.items()}, options.shard_files)
+            stem = name[: -len(INDEX_SUFFIX)]
+            members = {
+                f"{stem}-{number:05d}-of-{len(parts):05d}.safetensors": part
+                for number, part in enumerate(parts, 1)
+            }
+            self.index = {
+                "metadata": {"total_size": sum(map(_nbytes, arrays.values()))},
+                "weight_map": {n or LONE_NAME: key for key in members for n in members[key]},
+            }
+        self.files = {key: _lay_out({n: arrays[n] for n in members[key]}, attrs) for key in members}
+        self.entries = (*self.files, name) if sharded else (name,)
+        self.sinks = {
+            n: _TensorSink(folder, key, file.offsets[n], arrays[n].shape, arrays[n].dtype)
+            for key, file in self.files.items()
+            for n in file.offsets
+        }
+
+    def signature(self) -> Any:
+        return {"format": "safetensors", "files": digest(self.files)}
+
+    def create(self) -> None:
+        for key, file in self.files.items():
+            allocate(self.folder, key, file.size_bytes)
+
+    def written(self) -> Mapping[str, Source]:
+        sources: dict[str, Source] = {}
+        for key, file in self.files.items():
+            for name, offset in file.offsets.items():
+                shape, dtype = self.sinks[name].shape, self.sinks[name].dtype
+                where = self.folder, key, offset
+                stored = RawSource(*where, shape, _little(dtype), size_bytes=file.size_bytes)
+                sources[name] = stored if stored.dtype == dtype else ConvertedSource(stored, dtype)
+        return sources
+
+    def seal(self) -> None:
+        for key, file in self.files.items():
+            write_at(self.folder, key, 0, file.header)
+        if self.index is not None:
+            self.folder.write(self.name, [json.dumps(self.index, indent=2).encode(), b"\n"])
+
+
+def _check_request(
+    name: str, arrays: Mapping[str, ArraySpec], options: WriteOptions, sharded: bool
+) -> None:
+    if options.shards_given or (options.shard_files is not None and not sharded):
+        raise ValueError(
+            f"to shard a checkpoint, name the target *{INDEX_SUFFIX}, and give as shards "
+            "a number of files or the size of each, such as 2 or '5GB'"
+        )
+    options.refuse(name, "safetensors", "chunks", "compressor", "zarr_format")
+    if METADATA in arrays:
+        raise ValueError(f"safetensors keeps the name {METADATA!r} for itself")
+    for key, spec in arrays.items():
+        if not is_utf8(key):
+            raise ValueError(
+                f"the name {key!r} is not UTF-8, as safetensors needs it to be: rename it"
+            )
+        if _little(spec.dtype) not in _CODES:
+            raise TypeError(
+                f"safetensors has no type for {spec.dtype}, the dtype of {key or 'the array'!r}"
+            )
+
+
+def _little(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return dtype.newbyteorder("<") if dtype.byteorder == ">" else dtype
+
+
+def _nbytes(spec: ArraySpec) -> int:
+    return math.prod(spec.shape) * spec.dtype.itemsize
+
+
+def _texts(attrs: Mapping[str, Any], owner: str) -> dict[str, str]:
+    """Spell attributes for the header's metadata, which holds only strings."""
+    bare = str | bytes | float | np.floating
+    quoted = {str(key) for key, value in attrs.items() if not isinstance(value, bare)}
+    return {
+        key: value if isinstance(value, str) and key not in quoted else json.dumps(value)
+        for key, value in json_attrs(attrs, owner).items()
+    }
+
+
+def _lay_out(arrays: Mapping[str, ArraySpec], attrs: Mapping[str, str]) -> _File:
+    # Widest items first, so that every tensor is aligned although the format allows no gaps.
+    starts, end = {}, 0
+    for name in sorted(arrays, key=lambda name: -arrays[name].dtype.itemsize):
+        starts[name], end = end, end + _nbytes(arrays[name])
+    header: dict[str, Any] = {METADATA: attrs} if attrs else {}
+    for name, spec in arrays.items():
+        header[name or LONE_NAME] = {
+            "dtype": _CODES[_little(spec.dtype)],
+            "shape": list(spec.shape),
+            "data_offsets": [starts[name], starts[name] + _nbytes(spec)],
+        }
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    data_offset = LENGTH_BYTES + len(text)
+    return _File(
+        len(text).to_bytes(LENGTH_BYTES, "little") + text,
+        {name: data_offset + starts[name] for name in arrays},
+        data_offset + end,
+    )
+
+
+def _shards(sizes: Mapping[str, int], asked: int | str | None) -> list[list[str]]:
+    """Cut the tensors, in order, into `asked` even files or into files of up to that size."""
+    names, ends = list(sizes), list(itertools.accumulate(sizes.values(), initial=0))
+    if isinstance(asked, int):
+        if not 1 <= asked <= max(1, len(names)):
+            raise ValueError(
+                f"cannot make {asked} shards of {len(names)} tensors; write a size like '5GB'"
+            )
+        limit = bisect.bisect_left(
+            range(ends[-1]), True, key=lambda n: len(_cuts(ends, n)) <= asked + 1
+        )
+        cuts = set(_cuts(ends, limit))
+        spare = (cut for cut in range(1, len(names)) if cut not in cuts)
+        edges: Shape = tuple(sorted([*cuts, *itertools.islice(spare, asked + 1 - len(cuts))]))
+    else:
+        edges = _cuts(ends, _DEFAULT_SHARD_BYTES if asked is None else parse_size(asked, "shards"))
+    return [names[start:stop] for start, stop in itertools.pairwise(edges)]
+
+
+def _cuts(ends: Sequence[int], limit_bytes: int) -> Shape:
+    """Where files of up to `limit_bytes` start and end. A larger tensor has a file to itself."""
+    cuts = [0]
+    while cuts[-1] < len(ends) - 1:
+        fitting = bisect.bisect_right(ends, ends[cuts[-1]] + limit_bytes) - 1
+        cuts.append(max(fitting, cuts[-1] + 1))
+    return tuple(cuts)

@@ -1,0 +1,215 @@
+"""The sources of TIFF images, and their twins that leave the reading to tifffile."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import itertools
+import logging
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tifffile
+
+from draster._formats.tiff.segments import Decoder, segment_grid
+from draster._io.runs import byte_offset
+from draster._regions.box import Box, Grid, Shape, c_strides, contiguous_boxes
+from draster._storage.metadata import Metadata
+from draster._storage.planes import PlanesSource, split_box
+from draster._storage.source import Source, Traffic, digest
+from draster._storage.stored_file import MERGED_READ_BYTES, FileSource, StoredFile
+
+# We check for ourselves what it logs, and raise.
+logging.getLogger("tifffile").addHandler(logging.NullHandler())
+
+
+class Page(NamedTuple):
+    file: StoredFile
+    number: int
+    offset: int  # of its directory of tags
+
+
+@contextlib.contextmanager
+def opened(file: StoredFile, **flags: Any) -> Iterator[tifffile.TiffFile]:
+    """The file in tifffile, with errors that name it."""
+    with (
+        file.naming_errors(Exception),  # a corrupt file raises all kinds, from every codec
+        file.for_library() as handle,
+        tifffile.TiffFile(handle, **flags) as tiff,
+    ):
+        yield tiff
+
+
+def _long_axes(shape: Shape) -> list[int]:
+    return [axis for axis, extent in enumerate(shape) if extent != 1]
+
+
+class PlainSource(PlanesSource):
+    """Pages that are each one uncompressed run, or a whole image that is one."""
+
+    pages: Sequence[Page] = ()  # the one whose tags locate each of `offsets`
+
+    def reference(self) -> Source:
+        # ScanImage's pages past 2 GiB have no tags to read again.
+        tagged = self.pages and all(page.offset for page in self.pages)
+        return _twin(self, _PlainReference) if tagged else self
+
+
+class _PlainReference(PlainSource):
+    def read(self, box: Box, out: np.ndarray) -> None:
+        numbers, part = split_box(box, self.outer_shape)
+        piece = next(contiguous_boxes(self.plane_shape, MERGED_READ_BYTES // self.dtype.itemsize))
+        grid, strides = Grid(self.plane_shape, piece.shape), c_strides(self.plane_shape)
+        with opened(self.file, is_scanimage=False) as tiff:
+            for number, plane in zip(numbers, out.reshape(-1, *part.shape), strict=True):
+                page = _load(tiff, self.pages[number])
+                if not page.is_final or page.dtype != self.dtype:
+                    raise ValueError(f"page {page.index} is stored unlike the others in its image")
+                for cell in map(grid.box, grid.touching(part)):
+                    skipped_bytes = byte_offset(cell, strides) * self.dtype.itemsize
+                    tiff.filehandle.seek(page.dataoffsets[0] + skipped_bytes)
+                    values = tiff.filehandle.read_array(tiff.byteorder + page.dtype.char, cell.size)
+                    _place(values.reshape(cell.shape), cell, plane, part)
+
+
+def _twin(source: Source, kind: type[Source]) -> Source:
+    twin = copy.copy(source)
+    twin.__class__ = kind
+    return twin
+
+
+def _place(values: np.ndarray, held: Box, out: np.ndarray, wanted: Box) -> None:
+    both = held.intersect(wanted)
+    out[both.relative_to(wanted.start).slices] = values[both.relative_to(held.start).slices]
+
+
+class PagesSource(FileSource):
+    """Holds where each page's tags are and reads them again, as strips can number millions."""
+
+    def __init__(
+        self,
+        name: str,
+        pages: Sequence[Page],
+        outer_shape: Shape,
+        page_shape: Shape,
+        stored: Sequence[Any],
+        metadata: Metadata,
+    ) -> None:
+        first = stored[0].keyframe
+        assert first.dtype is not None
+        super().__init__(pages[0].file, name, outer_shape + page_shape, first.dtype, metadata)
+        self.add_files({page.file.location: page.file for page in pages}.values())
+        self.pages, self.outer_shape, self.page_shape = pages, outer_shape, page_shape
+        self.tags_digest = digest([_tags_digest(page) for page in stored])
+        self.compressed = first.compression != 1
+        grid = segment_grid(first)
+        self.segment_bytes = math.prod(grid.cell) * self.dtype.itemsize
+        # Pairs each axis of `page_shape` with tifffile's. Empty for a page stored in another
+        # shape than it is given, which is then decoded whole.
+        self.paired_axes: list[tuple[int, int]] = []
+        ours, theirs = _long_axes(page_shape), _long_axes(first.shaped)
+        if [page_shape[i] for i in ours] == [first.shaped[i] for i in theirs]:
+            self.paired_axes = list(zip(ours, theirs, strict=True))
+        cell = list(page_shape)
+        for our, their in self.paired_axes:
+            cell[our] = min(cell[our], grid.cell[their])
+        self.chunks = (1,) * len(outer_shape) + tuple(cell)
+
+    def read(self, box: Box, out: np.ndarray) -> None:
+        numbers, part = split_box(box, self.outer_shape)
+        planes = zip(map(self.pages.__getitem__, numbers), out.reshape(-1, part.size), strict=True)
+        for file, run in itertools.groupby(planes, lambda plane: plane[0].file):
+            with opened(file, is_scanimage=False) as tiff:
+                for page, plane in run:
+                    self._read_page(file, _load(tiff, page), part, plane)
+
+    def _read_page(
+        self, file: StoredFile, page: tifffile.TiffPage, part: Box, out: np.ndarray
+    ) -> None:
+        if page.dtype != self.dtype or page.size != math.prod(self.page_shape):
+            raise ValueError(
+                f"page {page.index} is {page.dtype} {page.shape}, unlike the others in its image"
+            )
+        start, stop = [0] * 5, list(page.shaped)
+        if self.paired_axes:
+            for our, their in self.paired_axes:
+                start[their], stop[their] = part.start[our], part.stop[our]
+            box = Box(tuple(start), tuple(stop))
+            self._decode(file, Decoder(page), box, out.reshape(box.shape))
+        else:
+            whole = np.empty(page.shaped, self.dtype)
+            self._decode(file, Decoder(page), Box.whole(page.shaped), whole)
+            out.reshape(part.shape)[...] = whole.reshape(self.page_shape)[part.slices]
+
+    def _decode(self, file: StoredFile, decoder: Decoder, box: Box, out: np.ndarray) -> None:
+        grid = decoder.grid
+        numbers = _segments(grid, box)
+        ranges = list(map(decoder.extent, numbers))
+        stored = file.read_ranges(filter(all, ranges))
+        for number, position, extent in zip(numbers, grid.touching(box), ranges, strict=True):
+            cell = grid.box(position)
+            if all(extent):
+                _place(decoder.decode(next(stored), number)[0][None], cell, out, box)
+            else:  # a sparse file leaves out empty tiles
+                out[cell.intersect(box).relative_to(box.start).slices] = decoder.nodata
+
+    def layout_token(self) -> object:
+        pages = [(page.file.location, page.number, page.offset) for page in self.pages]
+        return pages, self.outer_shape, self.page_shape, self.dtype, self.tags_digest
+
+    def reference(self) -> Source:
+        return _twin(self, _PagesReference)
+
+    def overhead_bytes(self, box_bytes: int) -> int:
+        chunk_bytes = math.prod(self.chunks) * self.dtype.itemsize
+        return 2 * MERGED_READ_BYTES + chunk_bytes + 3 * self.segment_bytes
+
+    def traffic(self, box: Box) -> Traffic:
+        # Neighbouring strips are fetched together, so what costs is each page.
+        return Traffic(super().traffic(box).nbytes, math.prod(box.shape[: len(self.outer_shape)]))
+
+
+class _PagesReference(PagesSource):
+    def _decode(self, file: StoredFile, decoder: Decoder, box: Box, out: np.ndarray) -> None:
+        page = decoder.page
+        out[...] = decoder.nodata
+        for number in _segments(decoder.grid, box):
+            offset, length = decoder.extent(number)
+            for data, _ in page.parent.filehandle.read_segments([offset], [length]):
+                if data is not None:
+                    values, start = decoder.decode(data, number)
+                    held = Box(start, tuple(map(operator.add, start, (1, *values.shape))))
+                    _place(values[None], held, out, box)
+
+
+def _tags_digest(page: Any) -> str:
+    key = page.keyframe
+    return digest(
+        (page.dataoffsets, page.databytecounts, page.jpegtables, page.parent.byteorder),
+        (key.shaped, key.rowsperstrip, key.tiledepth, key.tilelength, key.tilewidth),
+        (key.compression, key.predictor, key.fillorder, key.bitspersample, key.sampleformat),
+        (key.photometric, key.extrasamples, key.subsampling, key.nodata),
+    )
+
+
+def _load(tiff: tifffile.TiffFile, page: Page) -> Any:
+    # tifffile repairs these formats' tags as it opens them.
+    if (tiff.is_lsm or tiff.is_ndpi) and (found := tiff.pages[page.number]).offset == page.offset:
+        if isinstance(found, tifffile.TiffPage):
+            return found
+        repaired = found.aspage()
+        repaired.dataoffsets, repaired.databytecounts = found.dataoffsets, found.databytecounts
+        return repaired
+    if page.offset == tiff.pages.first.offset:
+        return tiff.pages.first
+    tiff.filehandle.seek(page.offset)
+    return tifffile.TiffPage(tiff, page.number)
+
+
+def _segments(grid: Grid, box: Box) -> list[int]:
+    spans = grid.spans(box)
+    cells = Box(tuple(span.start for span in spans), tuple(span.stop for span in spans))
+    return list(split_box(cells, grid.counts)[0])

@@ -1,0 +1,274 @@
+"""How a Zarr array lies in its files, as its metadata document states it."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from draster._formats.zarr import dtypes
+from draster._formats.zarr.codecs import Chain, Config
+from draster._formats.zarr.extensions import check_node, named, numcodecs_config
+from draster._formats.zarr.foreign import ForeignChain
+from draster._formats.zarr.inflating import COMPRESSORS
+from draster._regions.box import Grid, Shape
+from draster._storage.metadata import Compressor
+from draster._storage.raw import checked_shape
+
+Document = Mapping[str, Any]
+
+NO_CHUNK = 2**64 - 1  # in a shard's index
+_BYTE_CODECS = (*COMPRESSORS, "crc32c", "crc32", "adler32", "fletcher32")
+
+
+@dataclass(frozen=True)
+class Sharding:
+    counts: Shape  # of chunks in a shard
+    index_chain: Chain
+    index_first: bool
+
+    @property
+    def index_bytes(self) -> int:
+        return 16 * math.prod(self.counts) + 4 * len(self.index_chain.configs)
+
+
+@dataclass(frozen=True)
+class Layout:
+    zarr_format: int
+    shape: Shape
+    dtype: np.dtype[Any]
+    chunks: Shape
+    order: Shape  # a chunk is transposed by these axes before it is coded
+    chain: Chain | ForeignChain
+    sharding: Sharding | None
+    key_prefix: tuple[str, ...]
+    separator: str
+    fill_value: Any
+    compressor: Compressor
+    text: bool  # its strings vary in length, whatever `dtype` they are seen as
+
+    @property
+    def chunk_bytes(self) -> int:
+        return math.prod(self.chunks) * self.dtype.itemsize
+
+    @functools.cached_property
+    def file_shape(self) -> Shape:
+        """The box that one file holds: a shard, or else a chunk."""
+        if self.sharding is None:
+            return self.chunks
+        return tuple(map(int.__mul__, self.chunks, self.sharding.counts))
+
+    @functools.cached_property
+    def grid(self) -> Grid:
+        return Grid(self.shape, self.chunks)
+
+    @functools.cached_property
+    def fill(self) -> np.ndarray:
+        """What a missing chunk holds, at rank 0."""
+        fill = np.zeros((), self.dtype)
+        fill[...] = dtypes.unstated_fill(self.dtype) if self.fill_value is None else self.fill_value
+        return fill
+
+    def key(self, position: Shape) -> str:
+        """The name of the file at a position in the grid of files."""
+        return self.separator.join([*self.key_prefix, *map(str, position)]) or "0"
+
+    def in_stored_order(self, values: Shape) -> Shape:
+        return tuple([values[axis] for axis in self.order])
+
+    def seen_as(self, dtype: np.dtype[Any]) -> Layout:
+        """The same files, with items converted from and to `dtype`."""
+        if dtype == self.dtype:
+            return self
+        chain = self.chain
+        if isinstance(chain, Chain):
+            chain = replace(chain, stored=self.dtype)
+        return replace(self, dtype=dtype, chain=chain)
+
+    def still_reads(self, document: Document) -> bool:
+        """Tell whether this suits the array that has `document` by now, and may have grown."""
+        try:
+            now = parse_layout(document, "")
+        except (ValueError, TypeError):
+            return False
+        if now.text and self.text:
+            now = now.seen_as(self.dtype)
+        return self._coding() == now._coding() and all(map(int.__le__, self.shape, now.shape))
+
+    def _coding(self) -> tuple[Any, ...]:
+        fill = self.fill_value if self.text else self.fill.tobytes()
+        files = self.sharding, self.key_prefix, self.separator
+        codecs = (
+            self.chain.configs if isinstance(self.chain, Chain) else self.chain.document["codecs"]
+        )
+        return self.dtype, self.chunks, self.order, codecs, fill, files
+
+
+def parse_layout(document: Document, label: str) -> Layout:
+    try:
+        if document["zarr_format"] != 2:
+            check_node(document)
+        shape = checked_shape(document["shape"], label)
+        parse = _parse_version_2 if document["zarr_format"] == 2 else _parse_version_3
+        layout = parse(document, shape, label)
+        layout.chain.check()
+        layout.chain.most_stored_bytes(1, 1)
+    except _Unsupported as error:
+        raise TypeError(
+            f"{label} holds {error}; only fixed-size dtypes can be rearranged"
+        ) from None
+    except (
+        ValueError,
+        TypeError,
+        LookupError,
+        AttributeError,
+        ArithmeticError,
+        ImportError,
+    ) as error:
+        if str(error).startswith(label):
+            raise
+        cause = f"{error} is missing" if type(error) is KeyError else error
+        raise ValueError(f"cannot read the Zarr metadata of {label}: {cause}") from None
+    return layout
+
+
+class _Unsupported(Exception):
+    pass
+
+
+def _chunk_shape(chunks: Any, shape: Shape, label: str) -> Shape:
+    chunks = checked_shape(chunks, label)
+    if len(chunks) != len(shape) or (0 in chunks and 0 not in shape):
+        raise ValueError(f"the chunks {chunks} do not fit the shape {shape}")
+    return tuple([max(n, 1) for n in chunks])
+
+
+def _separator(value: Any) -> str:
+    if value not in (".", "/"):
+        raise ValueError(f"{value!r:.40} is not a separator for chunk names")
+    return str(value)
+
+
+def _compressor(configs: Sequence[Config]) -> Compressor:
+    for config in reversed(configs):
+        if config["id"] in COMPRESSORS:
+            settings = {k: v for k, v in config.items() if k not in ("id", "typesize")}
+            return Compressor(config["id"], settings)
+    return Compressor("none")
+
+
+def _parse_version_2(document: Document, shape: Shape, label: str) -> Layout:
+    dtype = dtypes.parse_dtype(document["dtype"], 2)
+    configs = list(document.get("filters") or [])
+    if document.get("compressor"):
+        configs.append(document["compressor"])
+    if dtype.hasobject and not (configs and configs[0]["id"] == "vlen-utf8"):
+        raise _Unsupported("Python objects")
+    axes = tuple(range(len(shape)))
+    return Layout(
+        zarr_format=2,
+        shape=shape,
+        dtype=dtype,
+        chunks=_chunk_shape(document["chunks"], shape, label),
+        order={"C": axes, "F": axes[::-1]}[document["order"]],
+        chain=Chain(tuple(configs), dtypes.TEXT if dtype.hasobject else None),
+        sharding=None,
+        key_prefix=(),
+        separator=_separator(document.get("dimension_separator") or "."),
+        fill_value=dtypes.parse_fill(document.get("fill_value"), dtype, 2),
+        compressor=_compressor(configs),
+        text=dtype == dtypes.TEXT,
+    )
+
+
+def _parse_version_3(document: Document, shape: Shape, label: str) -> Layout:
+    if document.get("storage_transformers"):
+        raise ValueError("storage transformers are not supported")
+    grid_name, grid = named(document["chunk_grid"])
+    if grid_name != "regular":
+        raise ValueError(f"{grid_name} chunk grids are not supported")
+    dtype = dtypes.parse_dtype(document["data_type"], 3)
+    if dtype.hasobject and document["data_type"] != "string":
+        raise _Unsupported("items of varying length")
+    fill_value = dtypes.parse_fill(document["fill_value"], dtype, 3)
+    chunks, codecs, sharding = _parse_sharding(
+        _chunk_shape(grid["chunk_shape"], shape, label), document["codecs"], label
+    )
+
+    order = axes = tuple(range(len(shape)))
+    entries = [named(entry) for entry in codecs]
+    while entries[0][0] == "transpose":
+        order = tuple([order[axis] for axis in entries.pop(0)[1]["order"]])
+    if tuple(sorted(order)) != axes:
+        raise ValueError(f"{order} is not an order of {len(shape)} axes")
+    (serializer, settings), *rest = entries
+    configs = [numcodecs_config(*entry) for entry in rest]
+    chain: Chain | ForeignChain
+    if serializer not in ("bytes", "vlen-utf8") or any(
+        config["id"] not in _BYTE_CODECS for config in configs
+    ):
+        itemsize = None if dtype == dtypes.TEXT else dtype.itemsize
+        order, chain = axes, ForeignChain(_one_chunk_document(document, chunks, codecs), itemsize)
+    elif (serializer == "vlen-utf8") != (dtype == dtypes.TEXT):
+        raise ValueError(f"the codec {serializer} does not suit the data type")
+    elif dtype == dtypes.TEXT:
+        chain = Chain(({"id": "vlen-utf8"}, *configs), dtypes.TEXT)
+    elif settings.get("endian") == "big" and dtype.isbuiltin == 2 and dtype.itemsize > 1:
+        raise ValueError(f"big-endian {dtype} is not supported")
+    else:
+        chain = Chain(tuple(configs))
+        if settings.get("endian") == "big" and dtype.isbuiltin != 2:
+            dtype = dtype.newbyteorder(">")
+
+    key_style, key_settings = named(document["chunk_key_encoding"])
+    if key_style not in ("default", "v2"):
+        raise ValueError(f"the chunk key encoding {key_style!r:.40} is unknown")
+    key_prefix, separator = {"default": (("c",), "/"), "v2": ((), ".")}[key_style]
+    return Layout(
+        zarr_format=3,
+        shape=shape,
+        dtype=dtype,
+        chunks=chunks,
+        order=order,
+        chain=chain,
+        sharding=sharding,
+        key_prefix=key_prefix,
+        separator=_separator(key_settings.get("separator", separator)),
+        fill_value=fill_value,
+        compressor=_compressor(configs),
+        text=dtype == dtypes.TEXT,
+    )
+
+
+def _parse_sharding(outer: Shape, codecs: Any, label: str) -> tuple[Shape, Any, Sharding | None]:
+    """The chunks, their codecs and their shards. A shard of an unusual kind counts as one chunk."""
+    name, settings = named(codecs[0])
+    if name != "sharding_indexed" or len(codecs) > 1:
+        return outer, codecs, None
+    (first, bytes_settings), *checks = map(named, settings["index_codecs"])
+    little = first == "bytes" and bytes_settings.get("endian") == "little"
+    if not little or any(name != "crc32c" for name, _ in checks):
+        return outer, codecs, None
+    chunks = _chunk_shape(settings["chunk_shape"], outer, label)
+    if any(map(int.__mod__, outer, chunks)):
+        raise ValueError(f"the chunks {chunks} do not divide the shards {outer}")
+    sharding = Sharding(
+        counts=tuple(map(int.__floordiv__, outer, chunks)),
+        index_chain=Chain(({"id": "crc32c"},) * len(checks)),
+        index_first=settings.get("index_location") == "start",
+    )
+    return chunks, settings["codecs"], sharding
+
+
+def _one_chunk_document(document: Document, chunks: Shape, codecs: Any) -> Document:
+    return {
+        **{key: document[key] for key in ("zarr_format", "node_type", "data_type", "fill_value")},
+        "shape": chunks,
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunks}},
+        "chunk_key_encoding": {"name": "default"},
+        "codecs": codecs,
+    }

@@ -1,0 +1,107 @@
+"""Opening Zarr arrays and groups."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from draster._formats.zarr.layout import Layout, parse_layout
+from draster._formats.zarr.masks import MASK, decode_mask
+from draster._formats.zarr.nodes import Node, members, read_node
+from draster._formats.zarr.source import ZarrSource, measure_text
+from draster._io.folder import Folder
+from draster._storage.metadata import Metadata
+from draster._storage.source import Contents, Source
+
+DIMS_ATTRIBUTE = "_ARRAY_DIMENSIONS"
+
+
+def open_zarr(folder: Folder) -> Contents | None:
+    """None if the folder is not Zarr."""
+    root = read_node(folder)
+    if root is None:
+        return None
+    if root.is_array:
+        return Contents("zarr", {"": open_array(folder, root)})
+    arrays, groups, unreadable = {}, {"": root.attrs}, {}
+    for path, node in members(folder, root):
+        if isinstance(node, str):
+            unreadable[path] = node
+        elif not node.is_array:
+            groups[path] = node.attrs
+        else:
+            try:
+                parse_layout(node.document, folder.locate(path))
+                arrays[path] = node
+            except (ValueError, TypeError) as error:
+                unreadable[path] = str(error)
+    return Contents("zarr", _Arrays(folder, arrays), groups, unreadable)
+
+
+class _Arrays(Mapping[str, Source]):
+    """Opens each array on first use, since one of strings takes a pass over its values."""
+
+    def __init__(self, folder: Folder, nodes: Mapping[str, Node]) -> None:
+        self.folder, self.nodes = folder, nodes
+        self.opened: dict[str, Source] = {}
+
+    def __getitem__(self, name: str) -> Source:
+        if name not in self.opened:
+            node = self.nodes[name]
+            source = open_array(self.folder.child(name), node, in_group=True)
+            source.locations = (self.folder.location,)
+            self.opened[name] = source
+        return self.opened[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.nodes
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.nodes)
+
+    def __len__(self) -> int:
+        return len(self.nodes)
+
+
+def open_array(folder: Folder, node: Node, *, in_group: bool = False) -> ZarrSource:
+    layout = parse_layout(node.document, folder.location)
+    metadata = describe(layout, node, in_group=in_group)
+    source = ZarrSource(folder, layout, metadata, node.marker)
+    if not layout.text:
+        return source
+    width, text_bytes = measure_text(source)
+    layout = layout.seen_as(np.dtype(f"<U{width}"))
+    return ZarrSource(folder, layout, metadata, node.marker, text_bytes)
+
+
+def describe(layout: Layout, node: Node, *, in_group: bool = False) -> Metadata:
+    attrs = dict(node.attrs)
+    encoding = {"text": True} if layout.text else {}
+    dims = node.document.get("dimension_names")
+    if layout.zarr_format == 2 and _fits(dims := attrs.get(DIMS_ATTRIBUTE), layout):
+        del attrs[DIMS_ATTRIBUTE]
+        if in_group and layout.fill_value is not None:
+            attrs[MASK] = layout.fill_value
+    elif layout.zarr_format == 3 and MASK in attrs:
+        if (mask := decode_mask(attrs[MASK], layout.dtype)) is None:
+            encoding["plain_mask"] = True
+        else:
+            attrs[MASK] = mask
+    if dims is None and in_group and layout.zarr_format == 3 and not layout.shape:
+        dims = []
+    return Metadata(
+        dims=tuple(dims or ()) if _fits(dims, layout) else None,
+        chunks=layout.chunks,
+        shards=layout.file_shape if layout.sharding else None,
+        attrs=attrs,
+        fill_value=layout.fill_value,
+        compressor=layout.compressor,
+        zarr_format=layout.zarr_format,
+        encoding=encoding,
+    )
+
+
+def _fits(dims: Any, layout: Layout) -> bool:
+    return isinstance(dims, list | tuple) and len(dims) == len(layout.shape)

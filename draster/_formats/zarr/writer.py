@@ -1,0 +1,148 @@
+"""Laying out a new Zarr array or group."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from draster._formats.json_values import is_utf8, json_attrs
+from draster._formats.zarr import METADATA_NAMES
+from draster._formats.zarr.documents import array_node, choose_compressor
+from draster._formats.zarr.layout import parse_layout
+from draster._formats.zarr.nodes import Node
+from draster._formats.zarr.sink import ZarrSink
+from draster._formats.zarr.source import ZarrSource
+from draster._io.folder import Folder, checked_key
+from draster._io.ranges import MAX_IN_FLIGHT
+from draster._storage.metadata import Metadata
+from draster._storage.sink import ArraySpec, WriteOptions, Writer
+from draster._storage.source import Source, digest
+
+_MAX_BLOSC_BYTES = 0x7E000000  # LZ4's limit, which is a little below Blosc's
+
+
+class ZarrWriter(Writer):
+    """No metadata exists before `seal`, which writes the root's last."""
+
+    sinks: dict[str, ZarrSink]
+
+    def __init__(
+        self,
+        folder: Folder,
+        name: str,
+        arrays: Mapping[str, ArraySpec],
+        group_attrs: Mapping[str, Mapping[str, Any]],
+        options: WriteOptions,
+    ) -> None:
+        self.root, self.entries = folder.child(name), (name,)
+        self.zarr_format = _choose_version(arrays, options)
+        self.nodes: dict[str, Node] = {}
+        self.sinks = {}
+        if list(arrays) != [""]:
+            for path in _group_paths(arrays, group_attrs):
+                attrs = json_attrs(group_attrs.get(path, {}), f"the group {path or '/'}")
+                self.nodes[path] = _group_node(attrs, self.zarr_format)
+        for path, spec in arrays.items():
+            if self.zarr_format == 2 and not options.shards_given:
+                spec = replace(spec, shards=None)
+            compressor = choose_compressor(spec.metadata.compressor, options.compressor)
+            self.nodes[path] = node = array_node(path, spec, self.zarr_format, compressor)
+            layout = parse_layout(node.document, path or name).seen_as(spec.dtype)
+            if compressor.name in ("blosc", "lz4") and layout.chunk_bytes > _MAX_BLOSC_BYTES:
+                raise ValueError(f"chunks of {spec.chunks} are too large for {compressor.name}")
+            self.sinks[path] = ZarrSink(self.root.child(path), layout, new=True, name=path or name)
+
+    def signature(self) -> Any:
+        metadata = digest(json.dumps(self.nodes, sort_keys=True))
+        # On an object store, `overwrite` decides where the chunks go.
+        place = self.root.location if self.root.remote else None
+        return {"format": "zarr", "metadata": metadata, "place": place}
+
+    def create(self) -> None:
+        """Folders are made as chunks need them."""
+
+    def written(self) -> Mapping[str, Source]:
+        return {
+            path: ZarrSource(sink.folder, sink.layout, Metadata(), marker=None)
+            for path, sink in self.sinks.items()
+        }
+
+    def seal(self) -> None:
+        for documents in self._documents():
+            files = ((key, [_encoded(document)]) for key, document in documents.items())
+            self.root.write_many(files, MAX_IN_FLIGHT)
+
+    def is_sealed(self) -> bool:
+        ((key, document),) = self._documents()[-1].items()
+        return self.root.read(key) == _encoded(document)
+
+    def _documents(self) -> list[dict[str, Any]]:
+        """The metadata files, in batches that must be written in turn."""
+        files: dict[str, Any] = {}
+        # zarr-python nests consolidated metadata rightly only if siblings are listed together.
+        for path in sorted(self.nodes, key=lambda path: (path.count("/"), path)):
+            node, prefix = self.nodes[path], path and f"{path}/"
+            if self.zarr_format == 2:
+                files[prefix + ".zattrs"] = node.attrs
+            files[prefix + node.marker] = node.document
+        root = self.nodes[""]
+        last = {root.marker: root.document}
+        if not root.is_array and self.zarr_format == 2:
+            last = {".zmetadata": {"zarr_consolidated_format": 1, "metadata": dict(files)}, **last}
+        elif not root.is_array:
+            members = {
+                key.removesuffix("/zarr.json"): _consolidated(document, {})
+                for key, document in files.items()
+                if key != root.marker
+            }
+            last = {root.marker: _consolidated(root.document, members)}
+        del files[root.marker]
+        # Attributes go first: an array that opened without them could be misread.
+        attrs = {key: files.pop(key) for key in list(files) if key.endswith(".zattrs")}
+        return [attrs, files, *[{key: document} for key, document in last.items()]]
+
+
+def _encoded(document: Any) -> bytes:
+    return json.dumps(document, indent=2, allow_nan=False).encode()
+
+
+def _choose_version(arrays: Mapping[str, ArraySpec], options: WriteOptions) -> int:
+    """The one asked for, else the sources', unless the request needs version 3."""
+    if options.zarr_format is not None:
+        if options.zarr_format not in (2, 3):
+            raise ValueError(f"zarr_format must be 2 or 3, not {options.zarr_format!r}")
+        return int(options.zarr_format)
+    specs = arrays.values()
+    needs_3 = options.shards_given or any(spec.dtype.isbuiltin == 2 for spec in specs)
+    carried = {spec.metadata.zarr_format for spec in specs} - {None}
+    return 2 if carried == {2} and not needs_3 else 3
+
+
+def _group_paths(arrays: Iterable[str], groups: Iterable[str]) -> set[str]:
+    """The root, the named groups and every group above anything. Refuses unusable names."""
+    arrays, paths = list(arrays), {"", *groups}
+    for path in [*arrays, *filter(None, groups)]:
+        if not is_utf8(path):
+            raise ValueError(f"the name {path!r} is not UTF-8, as Zarr needs it to be: rename it")
+        parts = checked_key(path).split("/")
+        if any(part in METADATA_NAMES or "\\" in part for part in parts):
+            raise ValueError(f"the name {path!r} cannot be used in a Zarr group")
+        paths.update("/".join(parts[:depth]) for depth in range(len(parts)))
+    for path in paths.intersection(arrays):
+        raise ValueError(f"{path!r} cannot name both an array and a group")
+    return paths
+
+
+def _group_node(attrs: Mapping[str, Any], zarr_format: int) -> Node:
+    if zarr_format == 2:
+        return Node(".zgroup", {"zarr_format": 2}, attrs)
+    return Node("zarr.json", {"zarr_format": 3, "node_type": "group", "attributes": attrs}, attrs)
+
+
+def _consolidated(document: Mapping[str, Any], members: Mapping[str, Any]) -> Mapping[str, Any]:
+    if document["node_type"] != "group":
+        return document
+    inline = {"kind": "inline", "must_understand": False, "metadata": members}
+    return {**document, "consolidated_metadata": inline}

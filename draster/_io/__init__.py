@@ -1,0 +1,1 @@
+"""Files and object stores: reading by range, writing atomically, locking and publishing."""

@@ -1,0 +1,197 @@
+"""A place that holds files by key: a local folder, or a prefix in an object store."""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+import urllib.parse
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+Location = str | os.PathLike[str]
+StorageOptions = Mapping[str, Any] | None
+Parts = Iterable[bytes | memoryview]
+
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://(.*)", re.DOTALL)
+_ONE_SLASH = re.compile(r"(s3a?|gc?s|https?):/(?!/)", re.IGNORECASE)
+
+
+class Stat(NamedTuple):
+    size_bytes: int
+    version: str  # changes when the file is rewritten
+
+
+class Span(NamedTuple):
+    """The bytes `[start:stop]` of a file. A negative `start` counts from its end."""
+
+    key: str
+    start: int = 0
+    stop: int | None = None
+
+
+class Folder(ABC):
+    """Keys are relative and use "/". Making a folder object touches nothing; it pickles small."""
+
+    location: str  # an absolute path or a URL, with no secret in it
+    remote: bool
+    sync: bool  # writes are on disk when they return
+
+    @abstractmethod
+    def child(self, name: str) -> Folder: ...
+
+    @abstractmethod
+    def stat(self, key: str) -> Stat | None:
+        """None if there is no such file."""
+
+    @abstractmethod
+    def read_many(
+        self, spans: Iterable[Span], ahead: int = 1, ahead_bytes: int | None = None
+    ) -> Iterator[bytes | None]:
+        """Each span in turn: short if its file is, None if there is no file.
+
+        An object store keeps up to `ahead` requests in flight, for up to `ahead_bytes` together.
+        """
+
+    @abstractmethod
+    def write_many(
+        self, files: Iterable[tuple[str, Parts]], ahead: int = 1, file_bytes: int = 0
+    ) -> None:
+        """Make or replace each file, all or nothing. A part's memory may be reused for the next.
+
+        `file_bytes` is about the most that a file holds. An object store needs it past 80 GB.
+        """
+
+    @abstractmethod
+    def scan(self) -> Iterator[tuple[str, Stat]]:
+        """Every file in and below this folder, in no set order; none if it does not exist."""
+
+    @abstractmethod
+    def exists(self) -> bool: ...
+
+    @abstractmethod
+    def subfolders(self) -> list[str]:
+        """The names of the folders directly in this one, sorted."""
+
+    @abstractmethod
+    def delete(self, keys: Iterable[str]) -> None:
+        """Delete those of the files that exist."""
+
+    @abstractmethod
+    def remove(self) -> None:
+        """Delete the folder and all it holds, if it exists."""
+
+    def read(self, key: str, start: int = 0, stop: int | None = None) -> bytes | None:
+        """The file or a span of it, or None if there is no file."""
+        (data,) = self.read_many([Span(key, start, stop)])
+        return data
+
+    def write(self, key: str, parts: Parts) -> None:
+        """Make or replace a file, all or nothing."""
+        self.write_many([(key, parts)])
+
+    def keys(self) -> list[str]:
+        """Every file in and below this folder; none if it does not exist."""
+        return sorted(key for key, _ in self.scan())
+
+    def locate(self, key: str) -> str:
+        """The absolute path or URL of a file."""
+        return f"{self.location.removesuffix('/')}/{key}" if key else self.location
+
+    def require(self, key: str) -> Stat:
+        """The `stat` of a file that must exist."""
+        stat = self.stat(key)
+        if stat is None:
+            raise not_found(self.locate(key))
+        return stat
+
+    @abstractmethod
+    def check_writable(self) -> None:
+        """Raise if it is plain, without trying, that files cannot be made here."""
+
+    def write_overhead_bytes(self, file_bytes: int) -> int:
+        """The memory that writing one file of `file_bytes` takes besides its parts."""
+        return 0
+
+    def free_bytes(self) -> int | None:
+        """The room left for new files; None where there is no telling."""
+        return None
+
+    def file_system(self) -> int | None:
+        """A number that is equal for folders that draw on the same free space."""
+        return None
+
+    def __repr__(self) -> str:
+        return f"<folder {self.location}>"
+
+
+def not_found(location: str) -> FileNotFoundError:
+    return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), location)
+
+
+def checked_key(key: str) -> str:
+    """`key`, unless it could lead out of its folder."""
+    if "\0" in key or any(part in ("", ".", "..") for part in key.split("/")):
+        raise ValueError(f"the name {key!r} cannot be used: it is no path inside the target")
+    return key
+
+
+def is_url(location: Location) -> bool:
+    """Whether `location` is on another machine. `file://` is not."""
+    match = _URL.match(os.fsdecode(location))
+    return match is not None and match[1].lower() != "file"
+
+
+def local_path(location: Location) -> str:
+    """The absolute path that a path as users type it, or a `file://` URL, stands for."""
+    path = os.fsdecode(location)
+    if not path:
+        raise ValueError("the path is empty")
+    if (match := _ONE_SLASH.match(path)) and not os.path.isdir(match[0]):
+        raise ValueError(
+            f"a URL starts with {match[0]}/, not {match[0]}; give it as text, since "
+            "pathlib.Path drops a slash"
+        )
+    if match := _URL.match(path):
+        path = urllib.parse.unquote(match[2].removeprefix("localhost"))
+    path = os.path.expanduser(path)
+    # After a symbolic link, ".." is the parent of where the link leads.
+    return os.path.realpath(path) if ".." in path.split("/") else os.path.abspath(path)
+
+
+def public_location(location: Location) -> str:
+    """The absolute path, or the URL without its password and query: safe to show and record."""
+    if not is_url(location):
+        return local_path(location)
+    scheme, _, rest = os.fsdecode(location).partition("://")
+    scheme = scheme.lower()
+    if scheme in ("http", "https"):
+        rest = re.split("[?#]", rest)[0]
+    host, slash, path = rest.partition("/")
+    return f"{scheme}://{host.rpartition('@')[2]}{slash}{path}".rstrip("/")
+
+
+def open_folder(
+    location: Location, *, sync: bool = True, storage_options: StorageOptions = None
+) -> Folder:
+    """The folder at a path or URL. `storage_options` apply to URLs only."""
+    if is_url(location):
+        from draster._io.remote import RemoteFolder
+
+        return RemoteFolder.at(os.fsdecode(location), storage_options)
+    from draster._io.local import LocalFolder
+
+    return LocalFolder(local_path(location), sync)
+
+
+def open_parent(
+    location: Location, *, sync: bool = True, storage_options: StorageOptions = None
+) -> tuple[Folder, str]:
+    """The folder that holds a path or URL, and its name there: "" for a root or a bucket."""
+    if is_url(location):
+        from draster._io.remote import RemoteFolder
+
+        return RemoteFolder.at(os.fsdecode(location), storage_options).split()
+    parent, name = os.path.split(local_path(location))
+    return open_folder(parent, sync=sync), name

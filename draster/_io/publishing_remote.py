@@ -1,0 +1,185 @@
+"""Staging in an object store, which cannot rename. Only Zarr is written there.
+
+A new target's chunks go straight to their place, and its metadata last. With `overwrite` it is
+built in the work folder and copied over once it is whole, again with its metadata last.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator, Sequence
+
+from draster._errors import UnreachableError
+from draster._formats.zarr import MARKERS, METADATA_NAMES
+from draster._io.folder import Folder, Location, StorageOptions
+from draster._io.lease import Lease
+from draster._io.ownership import check_work_folder
+from draster._io.publishing import LOCK, NEW, WORK_SUFFIX, Staging
+from draster._io.remote import RemoteFolder
+from draster._sizes import format_size
+
+_CLAIMED = "claimed"  # says that files at the target with no metadata are a job's own
+_OPENERS = (*MARKERS, ".zmetadata")  # any one lets a reader open its folder
+_SUBFOLDERS = ("new/", "done/", "scratch/", "probe/")
+_S3_COPY_BYTES = 5 * 2**30  # the most that one CopyObject request takes
+
+
+class RemoteStaging(Staging):
+    work: RemoteFolder
+
+    def __init__(self, target: Location, overwrite: bool, storage_options: StorageOptions) -> None:
+        self.overwrite = overwrite
+        self.final = RemoteFolder.at(os.fsdecode(target), storage_options)
+        self.final.check_writable()
+        parent, self.name = self.final.split()
+        if not self.name:
+            raise ValueError(f"{parent.location} is a whole bucket: name a target in it")
+        self.target = self.final.location
+        self.work = parent.child(self.name + WORK_SUFFIX)
+        self.staged = self.work.child(NEW).child(self.name)
+        self.folder = self.work.child(NEW) if overwrite else parent
+        self._lease: Lease | None = None
+
+    def check_apart(self, entries: Sequence[str], source_locations: Iterable[str]) -> None:
+        target = _canonical(self.target)
+        for source in set(source_locations):
+            place = _canonical(source)
+            if place == target:
+                raise self._overlap_error(self.target, "is", source)
+            if target.startswith(place):
+                raise self._overlap_error(self.target, "lies inside", source)
+            if place.startswith((target, _canonical(self.work.location))):
+                raise self._overlap_error(self.target, "contains", source)
+
+    def check(self, entries: Sequence[str]) -> None:
+        if not self.final.exists():
+            return
+        unfinished = not _opens(self.final) and self.work.stat(_CLAIMED) is not None
+        if not unfinished and not self.overwrite:
+            raise self._exists_error(*self.final.split())
+        if not unfinished:
+            self._check_only_zarr(self.final)
+
+    def check_file_size(self, file_bytes: int) -> None:
+        if self.overwrite and self.final.connection.kind == "s3" and file_bytes > _S3_COPY_BYTES:
+            raise ValueError(
+                f"overwrite copies each chunk or shard into place, and S3 copies at most "
+                f"{format_size(_S3_COPY_BYTES)} at once, not {format_size(file_bytes)}: "
+                "choose smaller ones, or write to a new target without overwrite"
+            )
+
+    def record_sealed(self, entries: Sequence[str]) -> None:
+        """The claim is the record: it is written before the old target is touched."""
+
+    def publishing_began(self, entries: Sequence[str]) -> bool:
+        if not _opens(self.final) or _opens(self.staged):
+            return False
+        # Else a target that opens may be the old one, and the new one's metadata lost.
+        ending = self.work.stat(_CLAIMED) or not self.work.child("done").exists()
+        return not self.overwrite or bool(ending)
+
+    @contextlib.contextmanager
+    def lock(self) -> Iterator[None]:
+        check_work_folder(self.work, self.name)
+        self._lease = lease = Lease(self.work, LOCK)
+        if (holder := lease.acquire()) is not None:
+            raise self._busy_error(holder if holder.isprintable() else "")
+        try:
+            if not self.overwrite and not self.final.exists():
+                self.work.write(_CLAIMED, [b"1"])
+            yield
+        except BaseException as error:
+            if isinstance(error, UnreachableError):
+                lease.abandon()  # more requests would only delay the message
+            else:
+                with contextlib.suppress(OSError):
+                    self._unlock(lease)
+            raise
+        self._unlock(lease)
+
+    def _unlock(self, lease: Lease) -> None:
+        try:
+            idle = all(key in (LOCK, _CLAIMED) for key, _ in self.work.scan())
+            if idle and not self.final.exists() and lease.renew():
+                self.work.delete([_CLAIMED])
+        finally:
+            lease.release()
+
+    def check_lock(self) -> None:
+        if self._lease is not None and not self._lease.renew():
+            raise self._busy_error("")
+
+    def publish(self, entries: Sequence[str], source_locations: Iterable[str] = ()) -> None:
+        self.check_lock()
+        if _opens(self.staged):
+            if not self.overwrite and _opens(self.final):
+                raise self._exists_error(*self.final.split())
+            self._replace()
+        elif not _opens(self.final):
+            raise FileNotFoundError(
+                f"{self.target} was removed before its job had finished: "
+                f"remove {self.work.location} too, and run the job again"
+            )
+
+    def _replace(self) -> None:
+        sizes = {key: stat.size_bytes for key, stat in self.staged.scan()}
+        self._check_only_zarr(self.final, unfinished=not _opens(self.final))
+        # Stores differ in how much they copy at once. Find out while the old target is whole.
+        self.staged.copy_to(
+            self.work.child(NEW).child(f"{self.name}.trial"), [max(sizes, key=sizes.__getitem__)]
+        )
+        self.check_lock()
+        self.work.write(_CLAIMED, [b"1"])
+        _clear(self.final)
+        for rank in range(4):
+            self.check_lock()
+            self.staged.copy_to(self.final, (key for key in sizes if _rank(key) == rank))
+        # From here on the copy is the only one that counts.
+        self.staged.delete(_OPENERS)
+
+    def discard(self) -> None:
+        if self.work.stat(_CLAIMED) and not _opens(self.final):
+            if _opens(self.staged):
+                self._replace()  # the old target is gone, so the new one must not go too
+            else:
+                self._check_only_zarr(self.final, unfinished=True)
+                self._delete_records()
+                _clear(self.final)
+        self._delete_records()
+        self._delete_subfolders()
+
+    def finish(self) -> None:
+        self._delete_subfolders()
+        self.work.delete([_CLAIMED])
+        self._delete_records()
+
+    def _delete_records(self) -> None:
+        self.work.delete(["journal.json"])
+
+    def _delete_subfolders(self) -> None:
+        self.staged.delete(_OPENERS)
+        self.work.delete(key for key, _ in self.work.scan() if key.startswith(_SUBFOLDERS))
+
+
+def _canonical(location: str) -> str:
+    return location.replace("s3a://", "s3://", 1).replace("gcs://", "gs://", 1) + "/"
+
+
+def _opens(folder: Folder) -> bool:
+    return any(folder.stat(marker) for marker in MARKERS)
+
+
+def _rank(key: str) -> int:
+    """Chunks and attributes, then members' metadata, then the root's: the order to write in."""
+    if key in _OPENERS:
+        return 3 if key in MARKERS else 2
+    name = key.rpartition("/")[2]
+    return int(name in METADATA_NAMES and name != ".zattrs")
+
+
+def _clear(folder: RemoteFolder) -> None:
+    """Delete a store so that no part of it opens while it lacks chunks."""
+    folder.delete(_OPENERS)
+    folder.delete(key for key, _ in folder.scan() if _rank(key))
+    folder.remove()

@@ -1,0 +1,254 @@
+"""Boxes of uncompressed arrays in files, read by byte range."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import os
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from draster._io.buffers import MIN_BUFFER_BYTES, as_bytes, buffer_bytes, copy
+from draster._io.folder import Folder, Span, not_found
+from draster._io.local import ABSENT, naming
+from draster._io.runs import FEW_RUNS, Runs, byte_offset, find_runs, transfer
+from draster._kernels import kernels_for
+from draster._regions.box import Box, Grid, Shape, c_strides
+from draster._storage.source import Traffic
+
+# Reading through a gap this long costs about as much as another request.
+_LOCAL_GAP_BYTES = 2**12
+_REMOTE_GAP_BYTES = 2**20
+_BATCH_FILES = 64
+_REQUEST_BYTES = 2**22  # longer remote reads are cut up, to run side by side
+MAX_IN_FLIGHT = 32  # requests of one task
+IN_FLIGHT_BYTES = 2**24  # 500 MB/s for each task, where a request takes 30 ms
+REMOTE_COPIES = 3  # of bytes in flight: the network's buffers, the joined body, and slack
+
+
+class RangeRead(NamedTuple):
+    """A box of a row-major array in a file, and the view that it is read into."""
+
+    key: str
+    offset: int  # of the box's first item
+    strides: Shape  # of the array in the file, in bytes
+    out: np.ndarray
+    file_bytes: int | None = None  # the size that the file must have, if known
+
+
+def requests_ahead(box_bytes: int, request_bytes: int) -> int:
+    """How many requests of one size to keep in flight for a box."""
+    return min(max(min(box_bytes, IN_FLIGHT_BYTES) // max(request_bytes, 1), 1), MAX_IN_FLIGHT)
+
+
+def read_overhead_bytes(folder: Folder, box_bytes: int, itemsize: int) -> int:
+    """The most that `read_ranges` allocates for excerpts of `box_bytes` in all."""
+    if folder.remote:
+        return REMOTE_COPIES * max(min(box_bytes, IN_FLIGHT_BYTES), MIN_BUFFER_BYTES, itemsize)
+    return buffer_bytes(box_bytes, itemsize)
+
+
+def read_traffic(folder: Folder, extents: Shape, strides: Shape, itemsize: int) -> Traffic:
+    """What reading one excerpt costs."""
+    gap_bytes = _REMOTE_GAP_BYTES if folder.remote else _LOCAL_GAP_BYTES
+    runs = find_runs(extents, strides, itemsize, 0, gap_bytes)
+    number = runs.number
+    return Traffic(number * runs.run_bytes, number)
+
+
+def read_ranges(folder: Folder, excerpts: Iterable[RangeRead], box_bytes: int) -> list[RangeRead]:
+    """Fill each excerpt's `out`. Returns the excerpts whose file does not exist."""
+    if folder.remote:
+        return _read_remote(folder, excerpts, box_bytes)
+    missing = []
+    excerpts = iter(excerpts)
+    while batch := list(itertools.islice(excerpts, _BATCH_FILES)):
+        rest = _read_together(folder, batch, box_bytes) if len(batch) > FEW_RUNS else batch
+        missing += [excerpt for excerpt in rest if not _read_local(folder, excerpt, box_bytes)]
+    return missing
+
+
+def read_all_ranges(folder: Folder, excerpts: Iterable[RangeRead], box_bytes: int) -> None:
+    """Like `read_ranges`, for files that must exist."""
+    for excerpt in read_ranges(folder, excerpts, box_bytes):
+        raise not_found(folder.locate(excerpt.key))
+
+
+def _read_together(folder: Folder, excerpts: list[RangeRead], box_bytes: int) -> list[RangeRead]:
+    """Read the excerpts that are one run of a file each, many at a time. Returns the others."""
+    others: list[RangeRead] = []
+    direct: list[tuple[RangeRead, np.ndarray]] = []
+    buffered: list[tuple[RangeRead, np.ndarray]] = []
+    buffer, used = np.empty(buffer_bytes(box_bytes, 1), np.uint8), 0
+
+    def drain() -> None:
+        failed = _read_runs(folder, buffered)
+        for number, (excerpt, run) in enumerate(buffered):
+            if number in failed:
+                others.append(excerpt)
+            else:
+                copy(
+                    excerpt.out,
+                    np.ndarray(excerpt.out.shape, excerpt.out.dtype, run, 0, excerpt.strides),
+                )
+        buffered.clear()
+
+    for excerpt in excerpts:
+        out = excerpt.out
+        run_bytes = excerpt.file_bytes and _one_run_bytes(out.shape, excerpt.strides, out.itemsize)
+        if run_bytes == out.nbytes and out.flags.c_contiguous:
+            direct.append((excerpt, out))
+        elif run_bytes and run_bytes <= buffer.nbytes:
+            if used + run_bytes > buffer.nbytes:
+                drain()
+                used = 0
+            buffered.append((excerpt, buffer[used : used + run_bytes]))
+            used += run_bytes
+        else:
+            others.append(excerpt)
+    drain()
+    return others + [direct[number][0] for number in _read_runs(folder, direct)]
+
+
+@functools.lru_cache(maxsize=64)
+def _one_run_bytes(extents: Shape, strides: Shape, itemsize: int) -> int | None:
+    runs = find_runs(extents, strides, itemsize, 0, _LOCAL_GAP_BYTES)
+    return None if runs.counts else runs.run_bytes
+
+
+def _read_runs(folder: Folder, wanted: list[tuple[RangeRead, np.ndarray]]) -> list[int]:
+    """Fill each array from where its excerpt starts, without the GIL. Returns which ones failed."""
+    if not wanted:
+        return []
+    from draster._io import syscalls
+
+    address = kernels_for("cpu").address
+    paths = [os.fsencode(folder.locate(excerpt.key)) + b"\0" for excerpt, _ in wanted]
+    names = np.frombuffer(b"".join(paths), np.uint8)
+    starts = itertools.accumulate(map(len, paths), initial=address(names))
+    rows = [(next(starts), p.file_bytes, p.offset, run.nbytes, address(run)) for p, run in wanted]
+    table, flags = np.array(rows, np.int64), os.O_RDONLY | os.O_CLOEXEC
+    failed, done = [], 0
+    while done < len(table):
+        done += syscalls.read_files(address(table[done]), len(table) - done, flags)
+        if done < len(table):
+            failed.append(done)
+            done += 1
+    return failed
+
+
+def _read_local(folder: Folder, excerpt: RangeRead, box_bytes: int) -> bool:
+    path = folder.locate(excerpt.key)
+    try:
+        fd = os.open(path, os.O_RDONLY)
+    except ABSENT:
+        return False
+    try:
+        with naming(path):
+            if excerpt.file_bytes is not None:
+                check_size(path, os.fstat(fd).st_size, excerpt.file_bytes)
+            if not _read_open_file(fd, excerpt, box_bytes):
+                raise _truncated(path)
+    finally:
+        os.close(fd)
+    return True
+
+
+def _read_open_file(fd: int, excerpt: RangeRead, box_bytes: int) -> bool:
+    out = excerpt.out
+    runs = find_runs(out.shape, excerpt.strides, out.itemsize, excerpt.offset, _LOCAL_GAP_BYTES)
+    if out.flags.c_contiguous and runs.total_bytes == out.nbytes:
+        return transfer(fd, runs, as_bytes(out), write=False)
+    limit_bytes = buffer_bytes(box_bytes, out.itemsize)
+    buffer = np.empty(min(limit_bytes, runs.total_bytes), np.uint8)
+    for part, dst in _cut(excerpt, _LOCAL_GAP_BYTES, limit_bytes):
+        if not transfer(fd, part, buffer, write=False):
+            return False
+        strides = c_strides(part.counts, part.run_bytes) + excerpt.strides[len(part.counts) :]
+        copy(dst, np.ndarray(dst.shape, dst.dtype, buffer, 0, strides))
+    return True
+
+
+def _cut(excerpt: RangeRead, gap_bytes: int, limit_bytes: int) -> Iterator[tuple[Runs, np.ndarray]]:
+    """Cut an excerpt into parts whose runs take up to `limit_bytes` together."""
+    out, strides = excerpt.out, excerpt.strides
+    cell = list(out.shape)
+    for axis in range(out.ndim):
+        whole = find_runs(tuple(cell), strides, out.itemsize, 0, gap_bytes)
+        if whole.total_bytes <= limit_bytes:
+            break
+        cell[axis] = 1
+        one_bytes = find_runs(tuple(cell), strides, out.itemsize, 0, gap_bytes).total_bytes
+        if one_bytes <= limit_bytes:
+            step_bytes = one_bytes if axis < len(whole.counts) else strides[axis]
+            cell[axis] += (limit_bytes - one_bytes) // step_bytes
+            break
+    if tuple(cell) == out.shape:
+        yield find_runs(out.shape, strides, out.itemsize, excerpt.offset, gap_bytes), out
+        return
+    for box in Grid(out.shape, tuple(cell)).boxes():
+        dst = box.of(out)
+        offset = excerpt.offset + byte_offset(box, strides)
+        yield find_runs(dst.shape, strides, out.itemsize, offset, gap_bytes), dst
+
+
+def _read_remote(folder: Folder, excerpts: Iterable[RangeRead], box_bytes: int) -> list[RangeRead]:
+    def requests() -> Iterator[tuple[Span, RangeRead, np.ndarray]]:
+        for excerpt in excerpts:
+            limit_bytes = max(
+                min(box_bytes, _REQUEST_BYTES), MIN_BUFFER_BYTES, excerpt.out.itemsize
+            )
+            for runs, dst in _cut(excerpt, _REMOTE_GAP_BYTES, limit_bytes):
+                for index, start in zip(np.ndindex(runs.counts), runs.offsets(), strict=True):
+                    yield (
+                        Span(excerpt.key, start, start + runs.run_bytes),
+                        excerpt,
+                        dst[(*index, ...)],
+                    )
+
+    wanted, sent = itertools.tee(requests())
+    spans = (span for span, _, _ in sent)
+    answers = folder.read_many(spans, MAX_IN_FLIGHT, min(box_bytes, IN_FLIGHT_BYTES))
+    missing = {}
+    for (span, excerpt, dst), data in zip(wanted, answers, strict=True):
+        if data is None:
+            missing[id(excerpt)] = excerpt
+        elif span.start + len(data) != span.stop:
+            raise _truncated(folder.locate(span.key))
+        else:
+            strides = excerpt.strides[len(excerpt.strides) - dst.ndim :]
+            copy(dst, np.ndarray(dst.shape, dst.dtype, data, 0, strides))
+    return list(missing.values())
+
+
+def check_size(path: str, size_bytes: int, expected_bytes: int) -> None:
+    if size_bytes != expected_bytes:
+        raise ValueError(
+            f"{path} is truncated or corrupt: it has {size_bytes:,} bytes, not {expected_bytes:,}"
+        )
+
+
+def _truncated(path: str) -> ValueError:
+    return ValueError(f"{path} is truncated: it ends before its data does")
+
+
+def grid_traffic(folder: Folder, box: Box, cell: Shape, itemsize: int) -> Traffic:
+    """What reading `box` costs from whole row-major cells, each in a place of its own."""
+    strides = c_strides(cell, itemsize)
+    nbytes = requests = 0
+    # Along an axis, the box takes at most three different extents of the cells it touches.
+    for kinds in itertools.product(*map(_extents_taken, box.start, box.stop, cell)):
+        count = math.prod([count for _, count in kinds])
+        one = read_traffic(folder, tuple([extent for extent, _ in kinds]), strides, itemsize)
+        nbytes += count * one.nbytes
+        requests += count * one.requests
+    return Traffic(nbytes, requests)
+
+
+def _extents_taken(start: int, stop: int, cell: int) -> list[tuple[int, int]]:
+    head = min(-start % cell, stop - start)
+    whole, tail = divmod(stop - start - head, cell)
+    return [(n, count) for n, count in ((head, 1), (cell, whole), (tail, 1)) if n and count]

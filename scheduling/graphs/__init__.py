@@ -1,0 +1,1 @@
+"""Dask arrays as sources and as results."""

@@ -1,0 +1,1 @@
+"""The planner: shapes and bytes in, passes and slabs out."""

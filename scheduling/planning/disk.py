@@ -1,0 +1,56 @@
+"""The room that a job needs for its files: enough of it, and in the right place."""
+
+from __future__ import annotations
+
+import errno
+import os
+from collections.abc import Collection, Mapping, Sequence
+
+from draster._io.folder import Folder
+from draster._sizes import format_size
+from draster.scheduling.planning.passes import Pass
+
+
+def scratch_bytes(passes: Sequence[Pass]) -> int:
+    """The most at one time: an intermediate lives from its own pass to its last reader's."""
+    held = [0] * len(passes)
+    for number, sweep in enumerate(passes):
+        for during in range(number, number + sweep.reader + 1) if sweep.intermediate else ():
+            held[during] += sweep.expr.nbytes
+    return max(held, default=0)
+
+
+def check_outside(scratch: Folder, locations: Collection[str]) -> None:
+    """Refuse scratch files that would become part of a source or of the target."""
+    real = str if scratch.remote else os.path.realpath
+    inner = real(scratch.location)
+    for location in locations:
+        if inner.startswith(f"{real(location)}/"):
+            raise ValueError(
+                f"the scratch folder {os.path.dirname(scratch.location)} lies inside {location}: "
+                "choose one outside the sources and the target"
+            )
+
+
+def check_space(
+    passes: Sequence[Pass], done: Mapping[int, Collection[int]], target: Folder, scratch: Folder
+) -> None:
+    """Refuse a job that is sure to fill a disk. How well a target compresses cannot be known."""
+    for_target, for_scratch = 0, scratch_bytes(passes)
+    for number, sweep in enumerate(passes):
+        written = sweep.bytes_in(done.get(number, ()))
+        if sweep.intermediate:
+            for_scratch = max(0, for_scratch - written)
+        elif sweep.sink.takes_full_size:
+            for_target += sweep.expr.nbytes - written
+    needs = [(target, for_target, "the target"), (scratch, for_scratch, "scratch files")]
+    if for_scratch and for_target and target.file_system() == scratch.file_system():
+        needs = [(target, for_target + for_scratch, "the target and scratch files")]
+    for folder, nbytes, what in needs:
+        free = folder.free_bytes() if nbytes else None
+        if free is not None and free < nbytes:
+            raise OSError(
+                errno.ENOSPC,
+                f"too little disk space at {folder.location}: {format_size(nbytes)} is needed "
+                f"for {what}, and {format_size(free)} is free",
+            )

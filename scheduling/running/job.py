@@ -1,0 +1,327 @@
+"""One job from start to finish: lock, resume, run the passes, seal, publish."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import math
+import os
+import time
+import uuid
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from draster._errors import MemoryBudgetError
+from draster._expr import build, tree
+from draster._expr.dask_source import is_handed_over, reads_dask
+from draster._expr.nodes import Expr
+from draster._formats.reached import stamp
+from draster._io.folder import Folder, open_folder
+from draster._io.ownership import check_scratch_folder
+from draster._io.publishing import Staging
+from draster._storage.converted import fingerprints, innermost
+from draster._storage.sink import Writer
+from draster._storage.source import Source, StaleSourceError, digest
+from draster.scheduling.planning.budget import Budget
+from draster.scheduling.planning.disk import check_outside, check_space
+from draster.scheduling.planning.passes import Output, Pass, Schedule, schedule
+from draster.scheduling.running.journal import Journal, Markers
+from draster.scheduling.running.runners import Runner, runner_for
+from draster.scheduling.running.task import Outcome, Program, SlabGraphs
+
+_SCRATCH = "scratch"
+_BOOT_TIME_JITTER = 5  # seconds by which clock corrections may move the reported boot time
+
+
+@dataclass
+class Report:
+    """What a finished job did."""
+
+    seconds: float = 0.0
+    tasks_run: int = 0
+    tasks_skipped: int = 0  # finished by an earlier run
+
+
+@dataclass
+class Job:
+    inputs: Sequence[Expr]  # as the user gave them: what identifies the job
+    outputs: Sequence[Output]
+    writer: Writer
+    staging: Staging
+    scratch: Folder  # the job's own, which it removes
+    budget: Budget
+    scheduler: Any
+    overwrite: bool
+    verify: bool
+    progress: bool | None
+
+    def schedule(self, journal: Journal | None = None) -> Schedule:
+        routes = journal.routes if journal else None
+        return schedule(self.outputs, self.scratch, self.budget, verify=self.verify, routes=routes)
+
+    def check_apart(self) -> None:
+        """Refuse a target or scratch that overlaps a source: no later run could do that job."""
+        locations = self._locations()
+        self.staging.check_apart(self.writer.entries or [self.staging.name], locations)
+        if self.scratch.location != self.staging.work.locate(_SCRATCH):
+            check_outside(self.scratch, {self.staging.target, *locations})
+        for sink in self.writer.sinks.values() if self.writer.entries else ():
+            if sink.takes_full_size:
+                self.staging.check_file_size(math.prod(sink.unit) * sink.dtype.itemsize)
+
+    def run(self, planned: Schedule) -> Report:
+        started = time.perf_counter()
+        sources = [source for expr in self.inputs for source in tree.sources(expr)]
+        work = self.staging.work
+        if not work.exists():  # refuse what we can before making so much as a lock
+            self._check()
+            check_space(planned.passes, {}, self.staging.folder, self.scratch)
+        check_scratch_folder(self.scratch)
+        states, stamps = fingerprints(sources), _stamps(sources)
+        with runner_for(self.scheduler) as runner, self.staging.lock():
+            journal, planned = self._begin(planned, states, stamps)
+            report = Report(tasks_skipped=sum([p.grid.size for p in planned.passes]))
+            if not journal.sealed:
+                try:
+                    self._write(runner, planned, sources, report)
+                    self._check_unchanged(sources, states, stamps)
+                except BaseException as error:
+                    self._abandon(error)
+                    raise
+                self.staging.check_lock()  # on an object store, sealing publishes
+                self.writer.seal()
+                self.staging.record_sealed(self.writer.entries)
+                journal.sealed = True
+                journal.save(work)
+            if self.writer.entries:
+                self.staging.publish(self.writer.entries, self._locations())
+            self._remove_scratch()
+            self.staging.finish()
+        report.seconds = time.perf_counter() - started
+        return report
+
+    def _locations(self) -> set[str]:
+        stored = {innermost(source) for expr in self.inputs for source in tree.sources(expr)}
+        opened = {node.metadata.opened_files for expr in self.inputs for node in tree.walk(expr)}
+        return set().union(*opened, *[(*s.locations, *s.reached()) for s in stored])
+
+    def _check(self) -> None:
+        self.check_apart()
+        self.staging.check(self.writer.entries or [self.staging.name])
+
+    def _begin(
+        self, planned: Schedule, states: list[str], stamps: dict[str, str]
+    ) -> tuple[Journal, Schedule]:
+        """Take up the unfinished job in the work folder if it is this one, or else start anew."""
+        import psutil
+
+        work, markers = self.staging.work, Markers(self.staging.work)
+        layout = json.dumps(self.writer.signature(), sort_keys=True)
+        identity = digest(
+            layout, [o.name for o in self.outputs], [*map(tree.fingerprint, self.inputs)]
+        )
+        state = digest(states, stamps) if stamps else digest(states)
+        journal = Journal(identity, state, planned.routes, self.scratch.location)
+        earlier, boot = None, psutil.boot_time()
+        try:
+            earlier = Journal.load(work)
+            if earlier is not None and (earlier.sealed or markers.done()):
+                if earlier.sources == digest(states):  # written by a release that took no stamps
+                    earlier.sources = state
+                self._check_same(earlier, journal)
+                if abs((earlier.unsynced_since_boot or boot) - boot) <= _BOOT_TIME_JITTER:
+                    planned, journal = self.schedule(earlier), earlier
+        except (FileExistsError, MemoryBudgetError, ValueError) as error:
+            if not self.overwrite:
+                error.add_note(
+                    "To drop that job and start again, use overwrite=True (--overwrite)."
+                )
+                raise
+        if journal is earlier and not journal.sealed and work.remote and self.writer.is_sealed():
+            # In an object store, sealing publishes, and a kill may come before the journal's word.
+            done = markers.done()
+            slabs = [len(done.get(number, ())) for number in range(len(planned.passes))]
+            journal.sealed = slabs == [sweep.grid.size for sweep in planned.passes]
+        if journal.sealed and self.writer.entries:
+            # Until then, what was sealed may lose files, so it is checked and sealed again.
+            journal.sealed = self.staging.publishing_began(self.writer.entries)
+        if not journal.sealed:
+            self._check()
+        moved = earlier is not None and earlier.scratch != self.scratch.location
+        if earlier is not None and moved:
+            self._remove_scratch_of(earlier)
+        if moved or journal is not earlier:
+            self.scratch.remove()  # no journal vouches for what may lie there
+        if journal is not earlier:
+            self.staging.discard()
+        elif work.sync and journal.unsynced_since_boot:
+            os.sync()  # what the earlier run wrote is published with the rest
+            journal.unsynced_since_boot = None
+        if not work.sync and not work.remote:
+            journal.unsynced_since_boot = boot
+        journal.scratch = self.scratch.location
+        journal.save(work)
+        return journal, planned
+
+    def _check_same(self, earlier: Journal, journal: Journal) -> None:
+        if earlier.job != journal.job:
+            change = "the job has changed: it rearranges differently, or has other options"
+        elif earlier.sources != journal.sources:
+            change = "its sources have changed since"
+        else:
+            return
+        raise FileExistsError(f"{self.staging.target} was left unfinished, and {change}")
+
+    def _remove_scratch_of(self, earlier: Journal) -> None:
+        # The journal is only a file: remove nothing but a folder named as we name ours.
+        if os.path.isabs(earlier.scratch) and earlier.scratch.endswith(_scratch_name(self.staging)):
+            self._remove_scratch(open_folder(earlier.scratch))
+
+    def _remove_scratch(self, folder: Folder | None = None) -> None:
+        with contextlib.suppress(FileExistsError):  # someone has put a file there meanwhile
+            check_scratch_folder(folder or self.scratch)
+            (folder or self.scratch).remove()
+
+    def _write(
+        self, runner: Runner, planned: Schedule, sources: Sequence[Source], report: Report
+    ) -> None:
+        from tqdm.auto import tqdm
+
+        passes, markers = planned.passes, Markers(self.staging.work)
+        done = self._still_done(passes, markers)
+        check_space(passes, done, self.staging.folder, self.scratch)
+        staged = {"the scratch folder": self.scratch} if any(p.intermediate for p in passes) else {}
+        distinct = list(dict.fromkeys(map(innermost, sources)))
+        runner.probe(distinct, {"the target's work folder": self.staging.work, **staged})
+        self.writer.create()
+        if self.verify:
+            written = self.writer.written()
+            ends = {
+                o.name: build.crop(build.from_source(written[o.name]), o.box) for o in self.outputs
+            }
+            for sweep in passes:
+                staged_in = sweep.intermediate and build.from_source(sweep.intermediate.source)
+                sweep.written = staged_in or ends[sweep.name]
+        skipped = {} if self.verify else done
+
+        graphs = _graphs(Program(passes, markers, self.budget, planned.slots), runner)
+        token = uuid.uuid4().hex  # so that no scheduler takes an earlier run's result for ours
+        names = [f"draster-{'stage' if p.intermediate else 'store'}-{token}" for p in passes]
+        with tqdm(
+            total=sum([sweep.expr.nbytes for sweep in passes]),
+            initial=sum([passes[n].bytes_in(slabs) for n, slabs in skipped.items()]),
+            disable=None if self.progress is None else not self.progress,
+            delay=0 if self.progress else 0.5,
+            unit="B",
+            unit_scale=True,
+            unit_divisor=1024,
+        ) as bar:
+
+            def finished(key: Any, outcome: Outcome) -> None:
+                # A task is run again, and finds its marker, if its worker is lost just after it.
+                ran = outcome.written or key[2] not in done.get(key[1], ())
+                report.tasks_run += ran
+                report.tasks_skipped -= ran
+                bar.update(outcome.nbytes)
+
+            for phase in _phases(passes):
+                keys = (
+                    (names[number], number, slab)
+                    for number in phase
+                    for slab in range(passes[number].grid.size)
+                    if slab not in skipped.get(number, ())
+                )
+                while batch := list(itertools.islice(keys, graphs.max_tasks)):
+                    graph, stop = graphs.graph(batch), graphs.program.stop
+                    runner.run(graph, batch, finished, slots=planned.slots, stop=stop)
+                for number, sweep in enumerate(passes):
+                    if sweep.intermediate and number + sweep.reader in phase:
+                        sweep.intermediate.remove()
+        # A long job can outlast a file system's purge of old files.
+        for number, sweep in enumerate(passes) if self.writer.entries else ():
+            if not sweep.intermediate and _forget_lost(
+                sweep, number, range(sweep.grid.size), markers
+            ):
+                raise OSError(
+                    f"files in {self.staging.folder.location} were deleted or cut short while the "
+                    "job ran; nothing was published"
+                )
+
+    def _still_done(self, passes: Sequence[Pass], markers: Markers) -> dict[int, set[int]]:
+        """The finished slabs, less those whose files are needed and are gone or cut short."""
+        done = markers.done()
+        for number in sorted(done, reverse=True):
+            sweep = passes[number]
+            reader = number + sweep.reader
+            unread = len(done.get(reader, ())) < passes[reader].grid.size
+            if not sweep.intermediate or unread or self.verify:
+                done[number] -= _forget_lost(sweep, number, done[number], markers)
+        return done
+
+    def _check_unchanged(
+        self, sources: Sequence[Source], states: Sequence[str], stamps: dict[str, str]
+    ) -> None:
+        stored = {s: state for s, state in zip(sources, states, strict=True) if s.locations}
+        try:
+            now = dict(zip(stored, fingerprints(list(stored)), strict=True))
+            changed = [source.label for source in stored if now[source] != stored[source]]
+            changed += [path for path, now in _stamps(sources).items() if now != stamps[path]]
+        except StaleSourceError as error:
+            changed = [error.location]
+        if changed:
+            Markers(self.staging.work).clear()
+            raise OSError(f"{changed[0]} changed while it was read; nothing was published")
+
+    def _abandon(self, error: BaseException) -> None:
+        """Keep what a second run can use, and nothing else."""
+        if self.staging.work.remote or Markers(self.staging.work).done():
+            error.add_note(
+                f"The job is unfinished. Run it again to go on from where it stopped, "
+                f"or delete {self.staging.work.location} to drop it."
+            )
+        else:
+            self._remove_scratch()
+            self.staging.finish()
+
+
+def _forget_lost(sweep: Pass, number: int, slabs: Collection[int], markers: Markers) -> set[int]:
+    lost = sweep.sink.lost(sweep.grid, markers.sizes(number, slabs))
+    markers.forget(number, lost)
+    return lost
+
+
+def _stamps(sources: Sequence[Source]) -> dict[str, str]:
+    """Return the state of each file that another library reads for a source."""
+    paths = {path for source in set(map(innermost, sources)) for path in source.reached()}
+    return {path: stamp(path) for path in sorted(paths)}
+
+
+def scratch_folder(staging: Staging, shared: Folder | None) -> Folder:
+    """The job's own: in its work folder, or in a folder that other jobs may share."""
+    return staging.work.child(_SCRATCH) if shared is None else shared.child(_scratch_name(staging))
+
+
+def _scratch_name(staging: Staging) -> str:
+    return f"draster-scratch-{digest(staging.target)[:16]}"
+
+
+def _graphs(program: Program, runner: Runner) -> SlabGraphs:
+    exprs = [sweep.expr for sweep in program.passes]
+    # Single values, such as what an array is padded with, travel in the plan.
+    sent = runner.remote and any(
+        is_handed_over(s) and s.shape for e in exprs for s in tree.sources(e)
+    )
+    if not (sent or any(map(reads_dask, exprs))):
+        return SlabGraphs(program, runner)
+    from draster.scheduling.running.slab_graphs import FedSlabGraphs
+
+    return FedSlabGraphs(program, runner)
+
+
+def _phases(passes: Sequence[Pass]) -> Iterator[Sequence[int]]:
+    """Groups of passes that can run together. Staged arrays take turns, to share the scratch."""
+    staged = {sweep.name for sweep in passes if sweep.intermediate}
+    yield [number for number, sweep in enumerate(passes) if sweep.name not in staged]
+    yield from ([number] for number, sweep in enumerate(passes) if sweep.name in staged)

@@ -1,0 +1,64 @@
+"""The plan that users see: a job's figures, before it runs."""
+
+from __future__ import annotations
+
+import collections
+
+from draster._sizes import format_size
+from draster.scheduling.planning.disk import scratch_bytes
+from draster.scheduling.running.job import Job, Report
+
+
+class Plan:
+    """How `draster.store` would do a job. Make one with `draster.plan`.
+
+    `passes` is the most that any array takes. `memory_bytes` is for each process. The other
+    sizes count uncompressed bytes, intermediates included; `read_bytes` is an estimate.
+    """
+
+    def __init__(self, job: Job, /) -> None:
+        job.check_apart()
+        self._job = job
+        self._schedule = job.schedule()
+        passes = self._schedule.passes
+        self.passes: int = max(collections.Counter(p.name for p in passes).values(), default=0)
+        self.tasks: int = sum([p.grid.size for p in passes])
+        busy = min(self._schedule.slots, self.tasks) * max(
+            [p.task_bytes for p in passes], default=0
+        )
+        self.memory_bytes: int = min(job.budget.memory, busy + job.budget.reserve_bytes)
+        self.read_bytes: int = sum([p.read_bytes() for p in passes])
+        self.written_bytes: int = sum([p.expr.nbytes for p in passes])
+        self.scratch_bytes: int = scratch_bytes(passes)
+
+    def run(self) -> Report:
+        """Do the job, or finish it if an earlier run was stopped."""
+        return self._job.run(self._schedule)
+
+    def _rows(self) -> list[tuple[str, str]]:
+        budget, passes = self._job.budget, self._schedule.passes
+        tasks = f"{self.tasks:,}, {self._schedule.slots} at a time"
+        if budget.processes > 1:
+            tasks += f" in each of {budget.processes} processes"
+        rows = [
+            ("passes", str(self.passes)),
+            ("tasks", tasks),
+            ("memory", f"{format_size(self.memory_bytes)} of {format_size(budget.memory)}"),
+            ("read", format_size(self.read_bytes)),
+            ("written", format_size(self.written_bytes)),
+            ("scratch", format_size(self.scratch_bytes)),
+        ]
+        if budget.device_memory is not None:
+            each_gpu = format_size(budget.device_memory * budget.device_sharers)
+            rows.insert(3, ("device", f"cuda, within {each_gpu} of each GPU"))
+        if len(self._job.outputs) != 1:
+            return [("arrays", str(len(self._job.outputs))), *rows]
+        return [*rows, ("slabs", ", then ".join(str(p.slab) for p in passes))]
+
+    def __repr__(self) -> str:
+        return "\n".join(f"{name:<9}{value}" for name, value in self._rows())
+
+    def _repr_html_(self) -> str:
+        from draster.scheduling.planning.drawing import plan_html
+
+        return plan_html(self._schedule.passes, self._rows())
