@@ -12,14 +12,13 @@ from draster._expr.nodes import Affine, Expr, Leaf
 from draster._expr.tree import sources
 from draster._kernels import Device
 from draster._sizes import format_size
-from draster._storage.converted import innermost
 from draster._storage.memory import MemorySource
 
 _ALWAYS_FITS_BYTES = 16 * 2**20  # below this, asking the machine takes longer than the work
 
 
 def in_memory(expr: Expr) -> bool:
-    return all(isinstance(innermost(source), MemorySource) for source in sources(expr))
+    return all(source.kind == "memory" for source in sources(expr))
 
 
 def fits(nbytes: int) -> bool:

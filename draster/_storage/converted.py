@@ -20,7 +20,7 @@ class ConvertedSource(Source):
         self.dtype = dtype
         self.label, self.shape, self.chunks = inner.label, inner.shape, inner.chunks
         self.ranged, self.compressed, self.remote = inner.ranged, inner.compressed, inner.remote
-        self.locations, self.device = inner.locations, inner.device
+        self.locations, self.device, self.kind = inner.locations, inner.device, inner.kind
 
     def convert(self, values: np.ndarray, out: np.ndarray) -> None:
         # A block may hold values that the result leaves out, so their NaNs must not warn.

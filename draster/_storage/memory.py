@@ -29,6 +29,7 @@ class MemorySource(Source):
     """A NumPy or CuPy array. Kernels on its own device address it directly, without `read`."""
 
     label = "an array in memory"
+    kind = "memory"
     ranged = True
 
     def __init__(self, array: Any) -> None:

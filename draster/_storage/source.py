@@ -7,7 +7,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -54,6 +54,8 @@ class Source(ABC):
     # Set if the user's array is the stored one transposed by these axes, as in Fortran order.
     # `metadata` describes the user's array; everything else describes the stored one.
     axes: Shape | None = None
+    # A worker reads a "stored" source itself, and is handed the values of the others.
+    kind: Literal["stored", "memory", "dask"] = "stored"
     device: Device = "cpu"  # where the values are; storage counts as the host
     ranged: bool = False  # part of a chunk can be read without the rest
     compressed: bool = False

@@ -17,7 +17,6 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, List, Task, TaskRef
 
 from draster._expr import build
-from draster._expr.dask_source import ComputedSource
 from draster._expr.materialize import empty_on, materialize
 from draster._expr.nodes import Expr
 from draster._expr.tree import fingerprint, lower, map_sources, sources
@@ -39,7 +38,9 @@ _CONSTANT_BYTES = 64
 _BLOCK_BYTES = 16 * 2**20
 
 
-class DaskSource(BlockSource, ComputedSource):
+class DaskSource(BlockSource):
+    kind = "dask"
+
     def __init__(self, array: da.Array, origin: Expr | None = None) -> None:
         check_dtype(array.dtype)
         if np.isnan(array.size):
@@ -55,7 +56,7 @@ class DaskSource(BlockSource, ComputedSource):
             raise TypeError(f"dask chunks must be NumPy or CuPy arrays, not {type(meta).__name__}")
         super().__init__(grids.from_chunks(array.chunks), array.dtype, "cuda" if on_gpu else "cpu")
         self.array = copy.copy(array)  # assigning to a dask array changes it in place
-        self.origin = origin
+        self.origin = origin  # the same values, if draster made the dask array
         self.metadata = Metadata(chunks=self.chunks)
         self._filled = [np.flatnonzero(along).tolist() for along in array.chunks]
 

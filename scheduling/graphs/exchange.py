@@ -16,7 +16,6 @@ import numpy as np
 
 from draster._expr import build
 from draster._expr.blocks import Limits
-from draster._expr.dask_source import is_handed_over
 from draster._expr.estimate import estimate
 from draster._expr.materialize import untangled
 from draster._expr.nodes import Affine, Concat, Expr, Leaf, Reshape, Take
@@ -207,7 +206,7 @@ def _held_items(expr: Expr, box: Box) -> tuple[int, int]:
 
 
 def _reads_storage(expr: Expr) -> bool:
-    return not all(map(is_handed_over, sources(expr)))
+    return any(source.kind == "stored" for source in sources(expr))
 
 
 def _group_items(expr: Expr, most_bytes: int = _GROUP_BYTES[1]) -> int:

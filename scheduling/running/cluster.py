@@ -18,7 +18,6 @@ import cloudpickle
 import distributed
 from dask.task_spec import Task
 
-from draster._expr.dask_source import is_handed_over
 from draster._io.folder import Folder
 from draster._kernels.cores import usable_cores
 from draster._storage.source import Source
@@ -77,7 +76,7 @@ class ClusterRunner(Runner):
         return {a: answer for a, answer in answers.items() if not isinstance(answer, Exception)}
 
     def probe(self, sources: Sequence[Source], folders: Mapping[str, Folder]) -> None:
-        self._places.sources = [source for source in sources if not is_handed_over(source)]
+        self._places.sources = [source for source in sources if source.kind == "stored"]
         self._places.folders = dict(folders)
         for folder in folders.values():
             folder.child("probe").remove()  # the tasks of a killed client then stop

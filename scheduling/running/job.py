@@ -15,7 +15,7 @@ from typing import Any
 
 from draster._errors import MemoryBudgetError
 from draster._expr import build, tree
-from draster._expr.dask_source import is_handed_over, reads_dask
+from draster._expr.dask_source import reads_dask
 from draster._expr.nodes import Expr
 from draster._formats.reached import stamp
 from draster._io.folder import Folder, open_folder
@@ -311,7 +311,7 @@ def _graphs(program: Program, runner: Runner) -> SlabGraphs:
     exprs = [sweep.expr for sweep in program.passes]
     # Single values, such as what an array is padded with, travel in the plan.
     sent = runner.remote and any(
-        is_handed_over(s) and s.shape for e in exprs for s in tree.sources(e)
+        s.kind != "stored" and s.shape for e in exprs for s in tree.sources(e)
     )
     if not (sent or any(map(reads_dask, exprs))):
         return SlabGraphs(program, runner)
