@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any
 from numpy import e, inf, nan, newaxis, pi
 
 from draster import fft, linalg, mnn
-from draster._api.array import Array
-from draster._api.copying import copyto, raster
-from draster._api.creation import (
+from draster._api.datasets.opening import open, open_group
+from draster._api.lazy.array import Array
+from draster._api.namespace.copying import copyto, raster
+from draster._api.namespace.creation import (
     arange,
     asarray,
     astype,
@@ -24,32 +25,7 @@ from draster._api.creation import (
     zeros,
     zeros_like,
 )
-from draster._api.datasets.opening import open, open_group
-from draster._api.manipulation import (
-    block,
-    broadcast_arrays,
-    broadcast_shapes,
-    broadcast_to,
-    concat,
-    expand_dims,
-    flip,
-    matrix_transpose,
-    moveaxis,
-    pad,
-    permute_dims,
-    rearrange,
-    repeat,
-    reshape,
-    roll,
-    sliding_window_view,
-    squeeze,
-    stack,
-    take,
-    take_along_axis,
-    tile,
-    unstack,
-)
-from draster._api.standard.dtypes import (
+from draster._api.namespace.dtypes import (
     bool,
     can_cast,
     complex64,
@@ -69,7 +45,7 @@ from draster._api.standard.dtypes import (
     uint32,
     uint64,
 )
-from draster._api.standard.elementwise import (
+from draster._api.namespace.elementwise import (
     abs,
     acos,
     acosh,
@@ -139,9 +115,33 @@ from draster._api.standard.elementwise import (
     trunc,
     where,
 )
-from draster._api.standard.inspection import __array_namespace_info__
-from draster._api.standard.products import matmul, tensordot, tril, triu, vecdot
-from draster._api.standard.reductions import (
+from draster._api.namespace.inspection import __array_namespace_info__
+from draster._api.namespace.manipulation import (
+    block,
+    broadcast_arrays,
+    broadcast_shapes,
+    broadcast_to,
+    concat,
+    expand_dims,
+    flip,
+    matrix_transpose,
+    moveaxis,
+    pad,
+    permute_dims,
+    rearrange,
+    repeat,
+    reshape,
+    roll,
+    sliding_window_view,
+    squeeze,
+    stack,
+    take,
+    take_along_axis,
+    tile,
+    unstack,
+)
+from draster._api.namespace.products import matmul, tensordot, tril, triu, vecdot
+from draster._api.namespace.reductions import (
     all,
     any,
     count_nonzero,
@@ -156,7 +156,7 @@ from draster._api.standard.reductions import (
     sum,
     var,
 )
-from draster._api.standard.searching import (
+from draster._api.namespace.searching import (
     argmax,
     argmin,
     argsort,

@@ -7,10 +7,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from draster._api.array import Array
-from draster._api.creation import asarray
 from draster._api.delegation import delegate
-from draster._api.manipulation import half_rolled
+from draster._api.lazy.array import Array
+from draster._api.namespace.creation import asarray
+from draster._api.namespace.manipulation import half_rolled
 
 __all__ = [
     "fft",

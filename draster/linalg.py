@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
+from draster._api.conversion.array_conversion import apply
 from draster._api.delegation import delegate
-from draster._api.kinds import apply
-from draster._api.manipulation import matrix_transpose
-from draster._api.standard import reductions
-from draster._api.standard.products import matmul, tensordot, vecdot
+from draster._api.namespace import reductions
+from draster._api.namespace.manipulation import matrix_transpose
+from draster._api.namespace.products import matmul, tensordot, vecdot
 from draster._expr import ops
 
 __all__ = [

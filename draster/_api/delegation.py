@@ -12,10 +12,18 @@ from typing import Any
 
 import numpy as np
 
-from draster._api import accumulation, formulas, values
-from draster._api.array import Array
+from draster._api import accumulation, formulas
+from draster._api.conversion import values
+from draster._api.conversion.array_conversion import (
+    common_device,
+    from_buffer,
+    is_dask,
+    is_lazy,
+    to_buffer,
+    to_expr,
+)
 from draster._api.formulas import Formula, Term
-from draster._api.kinds import common_device, from_buffer, is_dask, is_lazy, to_buffer, to_expr
+from draster._api.lazy.array import Array
 from draster._expr import build, ops
 from draster._expr.materialize import device_of
 from draster._expr.nodes import Affine, Expr

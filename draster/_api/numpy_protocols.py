@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from draster._api import numpy_moves
 from draster._api.accumulation import accumulates
-from draster._api.array import Array
+from draster._api.conversion.array_conversion import is_lazy
 from draster._api.delegation import Route, call
-from draster._api.kinds import is_lazy
+from draster._api.lazy.array import Array
+from draster._api.namespace import numpy_functions
 
 # NumPy's functions that are elementwise, though they are not ufuncs.
 _ELEMENTWISE = {np.around, np.clip, np.imag, np.isclose, np.nan_to_num, np.real, np.round, np.where}
@@ -32,7 +32,7 @@ def array_function(
         kwargs["out"] = args[0]
     if (out := kwargs.pop("out", None)) is not None:
         return _written(out, array_function(function, types, args, kwargs))
-    if move := numpy_moves.MOVES.get(function):
+    if move := numpy_functions.MOVES.get(function):
         return move(*args, **kwargs)
     if accumulates(function.__name__) and "dtype" in names[: len(args)]:
         place = names.index("dtype")
@@ -104,7 +104,7 @@ def _in_dask(function: Callable[..., Any]) -> bool:
 def _written(out: Any, result: Any, mask: Any = True) -> Any:
     if isinstance(out, Array):
         result = result if mask is True else np.where(mask, result, out)
-        return out._become(np.broadcast_to(numpy_moves.lazy(result), out.shape))  # type: ignore[arg-type]
+        return out._become(np.broadcast_to(numpy_functions.lazy(result), out.shape))  # type: ignore[arg-type]
     result, mask = (np.asarray(x) if is_lazy(x) else x for x in (result, mask))
     np.copyto(out, result, where=mask)
     return out

@@ -12,11 +12,11 @@ from typing import Any
 import click
 
 import draster
-from draster._api.array import Array
 from draster._api.datasets.editing import edited
 from draster._api.datasets.files import read_files
 from draster._api.datasets.group import Group
 from draster._api.datasets.picking import pick
+from draster._api.lazy.array import Array
 from draster._cli.parsing import merged, parse_chunks, parse_selection, parse_shards, parse_sizes
 from draster._cli.sources import source_options, typed_sources
 from draster._cli.target import check_not_a_source, check_suffix

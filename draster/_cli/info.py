@@ -10,9 +10,9 @@ from typing import Any
 import click
 import numpy as np
 
-from draster._api.array import Array
 from draster._api.datasets.files import Opened, read_files
 from draster._api.datasets.picking import pick
+from draster._api.lazy.array import Array
 from draster._cli.sources import source_options, typed_sources
 from draster._cli.terminal import printable
 from draster._sizes import format_size

@@ -8,10 +8,10 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from draster._api.array import Array
 from draster._api.datasets.files import Opened
 from draster._api.datasets.group import Group
 from draster._api.datasets.order import natural_order, template
+from draster._api.lazy.array import Array
 from draster._cli.sources import in_shell_order
 from draster._formats.registry import open_contents, writer_for
 from draster._io.folder import is_url

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 from xarray.core import indexing
 
+from draster._api.conversion.array_conversion import to_expr
 from draster._api.formulas import Formula, Term, layout_of, mapped
-from draster._api.kinds import to_expr
 from draster._expr import build, ops
 from draster._expr.indexing import index
 from draster._expr.nodes import Expr

@@ -14,10 +14,10 @@ import numpy as np
 from xarray.namedarray.parallelcompat import ChunkManagerEntrypoint
 
 import draster
-from draster._api import values
-from draster._api.array import Array
+from draster._api.conversion import values
+from draster._api.conversion.array_conversion import is_dask, is_lazy, to_expr
 from draster._api.formulas import layout_of
-from draster._api.kinds import is_dask, is_lazy, to_expr
+from draster._api.lazy.array import Array
 from draster._expr.nodes import Expr
 from draster._extras import is_instance
 from draster._regions.box import Shape

@@ -12,7 +12,7 @@ import xarray as xr
 from xarray.core import indexing, nputils
 from xarray.namedarray.parallelcompat import guess_chunkmanager
 
-from draster._api.array import Array
+from draster._api.lazy.array import Array
 
 
 def _keep_chunk_manager(kind: Any) -> None:

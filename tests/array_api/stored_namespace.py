@@ -6,7 +6,8 @@ import dask
 
 import draster
 from draster import *  # noqa: F403
-from draster._api import delegation, values
+from draster._api import delegation
+from draster._api.conversion import values
 from tests.array_api.tiny_chunks import stored
 
 __version__ = draster.__version__

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import draster as dr
-from draster._api.numpy_moves import MOVES
+from draster._api.namespace.numpy_functions import MOVES
 from draster._expr.tree import sources
 from tests.array_api.tiny_chunks import stored
 from tests.support import arange, assert_same

@@ -11,11 +11,11 @@ import posixpath
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from draster._api.array import Array
 from draster._api.datasets import conventions
 from draster._api.datasets.files import matching
 from draster._api.datasets.group import Group
 from draster._api.datasets.joining import listed
+from draster._api.lazy.array import Array
 from draster._expr import build, indexing
 from draster._expr.nodes import Expr
 from draster._expr.patterns import ELLIPSIS, Factor, Side, name_of, parse, rearrange

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from draster._api.array import Array
 from draster._api.datasets.joining import File, listed
 from draster._api.datasets.locations import expand
+from draster._api.lazy.array import Array
 from draster._expr.nodes import Expr
 from draster._expr.ops import as_shape
 from draster._formats.registry import open_contents

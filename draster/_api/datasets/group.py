@@ -7,7 +7,7 @@ import reprlib
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
-from draster._api.array import Array
+from draster._api.lazy.array import Array
 
 _NAMES = reprlib.Repr()
 _NAMES.maxlist, _NAMES.maxstring = 12, 100

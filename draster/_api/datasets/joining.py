@@ -267,7 +267,7 @@ def _join_family(files: Sequence[File], dim: str) -> dict[str, Expr]:
 def _require_same_join(
     name: str, a: Expr, b: Expr, files: Sequence[File], family: Sequence[File]
 ) -> None:
-    from draster._api.array import Array
+    from draster._api.lazy.array import Array
 
     same_units = a.metadata.attrs.get("units") == b.metadata.attrs.get("units")
     if not (same_units and _equal(np.asarray(Array(a)), np.asarray(Array(b)))):

@@ -6,8 +6,8 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from draster._api.array import Array
 from draster._api.datasets.group import Group
+from draster._api.lazy.array import Array
 from draster._io.folder import Location, StorageOptions
 
 Sources = Location | Iterable[Location]

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from numpy.lib.array_utils import normalize_axis_index
 
-from draster._api.array import Array
 from draster._api.datasets import conventions, joining, time_units
 from draster._api.datasets.files import Opened, matching
 from draster._api.datasets.group import Group
 from draster._api.datasets.joining import File, listed
+from draster._api.lazy.array import Array
 from draster._errors import UnreadableArrayError
 from draster._expr import build
 from draster._expr.nodes import Expr

@@ -6,8 +6,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from draster._api.conversion.array_conversion import to_expr
 from draster._api.datasets.group import Group
-from draster._api.kinds import to_expr
 from draster._expr.nodes import Expr
 from draster._extras import is_instance
 

@@ -15,9 +15,9 @@ import xarray as xr
 from dask.base import is_dask_collection, tokenize
 from xarray import conventions
 
-from draster._api.array import Array
-from draster._api.creation import asarray
 from draster._api.datasets.group import Group
+from draster._api.lazy.array import Array
+from draster._api.namespace.creation import asarray
 from draster._api.storing.xarray_packing import with_fitting_encoding
 from draster._expr import build
 from draster._formats.reached import files_behind

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from draster._api.kinds import is_lazy, to_buffer, to_expr
+from draster._api.conversion.array_conversion import is_lazy, to_buffer, to_expr
 
 bool = np.dtype("bool")
 int8 = np.dtype("int8")

@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from draster._api import display, dlpack, values
-from draster._api.operators import Operators
+from draster._api.conversion import dlpack, values
+from draster._api.lazy import display
+from draster._api.lazy.operators import Operators
 from draster._expr import build, indexing, ops
 from draster._expr.materialize import device_of
 from draster._expr.nodes import Expr
@@ -106,7 +107,7 @@ class Array(Operators):
         return Array(ops.matrix_transpose(self._expr))
 
     def __getitem__(self, key: Any, /) -> Array:
-        from draster._api.kinds import key_on_host
+        from draster._api.conversion.array_conversion import key_on_host
 
         return Array(indexing.index(self._expr, key_on_host(key)))
 
@@ -151,7 +152,7 @@ class Array(Operators):
 
     def astype(self, dtype: Any, *, casting: Any = "unsafe", copy: bool = True) -> Array:
         """The values as `dtype`. The cast is lazy, and joins the fused pass."""
-        from draster._api.creation import astype
+        from draster._api.namespace.creation import astype
 
         if not np.can_cast(self.dtype, dtype, casting):
             raise TypeError(
@@ -176,7 +177,7 @@ class Array(Operators):
     # Assigning
 
     def __setitem__(self, key: Any, value: Any, /) -> None:
-        from draster._api.assignment import assign
+        from draster._api.lazy.assignment import assign
 
         assign(self, key, value)
 

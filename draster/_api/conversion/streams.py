@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from draster._api.dlpack import CUDA
+from draster._api.conversion.dlpack import CUDA
 from draster._extras import is_instance
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _UNCHANGED = contextlib.nullcontext()
 
 
-def following(arrays: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
+def on_callers_stream(arrays: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
     """The context for an eager call on `arrays`, by the kind of the first."""
     if not arrays or type(arrays[0]).__module__ in ("numpy", "cupy"):
         return _UNCHANGED

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from draster._api.standard import dtypes
+from draster._api.namespace import dtypes
 from draster._kernels import checked_device
 from draster._limits import MAX_RANK
 

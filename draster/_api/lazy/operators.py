@@ -18,7 +18,7 @@ def _apply(name: str, *operands: Any) -> Any:
 
 def _defers_to(other: Any) -> bool:
     """Whether `other` is no plain array or scalar: xarray's objects, say, must wrap the result."""
-    from draster._api.kinds import is_lazy
+    from draster._api.conversion.array_conversion import is_lazy
 
     plain = int | float | complex | str | bytes | list | tuple | np.generic
     return not (isinstance(other, plain) or hasattr(other, "__dlpack_device__") or is_lazy(other))

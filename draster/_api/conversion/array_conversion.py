@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from draster._api.array import Array
+from draster._api.conversion.dlpack import export_array, import_array
+from draster._api.conversion.streams import on_callers_stream
 from draster._api.datasets.attribute_checks import check_joinable
-from draster._api.dlpack import export_array, import_array
-from draster._api.streams import following
+from draster._api.lazy.array import Array
 from draster._expr import build, ops
 from draster._expr.materialize import materialize
 from draster._expr.nodes import Expr
@@ -134,7 +134,7 @@ def apply(operation: Callable[..., Expr], *arrays: Any, key: Any = None) -> Any:
     `key` names the operation, with all its other arguments, so that an eager call can be replayed.
     """
     if not any(map(is_lazy, arrays)):
-        with following(arrays):
+        with on_callers_stream(arrays):
             buffers = [to_buffer(array) for array in arrays]
             device = common_device(buffers)
             if key is not None and buffers:

@@ -8,9 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from draster._api.dlpack import check_writable
-from draster._api.kinds import common_device, from_buffer, is_lazy, lazy_result, to_buffer, to_expr
-from draster._api.streams import following
+from draster._api.conversion.array_conversion import (
+    common_device,
+    from_buffer,
+    is_lazy,
+    lazy_result,
+    to_buffer,
+    to_expr,
+)
+from draster._api.conversion.dlpack import check_writable
+from draster._api.conversion.streams import on_callers_stream
 from draster._expr import build, ops
 from draster._expr.materialize import empty_on, materialize
 from draster._kernels import Kernels, kernels_for
@@ -23,7 +30,7 @@ def copyto(dst: Any, src: Any, casting: Any = "same_kind") -> None:
     if is_lazy(dst) or not hasattr(dst, "__dlpack__"):
         raise TypeError(f"copyto writes into an array in memory, not a {type(dst).__name__}")
     check_writable(dst)
-    with following([dst, src]):
+    with on_callers_stream([dst, src]):
         _copy_into(dst, src, casting)
 
 
@@ -60,7 +67,7 @@ def raster(
         raise TypeError("`sources` must be a list of arrays")
     if not sources:
         raise ValueError("raster needs at least one source, to know the dtype")
-    with following(sources):
+    with on_callers_stream(sources):
         return _raster(sources, regions, ops.as_shape(shape), fill_value)
 
 

@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from draster._api import values
+from draster._api.conversion import values
 from draster._expr.materialize import device_of
 from draster._expr.nodes import Expr
 from draster._expr.tree import sources

@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from draster._api import creation, manipulation
-from draster._api.array import Array
-from draster._api.copying import copyto
-from draster._api.standard import dtypes
+from draster._api.lazy.array import Array
+from draster._api.namespace import creation, dtypes, manipulation
+from draster._api.namespace.copying import copyto
 from draster._expr import ops
 
 lazy = creation.asarray

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from draster._api import values
-from draster._api.array import Array
-from draster._api.creation import asarray
+from draster._api.conversion import values
+from draster._api.conversion.array_conversion import is_lazy, key_on_host, to_buffer, to_expr
 from draster._api.datasets.attribute_checks import check_readable_as
-from draster._api.kinds import is_lazy, key_on_host, to_buffer, to_expr
-from draster._api.standard.elementwise import where
+from draster._api.lazy.array import Array
+from draster._api.namespace.creation import asarray
+from draster._api.namespace.elementwise import where
 from draster._expr import build, indexing, ops
 from draster._expr.nodes import Expr
 

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from draster._api.datasets.attribute_checks import check_joinable
-from draster._api.kinds import (
+from draster._api.conversion.array_conversion import (
     apply,
     beside,
     from_buffer,
@@ -21,7 +20,8 @@ from draster._api.kinds import (
     to_buffer,
     to_expr,
 )
-from draster._api.streams import following
+from draster._api.conversion.streams import on_callers_stream
+from draster._api.datasets.attribute_checks import check_joinable
 from draster._expr import ops, padding, patterns
 from draster._expr.nodes import Expr
 from draster._expr.ops import Axes
@@ -35,7 +35,7 @@ def _copied(x: Any, view: Callable[[Any], Any], operation: Callable[[Expr], Expr
     """An operation that NumPy has as a view, which an eager call need only copy."""
     if is_lazy(x):
         return apply(operation, x)
-    with following([x]):
+    with on_callers_stream([x]):
         buffer = to_buffer(x)
         return from_buffer(kernels_for(device_of(buffer)).contiguous(view(buffer)), x)
 
@@ -43,7 +43,7 @@ def _copied(x: Any, view: Callable[[Any], Any], operation: Callable[[Expr], Expr
 def _viewed(x: Any, view: Callable[[Any], Any], operation: Callable[[Expr], Expr]) -> Any:
     if is_lazy(x):
         return apply(operation, x)
-    with following([x]):
+    with on_callers_stream([x]):
         return from_buffer(view(to_buffer(x)), x)
 
 
@@ -152,7 +152,7 @@ def _joined(arrays: Sequence[Any], axis: int | None, *, stack: bool) -> Any:
     if not isinstance(arrays, list | tuple):
         arrays = [arrays[i] for i in range(len(arrays))]
     if arrays and axis is not None and not is_lazy(arrays[0]):
-        with following(arrays):
+        with on_callers_stream(arrays):
             first = to_buffer(arrays[0])
             # Another library's arrays are joined as quickly, once each has been imported.
             alike = type(first) is not type(arrays[0]) and len(set(map(type, arrays))) == 1
@@ -183,7 +183,7 @@ def unstack(x: Any, /, *, axis: int = 0) -> tuple[Any, ...]:
     """Split an array into its slices along an axis."""
     if is_lazy(x):
         return tuple(lazy_result(part, [x]) for part in ops.unstack(to_expr(x), axis))
-    with following([x]):
+    with on_callers_stream([x]):
         buffer = to_buffer(x)
         if buffer.ndim == 0:
             raise ValueError("cannot unstack an array of 0 dimensions")
@@ -231,7 +231,7 @@ def tile(x: Any, repetitions: Axes, /) -> Any:
 def repeat(x: Any, repeats: Any, /, *, axis: int | None = None) -> Any:
     """Repeat each element, by one count or by a count for each."""
     if type(repeats) is not int and not is_lazy(x):
-        with following([x]):
+        with on_callers_stream([x]):
             src, along = _along(buffer := to_buffer(x), axis)
             repeats = beside(buffer, repeats, "repeats")
             if repeats.shape in ((), (1,)):
@@ -247,7 +247,7 @@ def repeat(x: Any, repeats: Any, /, *, axis: int | None = None) -> Any:
 def take(x: Any, indices: Any, /, *, axis: int | None = None) -> Any:
     """The elements at `indices` along an axis. The indices are read at once."""
     if not is_lazy(x):
-        with following([x]):
+        with on_callers_stream([x]):
             src, along = _along(to_buffer(x), axis)
             if src is not None and (indices := beside(src, indices, "indices")).size:
                 taken = kernels_for(device_of(src)).take(src, indices, along)

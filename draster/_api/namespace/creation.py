@@ -7,10 +7,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from draster._api import values
-from draster._api.array import Array
-from draster._api.formulas import MAX_TERMS, Formula, Term, layout_of
-from draster._api.kinds import (
+from draster._api.conversion import values
+from draster._api.conversion.array_conversion import (
     apply,
     check_is_array,
     from_buffer,
@@ -20,6 +18,8 @@ from draster._api.kinds import (
     to_buffer,
     to_expr,
 )
+from draster._api.formulas import MAX_TERMS, Formula, Term, layout_of
+from draster._api.lazy.array import Array
 from draster._expr import build, ops
 from draster._expr.materialize import device_of
 from draster._expr.nodes import Expr

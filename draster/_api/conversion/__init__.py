@@ -1,0 +1,1 @@
+"""Convert between NumPy, CuPy, tensor, dask and lazy arrays."""

@@ -1,0 +1,1 @@
+"""The lazy array, `draster.Array`, and its methods."""

@@ -1,0 +1,1 @@
+"""The functions that `draster` exports: the array API standard's, and its own."""

@@ -1,1 +1,0 @@
-"""The chapters of the array API standard that compute values, or describe them."""
