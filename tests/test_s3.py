@@ -17,7 +17,7 @@ import draster as dr
 from draster._expr import blocks
 from draster._formats.zarr.writer import ZarrWriter
 from draster._io import lease, remote
-from draster._io.folder import open_folder
+from draster._io.opening import open_folder
 from draster._io.publishing import open_staging
 from draster._io.publishing_remote import RemoteStaging
 from draster.scheduling.running.journal import Markers

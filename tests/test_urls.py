@@ -16,7 +16,7 @@ import zarr
 
 import draster as dr
 from draster._formats.registry import open_contents
-from draster._io.folder import open_folder
+from draster._io.opening import open_folder
 from tests import s3_server as server
 from tests.support import arange, assert_same, whole_story
 

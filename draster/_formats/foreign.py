@@ -16,7 +16,8 @@ import numpy as np
 from draster._extras import is_instance
 from draster._formats.reached import files_behind
 from draster._io.buffers import as_bytes
-from draster._io.folder import local_path, open_folder, open_parent
+from draster._io.folder import local_path
+from draster._io.opening import open_folder, open_parent
 from draster._regions.box import Box, Grid, contiguous_cell
 from draster._storage.memory import check_dtype
 from draster._storage.metadata import Metadata

@@ -14,7 +14,8 @@ import numpy as np
 
 from draster._extras import is_instance
 from draster._formats.registry import FORMATS
-from draster._io.folder import is_url, local_path, open_folder, open_parent, public_location
+from draster._io.folder import is_url, local_path, public_location
+from draster._io.opening import open_folder, open_parent
 from draster._storage.memory import MemorySource
 from draster._storage.metadata import Metadata
 from draster._storage.source import Source, digest

@@ -7,15 +7,8 @@ import re
 from typing import Any, NamedTuple
 
 from draster._extras import require
-from draster._io.folder import (
-    Folder,
-    Location,
-    Span,
-    StorageOptions,
-    not_found,
-    open_parent,
-    public_location,
-)
+from draster._io.folder import Folder, Location, Span, StorageOptions, not_found, public_location
+from draster._io.opening import open_parent
 from draster._io.publishing import WORK_SUFFIX
 from draster._storage.converted import innermost
 from draster._storage.sink import Writer

@@ -42,6 +42,10 @@ class Folder(ABC):
     def child(self, name: str) -> Folder: ...
 
     @abstractmethod
+    def split(self) -> tuple[Folder, str]:
+        """Return the parent, and this folder's name in it: "" for a root or a bucket."""
+
+    @abstractmethod
     def stat(self, key: str) -> Stat | None:
         """None if there is no such file."""
 
@@ -170,28 +174,3 @@ def public_location(location: Location) -> str:
         rest = re.split("[?#]", rest)[0]
     host, slash, path = rest.partition("/")
     return f"{scheme}://{host.rpartition('@')[2]}{slash}{path}".rstrip("/")
-
-
-def open_folder(
-    location: Location, *, sync: bool = True, storage_options: StorageOptions = None
-) -> Folder:
-    """The folder at a path or URL. `storage_options` apply to URLs only."""
-    if is_url(location):
-        from draster._io.remote import RemoteFolder
-
-        return RemoteFolder.at(os.fsdecode(location), storage_options)
-    from draster._io.local import LocalFolder
-
-    return LocalFolder(local_path(location), sync)
-
-
-def open_parent(
-    location: Location, *, sync: bool = True, storage_options: StorageOptions = None
-) -> tuple[Folder, str]:
-    """The folder that holds a path or URL, and its name there: "" for a root or a bucket."""
-    if is_url(location):
-        from draster._io.remote import RemoteFolder
-
-        return RemoteFolder.at(os.fsdecode(location), storage_options).split()
-    parent, name = os.path.split(local_path(location))
-    return open_folder(parent, sync=sync), name

@@ -37,6 +37,10 @@ class LocalFolder(Folder):
             return self
         return LocalFolder(self.locate(checked_key(name)), self.sync, self.temp)
 
+    def split(self) -> tuple[LocalFolder, str]:
+        parent, name = os.path.split(self.location)
+        return LocalFolder(parent, self.sync), name
+
     def stat(self, key: str) -> Stat | None:
         try:
             status = os.stat(self.locate(key))
@@ -155,18 +159,15 @@ class LocalFolder(Folder):
         return os.stat(nearest_existing(self.location)).st_dev
 
 
-class naming:
-    """Gives `path` to an OSError that names no file, as those of `read` and `write` do not."""
-
-    def __init__(self, path: str) -> None:
-        self.path = path
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, OSError) and error.errno and error.filename is None:
-            error.filename = self.path
+@contextlib.contextmanager
+def naming(path: str) -> Iterator[None]:
+    """Add `path` to an `OSError` that names no file, such as one from `read` or `write`."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and error.filename is None:
+            error.filename = path
+        raise
 
 
 def _stat(status: os.stat_result) -> Stat:

@@ -56,7 +56,6 @@ class RemoteFolder(Folder):
         return cls(*parse_url(url, storage_options))
 
     def split(self) -> tuple[RemoteFolder, str]:
-        """The parent, and this folder's name in it."""
         path, _, name = self.path.rpartition("/")
         return RemoteFolder(self.connection, path), name
 

@@ -10,7 +10,8 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from draster._io import ranges
-from draster._io.folder import Folder, Span, Stat, not_found, open_parent
+from draster._io.folder import Folder, Span, Stat, not_found
+from draster._io.opening import open_parent
 from draster._io.runs import byte_offset
 from draster._regions.box import Box, Shape, c_strides
 from draster._storage.metadata import Metadata

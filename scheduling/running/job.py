@@ -18,7 +18,8 @@ from draster._expr import build, tree
 from draster._expr.dask_source import reads_dask
 from draster._expr.nodes import Expr
 from draster._formats.reached import stamp
-from draster._io.folder import Folder, open_folder
+from draster._io.folder import Folder
+from draster._io.opening import open_folder
 from draster._io.ownership import check_scratch_folder
 from draster._io.publishing import Staging
 from draster._storage.converted import fingerprints, innermost

@@ -5,7 +5,7 @@ import pickle
 import numpy as np
 
 from draster._formats.registry import writer_for
-from draster._io.folder import open_parent
+from draster._io.opening import open_folder
 from draster._regions.box import Box, Grid
 from draster._storage.metadata import Metadata
 from draster._storage.sink import ArraySpec, WriteOptions
@@ -50,7 +50,7 @@ def make_writer(path, data, *, chunks=None, shards=None, metadata=None, **option
     chunks = chunks or tuple(max(n // 2, 1) for n in data.shape)
     spec = ArraySpec(data.shape, data.dtype, metadata or Metadata(), chunks, shards)
     options = WriteOptions(shards_given=shards is not None, **options)
-    return writer_for(path)(*open_parent(path, sync=False), {"": spec}, {}, options)
+    return writer_for(path)(*open_folder(path, sync=False).split(), {"": spec}, {}, options)
 
 
 def write(path, data, **options):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from draster._io.folder import open_folder
+from draster._io.opening import open_folder
 from draster._regions.box import Box, Grid
 from draster._storage.scratch import Intermediate
 from tests.storage.boxes import assert_reads, fill, read

@@ -14,7 +14,7 @@ from zarr import codecs
 import draster as dr
 from draster._formats.registry import open_contents
 from draster._formats.zarr.region import open_region
-from draster._io.folder import open_folder
+from draster._io.opening import open_folder
 from draster._regions.box import Box
 from draster._storage.metadata import Compressor, Metadata
 from tests.storage.boxes import assert_reads, make_writer, read, write

@@ -10,7 +10,7 @@ import zarr
 
 from draster._formats.registry import open_contents
 from draster._formats.zarr.writer import ZarrWriter
-from draster._io.folder import open_parent
+from draster._io.opening import open_folder, open_parent
 from draster._storage.metadata import Metadata
 from draster._storage.sink import ArraySpec, WriteOptions
 from tests.storage.boxes import assert_reads, fill, read
@@ -51,7 +51,7 @@ def test_xarray_opens_a_copy_as_it_does_the_source(tmp_path, source_format, targ
         for name, source in contents.arrays.items()
     }
     options = WriteOptions(zarr_format=target_format)
-    where = open_parent(tmp_path / "b.zarr", sync=False)
+    where = open_folder(tmp_path / "b.zarr", sync=False).split()
     writer = ZarrWriter(*where, specs, contents.group_attrs, options)
     for name, source in contents.arrays.items():
         fill(writer.sinks[name], read(source))

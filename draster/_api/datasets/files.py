@@ -15,7 +15,8 @@ from draster._api.lazy.array import Array
 from draster._expr.nodes import Expr
 from draster._expr.ops import as_shape
 from draster._formats.registry import open_contents
-from draster._io.folder import Location, StorageOptions, open_parent, public_location
+from draster._io.folder import Location, StorageOptions, public_location
+from draster._io.opening import open_parent
 from draster._storage.source import Contents
 
 

@@ -14,16 +14,8 @@ from collections.abc import Iterable
 from draster._api.datasets.order import natural_order
 from draster._formats import registry
 from draster._formats.safetensors import INDEX_SUFFIX
-from draster._io.folder import (
-    Folder,
-    Location,
-    StorageOptions,
-    is_url,
-    local_path,
-    open_folder,
-    open_parent,
-    public_location,
-)
+from draster._io.folder import Folder, Location, StorageOptions, is_url, local_path, public_location
+from draster._io.opening import open_folder, open_parent
 
 _WILDCARD = re.compile(r"[*?[]")
 _ZARR_KEYS = ("zarr.json", ".zarray", ".zgroup")

@@ -15,7 +15,7 @@ from draster._expr import build
 from draster._expr.materialize import materialize
 from draster._expr.nodes import Expr, Move
 from draster._expr.tree import map_sources
-from draster._io.folder import open_parent
+from draster._io.opening import open_parent
 from draster._regions.box import Box
 from draster._storage.converted import ConvertedSource
 from draster._storage.joined import JoinedSource

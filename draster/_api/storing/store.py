@@ -12,7 +12,8 @@ from draster._api.storing.missing import for_new_target
 from draster._api.storing.region import region_array, region_target
 from draster._expr.nodes import Expr
 from draster._extras import is_instance
-from draster._io.folder import Location, StorageOptions, open_folder
+from draster._io.folder import Location, StorageOptions
+from draster._io.opening import open_folder
 from draster._regions.box import Box
 from draster._sizes import parse_size
 

@@ -11,8 +11,9 @@ import numpy as np
 from draster._formats.zarr.reader import open_array, read_node
 from draster._formats.zarr.sink import ZarrSink
 from draster._formats.zarr.source import ZarrSource
-from draster._io.folder import Folder, Location, StorageOptions, not_found, open_folder
+from draster._io.folder import Folder, Location, StorageOptions, not_found
 from draster._io.local import LocalFolder
+from draster._io.opening import open_folder
 from draster._regions.box import Box, Grid, ceil_div
 from draster._storage.sink import Sink, Writer
 from draster._storage.source import Source, Traffic
