@@ -78,12 +78,23 @@ class Evaluator:
 
     def fill(self, expr: Expr, box: Box, out: Any) -> None:
         """`out[...] = expr[box]`, where `out` is any strided view on this device."""
-        if not out.nbytes:
-            return
+        if out.nbytes:
+            self._fill([(expr, Piece.covering(box, out.strides))], out)
+
+    def fill_all(self, boxes: Sequence[tuple[Expr, Box]], out: Any) -> None:
+        """Fill the flat `out` with one box after another. What they share is read once."""
+        pieces, offset = [], 0
+        for expr, box in boxes if out.nbytes else ():
+            piece = Piece.covering(box, c_strides(box.shape, out.itemsize))
+            pieces.append((expr, piece._replace(origin=(offset, *piece.origin[1:]))))
+            offset += box.size * out.itemsize
+        self._fill(pieces, out)
+
+    def _fill(self, pieces: Sequence[tuple[Expr, Piece]], out: Any) -> None:
         waiting: dict[int, tuple[Source, list[Piece]]] = {}
         rows = 0
         table_rows = max(1, min(self.limits.max_rows // 4, 2**16))
-        for lowered in lower(expr, Piece.covering(box, out.strides), table_rows):
+        for lowered in (item for each in pieces for item in lower(*each, table_rows)):
             if lowered is not None:
                 source, piece = lowered
                 if isinstance(source, HeldSource):

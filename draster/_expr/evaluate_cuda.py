@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -61,7 +61,7 @@ class CudaEvaluator(Evaluator):
 class GpuStream:
     """One task's share of a GPU: a stream, and buffers inside a budget.
 
-    Lanes overlap: while one uploads, another runs kernels and a third downloads.
+    Streams overlap: while one uploads, another runs kernels and a third downloads.
     """
 
     def __init__(
@@ -85,21 +85,22 @@ class GpuStream:
                 self._slab.release()
                 self._slab.wait()
 
-    def download(self, expr: Expr, box: Box) -> np.ndarray:
-        """`expr[box]` on the host, valid until the next call."""
+    def download(self, boxes: Sequence[tuple[Expr, Box]]) -> np.ndarray:
+        """Return one box after another on the host, flat, and valid until the next call."""
+        items, dtype = sum([box.size for _, box in boxes]), boxes[0][0].dtype
         with self._current():
-            slab = self._slab.on_device(box.shape, expr.dtype)
+            slab = self._slab.on_device((items,), dtype)
             try:
                 if slab.nbytes:
-                    self.evaluator.fill(expr, box, slab)
+                    self.evaluator.fill_all(boxes, slab)
                     self._slab.download(slab.nbytes)
             finally:
                 self._slab.release()
-            return self._slab.on_host(box.shape, expr.dtype)
+            return self.on_host(items, dtype)
 
-    def scratch(self, box: Box, dtype: np.dtype[Any]) -> np.ndarray:
-        """The memory that `download` returns, for other work."""
-        return self._slab.on_host(box.shape, dtype)
+    def on_host(self, items: int, dtype: np.dtype[Any]) -> np.ndarray:
+        """Return the memory that `download` fills, for other work."""
+        return self._slab.on_host((items,), dtype)
 
     def __del__(self) -> None:
         if hasattr(self, "_slab"):

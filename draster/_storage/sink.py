@@ -37,20 +37,24 @@ class Sink(ABC):
         Returns the bytes stored, if `lost` needs to be told them.
         """
 
-    @abstractmethod
+    def view(self, box: Box) -> Any:
+        """Return the memory that holds a box, if it can be filled in place of a `write`."""
+        return None
+
     def lost(self, slabs: Grid, written: Mapping[int, int | None]) -> set[int]:
         """Return those of the `written` slabs whose files are gone or cut short.
 
         Each slab's number comes with what `write` returned, or None if that is not known.
         """
+        return set(written)
 
-    @abstractmethod
     def overhead_bytes(self, box_bytes: int) -> int:
         """The most memory that `write` uses besides `data`, for a box of up to `box_bytes`."""
+        return box_bytes
 
-    @abstractmethod
     def traffic(self, box: Box) -> Traffic:
         """What `write(box)` costs, by arithmetic alone."""
+        return Traffic(box.size * self.dtype.itemsize, 1)
 
 
 @dataclass(frozen=True)

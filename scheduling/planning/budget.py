@@ -112,10 +112,19 @@ def _rounded_up(nbytes: int) -> str:
 
 
 class TaskMemory:
-    """What a task of one pass needs. Without a sink, it fills a view of the result in place."""
+    """What a task of one pass needs. Without a sink, it fills a view of the result in place.
+
+    It holds `copies` times the bytes of its slab, if it fills other passes' slabs too.
+    """
 
     def __init__(
-        self, expr: Expr, sink: Sink | None, *, verify: bool = False, device: Device = "cpu"
+        self,
+        expr: Expr,
+        sink: Sink | None,
+        *,
+        verify: bool = False,
+        device: Device = "cpu",
+        copies: float = 1,
     ) -> None:
         sources, rank, gathers = summary(expr)
         self._sources = [
@@ -123,7 +132,7 @@ class TaskMemory:
             for source in sources
             if not (isinstance(source, MemorySource) and source.device == device)
         ]
-        self._sink, self._verify = sink, verify
+        self._sink, self._verify, self._copies = sink, verify, copies
         self._device = device
         self._blocks = 2 if device == "cuda" else 1  # one is read while the other is uploaded
         self._most_block_bytes = _PINNED_BLOCK_BYTES if device == "cuda" else _BLOCK_BYTES[1]
@@ -152,6 +161,7 @@ class TaskMemory:
             if self._verify:  # reading back takes a block, and besides no more than writing twice
                 unit_bytes = math.prod(self._sink.unit) * self._itemsize
                 writing = 2 * writing + max(limits.block_bytes, min(unit_bytes, slab_bytes))
+        slab_bytes = math.ceil(slab_bytes * self._copies)
         table_bytes = limits.max_rows * self._row_bytes
         total = slab_bytes + self._blocks * block_bytes + table_bytes + max(overhead_bytes, writing)
         return total + total // 32  # rounding up to pages, huge ones too

@@ -14,9 +14,11 @@ from draster.scheduling.planning.passes import Pass
 def scratch_bytes(passes: Sequence[Pass]) -> int:
     """The most at one time: an intermediate lives from its own pass to its last reader's."""
     held = [0] * len(passes)
-    for number, sweep in enumerate(passes):
-        for during in range(number, number + sweep.reader + 1) if sweep.intermediate else ():
-            held[during] += sweep.expr.nbytes
+    for number, pass_ in enumerate(passes):
+        for during in (
+            range(number - pass_.early, number + pass_.reader + 1) if pass_.intermediate else ()
+        ):
+            held[during] += pass_.expr.nbytes
     return max(held, default=0)
 
 
@@ -37,12 +39,12 @@ def check_space(
 ) -> None:
     """Refuse a job that is sure to fill a disk. How well a target compresses cannot be known."""
     for_target, for_scratch = 0, scratch_bytes(passes)
-    for number, sweep in enumerate(passes):
-        written = sweep.bytes_in(done.get(number, ()))
-        if sweep.intermediate:
+    for number, pass_ in enumerate(passes):
+        written = pass_.bytes_in(done.get(number, ()))
+        if pass_.intermediate:
             for_scratch = max(0, for_scratch - written)
-        elif sweep.sink.takes_full_size:
-            for_target += sweep.expr.nbytes - written
+        elif pass_.sink.takes_full_size:
+            for_target += pass_.expr.nbytes - written
     needs = [(target, for_target, "the target"), (scratch, for_scratch, "scratch files")]
     if for_scratch and for_target and target.file_system() == scratch.file_system():
         needs = [(target, for_target + for_scratch, "the target and scratch files")]

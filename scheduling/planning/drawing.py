@@ -38,8 +38,8 @@ def plan_html(passes: Sequence[Pass], rows: Sequence[tuple[str, str]]) -> str:
 
 def _svg(passes: Sequence[Pass]) -> str:
     by_array: dict[str, list[Pass]] = collections.defaultdict(list)
-    for sweep in passes:
-        by_array[sweep.name].append(sweep)
+    for pass_ in passes:
+        by_array[pass_.name].append(pass_)
     largest_first = sorted(by_array.values(), key=lambda own: -own[-1].expr.nbytes)
     rows = [(own, n) for own in largest_first for n in range(len(own)) if own[n].expr.size]
     parts, top = [], 0
@@ -65,26 +65,26 @@ def _svg(passes: Sequence[Pass]) -> str:
     )
 
 
-def _panels(sweep: Pass, own: Sequence[Pass]) -> list[_Panel]:
-    expr, found = sweep.expr, sources(sweep.expr)
+def _panels(pass_: Pass, own: Sequence[Pass]) -> list[_Panel]:
+    expr, found = pass_.expr, sources(pass_.expr)
     source = max(found, key=lambda source: math.prod(source.shape))
     staged = any(other.intermediate and other.intermediate.source is source for other in own)
     read = _grid(source.shape, source.chunks)
     others = len([other for other in found if other.shape]) - 1
     label = "" if staged else source.label + f" and {others:,} more" * (others > 0)
-    unit = _grid(expr.shape, sweep.sink.unit)
-    if sweep.intermediate:
-        written = _Panel("scratch files", sweep.grid, _WRITTEN, _counted(sweep.grid))
+    unit = _grid(expr.shape, pass_.sink.unit)
+    if pass_.intermediate:
+        written = _Panel("scratch files", pass_.grid, _WRITTEN, _counted(pass_.grid))
     elif math.prod(unit.cell) == 1:  # any part of such a file can be written alone
         written = _Panel("target", _grid(expr.shape, expr.shape), _WRITTEN, [_times(expr.shape)])
     else:
         written = _Panel("target chunks", unit, _WRITTEN, _counted(unit))
-    each = format_size(sweep.slab_bytes)
+    each = format_size(pass_.slab_bytes)
     return [
         _Panel(
             "scratch files" if staged else "source chunks", read, _READ, [*_counted(read), label]
         ),
-        _Panel("slabs", sweep.grid, _HELD, [*_counted(sweep.grid), each]),
+        _Panel("slabs", pass_.grid, _HELD, [*_counted(pass_.grid), each]),
         written,
     ]
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import collections
+import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from draster._expr.blocks import Limits
@@ -14,12 +16,13 @@ from draster._expr.nodes import Expr, Leaf
 from draster._expr.reference import through_libraries
 from draster._expr.tree import map_sources, node_at, replace, sources, walk
 from draster._io.folder import Folder
-from draster._regions.box import Box, Grid, Shape
+from draster._regions.box import Box, Grid, Shape, c_strides
 from draster._storage.scratch import Intermediate
 from draster._storage.sink import Sink
 from draster._storage.source import Source
 from draster.scheduling.planning.budget import Budget, TaskMemory, page_cache_bytes, request_cost
 from draster.scheduling.planning.route import Route, Router, UntiledIntermediate, footprint
+from draster.scheduling.planning.sharing import Family, families, with_shared_sources
 
 _SAMPLED_SLABS = 16
 # This many tasks at once saturate storage: smaller slabs for more would only add requests.
@@ -35,9 +38,9 @@ class Output(NamedTuple):
     box: Box  # where the sink lies in the stored array
 
 
-@dataclass
+@dataclasses.dataclass
 class Pass:
-    """One sweep: each slab of `expr` is evaluated by one task, and written to `sink`."""
+    """Each slab of `expr` is evaluated by one task, and written to `sink`."""
 
     name: str  # of the output that it works towards
     nodes: list[Expr]  # the expression, flat so that it pickles at any depth
@@ -47,6 +50,8 @@ class Pass:
     reader: int = 0  # then, how many passes later it is last read
     limits: Limits = Limits()  # noqa: RUF009
     task_bytes: int = 0
+    buffer_bytes: int = 0  # of those, for the slabs of its sweep
+    early: int = 0  # how many passes before its turn it runs, to share a sweep
     written: Expr | None = None  # what `sink` holds, if it is to be verified
 
     @property
@@ -83,9 +88,33 @@ class Pass:
         return round(read * self.expr.size / max(1, sum([box.size for box in boxes])))
 
 
+class Sweep(NamedTuple):
+    """One read of the data, for one pass or for several that are views of one array."""
+
+    numbers: tuple[int, ...]  # of the passes
+    reading: Pass  # what is read: the one pass, or the hull of the family
+    family: Family | None = None
+
+    def tasks(self, passes: Sequence[Pass]) -> Iterator[list[tuple[int, int]]]:
+        """Yield for each task the numbers of its passes, each with that of its slab."""
+        if self.family is None:
+            yield from ([(self.numbers[0], slab)] for slab in range(self.reading.grid.size))
+            return
+        grids = [passes[number].grid for number in self.numbers]
+        for box in self.reading.grid.boxes():
+            starts = [self.family.box_of(n, box).start for n in range(len(grids))]
+            yield [(n, _number(g, s)) for n, g, s in zip(self.numbers, grids, starts, strict=True)]
+
+
+def _number(grid: Grid, start: Shape) -> int:
+    axes = zip(start, grid.cell, c_strides(grid.counts), strict=True)
+    return sum([index // extent * stride for index, extent, stride in axes])
+
+
 class Schedule(NamedTuple):
     routes: list[Route]  # one for each output
     passes: list[Pass]  # in order
+    sweeps: list[Sweep]
     slots: int  # tasks at once in each process
 
 
@@ -95,11 +124,12 @@ def schedule(
     budget: Budget,
     *,
     verify: bool,
-    routes: Sequence[Route] | None = None,
+    routes: list[Route] | None = None,
 ) -> Schedule:
     """Plan every output. Given the `routes` of an unfinished job, fit those to the budget."""
     cost = request_cost(sum([output.expr.nbytes for output in outputs]))
-    slots, device = budget.threads, budget.device
+    device, exprs = budget.device, with_shared_sources([output.expr for output in outputs])
+    outputs = [output._replace(expr=expr) for output, expr in zip(outputs, exprs, strict=True)]
     cause = "for the slabs that this job was begun with"
     if routes is None:
         cause = "to hold a source chunk and a target chunk or shard"
@@ -111,6 +141,15 @@ def schedule(
         cache_bytes = page_cache_bytes() if budget.local else 0
         router = Router(scratch, task_bytes, workers, cost, verify, device, cache_bytes)
         routes = [router.route(output.expr, output.sink) for output in outputs]
+        for numbers, count in itertools.product(families(exprs), (0, 1)):
+            if len(numbers := [n for n in numbers if len(routes[n].stops) == count]) > 1:
+                family, sinks = (
+                    Family([exprs[n] for n in numbers]),
+                    [outputs[n].sink for n in numbers],
+                )
+                shared = router.shared(family, sinks, [routes[n] for n in numbers])
+                for number, route in zip(numbers, shared, strict=True):
+                    routes[number] = route
 
     passes: list[Pass] = []
     tiled = []
@@ -120,13 +159,48 @@ def schedule(
         stops = [stop._replace(tile=tile) for stop, tile in zip(route.stops, tiles, strict=True)]
         tiled.append(Route(tuple(stops), route.slab))
         passes += own
-    memories = [TaskMemory(p.expr, p.sink, verify=verify, device=device) for p in passes]
-    needs = [memory.least_bytes(p.slab) for memory, p in zip(memories, passes, strict=True)]
+
+    def memory(pass_: Pass, copies: float = 1) -> TaskMemory:
+        return TaskMemory(pass_.expr, pass_.sink, verify=verify, device=device, copies=copies)
+
+    memories = list(map(memory, passes))
+    needs = [each.least_bytes(p.slab) for each, p in zip(memories, passes, strict=True)]
     slots, task_bytes = budget.share(max(needs, default=0), cause)
-    for memory, p in zip(memories, passes, strict=True):
-        p.limits = memory.limits(task_bytes, cost, p.slab)
-        p.task_bytes = memory.task_bytes(math.prod(p.slab), p.limits)
-    return Schedule(tiled, passes, slots)
+    sweeps = {number: Sweep((number,), pass_) for number, pass_ in enumerate(passes)}
+    for sweep in _shared_sweeps(passes):
+        assert sweep.family is not None
+        together = {
+            n: memory(passes[n], sweep.family.copies(i)) for i, n in enumerate(sweep.numbers)
+        }
+        if all(each.least_bytes(passes[n].slab) <= task_bytes for n, each in together.items()):
+            for number, each in together.items():
+                memories[number], passes[number].early = each, number - sweep.numbers[0]
+                del sweeps[number]
+            sweeps[sweep.numbers[0]] = sweep
+    for sweep in sweeps.values():
+        limits = min([memories[n].limits(task_bytes, cost, passes[n].slab) for n in sweep.numbers])
+        buffer_bytes = sum([passes[number].slab_bytes for number in sweep.numbers])
+        for number in sweep.numbers:
+            pass_ = passes[number]
+            pass_.limits, pass_.buffer_bytes = limits, buffer_bytes
+            pass_.task_bytes = memories[number].task_bytes(math.prod(pass_.slab), limits)
+    return Schedule(tiled, passes, [sweeps[number] for number in sorted(sweeps)], slots)
+
+
+def _shared_sweeps(passes: Sequence[Pass]) -> Iterator[Sweep]:
+    """Yield the groups of first passes whose slabs are cut at the same places of one array."""
+    counts = collections.Counter(pass_.name for pass_ in passes)
+    for numbers, count in itertools.product(families([p.expr for p in passes]), (1, 2)):
+        numbers = [n for n in numbers if counts[passes[n].name] == count]
+        numbers = [n for n in numbers if count == 1 or passes[n].intermediate]
+        if len(numbers) > 1:
+            family, slabs = (
+                Family([passes[n].expr for n in numbers]),
+                [passes[n].slab for n in numbers],
+            )
+            if family.slabs_in(slab := family.common_multiple(slabs)) == slabs:
+                hull = dataclasses.replace(passes[numbers[0]], nodes=walk(family.hull), slab=slab)
+                yield Sweep(tuple(numbers), hull, family)
 
 
 def _passes(output: Output, route: Route, scratch: Folder, first: int) -> list[Pass]:

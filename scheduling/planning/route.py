@@ -11,7 +11,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +22,7 @@ from draster._expr.dask_source import reads_dask
 from draster._expr.estimate import estimate
 from draster._expr.materialize import untangled
 from draster._expr.nodes import Affine, Expr, Leaf, Reshape
-from draster._expr.tree import path_to, replace, sources
+from draster._expr.tree import node_at, path_to, replace, sources
 from draster._io.folder import Folder
 from draster._kernels import Device
 from draster._regions.box import Box, Grid, Shape, ceil_div, contiguous_cell
@@ -30,6 +30,7 @@ from draster._storage.scratch import Intermediate
 from draster._storage.sink import Sink
 from draster._storage.source import Source, Traffic
 from draster.scheduling.planning.budget import TaskMemory
+from draster.scheduling.planning.sharing import Family
 from draster.scheduling.planning.slabs import WRITE_COST, SlabSearch, samples
 
 _LEAST_PASS_COST = 1 + WRITE_COST + 1  # for each byte: a read, a write and overheads
@@ -83,6 +84,32 @@ class Router:
         items = self.task_bytes // 2 // max(1, expr.dtype.itemsize)
         last = self._cheapest(untangled(expr, settle, items=items), sink).route
         return Route((*stops, *last.stops), last.slab)
+
+    def shared(self, family: Family, sinks: Sequence[Sink], routes: Sequence[Route]) -> list[Route]:
+        """Return the routes with first passes that share their reads, if that costs less."""
+        apart, searches = 0.0, []
+        for number, (expr, sink, route) in enumerate(zip(family.exprs, sinks, routes, strict=True)):
+            path, slab, _ = route.stops[0] if route.stops else Spill((), route.slab)
+            into, tile = (None, route.slab) if route.stops else (sink, None)
+            node = node_at(expr, path)
+            apart += self._search(node, into, tile if node is expr else None).cost(slab)
+            searches.append(self._search(expr, into, tile, copies=family.copies(number)))
+
+        def write_cost(box: Box) -> float:
+            return sum([s.write_cost(family.box_of(n, box)) for n, s in enumerate(searches)])
+
+        hull, unit = family.hull, family.common_multiple([search.unit for search in searches])
+        most = min([search.max_items * hull.size // search.expr.size for search in searches])
+        if most < math.prod(unit):
+            return list(routes)
+        limits = min([search.limits for search in searches])
+        cost, slab = SlabSearch(hull, unit, most, limits, self.workers, write_cost).best()
+        if cost >= apart:
+            return list(routes)
+        return [
+            Route((Spill((), own),), route.slab) if route.stops else Route((), own)
+            for route, own in zip(routes, family.slabs_in(slab), strict=True)
+        ]
 
     def _can_stage(self, expr: Expr, sink: Sink) -> bool:
         """Whether the budget has room for the buffers that scratch files are streamed through."""
@@ -174,11 +201,17 @@ class Router:
         return _Priced(cost, Route(tuple(Spill(path, slab) for slab in slabs), last))
 
     def _search(
-        self, expr: Expr, sink: Sink | None, tile: Shape | None = None, count: int = 1
+        self,
+        expr: Expr,
+        sink: Sink | None,
+        tile: Shape | None = None,
+        count: int = 1,
+        *,
+        copies: float = 1,
     ) -> SlabSearch:
         """For a pass into `sink`, or else into scratch that is read in tiles `count` passes on."""
         into = sink or self._scratch_sink(expr)
-        memory = TaskMemory(expr, into, verify=self.verify, device=self.device)
+        memory = TaskMemory(expr, into, verify=self.verify, device=self.device, copies=copies)
         limits = memory.limits(self.task_bytes, self.request_cost)
 
         def write_cost(box: Box) -> float:

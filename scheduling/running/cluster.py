@@ -25,7 +25,7 @@ from draster.scheduling.planning.budget import Budget, default_memory
 from draster.scheduling.running import worker
 from draster.scheduling.running.gpu import gpu_cluster
 from draster.scheduling.running.runners import Graph, Runner, TaskMaker
-from draster.scheduling.running.task import Program
+from draster.scheduling.running.task import TaskContext
 
 _PATIENCE_SECONDS = 10
 _LOOPBACK = "127.0.0.1"
@@ -95,20 +95,15 @@ class ClusterRunner(Runner):
                 'draster.open, or use scheduler="threads"'
             ) from error
 
-    def share(self, program: Program) -> TaskMaker:
+    def share(self, context: TaskContext) -> TaskMaker:
         token = self._places.token
-        payload = self._pickled((self._places, program))
+        payload = self._pickled((self._places, context))
         # The result of a task, unlike scattered data, is made again if its worker is lost.
         with _large_graphs():
             shipment = self._shipment = self.client.submit(
                 worker.PickledPlan, token, payload, key=f"draster-plan-{token}"
             )
         return lambda key, function, *args: Task(key, worker.call, shipment, function, *args)
-
-    def keep(self, key: Any, node: Any) -> Graph:
-        """A graph that refers to `node`, which stays on the cluster for as long as this does."""
-        with _large_graphs():
-            return {key: self.client.get({key: node}, [key], sync=False)[0]}
 
     def run(
         self,

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import json
 import math
 import os
 import time
-import uuid
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from draster._errors import MemoryBudgetError
 from draster._expr import build, tree
-from draster._expr.dask_source import reads_dask
 from draster._expr.nodes import Expr
 from draster._formats.reached import stamp
 from draster._io.folder import Folder
@@ -29,8 +26,10 @@ from draster.scheduling.planning.budget import Budget
 from draster.scheduling.planning.disk import check_outside, check_space
 from draster.scheduling.planning.passes import Output, Pass, Schedule, schedule
 from draster.scheduling.running.journal import Journal, Markers
-from draster.scheduling.running.runners import Runner, runner_for
-from draster.scheduling.running.task import Outcome, Program, SlabGraphs
+from draster.scheduling.running.runners import Runner
+from draster.scheduling.running.schedulers import runner_for
+from draster.scheduling.running.sweeps import run_sweeps
+from draster.scheduling.running.task import TaskContext
 
 _SCRATCH = "scratch"
 _BOOT_TIME_JITTER = 5  # seconds by which clock corrections may move the reported boot time
@@ -144,7 +143,7 @@ class Job:
             # In an object store, sealing publishes, and a kill may come before the journal's word.
             done = markers.done()
             slabs = [len(done.get(number, ())) for number in range(len(planned.passes))]
-            journal.sealed = slabs == [sweep.grid.size for sweep in planned.passes]
+            journal.sealed = slabs == [pass_.grid.size for pass_ in planned.passes]
         if journal.sealed and self.writer.entries:
             # Until then, what was sealed may lose files, so it is checked and sealed again.
             journal.sealed = self.staging.publishing_began(self.writer.entries)
@@ -202,16 +201,13 @@ class Job:
             ends = {
                 o.name: build.crop(build.from_source(written[o.name]), o.box) for o in self.outputs
             }
-            for sweep in passes:
-                staged_in = sweep.intermediate and build.from_source(sweep.intermediate.source)
-                sweep.written = staged_in or ends[sweep.name]
+            for pass_ in passes:
+                staged_in = pass_.intermediate and build.from_source(pass_.intermediate.source)
+                pass_.written = staged_in or ends[pass_.name]
         skipped = {} if self.verify else done
 
-        graphs = _graphs(Program(passes, markers, self.budget, planned.slots), runner)
-        token = uuid.uuid4().hex  # so that no scheduler takes an earlier run's result for ours
-        names = [f"draster-{'stage' if p.intermediate else 'store'}-{token}" for p in passes]
         with tqdm(
-            total=sum([sweep.expr.nbytes for sweep in passes]),
+            total=sum([pass_.expr.nbytes for pass_ in passes]),
             initial=sum([passes[n].bytes_in(slabs) for n, slabs in skipped.items()]),
             disable=None if self.progress is None else not self.progress,
             delay=0 if self.progress else 0.5,
@@ -220,30 +216,19 @@ class Job:
             unit_divisor=1024,
         ) as bar:
 
-            def finished(key: Any, outcome: Outcome) -> None:
+            def finished(number: int, slab: int, result: Any) -> None:
                 # A task is run again, and finds its marker, if its worker is lost just after it.
-                ran = outcome.written or key[2] not in done.get(key[1], ())
+                ran = result is not False or slab not in done.get(number, ())
                 report.tasks_run += ran
                 report.tasks_skipped -= ran
-                bar.update(outcome.nbytes)
+                bar.update(passes[number].bytes_in([slab]))
 
-            for phase in _phases(passes):
-                keys = (
-                    (names[number], number, slab)
-                    for number in phase
-                    for slab in range(passes[number].grid.size)
-                    if slab not in skipped.get(number, ())
-                )
-                while batch := list(itertools.islice(keys, graphs.max_tasks)):
-                    graph, stop = graphs.graph(batch), graphs.program.stop
-                    runner.run(graph, batch, finished, slots=planned.slots, stop=stop)
-                for number, sweep in enumerate(passes):
-                    if sweep.intermediate and number + sweep.reader in phase:
-                        sweep.intermediate.remove()
+            context = TaskContext(passes, markers, self.budget, planned.slots)
+            run_sweeps(runner, context, planned.sweeps, finished, skipped)
         # A long job can outlast a file system's purge of old files.
-        for number, sweep in enumerate(passes) if self.writer.entries else ():
-            if not sweep.intermediate and _forget_lost(
-                sweep, number, range(sweep.grid.size), markers
+        for number, pass_ in enumerate(passes) if self.writer.entries else ():
+            if not pass_.intermediate and _forget_lost(
+                pass_, number, range(pass_.grid.size), markers
             ):
                 raise OSError(
                     f"files in {self.staging.folder.location} were deleted or cut short while the "
@@ -254,11 +239,11 @@ class Job:
         """The finished slabs, less those whose files are needed and are gone or cut short."""
         done = markers.done()
         for number in sorted(done, reverse=True):
-            sweep = passes[number]
-            reader = number + sweep.reader
+            pass_ = passes[number]
+            reader = number + pass_.reader
             unread = len(done.get(reader, ())) < passes[reader].grid.size
-            if not sweep.intermediate or unread or self.verify:
-                done[number] -= _forget_lost(sweep, number, done[number], markers)
+            if not pass_.intermediate or unread or self.verify:
+                done[number] -= _forget_lost(pass_, number, done[number], markers)
         return done
 
     def _check_unchanged(
@@ -287,8 +272,8 @@ class Job:
             self.staging.finish()
 
 
-def _forget_lost(sweep: Pass, number: int, slabs: Collection[int], markers: Markers) -> set[int]:
-    lost = sweep.sink.lost(sweep.grid, markers.sizes(number, slabs))
+def _forget_lost(pass_: Pass, number: int, slabs: Collection[int], markers: Markers) -> set[int]:
+    lost = pass_.sink.lost(pass_.grid, markers.sizes(number, slabs))
     markers.forget(number, lost)
     return lost
 
@@ -306,23 +291,3 @@ def scratch_folder(staging: Staging, shared: Folder | None) -> Folder:
 
 def _scratch_name(staging: Staging) -> str:
     return f"draster-scratch-{digest(staging.target)[:16]}"
-
-
-def _graphs(program: Program, runner: Runner) -> SlabGraphs:
-    exprs = [sweep.expr for sweep in program.passes]
-    # Single values, such as what an array is padded with, travel in the plan.
-    sent = runner.remote and any(
-        s.kind != "stored" and s.shape for e in exprs for s in tree.sources(e)
-    )
-    if not (sent or any(map(reads_dask, exprs))):
-        return SlabGraphs(program, runner)
-    from draster.scheduling.running.slab_graphs import FedSlabGraphs
-
-    return FedSlabGraphs(program, runner)
-
-
-def _phases(passes: Sequence[Pass]) -> Iterator[Sequence[int]]:
-    """Groups of passes that can run together. Staged arrays take turns, to share the scratch."""
-    staged = {sweep.name for sweep in passes if sweep.intermediate}
-    yield [number for number, sweep in enumerate(passes) if sweep.name not in staged]
-    yield from ([number] for number, sweep in enumerate(passes) if sweep.name in staged)

@@ -27,7 +27,7 @@ class Plan:
             [p.task_bytes for p in passes], default=0
         )
         self.memory_bytes: int = min(job.budget.memory, busy + job.budget.reserve_bytes)
-        self.read_bytes: int = sum([p.read_bytes() for p in passes])
+        self.read_bytes: int = sum([s.reading.read_bytes() for s in self._schedule.sweeps])
         self.written_bytes: int = sum([p.expr.nbytes for p in passes])
         self.scratch_bytes: int = scratch_bytes(passes)
 

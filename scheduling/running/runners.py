@@ -2,37 +2,25 @@
 
 from __future__ import annotations
 
-import contextlib
-import sys
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from draster._io.folder import Folder
-from draster._kernels.cores import usable_cores
 from draster._storage.source import Source
 from draster.scheduling.planning.budget import Budget, default_memory
-
-if TYPE_CHECKING:
-    from draster.scheduling.running.task import Program
+from draster.scheduling.running.task import TaskContext
 
 Graph = dict[Any, Any]
-TaskMaker = Callable[..., Any]  # from (key, function, *args), a task for `function(program, *args)`
-
-_DASK_LOCAL = {
-    "threads": "threads",
-    "threading": "threads",
-    "sync": "synchronous",
-    "synchronous": "synchronous",
-    "single-threaded": "synchronous",
-}
+TaskMaker = Callable[..., Any]  # from (key, function, *args), a task for `function(context, *args)`
 
 
 class Runner(ABC):
     max_tasks: int  # in one graph; a longer pass is run as several
     remote = False  # whether tasks run in other processes
+    client: Any = None  # if so, the `distributed.Client`
 
     @abstractmethod
     def budget(self, memory: int | None) -> Budget: ...
@@ -42,8 +30,8 @@ class Runner(ABC):
         """Raise unless every worker can read the sources and sees the same folders as we do."""
 
     @abstractmethod
-    def share(self, program: Program) -> TaskMaker:
-        """Send the program to each worker once."""
+    def share(self, context: TaskContext) -> TaskMaker:
+        """Send the context to each worker once."""
 
     @abstractmethod
     def run(
@@ -69,10 +57,10 @@ class LocalRunner(Runner):
     def probe(self, sources: Sequence[Source], folders: Mapping[str, Folder]) -> None:
         """The workers are this process."""
 
-    def share(self, program: Program) -> TaskMaker:
+    def share(self, context: TaskContext) -> TaskMaker:
         from dask.task_spec import Task
 
-        return lambda key, function, *args: Task(key, function, program, *args)
+        return lambda key, function, *args: Task(key, function, context, *args)
 
     def run(
         self,
@@ -94,7 +82,8 @@ class LocalRunner(Runner):
 
         def in_order(_: Graph, state: dict[str, Any]) -> None:
             # Dask would go by the keys' text, but neighbours share what is in the page cache.
-            if wanted == set(state["ready"]):
+            # Its queue is private: should that change, the slabs only run in another order.
+            if isinstance(state.get("ready"), list) and wanted == set(state["ready"]):
                 state["ready"][:] = reversed(keys)
 
         callbacks = [(None, in_order, None, finished, None)]
@@ -108,34 +97,3 @@ class LocalRunner(Runner):
             except BaseException:
                 stop.set()
                 raise
-
-
-def _active_scheduler() -> Any:
-    """A local one if dask is set to use it, else the active client, else threads."""
-    dask, distributed = sys.modules.get("dask"), sys.modules.get("distributed")
-    configured = dask and dask.config.get("scheduler", None)
-    if isinstance(configured, str) and configured in _DASK_LOCAL:
-        return configured
-    if distributed is not None:
-        with contextlib.suppress(ValueError):
-            distributed.get_worker()
-            return "threads"  # a task that waited for others could wait for ever
-        if isinstance(configured, distributed.Client):
-            return configured
-        with contextlib.suppress(ValueError):
-            return distributed.Client.current()
-    return "threads"
-
-
-@contextlib.contextmanager
-def runner_for(scheduler: Any) -> Iterator[Runner]:
-    """The runner for `scheduler` as users give it."""
-    if scheduler is None:
-        scheduler = _active_scheduler()
-    if isinstance(scheduler, str) and scheduler in _DASK_LOCAL:
-        yield LocalRunner(1 if _DASK_LOCAL[scheduler] == "synchronous" else usable_cores())
-        return
-    from draster.scheduling.running.cluster import connect
-
-    with connect(scheduler) as runner:
-        yield runner

@@ -1,19 +1,19 @@
-"""What a worker does: fill one slab, write it, and record that it is done."""
+"""What a worker does: fill slabs from one read, write them, and record that they are done."""
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
+import itertools
 import queue
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from draster._expr.evaluate import Buffer, Evaluator
-from draster._expr.materialize import evaluator_for
 from draster._expr.nodes import Expr
 from draster._io.buffers import as_bytes
 from draster._kernels import reference_kernels
@@ -21,16 +21,8 @@ from draster._regions.box import Box
 from draster.scheduling.planning.budget import Budget
 from draster.scheduling.planning.passes import Pass
 from draster.scheduling.running.journal import Markers
-from draster.scheduling.running.runners import Graph, Runner
 
-if TYPE_CHECKING:
-    from draster._expr.evaluate_cuda import GpuStream
-    from draster.scheduling.graphs.task_blocks import StandIn
-
-
-class Outcome(NamedTuple):
-    nbytes: int
-    written: bool  # False if the slab was done already
+Slabs = Sequence[tuple[int, int]]  # the number of a pass, and that of one of its slabs
 
 
 class Workspace:
@@ -38,81 +30,83 @@ class Workspace:
 
     def __init__(self, budget: Budget, stop: threading.Event) -> None:
         self._budget, self._stop = budget, stop
-        self._slab = Buffer()
-        self._current: tuple[Pass, Evaluator] | None = None
+        self._buffer = Buffer()
+        self._evaluating: tuple[Pass, Any] | None = None
 
-    def write(self, sweep: Pass, box: Box) -> int | None:
-        data = self._buffer(sweep, box)
-        self._evaluator(sweep).fill(sweep.expr, box, data)
-        return sweep.sink.write(box, data)
+    def write(self, parts: Sequence[tuple[Pass, Box]]) -> list[Any]:
+        """Fill a box of each pass and write it to that pass's sink. Return what the sinks do."""
+        first, box = parts[0]
+        evaluator = self._evaluator(first)
+        if (out := first.sink.view(box)) is not None:
+            evaluator.fill(first.expr, box, out)
+            return [None]
+        boxes = [(pass_.expr, box) for pass_, box in parts]
+        edges = [0, *itertools.accumulate(box.size for _, box in parts)]
+        if self._budget.device == "cuda":
+            filled = evaluator.download(boxes)
+        else:
+            evaluator.fill_all(boxes, filled := self._host_array(first, edges[-1]))
+        return [
+            pass_.sink.write(box, filled[start:stop].reshape(box.shape))
+            for (pass_, box), start, stop in zip(parts, edges, edges[1:], strict=False)
+        ]
 
-    def matches(self, sweep: Pass, box: Box) -> bool:
+    def matches(self, pass_: Pass, box: Box) -> bool:
         """Whether what was written equals the sources, as their own libraries read them."""
-        assert sweep.written is not None
-        data = self._buffer(sweep, box)
-        self._current = None
+        assert pass_.written is not None
+        data = self._host_array(pass_, box.size).reshape(box.shape)
+        if self._budget.device == "cpu":
+            self._evaluating = None  # so that its block buffer does not count twice
 
         def digest(expr: Expr) -> bytes:  # so that one slab buffer serves for both
             with reference_kernels():
-                Evaluator(sweep.limits).fill(expr, box, data)
+                Evaluator(pass_.limits).fill(expr, box, data)
             return hashlib.sha256(as_bytes(data).data).digest()
 
-        return digest(sweep.reference) == digest(sweep.written)
+        return digest(pass_.reference) == digest(pass_.written)
 
-    def _buffer(self, sweep: Pass, box: Box) -> np.ndarray:
-        self._slab.trim(sweep.slab_bytes)
-        return self._slab.array(box.shape, sweep.expr.dtype)
+    def _host_array(self, pass_: Pass, items: int) -> np.ndarray:
+        if self._budget.device == "cuda":
+            return self._evaluator(pass_).on_host(items, pass_.expr.dtype)
+        self._buffer.trim(pass_.buffer_bytes)
+        return self._buffer.array((items,), pass_.expr.dtype)
 
-    def _evaluator(self, sweep: Pass) -> Evaluator:
-        if self._current is None or self._current[0] is not sweep:
-            self._current = sweep, evaluator_for(self._budget.device, sweep.limits)
-            self._current[1].stop = self._stop
-        return self._current[1]
+    def _evaluator(self, pass_: Pass) -> Any:
+        """Return an `Evaluator`, or on the GPU a `GpuStream`, within the limits of a pass."""
+        if self._evaluating is None or self._evaluating[0] is not pass_:
+            self._evaluating = None  # first, so that the two never count together
+            if self._budget.device == "cuda":
+                from draster._expr.evaluate_cuda import GpuStream
 
-
-class GpuWorkspace(Workspace):
-    """The same, where slabs are put together on the GPU and come back in pinned memory."""
-
-    _lane: tuple[Pass, GpuStream] | None = None
-
-    def write(self, sweep: Pass, box: Box) -> int | None:
-        return sweep.sink.write(box, self._lane_for(sweep).download(sweep.expr, box))
-
-    def _buffer(self, sweep: Pass, box: Box) -> np.ndarray:
-        return self._lane_for(sweep).scratch(box, sweep.expr.dtype)
-
-    def _lane_for(self, sweep: Pass) -> GpuStream:
-        from draster._expr.evaluate_cuda import GpuStream
-
-        if self._lane is None or self._lane[0] is not sweep:
-            self._lane = None  # first, so that the two never count together
-            self._lane = (
-                sweep,
-                GpuStream(self._budget.gpu, sweep.limits, self._stop, sweep.slab_bytes),
-            )
-        return self._lane[1]
+                made: Any = GpuStream(
+                    self._budget.gpu, pass_.limits, self._stop, pass_.buffer_bytes
+                )
+            else:
+                made = Evaluator(pass_.limits)
+                made.stop = self._stop
+            self._evaluating = pass_, made
+        return self._evaluating[1]
 
 
 @dataclass
-class Program:
+class TaskContext:
     """All that the tasks of a job share. Each worker receives it once."""
 
     passes: list[Pass]
-    markers: Markers
+    markers: Markers | None  # None if the job cannot be resumed
     budget: Budget
     slots: int
-    stand_ins: Sequence[StandIn] = ()  # for the sources whose blocks tasks are given
+    stand_ins: Sequence[Any] = ()  # for the sources whose blocks dask hands to the tasks
 
     def __post_init__(self) -> None:
         self.stop = threading.Event()
         # A task waits for a workspace, so the budget holds however many threads a worker has.
-        self._idle: queue.LifoQueue[Workspace] = queue.LifoQueue()
-        kind = GpuWorkspace if self.budget.device == "cuda" else Workspace
+        self._idle: queue.LifoQueue[Workspace | None] = queue.LifoQueue()
         for _ in range(self.slots):
-            self._idle.put(kind(self.budget, self.stop))
+            self._idle.put(None)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Program, (self.passes, self.markers, self.budget, self.slots, self.stand_ins)
+        return TaskContext, (self.passes, self.markers, self.budget, self.slots, self.stand_ins)
 
     def release(self) -> None:
         """Free the buffers. No task may be running, or run after this."""
@@ -120,38 +114,33 @@ class Program:
 
     @contextlib.contextmanager
     def workspace(self) -> Iterator[Workspace]:
-        workspace = self._idle.get()
+        workspace = self._idle.get() or Workspace(self.budget, self.stop)
         try:
             yield workspace
         finally:
             self._idle.put(workspace)
 
 
-class SlabGraphs:
-    """Makes the graphs of a job. A key is a name, the number of a pass and that of a slab."""
+def run_slabs(context: TaskContext, slabs: Slabs) -> list[Any]:
+    """Write slabs, and return for each what its sink did, or False if it was done already.
 
-    def __init__(self, program: Program, runner: Runner) -> None:
-        self.program, self._task = program, runner.share(program)
-        self.max_tasks: int | None = runner.max_tasks
-
-    def graph(self, keys: Sequence[tuple[str, int, int]]) -> Graph:
-        return {key: self._task(key, run_slab, *key[1:]) for key in keys}
-
-
-def run_slab(program: Program, number: int, slab: int) -> Outcome:
-    """Slab `slab` of pass `number`. Safe to run again, even while the first run is under way."""
-    sweep, markers = program.passes[number], program.markers
-    box = sweep.box(slab)
-    needed = not markers.has(number, slab)
-    with program.workspace() as workspace:
-        stored_bytes = workspace.write(sweep, box) if needed else None
-        if sweep.written is not None and not workspace.matches(sweep, box):
-            markers.forget(number, [slab])
-            where = ", ".join(f"{a}:{b}" for a, b in zip(*box, strict=True))
-            raise OSError(
-                f"verification failed: [{where}] of {sweep.name or 'the result'} differs from its "
-                "sources. Nothing was published; running the job again rewrites that part"
-            )
-    if needed:
-        markers.add(number, slab, stored_bytes)
-    return Outcome(box.size * sweep.expr.dtype.itemsize, needed)
+    Safe to run again, even while the first run is under way.
+    """
+    markers = context.markers
+    parts = {(n, slab): (context.passes[n], context.passes[n].box(slab)) for n, slab in slabs}
+    needed = [slab for slab in parts if not (markers and markers.has(*slab))]
+    with context.workspace() as workspace:
+        written = workspace.write([parts[slab] for slab in needed]) if needed else []
+        for (number, slab), (pass_, box) in parts.items():
+            if markers and pass_.written is not None and not workspace.matches(pass_, box):
+                markers.forget(number, [slab])
+                where = ", ".join(f"{a}:{b}" for a, b in zip(*box, strict=True))
+                raise OSError(
+                    f"verification failed: [{where}] of {pass_.name or 'the result'} differs from "
+                    "its sources. Nothing was published; running the job again rewrites that part"
+                )
+    results = dict(zip(needed, written, strict=True))
+    for (number, slab), stored_bytes in results.items():
+        if markers:
+            markers.add(number, slab, stored_bytes)
+    return [results.get(slab, False) for slab in parts]

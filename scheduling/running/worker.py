@@ -20,7 +20,7 @@ from draster._io.folder import Folder
 from draster._sizes import format_size
 from draster._storage.source import Source
 from draster.scheduling.planning.budget import default_memory
-from draster.scheduling.running.task import Program
+from draster.scheduling.running.task import TaskContext
 
 _SPILL_SHARE = 0.6  # of its limit, at which a worker starts to spill unless it is told otherwise
 _PAUSE_SHARE = 0.8
@@ -108,7 +108,7 @@ class _Run:
     """A job's state in one process."""
 
     def __init__(self) -> None:
-        self.opened: tuple[Places, Program] | None = None
+        self.opened: tuple[Places, TaskContext] | None = None
         self.opening = threading.Lock()
         self.changed = threading.Condition()
         self.tasks = 0
@@ -136,24 +136,24 @@ class PickledPlan:
     def __sizeof__(self) -> int:
         return len(self.payload)
 
-    def opened(self, worker: Worker) -> tuple[Places, Program]:
+    def opened(self, worker: Worker) -> tuple[Places, TaskContext]:
         """A worker that joined after the client's checks goes through them here."""
         with self.run.opening:
             if self.run.opened is None:
-                places, program = pickle.loads(self.payload)
+                places, context = pickle.loads(self.payload)
                 places.check_sources(worker)
-                program = dataclasses.replace(program, slots=_slots(program, worker))
-                self.run.stop = program.stop
-                self.run.opened = places, program
+                context = dataclasses.replace(context, slots=_slots(context, worker))
+                self.run.stop = context.stop
+                self.run.opened = places, context
             return self.run.opened
 
 
-def _slots(program: Program, worker: Worker) -> int:
+def _slots(context: TaskContext, worker: Worker) -> int:
     """Fewer than planned on a worker that is smaller than those the plan was made for."""
     room = _room_bytes(worker)
-    task_bytes = max([sweep.task_bytes for sweep in program.passes], default=0)
-    if room is None or room >= task_bytes * program.slots:
-        return program.slots
+    task_bytes = max([pass_.task_bytes for pass_ in context.passes], default=0)
+    if room is None or room >= task_bytes * context.slots:
+        return context.slots
     if task_bytes > (most := _room_bytes(worker, spilling=True) or 0):
         raise MemoryBudgetError(
             f"{describe(worker)} has room for {format_size(most)}, and a task of this job takes "
@@ -163,17 +163,17 @@ def _slots(program: Program, worker: Worker) -> int:
 
 
 def call(shipment: PickledPlan, function: Callable[..., Any], *args: Any) -> Any:
-    """`function(program, *args)`, unless the job has ended or this worker lacks its folders."""
+    """`function(context, *args)`, unless the job has ended or this worker lacks its folders."""
     run, worker = shipment.run, get_worker()
     with run.changed:
         run.tasks += 1
     try:
-        places, program = shipment.opened(worker)
+        places, context = shipment.opened(worker)
         if shipment.token in _ended:
             raise CancelledError
         # Each time: a mount can vanish, and a worker that was cut off can outlive the job.
         places.check_folders(worker)
-        return function(program, *args)
+        return function(context, *args)
     finally:
         with run.changed:
             run.tasks -= 1
@@ -191,7 +191,7 @@ async def end(token: str) -> None:
         with run.changed:
             run.changed.wait_for(lambda: not run.tasks)
         if run.opened is not None:
-            run.opened[1].release()  # the traceback of a failed task may keep the program alive
+            run.opened[1].release()  # the traceback of a failed task may keep the context alive
         run.opened = None
 
     await asyncio.to_thread(drain)

@@ -9,14 +9,16 @@ _write = task.Workspace.write
 
 
 def watch(log, seconds=0.0, fail_at=None):
-    def write(workspace, sweep, box):
+    def write(workspace, parts):
+        ((sweep, box),) = parts
         if box.start == fail_at:
             raise OSError("the disk is on fire")
-        _write(workspace, sweep, box)
+        written = _write(workspace, parts)
         time.sleep(seconds)
         wait_until(lambda: not os.path.exists(f"{log}.hold-{os.getpid()}"))
         with open(log, "a") as file:
             print(os.getpid(), bool(sweep.intermediate), *box.start, file=file)
+        return written
 
     task.Workspace.write = write
 

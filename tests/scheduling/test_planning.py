@@ -57,7 +57,9 @@ def test_beyond_the_page_cache_one_pass_needs_neighbours_to_share_reads(
     plan, monkeypatch, cache_bytes, compressors, passes
 ):
     for module in ("budget", "passes"):
-        monkeypatch.setattr(f"draster.scheduling.{module}.page_cache_bytes", lambda: cache_bytes)
+        monkeypatch.setattr(
+            f"draster.scheduling.planning.{module}.page_cache_bytes", lambda: cache_bytes
+        )
     job = ((5120, 1024, 1024), (1, 1024, 1024), (5120, 32, 32), "352MiB")
     assert plan(*job, compressors=compressors).passes == passes
 
@@ -66,7 +68,7 @@ def test_beyond_the_page_cache_one_pass_needs_neighbours_to_share_reads(
 def test_slabs_start_in_order(tmp_path, monkeypatch, scheduler):
     started = collections.defaultdict(list)  # by thread, since two may overtake each other
     monkeypatch.setattr(Markers, "has", lambda _, number, slab: started[get_ident()].append(slab))
-    monkeypatch.setattr("draster.scheduling.running.runners.usable_cores", lambda: 2)
+    monkeypatch.setattr("draster.scheduling.running.schedulers.usable_cores", lambda: 2)
     x = arange(200, 1024)
     options = {"chunks": (1, -1), "compressor": "none", "sync": False, "memory": "64KiB"}
     dr.store(x, tmp_path / "out.zarr", scheduler=scheduler, **options)

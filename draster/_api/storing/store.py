@@ -109,7 +109,7 @@ def plan(
     from draster.scheduling.running.gpu import gpu_budget
     from draster.scheduling.running.job import Job, scratch_folder
     from draster.scheduling.running.plan import Plan
-    from draster.scheduling.running.runners import runner_for
+    from draster.scheduling.running.schedulers import runner_for
 
     exprs, group_attrs = contents_of(x)
     exprs = {name: without_round_trips(expr) for name, expr in exprs.items()}
@@ -142,7 +142,7 @@ def plan(
     with runner_for(scheduler) as runner:
         budget = runner.budget(memory)
         if choose_device(device, exprs.values()) == "cuda":
-            budget = gpu_budget(budget, device_memory, getattr(runner, "client", None))
+            budget = gpu_budget(budget, device_memory, runner.client)
     shared = None
     if scratch is not None:
         shared = open_folder(scratch, sync=sync, storage_options=storage_options)

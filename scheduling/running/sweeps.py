@@ -1,0 +1,106 @@
+"""Run the sweeps of a plan as dask graphs. `store` and `compute` both come here."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import uuid
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+from draster._expr.materialize import device_of
+from draster._expr.tree import sources, walk
+from draster.scheduling.planning.passes import Pass, Sweep
+from draster.scheduling.running.gpu import wait_for_stream
+from draster.scheduling.running.runners import Graph, Runner
+from draster.scheduling.running.task import Slabs, TaskContext, run_slabs
+
+
+def run_sweeps(
+    runner: Runner,
+    context: TaskContext,
+    sweeps: Sequence[Sweep],
+    on_slab: Callable[[int, int, Any], None],
+    skipped: Mapping[int, Collection[int]] | None = None,
+) -> None:
+    """Run each slab that is not `skipped`, and call `on_slab(pass, slab, result)` for it."""
+    passes, token = context.passes, uuid.uuid4().hex  # no scheduler may reuse an earlier result
+    make_graph, max_tasks = _graph_maker(runner, context)
+
+    def tasks_of(phase: Sequence[Sweep]) -> Iterator[tuple[Any, Slabs]]:
+        for sweep in phase:
+            name = f"draster-{'stage' if passes[sweep.numbers[0]].intermediate else 'store'}"
+            for slabs in sweep.tasks(passes):
+                if left := [
+                    (n, slab) for n, slab in slabs if slab not in (skipped or {}).get(n, ())
+                ]:
+                    yield (f"{name}-{token}", *left[0]), left
+
+    def finished(key: Any, results: Sequence[Any]) -> None:
+        for (number, slab), result in zip(batch[key], results, strict=True):
+            on_slab(number, slab, result)
+
+    for phase in _phases(sweeps, passes):
+        tasks = tasks_of(phase)
+        while batch := dict(itertools.islice(tasks, max_tasks)):
+            graph = make_graph(batch)
+            runner.run(graph, list(batch), finished, slots=context.slots, stop=context.stop)
+        ended = {number for sweep in phase for number in sweep.numbers}
+        for number, pass_ in enumerate(passes):
+            if pass_.intermediate and number + pass_.reader in ended:
+                pass_.intermediate.remove()
+
+
+def _phases(sweeps: Sequence[Sweep], passes: Sequence[Pass]) -> Iterator[Sequence[Sweep]]:
+    """Yield the sweeps that can run together. Arrays that spill take turns, to share the disk."""
+    spilling = {pass_.name for pass_ in passes if pass_.intermediate}
+    yield [sweep for sweep in sweeps if passes[sweep.numbers[0]].name not in spilling]
+    yield from ([sweep] for sweep in sweeps if passes[sweep.numbers[0]].name in spilling)
+
+
+def _graph_maker(
+    runner: Runner, context: TaskContext
+) -> tuple[Callable[[Mapping[Any, Slabs]], Graph], int | None]:
+    """Return a function from tasks to their graph, and the most tasks to give it at once."""
+    passes = context.passes
+    # Single values, such as what an array is padded with, travel in the plan.
+    kinds = {s.kind for p in passes for s in sources(p.expr) if s.shape or s.kind == "dask"}
+    if not kinds & ({"dask", "memory"} if runner.remote else {"dask"}):
+        task = runner.share(context)
+        return lambda tasks: {k: task(k, run_slabs, v) for k, v in tasks.items()}, runner.max_tasks
+
+    from draster.scheduling.graphs import edges
+    from draster.scheduling.graphs.dependencies import Feed, as_blocks
+    from draster.scheduling.graphs.exchange import Exchange
+
+    # Each slab depends on the blocks that it needs, so dask computes and drops them in step.
+    exprs = as_blocks([pass_.expr for pass_ in passes], memory=runner.remote)
+    exprs = [
+        Exchange(device_of(x)).prepared(x, edges.regular(x.shape, pass_.slab)) if x.size else x
+        for x, pass_ in zip(exprs, passes, strict=True)
+    ]
+    feed = Feed(exprs)
+    stripped = [
+        dataclasses.replace(pass_, nodes=walk(feed.stripped(x)))
+        for pass_, x in zip(passes, exprs, strict=True)
+    ]
+    shared = dataclasses.replace(context, passes=stripped, stand_ins=feed.stand_ins)
+    shared.stop = context.stop
+    task = runner.share(shared)
+
+    def with_blocks(key: Any, slabs: Slabs) -> Any:
+        number, slab = slabs[0]  # only slabs of stored arrays share a task
+        inputs = feed.arguments(exprs[number], passes[number].box(slab))
+        return task(key, _run_with_blocks, slabs, *inputs)
+
+    # All in one graph: in two, the tasks upstream of both would run twice.
+    return lambda tasks: feed.graph({k: with_blocks(k, v) for k, v in tasks.items()}), None
+
+
+def _run_with_blocks(context: TaskContext, slabs: Slabs, wanted: Any, blocks: Any) -> list[Any]:
+    from draster.scheduling.graphs.task_blocks import holding
+
+    if any(context.stand_ins[source].device == "cuda" for source, _ in wanted):
+        wait_for_stream()  # a workspace has a stream of its own
+    with holding(context.stand_ins, wanted, blocks):
+        return run_slabs(context, slabs)
