@@ -8,6 +8,7 @@ be a function of `x` alone.
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -18,7 +19,6 @@ from draster._expr.tree import map_sources
 from draster._storage.converted import ConvertedSource
 from draster._storage.memory import check_dtype
 from draster._storage.metadata import Metadata
-from draster._storage.source import Source
 
 MAX_TERMS = 32  # shared terms are evaluated again, so a loop could double the work each round
 _RUN_ITEMS = 2**15  # a run's temporaries stay in cache
@@ -54,8 +54,16 @@ def mapped(formula: Formula, dtype: np.dtype[Any] | None = None) -> Expr:
     if dtype is None:
         dtype = term(np.empty(0, base.dtype)).dtype
     check_dtype(dtype)
-    converted = map_sources(base, lambda source: _MappedSource(source, dtype, term))
-    return converted.with_metadata(layout_of(base))
+    convert = functools.partial(
+        ConvertedSource,
+        dtype=dtype,
+        function=_evaluate,
+        args=(term,),
+        signature=functools.partial(_signature, dtype, term),
+        work_bytes=term.count() * max(_WIDEST_ITEM_BYTES, dtype.itemsize, base.dtype.itemsize),
+        work_items=_RUN_ITEMS,
+    )
+    return map_sources(base, convert).with_metadata(layout_of(base))
 
 
 def layout_of(expr: Expr) -> Metadata:
@@ -63,23 +71,14 @@ def layout_of(expr: Expr) -> Metadata:
     return dataclasses.replace(expr.metadata, attrs={}, fill_value=None, encoding={})
 
 
-class _MappedSource(ConvertedSource):
-    def __init__(self, inner: Source, dtype: np.dtype[Any], term: Term) -> None:
-        super().__init__(inner, dtype)
-        self.term = term
+def _evaluate(values: np.ndarray, out: np.ndarray, term: Term) -> None:
+    src, dst = values.reshape(-1), out.reshape(-1)
+    with np.errstate(all="ignore"):  # a block may hold values that the result leaves out
+        for start in range(0, src.size, _RUN_ITEMS):
+            dst[start : start + _RUN_ITEMS] = term(src[start : start + _RUN_ITEMS])
 
-    def convert(self, values: np.ndarray, out: np.ndarray) -> None:
-        src, dst = values.reshape(-1), out.reshape(-1)
-        with np.errstate(all="ignore"):  # a block may hold values that the result leaves out
-            for start in range(0, src.size, _RUN_ITEMS):
-                dst[start : start + _RUN_ITEMS] = self.term(src[start : start + _RUN_ITEMS])
 
-    def signature(self) -> Any:
-        from dask.base import tokenize
+def _signature(dtype: np.dtype[Any], term: Term) -> Any:
+    from dask.base import tokenize
 
-        return self.dtype, tokenize(self.term)
-
-    def overhead_bytes(self, box_bytes: int) -> int:
-        items = min(_RUN_ITEMS, box_bytes // max(1, self.dtype.itemsize))
-        item_bytes = max(_WIDEST_ITEM_BYTES, self.dtype.itemsize, self.inner.dtype.itemsize)
-        return super().overhead_bytes(box_bytes) + self.term.count() * items * item_bytes
+    return dtype, tokenize(term)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import copy
-
 from draster._expr import build
 from draster._expr.nodes import Expr, Leaf
 from draster._expr.tree import map_sources, rewrite
@@ -20,11 +18,5 @@ def _read(source: Source) -> Expr:
     if isinstance(source, JoinedSource):
         return build.join(list(map(_read, source.members)), 0, stacked=source.stacked)
     if isinstance(source, ConvertedSource):
-
-        def converted(inner: Source) -> Source:
-            twin = copy.copy(source)
-            ConvertedSource.__init__(twin, inner, source.dtype)
-            return twin
-
-        return map_sources(_read(source.inner), converted)
+        return map_sources(_read(source.inner), source.with_inner)
     return build.reshape(Leaf(source.reference(), build.NO_METADATA), source.shape)

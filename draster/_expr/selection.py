@@ -69,11 +69,5 @@ def _read_where(source: Source, box: Box, mask: np.ndarray, out: np.ndarray) -> 
         source.convert(chosen, converted := np.empty(chosen.shape, source.dtype))
         out[mask] = converted
     elif isinstance(source, JoinedSource):
-        first, last, length = box.start[0], box.stop[0], source.length
-        for base in range(first - first % length, last, length):
-            start, stop = max(first, base), min(last, base + length)
-            part = Box((start - base, *box.start[1:]), (stop - base, *box.stop[1:]))
-            rows: int | slice = slice(start - first, stop - first)
-            if source.stacked:
-                part, rows = Box(box.start[1:], box.stop[1:]), start - first
-            _read_where(source.members[base // length], part, mask[rows, ...], out[rows, ...])
+        for member, part, rows in source.split(box):
+            _read_where(member, part, mask[rows, ...], out[rows, ...])

@@ -1,9 +1,11 @@
-"""A source whose values change dtype as they are read."""
+"""Apply an elementwise function, such as a cast, to a source's values as they are read."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import copy
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -12,20 +14,50 @@ from draster._storage.parallel_checks import ask_each
 from draster._storage.source import Source, Traffic, digest
 
 
-class ConvertedSource(Source):
-    """`inner`, cast as by `astype`. Subclasses override `convert` for other elementwise maps."""
+def cast(values: np.ndarray, out: np.ndarray) -> None:
+    # A block may hold values that the result leaves out, so their NaNs must not warn.
+    with np.errstate(all="ignore"):
+        np.copyto(out, values, casting="unsafe")
 
-    def __init__(self, inner: Source, dtype: np.dtype[Any]) -> None:
+
+class ConvertedSource(Source):
+    """Reads a block of `inner`, and converts it with `function(values, out, *args)`.
+
+    `signature` identifies the conversion in a resume journal, so its `repr` must be the same in
+    every process and release; a costly one can be given as a function. `function` may allocate
+    `work_bytes` for each item, for up to `work_items` at a time.
+    """
+
+    def __init__(
+        self,
+        inner: Source,
+        dtype: np.dtype[Any],
+        function: Callable[..., None] = cast,
+        args: tuple[Any, ...] = (),
+        *,
+        signature: Any = None,
+        work_bytes: int = 0,
+        work_items: int = sys.maxsize,
+    ) -> None:
+        self.dtype, self.function, self.args = dtype, function, args
+        self._signature = dtype if signature is None else signature
+        self._work_bytes, self._work_items = work_bytes, work_items
+        self._wrap(inner)
+
+    def _wrap(self, inner: Source) -> None:
         self.inner = inner
-        self.dtype = dtype
         self.label, self.shape, self.chunks = inner.label, inner.shape, inner.chunks
         self.ranged, self.compressed, self.remote = inner.ranged, inner.compressed, inner.remote
         self.locations, self.device, self.kind = inner.locations, inner.device, inner.kind
 
+    def with_inner(self, inner: Source) -> ConvertedSource:
+        """Return the same conversion of another source."""
+        twin = copy.copy(self)
+        twin._wrap(inner)
+        return twin
+
     def convert(self, values: np.ndarray, out: np.ndarray) -> None:
-        # A block may hold values that the result leaves out, so their NaNs must not warn.
-        with np.errstate(all="ignore"):
-            np.copyto(out, values, casting="unsafe")
+        self.function(values, out, *self.args)
 
     def read(self, box: Box, out: np.ndarray) -> None:
         values = np.empty(box.shape, self.inner.dtype)
@@ -36,8 +68,13 @@ class ConvertedSource(Source):
         return fingerprints([self])[0]
 
     def signature(self) -> Any:
-        """What sets this conversion apart from others, with the same `repr` in every process."""
-        return self.dtype
+        return self._signature() if callable(self._signature) else self._signature
+
+    def reached(self) -> tuple[str, ...]:
+        return self.inner.reached()
+
+    def reference(self) -> Source:
+        return self.with_inner(self.inner.reference())
 
     def check_current(self) -> None:
         self.inner.check_current()
@@ -46,22 +83,28 @@ class ConvertedSource(Source):
         self.inner.probe()
 
     def overhead_bytes(self, box_bytes: int) -> int:
-        inner_bytes = ceil_div(box_bytes, max(1, self.dtype.itemsize)) * self.inner.dtype.itemsize
-        return inner_bytes + self.inner.overhead_bytes(inner_bytes)
+        items = ceil_div(box_bytes, max(1, self.dtype.itemsize))
+        inner_bytes = items * self.inner.dtype.itemsize
+        work_bytes = min(items, self._work_items) * self._work_bytes
+        return inner_bytes + self.inner.overhead_bytes(inner_bytes) + work_bytes
 
     def traffic(self, box: Box) -> Traffic:
         return self.inner.traffic(box)
 
 
+def is_cast(source: Source) -> TypeGuard[ConvertedSource]:
+    return isinstance(source, ConvertedSource) and source.function is cast
+
+
 def innermost(source: Source) -> Source:
-    """The source under any casts and elementwise maps."""
+    """Return the source under any conversions."""
     while isinstance(source, ConvertedSource):
         source = source.inner
     return source
 
 
 def fingerprints(sources: Sequence[Source]) -> list[str]:
-    """One for each. What several of them read is listed or hashed only once."""
+    """Return each source's fingerprint, listing or hashing what several share only once."""
     distinct = list(dict.fromkeys(map(innermost, sources)))
     stored = dict(zip(distinct, ask_each(distinct, lambda s: s.fingerprint()), strict=True))
     found = []

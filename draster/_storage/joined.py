@@ -1,14 +1,15 @@
-"""Many like sources as one, so that a block can span them and a plan need not visit each."""
+"""Join similar sources into one, so that a block can span them and a plan need not visit each."""
 
 from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from draster._regions.box import Box
+from draster._storage.converted import ConvertedSource
 from draster._storage.memory import MemorySource
 from draster._storage.parallel_checks import ask_each
 from draster._storage.source import Source, Traffic
@@ -37,15 +38,25 @@ class JoinedSource(Source):
             return False
         if not stacked and first.shape[0] % first.chunks[0]:
             return False
-        like = (type(first), first.shape, first.chunks, first.ranged)
-        return all((type(m), m.shape, m.chunks, m.ranged) == like for m in members)
+        # Resume journals hash the tree, so what is joined must not change between releases.
+        kinds = [m.function if isinstance(m, ConvertedSource) else type(m) for m in members]
+        layouts = [(m.shape, m.chunks, m.ranged) for m in members]
+        return len(set(kinds)) == 1 and layouts.count(layouts[0]) == len(layouts)
 
     def read(self, box: Box, out: np.ndarray) -> None:
+        for member, part, rows in self.split(box):
+            member.read(part, out[rows, ...])
+
+    def split(self, box: Box) -> Iterator[tuple[Source, Box, int | slice]]:
+        """Yield each member that `box` touches, the box in it, and the rows of `box` it fills."""
         for number in self._numbers(box):
             part = self._part(box, number)
             row = max(0, number * self.length - box.start[0])
-            rows = out[row, ...] if self.stacked else out[row : row + part.shape[0]]
-            self.members[number].read(part, rows)
+            yield (
+                self.members[number],
+                part,
+                row if self.stacked else slice(row, row + part.shape[0]),
+            )
 
     def fingerprint(self) -> str:
         states = ask_each(self.members, lambda member: member.fingerprint())
@@ -61,7 +72,7 @@ class JoinedSource(Source):
         ask_each(self.members, lambda member: member.probe())
 
     def members_under(self, rows: range) -> Sequence[Source]:
-        """The members that hold these ascending, non-empty positions on the first axis."""
+        """Return the members that hold these ascending, non-empty positions on the first axis."""
         return self.members[rows[0] // self.length : rows[-1] // self.length + 1]
 
     def overhead_bytes(self, box_bytes: int) -> int:

@@ -1,4 +1,4 @@
-"""Sources that restate CF-encoded values, so that files with different encodings can be joined."""
+"""Convert CF-encoded values, so that files with different encodings can be joined."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ import numpy as np
 from draster._storage.converted import ConvertedSource
 from draster._storage.marks import Marks
 from draster._storage.source import Source
+
+_NOT_A_TIME = np.iinfo(np.int64).min
 
 
 class Packing(NamedTuple):
@@ -35,48 +37,35 @@ class Packing(NamedTuple):
         )
 
 
-class UnpackedSource(ConvertedSource):
-    """Physical values as floats, with NaN where one is missing."""
-
-    def __init__(self, inner: Source, dtype: np.dtype[Any], packing: Packing, marks: Marks) -> None:
-        super().__init__(inner, dtype)
-        self.packing, self.marks = packing, marks
-
-    def convert(self, values: np.ndarray, out: np.ndarray) -> None:
-        scale, offset, *_ = self.packing
-        np.copyto(out, self.marks.numbers(values), casting="unsafe")
-        np.copyto(out, np.nan, where=self.marks.missing(values))
-        if scale != 1:
-            out *= scale
-        if offset:
-            out += offset
-
-    def signature(self) -> Any:
-        return self.dtype, self.packing
-
-    def overhead_bytes(self, box_bytes: int) -> int:
-        return super().overhead_bytes(box_bytes) + 3 * box_bytes // self.dtype.itemsize
+def unpacked(inner: Source, dtype: np.dtype[Any], packing: Packing, marks: Marks) -> Source:
+    """Return the physical values as floats, with NaN where one is missing."""
+    return ConvertedSource(
+        inner, dtype, unpack, (packing, marks), signature=(dtype, packing), work_bytes=3
+    )
 
 
-class RetimedSource(ConvertedSource):
-    """Times in a finer unit or from another epoch: `values * factor + shift`."""
+def unpack(values: np.ndarray, out: np.ndarray, packing: Packing, marks: Marks) -> None:
+    np.copyto(out, marks.numbers(values), casting="unsafe")
+    np.copyto(out, np.nan, where=marks.missing(values))
+    if packing.scale != 1:
+        out *= packing.scale
+    if packing.offset:
+        out += packing.offset
 
-    _NOT_A_TIME = np.iinfo(np.int64).min
 
-    def __init__(self, inner: Source, dtype: np.dtype[Any], factor: int, shift: int) -> None:
-        super().__init__(inner, dtype)
-        self.factor, self.shift = factor, shift
+def retimed(inner: Source, dtype: np.dtype[Any], factor: int, shift: int) -> Source:
+    """Return the times in a finer unit or from another epoch: `values * factor + shift`."""
+    args = factor, shift, inner.label
+    return ConvertedSource(inner, dtype, retime, args, signature=(dtype, factor, shift))
 
-    def convert(self, values: np.ndarray, out: np.ndarray) -> None:
-        known = values != self._NOT_A_TIME
-        if self.dtype.kind == "i":
-            reach = max(-int(values.min(initial=0, where=known)), int(values.max(initial=0)))
-            if reach * self.factor + abs(self.shift) >= 2**63:
-                raise ValueError(f"the times of {self.label} overflow in the other files' units")
-        np.copyto(out, values)
-        out *= self.factor
-        out += self.shift
-        np.copyto(out, self._NOT_A_TIME if self.dtype.kind == "i" else np.nan, where=~known)
 
-    def signature(self) -> Any:
-        return self.dtype, self.factor, self.shift
+def retime(values: np.ndarray, out: np.ndarray, factor: int, shift: int, label: str) -> None:
+    known = values != _NOT_A_TIME
+    if out.dtype.kind == "i":
+        largest = max(-int(values.min(initial=0, where=known)), int(values.max(initial=0)))
+        if largest * factor + abs(shift) >= 2**63:
+            raise ValueError(f"the times of {label} overflow in the other files' units")
+    np.copyto(out, values)
+    out *= factor
+    out += shift
+    np.copyto(out, _NOT_A_TIME if out.dtype.kind == "i" else np.nan, where=~known)

@@ -1,4 +1,4 @@
-"""Casts for storing: as NumPy's, but missing values stay missing, and real ones real."""
+"""Cast as NumPy does, but keep missing values missing and valid ones valid."""
 
 from __future__ import annotations
 
@@ -7,16 +7,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from draster._storage.converted import ConvertedSource
+from draster._storage import converted
 from draster._storage.marks import Marks
 from draster._storage.source import Source
 
-# What a survey finds. The bit `TAKEN << i` says that a real value equals candidate `i`.
+# The flags of `surveyed`: the value is missing; the cast makes it valid; the cast makes it missing;
+# `_Unsigned` changes its sign. `TAKEN << i` says that a valid value equals candidate fill `i`.
 MISSING, UNMASKED, MASKED, RESIGNED, TAKEN = (1 << bit for bit in range(5))
 
 
 class Cast(NamedTuple):
-    """The way from a source's numbers to the result's: its marks, and each dtype in turn."""
+    """Holds how a source marks missing values, and each dtype that it is cast to in turn."""
 
     marks: Marks
     dtypes: tuple[np.dtype[Any], ...]
@@ -30,61 +31,53 @@ class Cast(NamedTuple):
         return values
 
 
-class _CastSource(ConvertedSource):
-    def __init__(self, inner: Source, dtype: np.dtype[Any], cast: Cast) -> None:
-        super().__init__(inner, dtype)
-        self.cast = cast
-
-    def overhead_bytes(self, box_bytes: int) -> int:
-        item_bytes = 4 + sum([dtype.itemsize for dtype in self.cast.dtypes[1:]])
-        return super().overhead_bytes(box_bytes) + box_bytes // self.dtype.itemsize * item_bytes
-
-
-class RefilledSource(_CastSource):
-    """Has `fill` wherever a value is missing."""
-
-    def __init__(self, inner: Source, cast: Cast, fill: Any) -> None:
-        super().__init__(inner, cast.dtypes[-1], cast)
-        self.fill = fill
-
-    def convert(self, values: np.ndarray, out: np.ndarray) -> None:
-        out[...] = self.cast(values)
-        if self.fill is not None:
-            out[self.cast.marks.missing(values)] = self.fill
-
-    def signature(self) -> Any:
-        return self.cast, self.fill
+def _converted(
+    inner: Source, dtype: Any, function: Any, cast: Cast, *args: Any, signature: Any = None
+) -> Source:
+    work_bytes = 4 + sum([step.itemsize for step in cast.dtypes[1:]])  # masks, and each cast
+    return converted.ConvertedSource(
+        inner, dtype, function, (cast, *args), signature=signature, work_bytes=work_bytes
+    )
 
 
-class RoundedSource(_CastSource):
-    """Rounds the other way where the nearest float would be masked, or unmasked, by `marks`."""
-
-    def __init__(self, inner: Source, cast: Cast, marks: Marks) -> None:
-        super().__init__(inner, cast.dtypes[-1], cast)
-        self.marks = marks
-
-    def convert(self, values: np.ndarray, out: np.ndarray) -> None:
-        super().convert(values, out)
-        wrong = self.cast.marks.missing(values) != self.marks.missing(out)
-        if wrong.any():
-            towards = np.where(values[wrong] > out[wrong], np.inf, -np.inf).astype(out.dtype)
-            out[wrong] = np.nextafter(out[wrong], towards)
+def refilled(inner: Source, cast: Cast, fill: Any) -> Source:
+    """Cast, and write `fill` wherever a value is missing."""
+    return _converted(inner, cast.dtypes[-1], _refill, cast, fill, signature=(cast, fill))
 
 
-class SurveySource(_CastSource):
-    """Says in bits what the cast would do to each value under `marks`."""
+def _refill(values: np.ndarray, out: np.ndarray, cast: Cast, fill: Any) -> None:
+    out[...] = cast(values)
+    if fill is not None:
+        out[cast.marks.missing(values)] = fill
 
-    def __init__(self, inner: Source, cast: Cast, marks: Marks, candidates: Sequence[Any]) -> None:
-        super().__init__(inner, np.dtype(np.uint16), cast)
-        self.marks, self.candidates = marks, candidates
 
-    def convert(self, values: np.ndarray, out: np.ndarray) -> None:
-        result = self.cast(values)
-        was, now = self.cast.marks.missing(values), self.marks.missing(result)
-        findings = {MISSING: was, UNMASKED: was & ~now, MASKED: now & ~was}
-        if self.cast.marks.kind and result.itemsize > values.itemsize:
-            findings[RESIGNED] = self.cast.marks.numbers(values) != values
-        findings |= {TAKEN << i: (result == c) & ~was for i, c in enumerate(self.candidates)}
-        out[...] = 0
-        for bit, where in findings.items():
-            np.bitwise_or(out, bit, out=out, where=where)
+def rounded(inner: Source, cast: Cast, marks: Marks) -> Source:
+    """Cast, rounding the other way where the nearest float would change whether it is missing."""
+    return _converted(inner, cast.dtypes[-1], _round, cast, marks)
+
+
+def _round(values: np.ndarray, out: np.ndarray, cast: Cast, marks: Marks) -> None:
+    converted.cast(values, out)
+    wrong = cast.marks.missing(values) != marks.missing(out)
+    if wrong.any():
+        towards = np.where(values[wrong] > out[wrong], np.inf, -np.inf).astype(out.dtype)
+        out[wrong] = np.nextafter(out[wrong], towards)
+
+
+def surveyed(inner: Source, cast: Cast, marks: Marks, candidates: Sequence[Any]) -> Source:
+    """Return flags that say what the cast would do to each value, if read under `marks`."""
+    return _converted(inner, np.dtype(np.uint16), _survey, cast, marks, candidates)
+
+
+def _survey(
+    values: np.ndarray, out: np.ndarray, cast: Cast, marks: Marks, candidates: Sequence[Any]
+) -> None:
+    result = cast(values)
+    before, after = cast.marks.missing(values), marks.missing(result)
+    findings = {MISSING: before, UNMASKED: before & ~after, MASKED: after & ~before}
+    if cast.marks.kind and result.itemsize > values.itemsize:
+        findings[RESIGNED] = cast.marks.numbers(values) != values
+    findings |= {TAKEN << i: (result == c) & ~before for i, c in enumerate(candidates)}
+    out[...] = 0
+    for bit, where in findings.items():
+        np.bitwise_or(out, bit, out=out, where=where)

@@ -25,7 +25,7 @@ from draster._formats.reached import files_behind
 from draster._kernels import Device
 from draster._regions.box import Box, c_strides, contiguous_cell
 from draster._regions.piece import Piece
-from draster._storage.converted import ConvertedSource, innermost
+from draster._storage.converted import ConvertedSource, innermost, is_cast
 from draster._storage.memory import MemorySource, check_dtype, device_of
 from draster._storage.metadata import Metadata
 from draster._storage.source import Source
@@ -145,7 +145,7 @@ def _converted(source: Source, origin: DaskSource) -> DaskSource:
 
 def _convert(block: Any, step: ConvertedSource) -> Any:
     if hasattr(block, "__cuda_array_interface__"):
-        if type(step) is ConvertedSource:
+        if is_cast(step):
             return block.astype(step.dtype)
         return materialize(build.from_array(_convert(block.get(), step)), "cuda")
     out = np.empty(np.shape(block), step.dtype)

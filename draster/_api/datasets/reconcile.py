@@ -12,7 +12,7 @@ from draster._api.datasets import time_units
 from draster._storage.converted import ConvertedSource
 from draster._storage.marks import Marks
 from draster._storage.metadata import Metadata
-from draster._storage.recoded import Packing, RetimedSource, UnpackedSource
+from draster._storage.recoded import Packing, retimed, unpacked
 from draster._storage.source import Source
 
 BY_HAND = "open them one by one, make them agree, and join them with dr.concat or dr.stack"
@@ -132,7 +132,7 @@ def _unpacked(parts: Sequence[Part]) -> list[Part]:
     return [
         _restated(
             part,
-            UnpackedSource(
+            unpacked(
                 part.source,
                 dtype,
                 Packing.of(part.metadata.attrs, part.source.dtype),
@@ -172,7 +172,7 @@ def _one_time_unit(of: str, parts: Sequence[Part]) -> Sequence[Part]:
         attrs = _without(part.metadata.attrs, (*_RANGE_ATTRS, "time_origin"))
         if "units" in attrs:
             attrs["units"] = text
-        source = RetimedSource(part.source, dtype, *conversion)
+        source = retimed(part.source, dtype, *conversion)
         restated.append(_restated(part, source, attrs=attrs)._replace(inherited={"units": text}))
     return restated
 

@@ -19,7 +19,7 @@ from draster._expr.nodes import Expr
 from draster._expr.selection import held_values
 from draster._expr.tree import map_sources, sources
 from draster._storage import remarked
-from draster._storage.converted import ConvertedSource
+from draster._storage.converted import is_cast
 from draster._storage.joined import JoinedSource
 from draster._storage.marks import (
     DEFAULT_FILLS,
@@ -33,7 +33,7 @@ from draster._storage.marks import (
     numbers_in,
 )
 from draster._storage.metadata import Metadata
-from draster._storage.remarked import Cast, RefilledSource, RoundedSource, SurveySource
+from draster._storage.remarked import Cast, refilled, rounded, surveyed
 from draster._storage.source import Source
 
 Casts = dict[tuple[Source, tuple[np.dtype[Any], ...]], Cast]
@@ -73,7 +73,7 @@ def for_new_target(expr: Expr, *, typed_attrs: bool = True) -> Expr:
         fill = expr.dtype.type(free[0]) if free else None
         metadata = _filled_with(expr, metadata, fill)
     if fill is not None or found & remarked.RESIGNED:
-        expr = _rebuilt(expr, casts, lambda source, cast: RefilledSource(source, cast, fill))
+        expr = _rebuilt(expr, casts, lambda source, cast: refilled(source, cast, fill))
     return expr.with_metadata(metadata)
 
 
@@ -102,7 +102,7 @@ def for_existing_target(expr: Expr, target: Metadata) -> Expr:
             f"{_label(expr)} has missing values, and the target has no _FillValue to mark them "
             "with; replace them with dr.where"
         )
-    return _rebuilt(expr, casts, lambda source, cast: RefilledSource(source, cast, fill))
+    return _rebuilt(expr, casts, lambda source, cast: refilled(source, cast, fill))
 
 
 def _is_described(expr: Expr) -> bool:
@@ -204,7 +204,7 @@ def _candidates(dtype: np.dtype[Any], casts: Iterable[Cast]) -> list[Any]:
 
 def _under_casts(source: Source, later: tuple[Any, ...]) -> tuple[Source, tuple[Any, ...]]:
     """Return the source that was cast, and the dtypes that it goes through after its own."""
-    while type(source) is ConvertedSource and is_real(source.inner.dtype):
+    while is_cast(source) and is_real(source.inner.dtype):
         source, later = source.inner, (source.dtype, *later)
     return source, later
 
@@ -299,12 +299,12 @@ def _rounded(top: Source, casts: Casts, marks: Marks) -> Source:
     while isinstance(first, JoinedSource):
         first = first.members[0]
     cast = casts.get((first, later))
-    return top if cast is None or _agrees(cast, marks) else RoundedSource(source, cast, marks)
+    return top if cast is None or _agrees(cast, marks) else rounded(source, cast, marks)
 
 
 def _survey(expr: Expr, casts: Casts, marks: Marks, candidates: list[Any]) -> int:
     _check_not_cast_earlier(expr, marks, casts)
-    flags = _rebuilt(expr, casts, lambda s, cast: SurveySource(s, cast, marks, candidates))
+    flags = _rebuilt(expr, casts, lambda s, cast: surveyed(s, cast, marks, candidates))
     found = 0
     for batch in held_values(flags):
         found |= int(np.bitwise_or.reduce(batch))

@@ -17,11 +17,11 @@ from draster._expr.nodes import Expr, Move
 from draster._expr.tree import map_sources
 from draster._io.opening import open_parent
 from draster._regions.box import Box
-from draster._storage.converted import ConvertedSource
+from draster._storage.converted import ConvertedSource, cast
 from draster._storage.joined import JoinedSource
 from draster._storage.marks import Marks
 from draster._storage.memory import MemorySource
-from draster._storage.recoded import Packing, RetimedSource, UnpackedSource
+from draster._storage.recoded import Packing, retime, unpack
 from draster._storage.source import Source
 
 if TYPE_CHECKING:
@@ -106,8 +106,8 @@ def _lines_along(expr: Expr, dim: str) -> tuple[list[Line], np.ndarray]:
     lines: list[Line] = []
 
     def positions(source: Source) -> Source:
-        while type(source) in (ConvertedSource, UnpackedSource, RetimedSource):
-            source = source.inner  # type: ignore[attr-defined]
+        while isinstance(source, ConvertedSource) and source.function in (cast, unpack, retime):
+            source = source.inner
         if isinstance(source, JoinedSource):
             return JoinedSource(list(map(positions, source.members)), stacked=source.stacked)
         codes, dims = np.array(-1, np.int64), source.metadata.dims or ()
@@ -165,7 +165,7 @@ def _read(source: Source) -> Line:
         )
     packing, values = Packing.of(metadata.attrs, stored.dtype), np.empty(stored.shape)
     marks = Marks.of(dataclasses.replace(metadata, fill_value=None), stored.dtype)
-    UnpackedSource(source, values.dtype, packing, marks).convert(stored, values)
+    unpack(stored, values, packing, marks)
     # A coordinate repeats no value, so these have yet to be written.
     if np.count_nonzero(blank := stored == metadata.fill_value) > 1:
         values[blank] = np.nan
