@@ -7,6 +7,7 @@ from numpy import e, inf, nan, newaxis, pi
 from draster import fft, linalg, mnn
 from draster._api.datasets.opening import open, open_group
 from draster._api.lazy.array import Array
+from draster._api.namespace import numpy_functions as _numpy_functions  # noqa: F401 (registers)
 from draster._api.namespace.copying import copyto, raster
 from draster._api.namespace.creation import (
     arange,

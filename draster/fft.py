@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from draster._api.delegation import delegate
 from draster._api.lazy.array import Array
 from draster._api.namespace.creation import asarray
+from draster._api.namespace.dispatch import delegate
 from draster._api.namespace.manipulation import half_rolled
 
 __all__ = [

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
-from draster._api.conversion.array_conversion import apply
-from draster._api.delegation import delegate
 from draster._api.namespace import reductions
+from draster._api.namespace.dispatch import apply, delegate
 from draster._api.namespace.manipulation import matrix_transpose
 from draster._api.namespace.products import matmul, tensordot, vecdot
 from draster._expr import ops

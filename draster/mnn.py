@@ -8,9 +8,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from draster._api.conversion import array_conversion as conversion
+from draster._api.conversion.array_conversion import from_buffer, is_lazy, to_buffer, to_expr
 from draster._api.conversion.streams import on_callers_stream
 from draster._api.namespace import manipulation
+from draster._api.namespace.dispatch import apply, lazy_result
 from draster._expr import build, ops
 from draster._expr.nodes import Expr
 from draster._kernels import kernels_for
@@ -46,7 +47,7 @@ def pack(x: Any, lanes: int = 4, order: _Order = "block") -> Any:
 
 
 def _pack(x: Any, lanes: int, order: _Order) -> Any:
-    source = conversion.to_expr(x) if conversion.is_lazy(x) else conversion.to_buffer(x)
+    source = to_expr(x) if is_lazy(x) else to_buffer(x)
     if source.ndim < 2:
         raise ValueError(f"pack needs an array of shape (N, C, ...), not {source.shape}")
     batch, channels, *space = source.shape
@@ -55,12 +56,12 @@ def _pack(x: Any, lanes: int, order: _Order) -> Any:
     if isinstance(source, Expr):
         zeros = build.full((batch, -channels % lanes, *space), None, source.dtype, beside=[source])
         padded = ops.concat([source, zeros], 1)
-        return conversion.lazy_result(ops.permute_dims(ops.reshape(padded, split), axes), [x])
+        return lazy_result(ops.permute_dims(ops.reshape(padded, split), axes), [x])
 
     packed = np.empty_like(source, shape=[split[axis] for axis in axes], order="C")
     for blocks, planes in _paired_views(packed, source, axes):
         _copy_padded(blocks, planes)
-    return conversion.from_buffer(packed, x)
+    return from_buffer(packed, x)
 
 
 def unpack(packed: Any, channels: int, order: _Order = "block") -> Any:
@@ -70,9 +71,7 @@ def unpack(packed: Any, channels: int, order: _Order = "block") -> Any:
 
 
 def _unpack(packed: Any, channels: int, order: _Order) -> Any:
-    source = (
-        conversion.to_expr(packed) if conversion.is_lazy(packed) else conversion.to_buffer(packed)
-    )
+    source = to_expr(packed) if is_lazy(packed) else to_buffer(packed)
     if source.ndim < 3 or source.shape[-1] < 1:
         raise ValueError(f"a packed array has blocks, a batch and lanes; {source.shape} does not")
     axes = _packed_axes(source.ndim, order)
@@ -85,12 +84,12 @@ def _unpack(packed: Any, channels: int, order: _Order) -> Any:
         )
     if isinstance(source, Expr):
         padded = ops.reshape(ops.permute_dims(source, back), (batch, blocks * lanes, *space))
-        return conversion.lazy_result(build.narrow(padded, 1, range(channels)), [packed])
+        return lazy_result(build.narrow(padded, 1, range(channels)), [packed])
 
     plain = np.empty_like(source, shape=(batch, channels, *space), order="C")
     for blocks, planes in _paired_views(source, plain, axes):
         kernels_for(device_of(source)).copy(planes, blocks[..., : planes.shape[-1]])
-    return conversion.from_buffer(plain, packed)
+    return from_buffer(plain, packed)
 
 
 def reshape(x: Any, shape: Sequence[int], dim_type: Literal["NCHW", "NHWC"] = "NCHW") -> Any:
@@ -113,7 +112,7 @@ def reshape(x: Any, shape: Sequence[int], dim_type: Literal["NCHW", "NHWC"] = "N
         moved = ops.permute_dims(expr, _channels_last(expr.ndim))
         return ops.permute_dims(ops.reshape(moved, [resolved[a] for a in axes]), _inverse(axes))
 
-    return conversion.apply(through_channels_last, x)
+    return apply(through_channels_last, x)
 
 
 def _channels_last(rank: int) -> list[int]:

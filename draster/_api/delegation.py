@@ -23,13 +23,12 @@ from draster._api.conversion.array_conversion import (
     to_expr,
 )
 from draster._api.formulas import Formula, Term
-from draster._api.lazy.array import Array
+from draster._api.handle import Handle
 from draster._expr import build, ops
+from draster._expr.dask_source import reads_dask
 from draster._expr.materialize import device_of
 from draster._expr.nodes import Affine, Expr
-from draster._expr.tree import sources
 from draster._kernels import Device
-from draster._storage.converted import innermost
 
 Finder = Callable[[str], Callable[..., Any]]  # a function, given "numpy", "cupy" or "dask.array"
 
@@ -74,14 +73,16 @@ def _standard_function(name: str, library: str) -> Callable[..., Any]:
     return operator.attrgetter(name)(importlib.import_module(f"array_api_compat.{library}"))
 
 
-def delegate(name: str, *args: Any, **options: Any) -> Any:
+def call_by_name(
+    array_type: type[Handle], name: str, args: Sequence[Any], options: Mapping[str, Any]
+) -> Any:
     """Call the standard's function `name`, and return the kind of array that came in."""
 
     def find(library: str) -> Callable[..., Any]:
         # By name, because a formula goes to workers, and compat's wrappers cannot be pickled.
         return functools.partial(_call_standard, name, library)
 
-    return call(name, find, ROUTES[name], args, options)
+    return call(array_type, name, find, ROUTES[name], args, options)
 
 
 def _call_standard(name: str, library: str, /, *args: Any, **options: Any) -> Any:
@@ -89,8 +90,14 @@ def _call_standard(name: str, library: str, /, *args: Any, **options: Any) -> An
 
 
 def call(
-    name: str, find: Finder, route: Route, args: Sequence[Any], options: Mapping[str, Any]
+    array_type: type[Handle],
+    name: str,
+    find: Finder,
+    route: Route,
+    args: Sequence[Any],
+    options: Mapping[str, Any],
 ) -> Any:
+    """Call a function where its operands are. A lazy result is made with `array_type`."""
     arrays: list[Any] = []
     _each_array(arrays.append, (*args, *options.values()))
 
@@ -114,7 +121,7 @@ def call(
     fusible = (
         route is Route.FUSED and wrapped and (stored or all(map(_repeats_one, exprs.values())))
     )
-    if fusible and (fused := _fused(find, args, options)) is not None:
+    if fusible and (fused := _fused(array_type, find, args, options)) is not None:
         return fused
     if stored and route is not Route.LOADED:
         whole = _working_axes(options) if route is Route.DASK_WHOLE_AXES else ()
@@ -122,7 +129,7 @@ def call(
         def chunked(result: Any) -> Any:
             if name.rpartition(".")[2] in _WIDENED_BY_DASK and "dtype" not in options:
                 result = result.astype(np.result_type(*[to_expr(a).dtype for a in arrays]))
-            return _wrap(result) if wrapped else result
+            return array_type(_result_expr(result)) if wrapped else result
 
         try:
             return run("dask.array", lambda array: _as_dask(array, whole), chunked)
@@ -145,7 +152,8 @@ def call(
             return to_buffer(array)
         return _read_only(values.load(exprs[id(array)], name, device))
 
-    return run(_LIBRARIES[device], loaded, _wrap if wrapped else lambda r: _wrap(r).to_dask())
+    wrap = array_type if wrapped else values.to_dask
+    return run(_LIBRARIES[device], loaded, lambda result: wrap(_result_expr(result)))
 
 
 def _accumulated(
@@ -187,10 +195,10 @@ def _each_result(function: Callable[[Any], Any], value: Any) -> Any:
     return function(value) if plain and not value.dtype.hasobject else value
 
 
-def _wrap(result: Any) -> Array:
+def _result_expr(result: Any) -> Expr:
     if is_dask(result) and math.isnan(result.size):
         result = result.compute_chunk_sizes()
-    return Array(to_expr(result))
+    return to_expr(result)
 
 
 def _read_only(array: Any) -> Any:
@@ -215,10 +223,12 @@ def _as_dask(array: Any, whole_axes: Sequence[int] | None = ()) -> Any:
     chunks = tuple([-1 if axis in whole else "auto" for axis in range(array.ndim)])
     if is_dask(array):
         return array.rechunk(chunks) if whole else array
-    return Array(to_expr(array)).to_dask(chunks if whole else "auto")
+    return values.to_dask(to_expr(array), chunks if whole else "auto")
 
 
-def _fused(find: Finder, args: Sequence[Any], options: Mapping[str, Any]) -> Array | None:
+def _fused(
+    array_type: type[Handle], find: Finder, args: Sequence[Any], options: Mapping[str, Any]
+) -> Handle | None:
     """The result as a formula, if every operand is a constant or a formula of the same array."""
     named: list[Any] = []
     _each_array(named.append, list(options.values()))
@@ -238,7 +248,7 @@ def _fused(find: Finder, args: Sequence[Any], options: Mapping[str, Any]) -> Arr
     if not varying:
         constant = build.from_array(np.asarray(find("numpy")(*operands, **options)))
         like = next((expr for expr in exprs.values() if expr.shape == shape), constant)
-        return Array(ops.broadcast_to(constant, shape).with_metadata(formulas.layout_of(like)))
+        return array_type(ops.broadcast_to(constant, shape).with_metadata(formulas.layout_of(like)))
 
     # Extend the operands' formulas if possible; a long one instead becomes the next one's base.
     extended = {p: getattr(args[p], "_formula", None) or own for p, own in varying.items()}
@@ -248,9 +258,7 @@ def _fused(find: Finder, args: Sequence[Any], options: Mapping[str, Any]) -> Arr
         formula = Formula(base, Term(find("numpy"), tuple(terms), dict(options)))
         shared = all(other.base is base for other in chosen.values())
         if shared and base.shape == shape and formula.term.count() <= formulas.MAX_TERMS:
-            result = Array(formulas.mapped(formula))
-            result._formula = formula
-            return result
+            return array_type(formulas.mapped(formula))._with_formula(formula)
     return None
 
 
@@ -260,5 +268,4 @@ def _repeats_one(expr: Expr) -> bool:
 
 def _read_by_draster(expr: Expr) -> bool:
     """Blocks that dask or a GPU holds are better mapped where they are."""
-    held = [getattr(innermost(source), "array", None) for source in sources(expr)]
-    return device_of(expr) == "cpu" and not any(map(is_dask, held))
+    return device_of(expr) == "cpu" and not reads_dask(expr)

@@ -11,46 +11,52 @@ from typing import Any
 import numpy as np
 
 from draster._api.accumulation import accumulates
-from draster._api.conversion.array_conversion import is_lazy
+from draster._api.conversion.array_conversion import is_lazy, to_expr
 from draster._api.delegation import Route, call
-from draster._api.lazy.array import Array
-from draster._api.namespace import numpy_functions
+from draster._api.handle import Handle
+from draster._expr import ops
 
+# draster's own versions of NumPy's functions. They are built on the array class, which imports this
+# module, so `namespace.numpy_functions` registers them, as NumPy's guide to the protocol does.
+MOVES: dict[Any, Callable[..., Any]] = {}
 # NumPy's functions that are elementwise, though they are not ufuncs.
 _ELEMENTWISE = {np.around, np.clip, np.imag, np.isclose, np.nan_to_num, np.real, np.round, np.where}
 
 
 def array_function(
-    function: Callable[..., Any], types: Sequence[type], args: Any, kwargs: Mapping[str, Any]
+    array_type: type[Handle],
+    function: Callable[..., Any],
+    types: Sequence[type],
+    args: Any,
+    kwargs: Mapping[str, Any],
 ) -> Any:
     if not all(map(_is_plain, types)):
         return NotImplemented
     names = _positional_names(function)
-    place = names.index("out") if "out" in names else len(args)
-    args, kwargs = args[:place], {**dict(zip(names[place:], args[place:], strict=False)), **kwargs}
+    args, kwargs = _by_keyword_from("out", names, args, kwargs)
     if function is np.nan_to_num and not kwargs.pop("copy", True):
         kwargs["out"] = args[0]
     if (out := kwargs.pop("out", None)) is not None:
-        return _written(out, array_function(function, types, args, kwargs))
-    if move := numpy_functions.MOVES.get(function):
+        return _written(out, array_function(array_type, function, types, args, kwargs))
+    if move := MOVES.get(function):
         return move(*args, **kwargs)
-    if accumulates(function.__name__) and "dtype" in names[: len(args)]:
-        place = names.index("dtype")
-        args, kwargs = (
-            args[:place],
-            {**dict(zip(names[place:], args[place:], strict=False)), **kwargs},
-        )
+    if accumulates(function.__name__):
+        args, kwargs = _by_keyword_from("dtype", names, args, kwargs)
     if function in _ELEMENTWISE and (function is not np.where or len(args) == 3):
         route = Route.FUSED
     else:
         # For a function that it lacks, dask would load the operands however large they are.
         route = Route.DASK if _in_dask(function) else Route.LOADED
-    result = call(f"numpy.{function.__name__}", lambda library: function, route, args, kwargs)
+    result = call(
+        array_type, f"numpy.{function.__name__}", lambda library: function, route, args, kwargs
+    )
     lone = function is np.gradient and isinstance(result, list | tuple) and len(result) == 1
     return result[0] if lone else result  # dask's is a list even for one axis
 
 
-def array_ufunc(ufunc: np.ufunc, method: str, args: Any, kwargs: Mapping[str, Any]) -> Any:
+def array_ufunc(
+    array_type: type[Handle], ufunc: np.ufunc, method: str, args: Any, kwargs: Mapping[str, Any]
+) -> Any:
     kwargs = dict(kwargs)
     outs = kwargs.pop("out", None) or ()
     if not all(_is_plain(type(x)) for x in (*args, *outs) if hasattr(x, "__array_ufunc__")):
@@ -64,7 +70,7 @@ def array_ufunc(ufunc: np.ufunc, method: str, args: Any, kwargs: Mapping[str, An
         route = Route.FUSED if ufunc.nout == 1 and not ufunc.signature else Route.DASK
     function = ufunc if method == "__call__" else getattr(ufunc, method)
     name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
-    result = call(f"numpy.{name}", lambda library: function, route, args, kwargs)
+    result = call(array_type, f"numpy.{name}", lambda library: function, route, args, kwargs)
     if not outs:
         return result
     if len(outs) == 1:
@@ -74,10 +80,18 @@ def array_ufunc(ufunc: np.ufunc, method: str, args: Any, kwargs: Mapping[str, An
     )
 
 
+def _by_keyword_from(
+    first: str, names: list[str], args: Any, kwargs: Mapping[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    """Turn the positional argument `first`, and those after it, into keywords."""
+    place = names.index(first) if first in names else len(args)
+    return args[:place], {**dict(zip(names[place:], args[place:], strict=False)), **kwargs}
+
+
 def _is_plain(kind: type) -> bool:
     """Whether arrays of this type are operands, and not wrappers with a protocol of their own."""
     return (
-        issubclass(kind, Array | np.generic | np.memmap)
+        issubclass(kind, Handle | np.generic | np.memmap)
         or kind is np.ndarray
         or kind.__module__.partition(".")[0] in ("cupy", "dask")
     )
@@ -102,9 +116,10 @@ def _in_dask(function: Callable[..., Any]) -> bool:
 
 
 def _written(out: Any, result: Any, mask: Any = True) -> Any:
-    if isinstance(out, Array):
-        result = result if mask is True else np.where(mask, result, out)
-        return out._become(np.broadcast_to(numpy_functions.lazy(result), out.shape))  # type: ignore[arg-type]
+    if isinstance(out, Handle):
+        lazy: Any = out
+        result = result if mask is True else np.where(mask, result, lazy)
+        return lazy._become(Handle(ops.broadcast_to(to_expr(result), lazy.shape)))
     result, mask = (np.asarray(x) if is_lazy(x) else x for x in (result, mask))
     np.copyto(out, result, where=mask)
     return out

@@ -1,1 +1,1 @@
-"""xarray on lazy arrays. Only xarray, or an array made while it is loaded, imports this."""
+"""xarray's chunk manager for lazy arrays. Only xarray imports this package."""

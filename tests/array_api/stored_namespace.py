@@ -23,21 +23,21 @@ def _storing(function):
     return make
 
 
-def _to_tiny_dask(array, chunks="auto", to_dask=draster.Array.to_dask):
+def _to_tiny_dask(expr, chunks="auto", device=None, to_dask=values.to_dask):
     """Left to choose, `to_dask` would make one chunk of so small an array."""
     if chunks == "auto":
-        chunks = [chunks] * array.ndim
-    pairs = zip(chunks, array.chunks, strict=True)
-    return to_dask(array, tuple(own if given == "auto" else given for given, own in pairs))
+        chunks = [chunks] * expr.ndim
+    pairs = zip(chunks, draster.Array(expr).chunks, strict=True)
+    return to_dask(expr, tuple(own if given == "auto" else given for given, own in pairs), device)
 
 
 def _computed_once(result):
     """The suite reads a result one element at a time, which would run dask's graph for each."""
-    return stored(result.compute() if hasattr(result, "compute") else result)
+    return stored(result.compute() if hasattr(result, "compute") else result)._expr
 
 
-delegation._wrap = _computed_once
-draster.Array.to_dask = _to_tiny_dask
+delegation._result_expr = _computed_once
+values.to_dask = _to_tiny_dask
 dask.config.set(scheduler="synchronous")
 for _name in ("arange", "asarray", "empty", "eye", "full", "linspace", "ones", "zeros"):
     globals()[_name] = _storing(getattr(draster, _name))

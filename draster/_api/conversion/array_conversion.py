@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from draster._api.conversion import values
 from draster._api.conversion.dlpack import export_array, import_array
-from draster._api.conversion.streams import on_callers_stream
 from draster._api.datasets.attribute_checks import check_joinable
-from draster._api.lazy.array import Array
+from draster._api.handle import Handle
 from draster._expr import build, ops
-from draster._expr.materialize import materialize
 from draster._expr.nodes import Expr
-from draster._expr.replay import replayed
 from draster._extras import is_instance
 from draster._storage.memory import check_dtype, device_of
 
@@ -29,7 +27,7 @@ def is_lazy(obj: Any) -> bool:
     if isinstance(obj, np.ndarray) or type(obj).__module__ == "cupy":
         return False
     return (
-        isinstance(obj, Array)
+        isinstance(obj, Handle)
         or is_dask(obj)
         or is_instance(obj, "zarr", "Array")
         or is_instance(obj, "h5py", "Dataset")
@@ -77,7 +75,7 @@ def from_buffer(result: Any, like: Any) -> Any:
 def _is_foreign(obj: Any) -> bool:
     """Whether `obj` is another library's array, to be reached through DLPack."""
     return (
-        not isinstance(obj, (np.ndarray, Array))
+        not isinstance(obj, (np.ndarray, Handle))
         and hasattr(obj, "__dlpack_device__")
         and not is_instance(obj, "cupy", "ndarray")
     )
@@ -86,22 +84,22 @@ def _is_foreign(obj: Any) -> bool:
 def on_host(indices: Any) -> Any:
     """An array of indices of any kind as NumPy's, read now; anything else as it is."""
     if is_lazy(indices):
-        return np.asarray(Array(to_expr(indices)))
+        return values.load_copy(to_expr(indices), "turning this array into NumPy", "cpu")
     if not hasattr(indices, "__dlpack_device__"):
         return indices
     buffer = to_buffer(indices)
     return buffer if device_of(buffer) == "cpu" else buffer.get()
 
 
-def beside(buffer: Any, values: Any, what: str) -> Any:
-    """Indices or counts as int64 on the host, unless both they and `buffer` are on the GPU."""
-    if type(values) is not np.ndarray:
-        if not is_lazy(values) and hasattr(values, "__dlpack_device__"):
-            values = to_buffer(values)
-            if device_of(values) == device_of(buffer) == "cuda" and values.dtype.kind in "biu":
-                return values
-        values = on_host(values)
-    return ops.integers(values, what)
+def as_integers(indices: Any, buffer: Any, what: str) -> Any:
+    """Return indices or counts as int64 on the host, unless they and `buffer` are on the GPU."""
+    if type(indices) is not np.ndarray:
+        if not is_lazy(indices) and hasattr(indices, "__dlpack_device__"):
+            indices = to_buffer(indices)
+            if device_of(indices) == device_of(buffer) == "cuda" and indices.dtype.kind in "biu":
+                return indices
+        indices = on_host(indices)
+    return ops.integers(indices, what)
 
 
 def key_on_host(key: Any) -> tuple[Any, ...]:
@@ -110,7 +108,7 @@ def key_on_host(key: Any) -> tuple[Any, ...]:
 
 def to_expr(obj: Any) -> Expr:
     """Any array as an expression. Reads nothing."""
-    if isinstance(obj, Array):
+    if isinstance(obj, Handle):
         return obj._expr
     if is_dask(obj):
         from draster.scheduling.graphs.arrays import from_dask
@@ -126,28 +124,6 @@ def to_expr(obj: Any) -> Expr:
         if (source := wrap_stored(obj)) is not None:
             return build.from_source(source)
     return build.from_array(to_buffer(obj))
-
-
-def apply(operation: Callable[..., Expr], *arrays: Any, key: Any = None) -> Any:
-    """Call `operation` on the arrays' expressions, and return the kind of array that came in.
-
-    `key` names the operation, with all its other arguments, so that an eager call can be replayed.
-    """
-    if not any(map(is_lazy, arrays)):
-        with on_callers_stream(arrays):
-            buffers = [to_buffer(array) for array in arrays]
-            device = common_device(buffers)
-            if key is not None and buffers:
-                return from_buffer(replayed(operation, key, buffers, device), arrays[0])
-            result = materialize(operation(*map(build.from_array, buffers)), device)
-            return from_buffer(result, arrays[0])
-    return lazy_result(operation(*map(to_expr, arrays)), arrays)
-
-
-def lazy_result(expr: Expr, arrays: Sequence[Any]) -> Any:
-    if any(map(is_dask, arrays)) and not any(isinstance(array, Array) for array in arrays):
-        return Array(expr).to_dask()
-    return Array(expr)
 
 
 def common_device(buffers: Sequence[Any]) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from draster._errors import MemoryBudgetError
+from draster._expr import build
 from draster._expr.materialize import device_of, materialize
 from draster._expr.nodes import Affine, Expr, Leaf
 from draster._expr.tree import sources
@@ -88,3 +89,16 @@ def load_copy(expr: Expr, purpose: str, device: Device | None = None) -> Any:
     from draster.scheduling.running.compute import compute
 
     return compute(expr, memory=None, scheduler=None, device=device)
+
+
+def snapshot(expr: Expr) -> Expr:
+    """Copy values that are in memory, so that later changes to their source do not show."""
+    if not (in_memory(expr) and fits(expr.nbytes)):
+        return expr
+    return build.from_array(load_copy(expr, "copying")).with_metadata(expr.metadata)
+
+
+def to_dask(expr: Expr, chunks: Any = "auto", device: str | None = None) -> Any:
+    from draster.scheduling.graphs import arrays
+
+    return arrays.to_dask(expr, chunks, device=device)

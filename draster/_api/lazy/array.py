@@ -1,11 +1,7 @@
-"""The lazy array: a handle on an immutable expression.
-
-Most of the namespace is built on this class, so its methods import the namespace when called.
-"""
+"""The lazy array: a handle on an immutable expression."""
 
 from __future__ import annotations
 
-import importlib
 import operator
 import sys
 from collections.abc import Iterator, Sequence
@@ -14,9 +10,14 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from draster._api import delegation
 from draster._api.conversion import dlpack, values
-from draster._api.lazy import display
-from draster._api.lazy.operators import Operators
+from draster._api.conversion.array_conversion import key_on_host
+from draster._api.handle import Handle
+from draster._api.lazy import assignment, display, xarray_patches
+from draster._api.lazy.casting import astype, cast
+from draster._api.lazy.operators import arithmetic, binary, unary
+from draster._api.numpy_protocols import array_function, array_ufunc
 from draster._expr import build, indexing, ops
 from draster._expr.materialize import device_of
 from draster._expr.nodes import Expr
@@ -26,13 +27,10 @@ from draster._kernels import checked_device
 if TYPE_CHECKING:
     import dask.array
 
-    from draster._api.formulas import Formula
-
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
-_XARRAY_PATCHES = "draster._xarray.patches"
 
 
-class Array(Operators):
+class Array(Handle):
     """A lazy array. Rearranging it reads nothing; `compute` and `draster.store` do the work.
 
     Make one with `draster.asarray` or `draster.open`. Assigning to it changes this array alone,
@@ -42,24 +40,19 @@ class Array(Operators):
     __module__ = "draster"
     __hash__ = None  # type: ignore[assignment]
 
-    _formula: Formula | None = None  # how the values follow, elementwise, from another array's
-    _unshared: Any = None  # the memory behind the expression, while nothing else can see it
-
     def __init__(self, expr: Expr, /) -> None:
         if not isinstance(expr, Expr):
             raise TypeError("make a draster.Array with draster.asarray or draster.open")
         self._node = expr
-        # xarray has no hook that runs when it is given an array, and is only touched once used.
-        if _XARRAY_PATCHES not in sys.modules and hasattr(sys.modules.get("xarray"), "Dataset"):
-            importlib.import_module(_XARRAY_PATCHES)
-
-    @property
-    def _expr(self) -> Expr:
-        self._unshared = None
-        return self._node
+        if "xarray" in sys.modules:
+            xarray_patches.install(Array)
 
     @property
     def shape(self) -> tuple[int, ...]:
+        # xarray may have been imported after this array was made. It has no hook for the arrays
+        # that it wraps, but asks each for its shape.
+        if "xarray" in sys.modules:
+            xarray_patches.install(Array)
         return self._node.shape
 
     @property
@@ -107,8 +100,6 @@ class Array(Operators):
         return Array(ops.matrix_transpose(self._expr))
 
     def __getitem__(self, key: Any, /) -> Array:
-        from draster._api.conversion.array_conversion import key_on_host
-
         return Array(indexing.index(self._expr, key_on_host(key)))
 
     def __len__(self) -> int:
@@ -152,19 +143,12 @@ class Array(Operators):
 
     def astype(self, dtype: Any, *, casting: Any = "unsafe", copy: bool = True) -> Array:
         """The values as `dtype`. The cast is lazy, and joins the fused pass."""
-        from draster._api.namespace.creation import astype
-
-        if not np.can_cast(self.dtype, dtype, casting):
-            raise TypeError(
-                f"cannot cast {self.dtype} to {np.dtype(dtype)} by the rule {casting!r}"
-            )
-        return astype(self, dtype, copy=copy)
+        _check_casting(self.dtype, dtype, casting)
+        return astype(Array, self, dtype, copy=copy)
 
     def copy(self) -> Array:
         """Another handle on the same values, so that assigning to one leaves the other alone."""
-        twin = Array(self._expr)
-        twin._formula = self._formula
-        return twin
+        return Array(self._expr)._with_formula(self._formula)
 
     __copy__ = copy
 
@@ -177,17 +161,47 @@ class Array(Operators):
     # Assigning
 
     def __setitem__(self, key: Any, value: Any, /) -> None:
-        from draster._api.lazy.assignment import assign
+        assignment.assign(Array, self, key, value)
 
-        assign(self, key, value)
-
-    def _become(self, result: Array) -> Self:
-        """Take the result of an in-place operator."""
-        if result.shape != self.shape:
-            raise ValueError(f"a result of shape {result.shape} cannot replace {self.shape}")
-        result = result.astype(self.dtype, casting="same_kind", copy=False)
+    def _become(self, result: Handle) -> Self:
+        """Take the values of an in-place operator's result."""
+        if result._node.shape != self.shape:
+            raise ValueError(f"a result of shape {result._node.shape} cannot replace {self.shape}")
+        _check_casting(result._node.dtype, self.dtype, "same_kind")
+        result = astype(Handle, result, self.dtype, copy=False)
         self._node, self._formula, self._unshared = result._expr, result._formula, None
         return self
+
+    # Operators
+
+    __abs__ = unary("abs")
+    __neg__ = unary("negative")
+    __pos__ = unary("positive")
+    __invert__ = unary("bitwise_invert")
+
+    __eq__ = binary("equal")  # type: ignore[assignment]
+    __ne__ = binary("not_equal")  # type: ignore[assignment]
+    __lt__ = binary("less")
+    __le__ = binary("less_equal")
+    __gt__ = binary("greater")
+    __ge__ = binary("greater_equal")
+
+    __add__, __radd__, __iadd__ = arithmetic("add")
+    __sub__, __rsub__, __isub__ = arithmetic("subtract")
+    __mul__, __rmul__, __imul__ = arithmetic("multiply")
+    __truediv__, __rtruediv__, __itruediv__ = arithmetic("divide")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = arithmetic("floor_divide")
+    __mod__, __rmod__, __imod__ = arithmetic("remainder")
+    __pow__, __rpow__, __ipow__ = arithmetic("pow")
+    __matmul__, __rmatmul__, __imatmul__ = arithmetic("matmul")
+    __and__, __rand__, __iand__ = arithmetic("bitwise_and")
+    __or__, __ror__, __ior__ = arithmetic("bitwise_or")
+    __xor__, __rxor__, __ixor__ = arithmetic("bitwise_xor")
+    __lshift__, __rlshift__, __ilshift__ = arithmetic("bitwise_left_shift")
+    __rshift__, __rrshift__, __irshift__ = arithmetic("bitwise_right_shift")
+
+    def _call(self, name: str, *operands: Any) -> Any:
+        return delegation.call_by_name(Array, name, operands, {})
 
     # NumPy's methods that compute. They take NumPy's arguments.
 
@@ -244,9 +258,7 @@ class Array(Operators):
 
     def to_dask(self, chunks: Any = "auto", *, device: str | None = None) -> dask.array.Array:
         """The same values as a lazy dask array, with one fused task for each chunk."""
-        from draster.scheduling.graphs.arrays import to_dask
-
-        return to_dask(self._expr, chunks, device=device)
+        return values.to_dask(self._expr, chunks, device)
 
     def to_device(self, device: str, /, *, stream: Any = None) -> Array:
         """This array if it is on `device`; otherwise its values, moved there at once."""
@@ -306,18 +318,14 @@ class Array(Operators):
                 raise ValueError("this lazy array cannot become a NumPy array without a copy")
             return np.asarray(view, dtype, copy=False)
         if dtype is not None and np.dtype(dtype).kind in "biufc":
-            expr = build.astype(expr, np.dtype(dtype))
+            expr = cast(expr, np.dtype(dtype))
         return np.asarray(values.load_copy(expr, "turning this array into NumPy", "cpu"), dtype)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        from draster._api.numpy_protocols import array_function
-
-        return array_function(function, types, args, kwargs)
+        return array_function(Array, function, types, args, kwargs)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
-        from draster._api.numpy_protocols import array_ufunc
-
-        return array_ufunc(ufunc, method, args, kwargs)
+        return array_ufunc(Array, ufunc, method, args, kwargs)
 
     def __dlpack__(
         self,
@@ -359,6 +367,11 @@ class Array(Operators):
 
     def _repr_inline_(self, max_width: int) -> str:
         return display.inline(self._node)[:max_width]
+
+
+def _check_casting(old: np.dtype[Any], new: Any, casting: Any) -> None:
+    if not np.can_cast(old, new, casting):
+        raise TypeError(f"cannot cast {old} to {np.dtype(new)} by the rule {casting!r}")
 
 
 def _from_nodes(nodes: list[Expr]) -> Array:

@@ -11,43 +11,48 @@ import numpy as np
 from draster._api.conversion import values
 from draster._api.conversion.array_conversion import is_lazy, key_on_host, to_buffer, to_expr
 from draster._api.datasets.attribute_checks import check_readable_as
-from draster._api.lazy.array import Array
-from draster._api.namespace.creation import asarray
-from draster._api.namespace.elementwise import where
+from draster._api.delegation import call_by_name
+from draster._api.handle import Handle
+from draster._api.lazy import casting
 from draster._expr import build, indexing, ops
+from draster._expr.materialize import device_of
 from draster._expr.nodes import Expr
+from draster._extras import is_instance
 
 
-def assign(x: Array, key: Any, value: Any) -> None:
+def assign(array_type: type[Handle], x: Handle, key: Any, value: Any) -> None:
     if is_lazy(value):
         check_readable_as(to_expr(value), "the value", x._node, "the array")
     stored = not values.fits_in_memory(x._node) or (
         is_lazy(value) and not values.fits_in_memory(to_expr(value))
     )
-    if stored and (result := _lazily(x, key, value)) is not None:
-        x._become(result)
+    if stored and (expr := _lazily(array_type, x, key, value)) is not None:
+        x._node, x._formula, x._unshared = expr, None, None
         return
     # Assignments in a row, with no read between them, share one copy.
     key, target = key_on_host(key), x._unshared
     if target is None:
         target = values.load_copy(x._expr, "this assignment")
     if is_lazy(value):
-        value = values.load(to_expr(value), "this assignment", x.device)  # type: ignore[arg-type]
+        value = values.load(to_expr(value), "this assignment", device_of(x._node))
     target[key] = to_buffer(value) if hasattr(value, "__dlpack_device__") else value
     x._node = build.from_array(target).with_metadata(x._node.metadata)
     x._formula, x._unshared = None, target
 
 
-def _lazily(x: Array, key: Any, value: Any) -> Array | None:
+def _lazily(array_type: type[Handle], x: Handle, key: Any, value: Any) -> Expr | None:
+    old = x._expr
     if not is_lazy(value) and not hasattr(value, "__dlpack_device__"):
-        value = np.array(value, x.dtype)
-    # Copied, because a wrapped array would be read only when the result is evaluated.
-    patch = asarray(value, dtype=x.dtype, copy=not is_lazy(value) or None)
-    if getattr(key, "shape", None) == x.shape and key.dtype == bool and not patch.ndim:
-        masked = where(key if is_lazy(key) else asarray(key, copy=True), patch, x)
-        return Array(masked._expr.with_metadata(x._node.metadata))
-    expr = _fused(x._expr, key_on_host(key), patch._expr)
-    return None if expr is None else Array(expr)
+        value = np.array(value, old.dtype)
+    patch = casting.astype(Handle, Handle(to_expr(value)), old.dtype, copy=False)._expr
+    if not is_lazy(value):  # it would otherwise be read only when the result is evaluated
+        patch = values.snapshot(patch)
+    if getattr(key, "shape", None) == old.shape and key.dtype == bool and not patch.ndim:
+        key = key.data if is_instance(key, "xarray", "DataArray") else key
+        mask = key if is_lazy(key) else array_type(values.snapshot(to_expr(key)))
+        masked = call_by_name(array_type, "where", (mask, array_type(patch), x), {})
+        return masked._expr.with_metadata(old.metadata)
+    return _fused(old, key_on_host(key), patch)
 
 
 def _fused(x: Expr, key: Any, value: Expr) -> Expr | None:

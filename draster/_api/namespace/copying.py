@@ -12,12 +12,12 @@ from draster._api.conversion.array_conversion import (
     common_device,
     from_buffer,
     is_lazy,
-    lazy_result,
     to_buffer,
     to_expr,
 )
 from draster._api.conversion.dlpack import check_writable
 from draster._api.conversion.streams import on_callers_stream
+from draster._api.namespace.dispatch import lazy_result
 from draster._expr import build, ops
 from draster._expr.materialize import empty_on, materialize
 from draster._kernels import Kernels, kernels_for

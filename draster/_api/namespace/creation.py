@@ -9,17 +9,18 @@ import numpy as np
 
 from draster._api.conversion import values
 from draster._api.conversion.array_conversion import (
-    apply,
     check_is_array,
     from_buffer,
+    is_dask,
     is_lazy,
     is_lazy_list,
-    lazy_result,
     to_buffer,
     to_expr,
 )
-from draster._api.formulas import MAX_TERMS, Formula, Term, layout_of
+from draster._api.formulas import layout_of
+from draster._api.lazy import casting
 from draster._api.lazy.array import Array
+from draster._api.namespace.dispatch import apply
 from draster._expr import build, ops
 from draster._expr.materialize import device_of
 from draster._expr.nodes import Expr
@@ -50,10 +51,7 @@ def asarray(
     if cast:
         array = astype(array, dtype)
     if copy:
-        expr = array._expr
-        if values.in_memory(expr) and values.fits(expr.nbytes):
-            expr = build.from_array(values.load_copy(expr, "copying")).with_metadata(expr.metadata)
-        array = Array(expr)
+        array = Array(values.snapshot(array._expr))
     return array if device is None else array.to_device(device)
 
 
@@ -75,24 +73,10 @@ def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: str | None = Non
                 build.from_array(buffer), "moving this array", checked_device(device)
             )
         return from_buffer(buffer.astype(dtype, order="C" if copy else "K", copy=copy), x)
-    expr = to_expr(x)
-    if np.dtype(dtype).hasobject:
-        raise TypeError(f"dtype {np.dtype(dtype)} holds references; compute() the array first")
-    # NumPy completes a dtype such as `str` from the one that it casts.
-    complete = np.dtype(dtype)
-    if complete.kind in "SUVmM":
-        complete = np.empty(0, expr.dtype).astype(dtype).dtype
-    if complete == expr.dtype and isinstance(x, Array):
-        result = x.copy() if copy else x
-    elif device_of(expr) == "cuda" and values.in_memory(expr):
-        result = lazy_result(build.from_array(values.load(expr, "a cast").astype(complete)), [x])
-    else:
-        result = lazy_result(build.astype(expr, complete), [x])
-        if isinstance(result, Array):
-            base, term = getattr(x, "_formula", None) or Formula(expr)
-            if term.count() < MAX_TERMS:
-                result._formula = Formula(base, Term(np.astype, (term, complete)))
-    return result.to_device(device) if device and isinstance(result, Array) else result
+    result = casting.astype(Array, x, dtype, copy=copy)
+    if is_dask(x):
+        return result.to_dask()
+    return result.to_device(device) if device else result
 
 
 def _constant(shape: Extents, value: Any, dtype: Any, device: Any) -> Array:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from draster._api.delegation import delegate
+from draster._api.namespace.dispatch import delegate
 
 F = TypeVar("F", bound=Callable[..., Any])
 

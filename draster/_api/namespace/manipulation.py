@@ -11,17 +11,16 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from draster._api.conversion.array_conversion import (
-    apply,
-    beside,
+    as_integers,
     from_buffer,
     is_lazy,
-    lazy_result,
     on_host,
     to_buffer,
     to_expr,
 )
 from draster._api.conversion.streams import on_callers_stream
 from draster._api.datasets.attribute_checks import check_joinable
+from draster._api.namespace.dispatch import apply, lazy_result
 from draster._expr import ops, padding, patterns
 from draster._expr.nodes import Expr
 from draster._expr.ops import Axes
@@ -233,7 +232,7 @@ def repeat(x: Any, repeats: Any, /, *, axis: int | None = None) -> Any:
     if type(repeats) is not int and not is_lazy(x):
         with on_callers_stream([x]):
             src, along = _along(buffer := to_buffer(x), axis)
-            repeats = beside(buffer, repeats, "repeats")
+            repeats = as_integers(repeats, buffer, "repeats")
             if repeats.shape in ((), (1,)):
                 repeats = int(repeats.item())
             elif src is not None and repeats.shape == (src.shape[along],):
@@ -249,7 +248,7 @@ def take(x: Any, indices: Any, /, *, axis: int | None = None) -> Any:
     if not is_lazy(x):
         with on_callers_stream([x]):
             src, along = _along(to_buffer(x), axis)
-            if src is not None and (indices := beside(src, indices, "indices")).size:
+            if src is not None and (indices := as_integers(indices, src, "indices")).size:
                 taken = kernels_for(device_of(src)).take(src, indices, along)
                 if taken is not None:
                     return from_buffer(taken, x)

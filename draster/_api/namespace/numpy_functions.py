@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from draster._api import numpy_protocols
 from draster._api.lazy.array import Array
 from draster._api.namespace import creation, dtypes, manipulation
 from draster._api.namespace.copying import copyto
@@ -222,3 +223,4 @@ MOVES: dict[Any, Callable[..., Any]] = {
     np.vstack: lambda tup, **options: concatenate([_at_least(2, x) for x in tup], **options),
     np.zeros_like: _filled_like(None),
 }
+numpy_protocols.MOVES.update(MOVES)

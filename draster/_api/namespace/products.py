@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from draster._api.delegation import delegate
+from draster._api.namespace.dispatch import delegate
 
 
 def matmul(x1: Any, x2: Any, /) -> Any:

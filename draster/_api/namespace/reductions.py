@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from draster._api.delegation import delegate
+from draster._api.namespace.dispatch import delegate
 
 Axes = int | tuple[int, ...]
 

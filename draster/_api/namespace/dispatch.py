@@ -1,0 +1,49 @@
+"""Run a function eagerly or lazily, and return the kind of array that it was given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from draster._api import delegation
+from draster._api.conversion.array_conversion import (
+    common_device,
+    from_buffer,
+    is_dask,
+    is_lazy,
+    to_buffer,
+    to_expr,
+)
+from draster._api.conversion.streams import on_callers_stream
+from draster._api.lazy.array import Array
+from draster._expr import build
+from draster._expr.materialize import materialize
+from draster._expr.nodes import Expr
+from draster._expr.replay import replayed
+
+
+def apply(operation: Callable[..., Expr], *arrays: Any, key: Any = None) -> Any:
+    """Call `operation` on the arrays' expressions, and return the kind of array that came in.
+
+    `key` names the operation, with all its other arguments, so that an eager call can be replayed.
+    """
+    if not any(map(is_lazy, arrays)):
+        with on_callers_stream(arrays):
+            buffers = [to_buffer(array) for array in arrays]
+            device = common_device(buffers)
+            if key is not None and buffers:
+                return from_buffer(replayed(operation, key, buffers, device), arrays[0])
+            result = materialize(operation(*map(build.from_array, buffers)), device)
+            return from_buffer(result, arrays[0])
+    return lazy_result(operation(*map(to_expr, arrays)), arrays)
+
+
+def lazy_result(expr: Expr, arrays: Sequence[Any]) -> Any:
+    if any(map(is_dask, arrays)) and not any(isinstance(array, Array) for array in arrays):
+        return Array(expr).to_dask()
+    return Array(expr)
+
+
+def delegate(name: str, *args: Any, **options: Any) -> Any:
+    """Call the array API standard's function `name` in NumPy, CuPy or dask.array."""
+    return delegation.call_by_name(Array, name, args, options)
