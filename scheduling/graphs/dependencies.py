@@ -139,7 +139,7 @@ def _converted(source: Source, origin: DaskSource) -> DaskSource:
     inner = _converted(source.inner, origin).array
     step = copy.copy(source)
     del step.inner  # each task carries it
-    meta = inner._meta.astype(source.dtype)
+    meta = empty_on(source.device, (0,) * inner.ndim, source.dtype)
     return DaskSource(inner.map_blocks(_convert, step, meta=meta, token="draster-cast"))
 
 
