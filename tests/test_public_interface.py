@@ -10,6 +10,7 @@ import types
 import click
 
 import draster as dr
+import draster.formats
 from draster._api.datasets.group import Group
 from draster._cli import commands
 from tests.support import ROOT
@@ -73,6 +74,7 @@ def interface():
     plan = dr.plan(dr.zeros(1), "never-written.zarr")
     return [
         *names(dr),
+        *names(draster.formats),
         *members("info", type(dr.__array_namespace_info__())),
         *members("group", Group),
         *members("plan", type(plan), plan),
@@ -86,7 +88,7 @@ def test_the_interface_is_as_listed():
 
 
 def test_modules_show_no_other_names():
-    for module in (dr, dr.fft, dr.linalg, dr.mnn):
+    for module in (dr, dr.fft, dr.linalg, dr.mnn, draster.formats):
         assert {name for name in dir(module) if not name.startswith("_")} <= set(module.__all__)
 
 

@@ -12,17 +12,12 @@ from typing import Any
 import click
 
 import draster
-from draster._api.datasets.editing import edited
+from draster._api.datasets.copying import prepare_copy
 from draster._api.datasets.files import read_files
-from draster._api.datasets.group import Group
-from draster._api.datasets.picking import pick
-from draster._api.lazy.array import Array
 from draster._cli.parsing import merged, parse_chunks, parse_selection, parse_shards, parse_sizes
 from draster._cli.sources import source_options, typed_sources
 from draster._cli.target import check_not_a_source, check_suffix
 from draster._cli.terminal import printable
-from draster._formats.safetensors import INDEX_SUFFIX
-from draster._io.folder import public_location
 from draster._io.publishing import WORK_SUFFIX
 
 _PLAN_FIGURES = ("passes", "tasks", "memory_bytes", "read_bytes", "written_bytes", "scratch_bytes")
@@ -131,13 +126,6 @@ _PLAN_FIGURES = ("passes", "tasks", "memory_bytes", "read_bytes", "written_bytes
 def copy(
     paths: Sequence[str],
     target: str | None,
-    pattern: str | None,
-    sizes: dict[str, int] | None,
-    select: Any,
-    apply_to: Sequence[str],
-    drop: Sequence[str],
-    names: Sequence[str],
-    concat: int | str | None,
     dtype: str | None,
     shape: tuple[int, ...] | None,
     offset: int,
@@ -158,9 +146,9 @@ def copy(
     *sources, target = paths
     if workers and options["scheduler"]:
         raise click.UsageError("--workers starts a cluster, so it cannot go with --scheduler")
-    if sizes and not pattern:
+    if options["sizes"] and not options["pattern"]:
         raise click.UsageError("--size needs a --pattern")
-    if apply_to and not pattern and select is None:
+    if options["apply_to"] and not options["pattern"] and options["select"] is None:
         raise click.UsageError("--apply-to needs a --pattern or a --select")
     in_place = options["region"] is not None
     # Without either flag nothing is replaced, so a job that was killed as it published may end.
@@ -169,22 +157,9 @@ def copy(
         check_not_a_source(paths)
     if not in_place:
         check_suffix(paths)
-    suffixed = public_location(target).lower()
-    if suffixed.endswith(INDEX_SUFFIX) and isinstance(shards := options["shards"], tuple):
-        options["shards"] = shards[0] if len(shards) == 1 else shards
 
     opened = read_files(typed_sources(sources), options["storage_options"], dtype, shape, offset)
-    x = pick(opened.without(drop), names, concat, lone=suffixed.endswith(".npy") or in_place)
-    if isinstance(x, Group) and names and len(x) == 1 and suffixed.endswith(".zarr"):
-        (only,) = x.values()
-        # Only xarray needs the group, and it cannot open an array with an unnamed axis.
-        if not all(only._expr.metadata.dims or [None]):
-            x = only
-    if pattern and isinstance(x, Array) and x._expr.metadata.dims is None and _by_name(options):
-        # A pattern names the axes that have no name, once any may have one.
-        metadata = dataclasses.replace(x._expr.metadata, dims=(None,) * x.ndim)
-        x = Array(x._expr.with_metadata(metadata))
-    x = edited(x, apply_to, select, pattern, sizes or {})
+    x, options = prepare_copy(opened, target, **options)
     if guessed:
         check_not_a_source(paths, opened, None if in_place else x)
     if quiet:
@@ -208,8 +183,3 @@ def copy(
         tasks = f"{report.tasks_run:,} task{'s' * (report.tasks_run != 1)}"
         summary = f"Wrote {plan._job.staging.target} in {report.seconds:.1f} s"
         click.echo(printable(f"{summary}: {tasks}{resumed}."))
-
-
-def _by_name(options: dict[str, Any]) -> bool:
-    asked = [options[key] for key in ("chunks", "shards") if isinstance(options[key], dict)]
-    return any(isinstance(axis, str) for option in asked for axis in option)

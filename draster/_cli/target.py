@@ -13,7 +13,7 @@ from draster._api.datasets.group import Group
 from draster._api.datasets.order import natural_order, template
 from draster._api.lazy.array import Array
 from draster._cli.sources import in_shell_order
-from draster._formats.registry import open_contents, writer_for
+from draster._formats.registry import open_contents, target_format
 from draster._io.folder import is_url
 from draster._storage.source import Contents
 
@@ -22,7 +22,7 @@ def check_suffix(paths: Sequence[str]) -> None:
     """Raise `ValueError` unless the last path names a format that can be written."""
     target = paths[-1]
     try:
-        writer_for(target)
+        target_format(target)
     except ValueError as error:
         if len(paths) > 2 and not is_url(target) and not re.search(r"/|\.[A-Za-z]", target):
             raise ValueError(

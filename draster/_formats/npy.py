@@ -10,20 +10,21 @@ import math
 import re
 import struct
 import warnings
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.lib import format as npy_format
 
+from draster._formats.protocol import Format, starts_with
 from draster._io.folder import Folder
 from draster._limits import MAX_NPY_HEADER_BYTES
 from draster._regions.box import Box, Shape
 from draster._storage.metadata import Metadata
-from draster._storage.raw import RawSink, RawSource, allocate, checked_shape, write_at
+from draster._storage.raw import checked_shape
+from draster._storage.raw_writer import RawWriter
 from draster._storage.reference import LibrarySource
-from draster._storage.sink import ArraySpec, WriteOptions, Writer, made_of
-from draster._storage.source import Contents, Source
+from draster._storage.sink import WriteRequest, made_of
+from draster._storage.source import Contents
 from draster._storage.stored_file import StoredFile
 
 # For each major version: how the header's length is stored, and the header's encoding.
@@ -145,44 +146,16 @@ def _header(shape: Shape, dtype: np.dtype[Any]) -> bytes:
     return npy_format.magic(version, 0) + struct.pack(length_format, len(body)) + body
 
 
-class NpyWriter(Writer):
-    """The header goes in last: until then the file starts with zeros, and nothing opens it."""
+def _create(request: WriteRequest) -> RawWriter:
+    ((name, spec),) = request.arrays.items()
+    if not made_of(spec.dtype, "biufcmMSUV"):
+        raise TypeError(
+            f"the .npy format has no {spec.dtype} type: store it as .zarr or .safetensors"
+        )
+    header = _header(tuple(map(int, spec.shape)), spec.dtype)
+    size_bytes = len(header) + math.prod(spec.shape) * spec.dtype.itemsize
+    files = {request.name: (header, {name: len(header)}, size_bytes)}
+    return RawWriter(request, files, {"format": "npy", "header": header.decode("latin1")})
 
-    def __init__(
-        self,
-        folder: Folder,
-        name: str,
-        arrays: Mapping[str, ArraySpec],
-        group_attrs: Mapping[str, Mapping[str, Any]],
-        options: WriteOptions,
-    ) -> None:
-        if len(arrays) != 1:
-            raise ValueError(
-                f"a .npy file holds one array, not {len(arrays)}: pick one, or store them as .zarr"
-            )
-        options.refuse(name, "a .npy file", "chunks", "shards", "compressor", "zarr_format")
-        ((array_name, spec),) = arrays.items()
-        if not made_of(spec.dtype, "biufcmMSUV"):
-            raise TypeError(
-                f"the .npy format has no {spec.dtype} type: store it as .zarr or .safetensors"
-            )
-        self.folder, self.name, self.entries = folder, name, (name,)
-        self.header = _header(tuple(map(int, spec.shape)), spec.dtype)
-        self.size_bytes = len(self.header) + math.prod(spec.shape) * spec.dtype.itemsize
-        self.sinks = {array_name: RawSink(folder, name, len(self.header), spec.shape, spec.dtype)}
 
-    def signature(self) -> Any:
-        return {"format": "npy", "header": self.header.decode("latin1")}
-
-    def create(self) -> None:
-        allocate(self.folder, self.name, self.size_bytes)
-
-    def written(self) -> Mapping[str, Source]:
-        where = self.folder, self.name, len(self.header)
-        return {
-            name: RawSource(*where, sink.shape, sink.dtype, size_bytes=self.size_bytes)
-            for name, sink in self.sinks.items()
-        }
-
-    def seal(self) -> None:
-        write_at(self.folder, self.name, 0, self.header)
+FORMAT = Format(".npy", (".npy",), starts_with(rb"\x93NUMPY"), open_npy, _create, one_array=True)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from draster._extras import is_instance
-from draster._formats.registry import FORMATS
+from draster._formats.registry import formats
 from draster._io.folder import is_url, local_path, public_location
 from draster._io.opening import open_folder, open_parent
 from draster._storage.memory import MemorySource
@@ -25,7 +25,12 @@ _SKIPPED = (type, types.ModuleType, int, float, bytes, slice, type(None), np.gen
 # Their objects hold arrays. Another library's, such as a client or a logger, may lead anywhere.
 _LIBRARIES = ("dask", "xarray", "draster", "h5netcdf", "tifffile", "rioxarray", "toolz", "cytoolz")
 _OTHER_DEPTH = 2
-_SUFFIXES = (".npz", ".grib", ".grib2", ".bin", ".raw", *(s for f in FORMATS for s in f.suffixes))
+_SUFFIXES = (".npz", ".grib", ".grib2", ".bin", ".raw")
+
+
+@functools.cache
+def _suffixes() -> tuple[str, ...]:
+    return *_SUFFIXES, *(suffix for one in formats() for suffix in one.suffixes)
 
 
 def files_behind(root: Any) -> tuple[str, ...]:
@@ -36,7 +41,7 @@ def files_behind(root: Any) -> tuple[str, ...]:
         obj, depth = pending.pop()
         if isinstance(obj, _SKIPPED) or id(obj) in seen:
             continue
-        if isinstance(obj, str) and not obj.lower().rstrip("/").endswith(_SUFFIXES):
+        if isinstance(obj, str) and not obj.lower().rstrip("/").endswith(_suffixes()):
             continue
         seen[id(obj)] = obj
         if (locations := _locations(obj)) is not None:
@@ -63,7 +68,9 @@ def stamp(location: str) -> str:
 def _locations(obj: Any) -> Iterable[str] | None:
     """Return what `obj` itself names, or None if it is only to be looked into."""
     if isinstance(obj, str | os.PathLike):
-        return _existing([obj] if os.fsdecode(obj).lower().rstrip("/").endswith(_SUFFIXES) else [])
+        return _existing(
+            [obj] if os.fsdecode(obj).lower().rstrip("/").endswith(_suffixes()) else []
+        )
     if isinstance(obj, Source):
         return *obj.locations, *obj.reached()
     if isinstance(obj, Metadata):

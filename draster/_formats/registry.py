@@ -1,154 +1,158 @@
-"""Which format a source is in, by its first bytes, and which a target gets, by its suffix."""
+"""Find a source's format by its first bytes, and a target's by its suffix."""
 
 from __future__ import annotations
 
-import importlib
-import re
-from typing import Any, NamedTuple
+import functools
+import os
+import warnings
+from collections.abc import Iterator
 
-from draster._extras import require
-from draster._io.folder import Folder, Location, Span, StorageOptions, not_found, public_location
+from draster._formats import hdf5, netcdf3, npy, safetensors, tiff, zarr
+from draster._formats.protocol import Format
+from draster._io.folder import (
+    Folder,
+    Location,
+    StorageOptions,
+    is_url,
+    local_path,
+    not_found,
+    public_location,
+)
 from draster._io.opening import open_parent
-from draster._io.publishing import WORK_SUFFIX
+from draster._io.publishing import WORK_SUFFIX, Staging
 from draster._storage.converted import innermost
-from draster._storage.sink import Writer
 from draster._storage.source import Contents
 from draster._storage.stored_file import StoredFile
 
 _HEAD_BYTES = 4096 + 8
-_HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
-
-
-class Format(NamedTuple):
-    """Functions and classes are named as "module:name", and imported on first use."""
-
-    name: str
-    magic: bytes | None  # a pattern that the start of a file matches
-    reader: str | None  # takes a `StoredFile` and returns its `Contents`
-    suffixes: tuple[str, ...] = ()
-    writer: str | None = None
-    extra: str | None = None  # installs the library it needs
-
-
-FORMATS = (
-    Format("Zarr", None, None, (".zarr",), "zarr.writer:ZarrWriter"),
-    Format(".npy", rb"\x93NUMPY", "npy:open_npy", (".npy",), "npy:NpyWriter"),
-    Format(
-        "HDF5",
-        rb"(|.{512}|.{1024}|.{2048}|.{4096})" + _HDF5_SIGNATURE,
-        "hdf5.contents:open_hdf5",
-        (".h5", ".hdf5"),
-        "hdf5.writer:Hdf5Writer",
-        "hdf5",
-    ),
-    Format("NetCDF", None, None, (".nc", ".nc4"), "hdf5.writer:NetcdfWriter", "hdf5"),
-    Format("NetCDF", rb"CDF[\x01\x02\x05]", "netcdf3.reader:open_netcdf3"),
-    Format(
-        "TIFF", rb"II[*+]\0|MM\0[*+]", "tiff.contents:open_tiff", (".tif", ".tiff"), extra="tiff"
-    ),
-    Format(
-        "safetensors",
-        rb"(\xef\xbb\xbf)?\s*\{\s*\"(metadata|weight_map)\"",
-        "safetensors.contents:open_index",
-        (".safetensors.index.json",),
-        "safetensors.writer:SafetensorsWriter",
-    ),
-    Format(
-        "safetensors",
-        rb".{8}\{\s*[\"}]",
-        "safetensors.contents:open_safetensors",
-        (".safetensors",),
-        "safetensors.writer:SafetensorsWriter",
-    ),
+# The first that fits is taken.
+BUILT_IN = (
+    zarr.FORMAT,
+    npy.FORMAT,
+    hdf5.FORMAT,
+    hdf5.NETCDF4,
+    netcdf3.FORMAT,
+    tiff.FORMAT,
+    safetensors.INDEX,
+    safetensors.FORMAT,
+    hdf5.AFTER_LONG_USER_BLOCK,
 )
 
 
-def _load(row: Format, name: str) -> Any:
-    module, _, attribute = name.partition(":")
-    module = f"{__package__}.{module}"
-    if row.extra is None:
-        return getattr(importlib.import_module(module), attribute)
-    return getattr(require(module, row.extra, row.name), attribute)
+def formats() -> Iterator[Format]:
+    """Yield every format. Other packages' come last, and are loaded only if they are reached."""
+    yield from BUILT_IN
+    yield from _plug_ins()
+
+
+@functools.cache
+def _plug_ins() -> list[Format]:
+    from importlib.metadata import entry_points
+
+    found = []
+    for entry in sorted(entry_points(group="draster.formats"), key=lambda entry: entry.name):
+        try:
+            if not isinstance(loaded := entry.load(), Format):
+                raise TypeError(f"{entry.value} was not made by draster.formats.file_format")
+            found.append(loaded)
+        except Exception as error:
+            warnings.warn(f"cannot load the format plug-in {entry.name!r}: {error!r}", stacklevel=2)
+    return found
+
+
+def by_suffix(name: str) -> Format | None:
+    return next((one for one in formats() if name.lower().endswith(one.suffixes)), None)
+
+
+def by_content(folder: Folder, name: str) -> Format | None:
+    """Return the format that recognises a file's first bytes."""
+    head = folder.read(name, 0, _HEAD_BYTES) or b""
+    of_files = (one for one in formats() if not one.folder_rules)
+    return next((one for one in of_files if one.recognises(folder, name, head)), None)
+
+
+def names_store(name: str) -> bool:
+    """Return whether `name` has the suffix of a format that is a folder."""
+    return bool((found := by_suffix(name)) and found.folder_rules)
+
+
+def is_store(folder: Folder) -> bool:
+    """Return whether a folder is one store, by its name or its files, and no folder of sources."""
+    found = (one.recognises(folder, "", b"") for one in formats() if one.folder_rules)
+    return names_store(folder.location) or any(found)
+
+
+def store_format(name: str) -> Format:
+    """Return the format that a folder of this name is taken to be in."""
+    return found if (found := by_suffix(name)) and found.folder_rules else zarr.FORMAT
+
+
+def target_format(location: Location) -> Format:
+    """Return the format that a target's suffix names. Raise `ValueError` if none can write it."""
+    path = public_location(location)
+    for one in formats():
+        if one.create and path.lower().endswith(one.suffixes):
+            return one
+    suffixes = ", ".join(one.suffixes[0] for one in formats() if one.create)
+    raise ValueError(f"cannot tell which format to write {path} in: end its name in {suffixes}")
 
 
 def open_contents(location: Location, *, storage_options: StorageOptions = None) -> Contents:
-    parent, name = open_parent(location, storage_options=storage_options)
+    """Open a file or a store. Raise `FileNotFoundError` or `ValueError` if no format can."""
+    parent, name = open_parent(location, storage_options)
     # Some web servers answer for a folder as if it were a file.
-    contents = _open_zarr(parent, name) if parent.remote and _is_named_zarr(name) else None
-    if contents is None and name and (stat := parent.stat(name)):
-        contents = open_file(StoredFile(parent, name, *stat))
-    contents = contents or _open_zarr(parent, name)
-    if contents is None:
-        raise _unreadable(parent, name)
-    return contents
+    contents = _open_store(parent.child(name)) if parent.remote and names_store(name) else None
+    stat = parent.stat(name) if name and not contents else None
+    contents = open_file(StoredFile(parent, name, *stat)) if stat else contents
+    if contents := contents or _open_store(parent.child(name)):
+        return contents
 
-
-def _is_named_zarr(name: str) -> bool:
-    return name.lower().endswith(".zarr")
-
-
-def _open_zarr(parent: Folder, name: str) -> Contents | None:
-    from draster._formats.zarr.reader import open_zarr
-
-    return open_zarr(parent.child(name))
-
-
-def open_file(file: StoredFile) -> Contents | None:
-    if not file.size_bytes:
-        return None
-    row = _sniff(file.folder, file.key)
-    if not (row and row.reader):
-        return None
-    contents = _load(row, row.reader)(file)
-    for name, source in contents.arrays.items():
-        innermost(source).opened_as = name
-    return contents
-
-
-def _sniff(folder: Folder, key: str) -> Format | None:
-    head = folder.read(key, 0, _HEAD_BYTES) or b""
-    for row in FORMATS:
-        if row.magic and re.match(row.magic, head, re.DOTALL):
-            return row
-    # HDF5 may follow a user block whose size is any power of two.
-    size_bytes = folder.require(key).size_bytes if len(head) == _HEAD_BYTES else 0
-    offsets = (2**power for power in range(13, (size_bytes - 1).bit_length()))
-    spans = (Span(key, offset, offset + len(_HDF5_SIGNATURE)) for offset in offsets)
-    if _HDF5_SIGNATURE in folder.read_many(spans):
-        return next(row for row in FORMATS if row.name == "HDF5")
-    return None
-
-
-def format_of(folder: Folder, name: str) -> str | None:
-    """For a file in a folder of arrays. One with a known suffix counts even if it is corrupt."""
-    for row in FORMATS:
-        if name.lower().endswith(row.suffixes):
-            return row.name
-    found = None if name.endswith(".json") else _sniff(folder, name)
-    return found.name if found else None
-
-
-def _unreadable(parent: Folder, name: str) -> Exception:
     location = parent.locate(name)
-    if name and (stat := parent.stat(name)):
-        if not stat.size_bytes:
-            return ValueError(f"{location} is empty")
-        known = ", ".join(dict.fromkeys(row.name for row in FORMATS))
-        return ValueError(
+    if stat and not stat.size_bytes:
+        raise ValueError(f"{location} is empty")
+    if stat:
+        known = ", ".join(dict.fromkeys(one.name for one in formats()))
+        raise ValueError(
             f"{location} is truncated, corrupt or in none of the formats {known}; "
             "for a raw binary file, give its dtype and shape"
         )
     if parent.child(name + WORK_SUFFIX).exists():
-        return FileNotFoundError(f"{location} is unfinished: run its job again to finish it")
+        raise FileNotFoundError(f"{location} is unfinished: run its job again to finish it")
     if parent.child(name).exists():
-        return ValueError(f"{location} is a folder with no Zarr array or group in it")
-    return not_found(location)
+        kind = store_format(name).name
+        raise ValueError(f"{location} is a folder with no {kind} array or group in it")
+    raise not_found(location)
 
 
-def writer_for(location: Location) -> type[Writer]:
-    path = public_location(location)
-    for row in FORMATS:
-        if row.writer and path.lower().endswith(row.suffixes):
-            return _load(row, row.writer)
-    suffixes = ", ".join(row.suffixes[0] for row in FORMATS if row.writer)
-    raise ValueError(f"cannot tell which format to write {path} in: end its name in {suffixes}")
+def _open_store(folder: Folder) -> Contents | None:
+    return next(filter(None, (one.open(folder) for one in formats() if one.folder_rules)), None)
+
+
+def open_file(file: StoredFile) -> Contents | None:
+    """Open a file in the format that recognises it, or return None if there is none."""
+    found = by_content(file.folder, file.key) if file.size_bytes else None
+    contents = found.open(file) if found else None
+    for name, source in contents.arrays.items() if contents else ():
+        innermost(source).opened_as = name
+    return contents
+
+
+def open_staging(
+    target: Location,
+    *,
+    overwrite: bool = False,
+    sync: bool = True,
+    storage_options: StorageOptions = None,
+) -> Staging:
+    """Return the staging that suits a path or URL, with its format's rules for publishing."""
+    # Through any link, so that two names for one target share a lock and a file system.
+    path = public_location(target) if is_url(target) else os.path.realpath(local_path(target))
+    rules, named = store_format(path).folder_rules, by_suffix(path)
+    assert rules
+    if is_url(target):
+        from draster._io.publishing_remote import RemoteStaging
+
+        return RemoteStaging(target, overwrite, storage_options, rules)
+    from draster._io.publishing_local import LocalStaging
+
+    return LocalStaging(path, overwrite, sync, rules, named.find_shards if named else None)

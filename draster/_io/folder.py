@@ -31,6 +31,13 @@ class Span(NamedTuple):
     stop: int | None = None
 
 
+class Traffic(NamedTuple):
+    """What moving one box costs: uncompressed bytes, and separate reads or writes."""
+
+    nbytes: int
+    requests: int
+
+
 class Folder(ABC):
     """Keys are relative and use "/". Making a folder object touches nothing; it pickles small."""
 

@@ -1,22 +1,34 @@
-"""Where a target is built, and how it then appears, whole or not at all."""
+"""Stage a target where no reader looks yet, then publish it atomically."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
+from typing import NamedTuple
 
-from draster._formats.zarr import MARKERS
-from draster._io.folder import Folder, Location, StorageOptions, is_url
+from draster._io.folder import Folder
 from draster._sizes import format_size
 
 WORK_SUFFIX = ".draster-work"
 # Names in the work folder that are ours. The rest belong to the job.
 LOCK, NEW = "lock", "new"
+# Takes the path of an index, and the folder of its shards. Returns the names of the shards that
+# go when the index is replaced, and of those that other indexes in the folder need.
+FindShards = Callable[[str, str], tuple[set[str], set[str]]]
+
+
+class FolderRules(NamedTuple):
+    """How to publish and replace a target in a format that is a folder."""
+
+    markers: tuple[str, ...]  # the folder is a finished target if it has any of these files
+    openers: tuple[str, ...]  # those, and any other file that lets a reader open it
+    rank: Callable[[str], int]  # files are published in rising order of this; data has rank 0
+    why_not_replaceable: Callable[[Folder, bool], str | None]  # told if it may lack its metadata
 
 
 class Staging(ABC):
-    """Making one touches nothing.
+    """The place where one target is built. Making one touches nothing.
 
     A job takes the `lock`, calls both checks, writes and seals its target as `name` in `folder`,
     records that it has, and calls `publish` and `finish`. Those two may be repeated after a kill.
@@ -27,6 +39,7 @@ class Staging(ABC):
     folder: Folder
     name: str
     overwrite: bool
+    rules: FolderRules
 
     @abstractmethod
     def check_apart(self, entries: Sequence[str], source_locations: Iterable[str]) -> None:
@@ -43,8 +56,7 @@ class Staging(ABC):
     def check_lock(self) -> None:
         """Raise `BlockingIOError` if the lock has passed to another job."""
 
-    @abstractmethod
-    def record_sealed(self, entries: Sequence[str]) -> None:
+    def record_sealed(self, entries: Sequence[str]) -> None:  # noqa: B027
         """Note what was sealed, so that `publishing_began` can tell it from what it replaces."""
 
     @abstractmethod
@@ -75,16 +87,8 @@ class Staging(ABC):
             f"it, and {lost} would be lost"
         )
 
-    def _check_only_zarr(self, store: Folder, *, unfinished: bool = False) -> None:
-        from draster._formats.zarr.stray import foreign_file
-
-        if not unfinished and not any(map(store.stat, MARKERS)):
-            found = next((key for key, _ in store.scan()), None)
-            problem = found and "is a folder that holds no Zarr array or group"
-        else:
-            found = foreign_file(store, unfinished=unfinished)
-            problem = found and f"holds {found!r}, which is no part of a Zarr store"
-        if problem:
+    def _check_folder(self, store: Folder, *, unfinished: bool = False) -> None:
+        if problem := self.rules.why_not_replaceable(store, unfinished):
             raise FileExistsError(
                 f"{store.location} {problem}, so it is not overwritten: "
                 "move that away, or choose another target"
@@ -98,20 +102,3 @@ class Staging(ABC):
 
     def _busy_error(self, holder: str) -> BlockingIOError:
         return BlockingIOError(f"another job{holder and f' ({holder})'} is writing {self.target}")
-
-
-def open_staging(
-    target: Location,
-    *,
-    overwrite: bool = False,
-    sync: bool = True,
-    storage_options: StorageOptions = None,
-) -> Staging:
-    """The kind that suits a path or URL."""
-    if is_url(target):
-        from draster._io.publishing_remote import RemoteStaging
-
-        return RemoteStaging(target, overwrite, storage_options)
-    from draster._io.publishing_local import LocalStaging
-
-    return LocalStaging(target, overwrite, sync)

@@ -14,8 +14,7 @@ import os
 import socket
 from collections.abc import Iterable, Iterator, Sequence
 
-from draster._formats.safetensors import INDEX_SUFFIX
-from draster._io.folder import Location, checked_key, local_path
+from draster._io.folder import checked_key
 from draster._io.links import hops, links_below
 from draster._io.local import (
     LocalFolder,
@@ -26,7 +25,7 @@ from draster._io.local import (
     remove_path,
 )
 from draster._io.ownership import check_work_folder
-from draster._io.publishing import LOCK, NEW, WORK_SUFFIX, Staging
+from draster._io.publishing import LOCK, NEW, WORK_SUFFIX, FindShards, FolderRules, Staging
 
 _SWAP, _OLD, _TEMP = "swap", "old", "temp"
 _SEALED = "sealed.json"
@@ -38,10 +37,10 @@ class LocalStaging(Staging):
     work: LocalFolder
     _lock_fd: int | None = None
 
-    def __init__(self, target: Location, overwrite: bool, sync: bool) -> None:
-        self.overwrite = overwrite
-        # Through any link, so that two names for one target share a lock and a file system.
-        self.target = os.path.realpath(local_path(target))
+    def __init__(
+        self, path: str, overwrite: bool, sync: bool, rules: FolderRules, shards: FindShards | None
+    ) -> None:
+        self.target, self.overwrite, self.rules, self._find_shards = path, overwrite, rules, shards
         parent, self.name = os.path.split(self.target)
         self.parent = LocalFolder(parent, sync)
         work = self.target + WORK_SUFFIX
@@ -53,7 +52,7 @@ class LocalStaging(Staging):
         existing = [entry for entry in entries if os.path.lexists(self.parent.locate(entry))]
         for entry in existing:
             self._check_replaceable(entry)
-        if existing and len(entries) > 1 and (shared := self._shared_shards() & set(existing)):
+        if existing and (shared := self._shards(self.target)[1] & set(existing)):
             raise FileExistsError(
                 f"{self.parent.locate(min(shared))} belongs to another checkpoint's index too, "
                 "so it is not overwritten: choose another target"
@@ -64,12 +63,12 @@ class LocalStaging(Staging):
             raise self._exists_error(self.parent, entry)
         path = self.parent.locate(entry)
         if os.path.isdir(path):
-            self._check_only_zarr(self.parent.child(entry))
+            self._check_folder(self.parent.child(entry))
 
-    def _shared_shards(self) -> set[str]:
-        from draster._formats.safetensors.shared import shards_of_others
-
-        return shards_of_others(self.parent.location, self.name)
+    def _shards(self, index: str) -> tuple[set[str], set[str]]:
+        return (
+            self._find_shards(index, self.parent.location) if self._find_shards else (set(), set())
+        )
 
     def check_apart(self, entries: Sequence[str], source_locations: Iterable[str]) -> None:
         """Files are compared by identity, which sees through links of both kinds."""
@@ -110,7 +109,7 @@ class LocalStaging(Staging):
             self._lock_fd = None
             try:
                 if _is_at(fd, self.work.locate(LOCK)) and self._is_idle():
-                    self._remove_work()
+                    self.finish()
             finally:
                 # A forked child shares the lock, so closing alone might not release it.
                 with contextlib.suppress(OSError):
@@ -171,7 +170,7 @@ class LocalStaging(Staging):
     def publish(self, entries: Sequence[str], source_locations: Iterable[str] = ()) -> None:
         self.check_lock()
         index = entries[-1]
-        reshards = self.overwrite and index.lower().endswith(INDEX_SUFFIX)
+        reshards = self.overwrite and self._find_shards
         if reshards and os.path.lexists(self.folder.locate(index)):
             # The old index must not lead to a mixture of old and new files.
             self._set_aside(index)
@@ -182,11 +181,10 @@ class LocalStaging(Staging):
 
     def _remove_old_shards(self, entries: Sequence[str], source_locations: Iterable[str]) -> None:
         """The old index stays aside until the job ends, so a rerun finds the same names."""
-        from draster._formats.safetensors.contents import own_shards
-
         needed = [*source_locations, *map(self.parent.locate, entries)]
         kept = set(map(_identity, _existing(needed)))
-        for name in own_shards(self.work.locate(f"{_OLD}/{entries[-1]}")) - self._shared_shards():
+        own, shared = self._shards(self.work.locate(f"{_OLD}/{entries[-1]}"))
+        for name in own - shared:
             path = self.parent.locate(name)
             if os.path.isfile(path) and _identity(path) not in kept:
                 remove_path(path)
@@ -242,18 +240,13 @@ class LocalStaging(Staging):
     def finish(self) -> None:
         for name in sorted(self._names(), key=lambda name: os.path.isfile(self.work.locate(name))):
             remove_path(self.work.locate(name))
-        self._remove_work()
+        self.work.delete([LOCK])
+        with contextlib.suppress(OSError):  # the next job may have moved in already
+            os.rmdir(self.work.location)
 
     def _names(self) -> list[str]:
         names = os.listdir(self.work.location) if self.work.exists() else []
         return [name for name in names if name in _OURS]
-
-    def _remove_work(self) -> None:
-        for name in self._names():
-            remove_path(self.work.locate(name))
-        self.work.delete([LOCK])
-        with contextlib.suppress(OSError):  # the next job may have moved in already
-            os.rmdir(self.work.location)
 
 
 def _existing(locations: Iterable[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Staging in an object store, which cannot rename. Only Zarr is written there.
+"""Staging in an object store, which cannot rename. Only formats that are folders go there.
 
 A new target's chunks go straight to their place, and its metadata last. With `overwrite` it is
 built in the work folder and copied over once it is whole, again with its metadata last.
@@ -11,16 +11,14 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 
 from draster._errors import UnreachableError
-from draster._formats.zarr import MARKERS, METADATA_NAMES
 from draster._io.folder import Folder, Location, StorageOptions
 from draster._io.lease import Lease
 from draster._io.ownership import check_work_folder
-from draster._io.publishing import LOCK, NEW, WORK_SUFFIX, Staging
+from draster._io.publishing import LOCK, NEW, WORK_SUFFIX, FolderRules, Staging
 from draster._io.remote import RemoteFolder
 from draster._sizes import format_size
 
 _CLAIMED = "claimed"  # says that files at the target with no metadata are a job's own
-_OPENERS = (*MARKERS, ".zmetadata")  # any one lets a reader open its folder
 _SUBFOLDERS = ("new/", "done/", "scratch/", "probe/")
 _S3_COPY_BYTES = 5 * 2**30  # the most that one CopyObject request takes
 
@@ -28,8 +26,10 @@ _S3_COPY_BYTES = 5 * 2**30  # the most that one CopyObject request takes
 class RemoteStaging(Staging):
     work: RemoteFolder
 
-    def __init__(self, target: Location, overwrite: bool, storage_options: StorageOptions) -> None:
-        self.overwrite = overwrite
+    def __init__(
+        self, target: Location, overwrite: bool, storage_options: StorageOptions, rules: FolderRules
+    ) -> None:
+        self.overwrite, self.rules = overwrite, rules
         self.final = RemoteFolder.at(os.fsdecode(target), storage_options)
         self.final.check_writable()
         parent, self.name = self.final.split()
@@ -55,11 +55,11 @@ class RemoteStaging(Staging):
     def check(self, entries: Sequence[str]) -> None:
         if not self.final.exists():
             return
-        unfinished = not _opens(self.final) and self.work.stat(_CLAIMED) is not None
+        unfinished = not self._opens(self.final) and self.work.stat(_CLAIMED) is not None
         if not unfinished and not self.overwrite:
             raise self._exists_error(*self.final.split())
         if not unfinished:
-            self._check_only_zarr(self.final)
+            self._check_folder(self.final)
 
     def check_file_size(self, file_bytes: int) -> None:
         if self.overwrite and self.final.connection.kind == "s3" and file_bytes > _S3_COPY_BYTES:
@@ -69,13 +69,10 @@ class RemoteStaging(Staging):
                 "choose smaller ones, or write to a new target without overwrite"
             )
 
-    def record_sealed(self, entries: Sequence[str]) -> None:
-        """The claim is the record: it is written before the old target is touched."""
-
     def publishing_began(self, entries: Sequence[str]) -> bool:
-        if not _opens(self.final) or _opens(self.staged):
+        if not self._opens(self.final) or self._opens(self.staged):
             return False
-        # Else a target that opens may be the old one, and the new one's metadata lost.
+        # A target that opens may still be the old one. The claim is written before that is touched.
         ending = self.work.stat(_CLAIMED) or not self.work.child("done").exists()
         return not self.overwrite or bool(ending)
 
@@ -112,11 +109,11 @@ class RemoteStaging(Staging):
 
     def publish(self, entries: Sequence[str], source_locations: Iterable[str] = ()) -> None:
         self.check_lock()
-        if _opens(self.staged):
-            if not self.overwrite and _opens(self.final):
+        if self._opens(self.staged):
+            if not self.overwrite and self._opens(self.final):
                 raise self._exists_error(*self.final.split())
             self._replace()
-        elif not _opens(self.final):
+        elif not self._opens(self.final):
             raise FileNotFoundError(
                 f"{self.target} was removed before its job had finished: "
                 f"remove {self.work.location} too, and run the job again"
@@ -124,28 +121,28 @@ class RemoteStaging(Staging):
 
     def _replace(self) -> None:
         sizes = {key: stat.size_bytes for key, stat in self.staged.scan()}
-        self._check_only_zarr(self.final, unfinished=not _opens(self.final))
+        self._check_folder(self.final, unfinished=not self._opens(self.final))
         # Stores differ in how much they copy at once. Find out while the old target is whole.
         self.staged.copy_to(
             self.work.child(NEW).child(f"{self.name}.trial"), [max(sizes, key=sizes.__getitem__)]
         )
         self.check_lock()
         self.work.write(_CLAIMED, [b"1"])
-        _clear(self.final)
-        for rank in range(4):
+        self._clear()
+        for rank in sorted(set(map(self.rules.rank, sizes))):
             self.check_lock()
-            self.staged.copy_to(self.final, (key for key in sizes if _rank(key) == rank))
+            self.staged.copy_to(self.final, (key for key in sizes if self.rules.rank(key) == rank))
         # From here on the copy is the only one that counts.
-        self.staged.delete(_OPENERS)
+        self.staged.delete(self.rules.openers)
 
     def discard(self) -> None:
-        if self.work.stat(_CLAIMED) and not _opens(self.final):
-            if _opens(self.staged):
+        if self.work.stat(_CLAIMED) and not self._opens(self.final):
+            if self._opens(self.staged):
                 self._replace()  # the old target is gone, so the new one must not go too
             else:
-                self._check_only_zarr(self.final, unfinished=True)
+                self._check_folder(self.final, unfinished=True)
                 self._delete_records()
-                _clear(self.final)
+                self._clear()
         self._delete_records()
         self._delete_subfolders()
 
@@ -154,32 +151,22 @@ class RemoteStaging(Staging):
         self.work.delete([_CLAIMED])
         self._delete_records()
 
+    def _opens(self, folder: Folder) -> bool:
+        return any(map(folder.stat, self.rules.markers))
+
+    def _clear(self) -> None:
+        """Delete the target in such an order that no part of it opens while it lacks chunks."""
+        self.final.delete(self.rules.openers)
+        self.final.delete(key for key, _ in self.final.scan() if self.rules.rank(key))
+        self.final.remove()
+
     def _delete_records(self) -> None:
         self.work.delete(["journal.json"])
 
     def _delete_subfolders(self) -> None:
-        self.staged.delete(_OPENERS)
+        self.staged.delete(self.rules.openers)
         self.work.delete(key for key, _ in self.work.scan() if key.startswith(_SUBFOLDERS))
 
 
 def _canonical(location: str) -> str:
     return location.replace("s3a://", "s3://", 1).replace("gcs://", "gs://", 1) + "/"
-
-
-def _opens(folder: Folder) -> bool:
-    return any(folder.stat(marker) for marker in MARKERS)
-
-
-def _rank(key: str) -> int:
-    """Chunks and attributes, then members' metadata, then the root's: the order to write in."""
-    if key in _OPENERS:
-        return 3 if key in MARKERS else 2
-    name = key.rpartition("/")[2]
-    return int(name in METADATA_NAMES and name != ".zattrs")
-
-
-def _clear(folder: RemoteFolder) -> None:
-    """Delete a store so that no part of it opens while it lacks chunks."""
-    folder.delete(_OPENERS)
-    folder.delete(key for key, _ in folder.scan() if _rank(key))
-    folder.remove()

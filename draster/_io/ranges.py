@@ -12,12 +12,11 @@ from typing import NamedTuple
 import numpy as np
 
 from draster._io.buffers import MIN_BUFFER_BYTES, as_bytes, buffer_bytes, copy
-from draster._io.folder import Folder, Span, not_found
+from draster._io.folder import Folder, Span, Traffic, not_found
 from draster._io.local import ABSENT, naming
 from draster._io.runs import FEW_RUNS, Runs, byte_offset, find_runs, transfer
 from draster._kernels import kernels_for
 from draster._regions.box import Box, Grid, Shape, c_strides
-from draster._storage.source import Traffic
 
 # Reading through a gap this long costs about as much as another request.
 _LOCAL_GAP_BYTES = 2**12

@@ -69,27 +69,19 @@ class ArraySpec:
 
 
 @dataclass(frozen=True)
-class WriteOptions:
-    """What the user asked for in so many words. A format refuses what it cannot honour."""
+class WriteRequest:
+    """A new target: `name` inside `folder`. `arrays` and `group_attrs` are named as in Contents."""
 
+    folder: Folder
+    name: str
+    arrays: Mapping[str, ArraySpec]
+    group_attrs: Mapping[str, Mapping[str, Any]]
+    # The options that the user gave.
     chunks_given: bool = False
     shards_given: bool = False
     compressor: str | None = None
     zarr_format: int | None = None
     shard_files: int | str | None = None  # a checkpoint's number of files, or the size of each
-
-    def refuse(self, name: str, kind: str, *lacking: str) -> None:
-        """Raise if any of the options that the target's format lacks is given."""
-        given = {
-            "chunks": self.chunks_given,
-            "shards": self.shards_given or self.shard_files is not None,
-            "compressor": self.compressor not in (None, "none"),
-            "zarr_format": self.zarr_format is not None,
-        }
-        for option in filter(given.__getitem__, lacking):
-            raise ValueError(
-                f"{name} is {kind}, which has no {option}; leave that option out, or use .zarr"
-            )
 
 
 def made_of(dtype: np.dtype[Any], kinds: str) -> bool:
@@ -100,10 +92,9 @@ def made_of(dtype: np.dtype[Any], kinds: str) -> bool:
 
 
 class Writer(ABC):
-    """Lays a whole target out in one format, as `name` inside `folder`.
+    """Writes a whole target in one format. Making one checks the request and touches nothing.
 
-    The constructor checks the request and touches nothing. `arrays` and `group_attrs` are named
-    as in `Contents`. `create` and `seal` may run again after a crash at any point.
+    `create` and `seal` may run again after a crash at any point.
     """
 
     sinks: Mapping[str, Sink]
@@ -111,29 +102,17 @@ class Writer(ABC):
     entries: tuple[str, ...]
 
     @abstractmethod
-    def __init__(
-        self,
-        folder: Folder,
-        name: str,
-        arrays: Mapping[str, ArraySpec],
-        group_attrs: Mapping[str, Mapping[str, Any]],
-        options: WriteOptions,
-    ) -> None: ...
-
-    @abstractmethod
     def signature(self) -> Any:
         """JSON data that differs whenever the sinks would write different bytes."""
 
-    @abstractmethod
-    def create(self) -> None:
+    def create(self) -> None:  # noqa: B027
         """Make ready for the sinks, keeping what they have written. No reader opens this."""
 
     @abstractmethod
     def written(self) -> Mapping[str, Source]:
         """What the sinks have written, readable before `seal`, so that it can be verified."""
 
-    @abstractmethod
-    def seal(self) -> None:
+    def seal(self) -> None:  # noqa: B027
         """Write the headers or metadata that let readers open the target."""
 
     def is_sealed(self) -> bool:

@@ -5,22 +5,16 @@ from __future__ import annotations
 import hashlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 
+from draster._io.folder import Traffic
 from draster._kernels import Device
 from draster._regions.box import Box, Grid, Shape
 from draster._storage.metadata import Metadata
-
-
-class Traffic(NamedTuple):
-    """What moving one box costs: uncompressed bytes, and separate reads or writes."""
-
-    nbytes: int
-    requests: int
 
 
 def digest(*facts: object) -> str:
@@ -63,6 +57,8 @@ class Source(ABC):
     locations: tuple[str, ...] = ()  # absolute paths or URLs, which no target may touch
     opened_as: str | None = None  # its name in its file, if that was opened by its header
     members: tuple[Source, ...] = ()  # the sources that it joins, if it is made of several
+    # Opens another array of the same group by name, where an array can be opened without its group.
+    open_sibling: Callable[[str], Source | None] | None = None
 
     @abstractmethod
     def read(self, box: Box, out: np.ndarray) -> None:
@@ -118,7 +114,7 @@ class Source(ABC):
 class Contents:
     """What one file or store holds. A lone array has the name ""; nested names hold "/"."""
 
-    format: str
+    format: str  # for display only
     arrays: Mapping[str, Source]
     # The attributes of each group by its path; the root's path is "".
     group_attrs: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
@@ -126,3 +122,7 @@ class Contents:
     unreadable: Mapping[str, str] = field(default_factory=dict)
     # Other files that this one refers to, beyond the arrays' `locations`. No target may touch them.
     linked: tuple[str, ...] = ()
+    encoding: Mapping[str, Any] = field(default_factory=dict)  # added to each array's own
+    spans_files: bool = False  # opening any one of the files that its arrays lie in opens them all
+    may_be_shard: bool = False  # other files may hold the other arrays of the same data set
+    lazy: bool = False  # its arrays are opened on first use, and lie inside its own folder

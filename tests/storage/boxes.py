@@ -4,11 +4,11 @@ import pickle
 
 import numpy as np
 
-from draster._formats.registry import writer_for
+from draster._formats.registry import target_format
 from draster._io.opening import open_folder
 from draster._regions.box import Box, Grid
 from draster._storage.metadata import Metadata
-from draster._storage.sink import ArraySpec, WriteOptions
+from draster._storage.sink import ArraySpec, WriteRequest
 from tests.support import assert_same
 
 
@@ -49,8 +49,9 @@ def fill(sink, data):
 def make_writer(path, data, *, chunks=None, shards=None, metadata=None, **options):
     chunks = chunks or tuple(max(n // 2, 1) for n in data.shape)
     spec = ArraySpec(data.shape, data.dtype, metadata or Metadata(), chunks, shards)
-    options = WriteOptions(shards_given=shards is not None, **options)
-    return writer_for(path)(*open_folder(path, sync=False).split(), {"": spec}, {}, options)
+    where = open_folder(path, sync=False).split()
+    request = WriteRequest(*where, {"": spec}, {}, shards_given=shards is not None, **options)
+    return target_format(path).writer(request)
 
 
 def write(path, data, **options):

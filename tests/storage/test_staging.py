@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from draster._formats.registry import open_staging
 from draster._io import publishing_local
-from draster._io.publishing import open_staging
 
 
 def tree(path):

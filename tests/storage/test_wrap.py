@@ -6,7 +6,8 @@ import zarr
 
 import draster as dr
 from draster._formats.foreign import wrap_stored
-from draster._formats.registry import open_contents, writer_for
+from draster._formats.registry import open_contents
+from draster._formats.registry import target_format as writer_for
 from tests.storage.boxes import assert_reads, read
 from tests.support import arange
 

@@ -84,7 +84,7 @@ def test_reads_and_updates_what_zarr_python_wrote(tmp_path, options):
     array = saved(tmp_path, data, **options)
     assert_reads(opened(tmp_path), data)
 
-    _, sink = open_region(tmp_path, sync=False)
+    _, sink = open_region(open_folder(tmp_path, sync=False))
     for box, value in (Box(sink.unit, data.shape), 1000), (Box((0, 0, 0), sink.unit), 0):
         data[box.slices] = arange(*box.shape) + value
         sink.write(box, data[box.slices].copy())
@@ -316,12 +316,12 @@ def test_oversized_metadata_is_not_read(tmp_path):
 
 def test_a_region_needs_an_array_and_whole_chunks(tmp_path):
     with pytest.raises(FileNotFoundError, match="absent"):
-        open_region(tmp_path / "absent")
+        open_region(open_folder(tmp_path / "absent"))
     zarr.create_group(tmp_path / "group")
     with pytest.raises(ValueError, match="is not one"):
-        open_region(tmp_path / "group")
+        open_region(open_folder(tmp_path / "group"))
     saved(tmp_path / "a", arange(4, 4, 4))
-    _, sink = open_region(tmp_path / "a", work=open_folder(tmp_path / "work"))
+    _, sink = open_region(open_folder(tmp_path / "a"), work=open_folder(tmp_path / "work"))
     with pytest.raises(ValueError, match="whole chunks"):
         sink.write(Box((0, 0, 0), (1, 3, 4)), arange(1, 3, 4))
 

@@ -12,7 +12,7 @@ from draster._formats.registry import open_contents
 from draster._formats.zarr.writer import ZarrWriter
 from draster._io.opening import open_folder, open_parent
 from draster._storage.metadata import Metadata
-from draster._storage.sink import ArraySpec, WriteOptions
+from draster._storage.sink import ArraySpec, WriteRequest
 from tests.storage.boxes import assert_reads, fill, read
 from tests.storage.seeded import served
 from tests.support import arange
@@ -50,9 +50,10 @@ def test_xarray_opens_a_copy_as_it_does_the_source(tmp_path, source_format, targ
         name: ArraySpec(source.shape, source.dtype, source.metadata, (2,) * len(source.shape), None)
         for name, source in contents.arrays.items()
     }
-    options = WriteOptions(zarr_format=target_format)
     where = open_folder(tmp_path / "b.zarr", sync=False).split()
-    writer = ZarrWriter(*where, specs, contents.group_attrs, options)
+    writer = ZarrWriter(
+        WriteRequest(*where, specs, contents.group_attrs, zarr_format=target_format)
+    )
     for name, source in contents.arrays.items():
         fill(writer.sinks[name], read(source))
     with pytest.raises(FileNotFoundError):
@@ -72,7 +73,7 @@ def test_xarray_opens_a_copy_as_it_does_the_source(tmp_path, source_format, targ
 def test_names_cannot_leave_the_target_or_clash(tmp_path, names):
     specs = dict.fromkeys(names, ArraySpec((2,), np.dtype("i4"), Metadata(), (2,), None))
     with pytest.raises(ValueError, match="cannot"):
-        ZarrWriter(*open_parent(tmp_path / "a.zarr"), specs, {}, WriteOptions())
+        ZarrWriter(WriteRequest(*open_parent(tmp_path / "a.zarr"), specs, {}))
 
 
 def test_groups_nested_past_the_limit_are_refused(tmp_path):

@@ -14,10 +14,12 @@ from draster._api.datasets.locations import expand
 from draster._api.lazy.array import Array
 from draster._expr.nodes import Expr
 from draster._expr.ops import as_shape
+from draster._formats.binary import open_binary
 from draster._formats.registry import open_contents
 from draster._io.folder import Location, StorageOptions, public_location
 from draster._io.opening import open_parent
 from draster._storage.source import Contents
+from draster._storage.stored_file import StoredFile
 
 
 class Opened(NamedTuple):
@@ -69,22 +71,19 @@ def read_files(
         if label in covered:  # part of a set, such as an OME-TIFF's, that an earlier file opened
             continue
         if raw:
-            from draster._formats.binary import open_binary
-            from draster._storage.stored_file import StoredFile
-
             file = StoredFile.of(*open_parent(location, storage_options=storage_options))
             contents = open_binary(file, dtype, as_shape(shape), operator.index(offset))
         else:
             contents = open_contents(location, storage_options=storage_options)
         files.append(File(label, contents))
-        if contents.format.endswith("TIFF"):
+        if contents.spans_files:
             held = {place for array in contents.arrays.values() for place in array.locations}
             covered |= held - {label}
     one_set = len(files) == 1 and (covered or (single and locations == [os.fsdecode(typed[0])]))
     named = set(map(public_location, locations))
     for _, contents in files:
         named.update(contents.linked)
-        if contents.format != "zarr":  # whose arrays lie in its folder, and open on first use
+        if not contents.lazy:
             named.update(place for a in contents.arrays.values() for place in a.locations)
     return Opened(files, not one_set, frozenset(named))
 

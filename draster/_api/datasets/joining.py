@@ -41,9 +41,7 @@ class File(NamedTuple):
     def described(self, name: str) -> Source:
         """Return the array, with what its file says of it: default fills, and coordinates."""
         arrays, source = self.contents.arrays, self.contents.arrays[name]
-        facts: dict[str, Any] = {}
-        if self.contents.format.startswith("NetCDF"):
-            facts["netcdf"] = True
+        facts: dict[str, Any] = dict(self.contents.encoding)
         if lines := conventions.coordinate_sources(arrays, name):
             facts["coordinates"] = lines
         if facts:
@@ -58,7 +56,8 @@ class File(NamedTuple):
             for path, attrs in self.contents.group_attrs.items()
             if not path or any(name.startswith(f"{path}/") for name in names)
         }
-        return File(self.label, Contents(self.contents.format, arrays, groups))
+        kept = dataclasses.replace(self.contents, arrays=arrays, group_attrs=groups, unreadable={})
+        return File(self.label, kept)
 
 
 def listed(names: Any, most: int = 12) -> str:

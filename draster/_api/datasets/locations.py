@@ -13,12 +13,10 @@ from collections.abc import Iterable
 
 from draster._api.datasets.order import natural_order
 from draster._formats import registry
-from draster._formats.safetensors import INDEX_SUFFIX
 from draster._io.folder import Folder, Location, StorageOptions, is_url, local_path, public_location
 from draster._io.opening import open_folder, open_parent
 
 _WILDCARD = re.compile(r"[*?[]")
-_ZARR_KEYS = ("zarr.json", ".zarray", ".zgroup")
 
 
 def expand(location: Location, storage_options: StorageOptions, *, raw: bool) -> list[str]:
@@ -34,7 +32,7 @@ def expand(location: Location, storage_options: StorageOptions, *, raw: bool) ->
             return [text]
         if not _WILDCARD.search(text):
             parent, key = open_parent(text, storage_options=storage_options)
-            is_file = key.lower().endswith(".zarr") or (key and parent.stat(key))
+            is_file = registry.names_store(key) or (key and parent.stat(key))
             return [text] if is_file else _in_folder(text, storage_options, raw)
         found = _remote_glob(text.rstrip("/"), storage_options)
     else:
@@ -83,7 +81,7 @@ def _remote_glob(pattern: str, storage_options: StorageOptions) -> list[str]:
             for prefix in prefixes
             for name in fnmatch.filter(top.child(prefix).subfolders(), part)
         ]
-    stores = last.lower().endswith(".zarr")
+    stores = registry.names_store(last)
     return [
         posixpath.join(root, prefix, name)
         for prefix in prefixes
@@ -102,24 +100,30 @@ def _files(folder: Folder) -> list[str]:
     return [name for name in names if not name.startswith(".")]
 
 
+def _kind_of(folder: Folder, name: str) -> str | None:
+    """Return a file's family of formats. A known suffix counts even if the file is corrupt."""
+    found = registry.by_suffix(name)
+    if not found and not name.endswith(".json"):  # a settings file can start like a header
+        found = registry.by_content(folder, name)
+    return (found.family or found.name) if found else None
+
+
 def _in_folder(location: str, storage_options: StorageOptions, raw: bool) -> list[str]:
     folder = open_folder(location, storage_options=storage_options)
-    if folder.location.lower().endswith(".zarr") or any(map(folder.stat, _ZARR_KEYS)):
+    if registry.is_store(folder):
         return [location]
     names = _files(folder)
     if not raw:
-        names = [name for name in names if name.lower().endswith(INDEX_SUFFIX)] or names
-        kinds = {name: registry.format_of(folder, name) for name in names}
-        names = [name for name in names if kinds[name]]
-        # A NetCDF 4 file with no suffix starts like any HDF5 file.
-        examples = {str(kinds[name]).replace("NetCDF", "HDF5"): name for name in names}
+        indexes = [name for name in names if (f := registry.by_suffix(name)) and f.find_shards]
+        kinds = {name: kind for name in indexes or names if (kind := _kind_of(folder, name))}
+        names, examples = list(kinds), {kind: name for name, kind in kinds.items()}
         if len(examples) > 1:
             a, b, *_ = examples.values()
             raise ValueError(
                 f"{folder.location} holds files of several formats, such as {a} and {b}; "
                 f"pick some with a glob, such as '*{posixpath.splitext(a)[1]}'"
             )
-        names = names or [name for name in folder.subfolders() if name.lower().endswith(".zarr")]
+        names = names or list(filter(registry.names_store, folder.subfolders()))
     if not names:
         raise ValueError(f"{folder.location} is no Zarr store, and holds no file of arrays")
     return _in_order(posixpath.join(location, name) for name in names)

@@ -122,7 +122,7 @@ def one_array(opened: Opened, name: str | None, concat: int | str | None) -> Exp
         if not name or "" in file.contents.arrays or data & file.contents.arrays.keys():
             wanted = f"the array {name!r}" if name else "a lone array"
             raise ValueError(f"{holders[0].label} holds {wanted}, but {file.label} does not")
-    is_part = others or holders[0].contents.format.endswith("safetensors")
+    is_part = others or holders[0].contents.may_be_shard
     if concat is None and len(holders) == 1 and (is_part or not opened.stacked):
         return build.from_source(holders[0].described(name))
 

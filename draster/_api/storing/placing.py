@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,6 @@ from draster._expr import build
 from draster._expr.materialize import materialize
 from draster._expr.nodes import Expr, Move
 from draster._expr.tree import map_sources
-from draster._io.opening import open_parent
 from draster._regions.box import Box
 from draster._storage.converted import ConvertedSource, cast
 from draster._storage.joined import JoinedSource
@@ -23,9 +22,6 @@ from draster._storage.marks import Marks
 from draster._storage.memory import MemorySource
 from draster._storage.recoded import Packing, retime, unpack
 from draster._storage.source import Source
-
-if TYPE_CHECKING:
-    from draster._formats.zarr.source import ZarrSource
 
 Dims = Sequence[str | None]
 
@@ -56,7 +52,7 @@ class Line(NamedTuple):
     step: float = 0  # of the packing
 
 
-def check_coordinates(expr: Expr, labelled: Any, target: ZarrSource, box: Box) -> None:
+def check_coordinates(expr: Expr, labelled: Any, target: Source, box: Box) -> None:
     """Raise ValueError if `expr`, or the DataArray that it came from, lies elsewhere than `box`."""
     for axis, dim in enumerate(target.metadata.dims or ()):
         if not dim or not expr.size or dim not in (expr.metadata.dims or ()):
@@ -127,29 +123,15 @@ def _lines_along(expr: Expr, dim: str) -> tuple[list[Line], np.ndarray]:
 
 
 def _coordinate(source: Source, dim: str) -> Source | None:
-    from draster._formats.zarr.source import ZarrSource
-
     found = source.metadata.encoding.get("coordinates", {}).get(dim)
-    if found is None and isinstance(source, ZarrSource):
+    if found is None and source.open_sibling:
         # Keys may reach no further than the array itself.
         with contextlib.suppress(PermissionError, ValueError, TypeError):
-            found = _beside(source, dim)
+            found = source.open_sibling(dim)
     dims = source.metadata.dims or ()
     shape = [source.shape[axis] for axis in source.axes] if source.axes else source.shape
     fits = found and found.metadata.dims == (dim,) and found.shape == (shape[dims.index(dim)],)
     return found if fits else None
-
-
-def _beside(source: ZarrSource, name: str) -> Source | None:
-    """Return another array of the Zarr group that holds `source`, if there is one."""
-    from draster._formats.zarr.reader import open_array, read_node
-
-    folder: Any = source.folder
-    parent, own = folder.split() if folder.remote else open_parent(folder.location)
-    if own == name or read_node(parent) is None:
-        return None
-    node = read_node(child := parent.child(name))
-    return open_array(child, node, in_group=True) if node and node.is_array else None
 
 
 def _read(source: Source) -> Line:

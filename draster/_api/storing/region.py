@@ -13,11 +13,10 @@ from draster._api.storing.missing import for_existing_target
 from draster._expr import build
 from draster._expr.nodes import Expr
 from draster._extras import is_instance
-from draster._io.folder import Location, StorageOptions
+from draster._io.folder import Folder
 from draster._regions.box import Box, Shape
 
 if TYPE_CHECKING:
-    from draster._io.publishing import Staging
     from draster._storage.sink import Writer
     from draster.scheduling.planning.passes import Output
 
@@ -32,20 +31,16 @@ def region_array(given: Any, exprs: Mapping[str, Expr]) -> Expr:
 
 
 def region_target(
-    given: Any,
-    expr: Expr,
-    region: Any,
-    target: Location,
-    staging: Staging,
-    storage_options: StorageOptions,
+    given: Any, expr: Expr, region: Any, target: Folder, work: Folder
 ) -> tuple[Writer, list[Output]]:
     """A chunk that the region covers in part is rewritten whole, by one task, with its old rest."""
-    from draster._formats.zarr.region import RegionWriter, open_region
+    from draster._formats.registry import store_format
     from draster.scheduling.planning.passes import Output
 
-    source, sink = open_region(
-        target, sync=staging.work.sync, storage_options=storage_options, work=staging.work
-    )
+    kind = store_format(target.location)
+    if kind.open_region is None:
+        raise ValueError(f"the {kind.name} format cannot be written by region")
+    source, writer_of = kind.open_region(target, work)
     old = build.from_source(source)
     box = _region_box(region, old.shape, old.metadata.dims)
     expr = placing.aligned(expr, old.metadata.dims)
@@ -59,7 +54,7 @@ def region_target(
     labelled = given if is_instance(given, "xarray", "DataArray") else None
     placing.check_coordinates(expr, labelled, source, box)
     expr = for_existing_target(build.astype(expr, old.dtype), old.metadata)
-    writer = RegionWriter(source, sink, box)
+    writer = writer_of(box)
     start = box.relative_to(writer.outer.start).start
     widened = build.paste(build.crop(old, writer.outer), start, expr)
     return writer, [Output("", widened, writer.sinks[""], writer.outer)]

@@ -3,24 +3,20 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from draster._api.storing.chunking import array_specs
-from draster._api.storing.contents import GroupAttrs, contents_of
+from draster._api.storing.contents import contents_of
 from draster._api.storing.missing import for_new_target
 from draster._api.storing.region import region_array, region_target
-from draster._expr.nodes import Expr
 from draster._extras import is_instance
 from draster._io.folder import Location, StorageOptions
 from draster._io.opening import open_folder
 from draster._regions.box import Box
 from draster._sizes import parse_size
+from draster._storage.sink import WriteRequest
 
 if TYPE_CHECKING:
-    from draster._io.publishing import Staging
-    from draster._storage.sink import Writer
-    from draster.scheduling.planning.passes import Output
     from draster.scheduling.running.job import Report
     from draster.scheduling.running.plan import Plan
 
@@ -104,8 +100,9 @@ def plan(
 ) -> Plan:
     """How `store` would do the job, with the same arguments. Touches no data; `.run()` does it."""
     from draster._expr.dask_source import without_round_trips
-    from draster._io.publishing import open_staging
+    from draster._formats.registry import open_staging, target_format
     from draster.scheduling.planning.budget import choose_device
+    from draster.scheduling.planning.passes import Output
     from draster.scheduling.running.gpu import gpu_budget
     from draster.scheduling.running.job import Job, scratch_folder
     from draster.scheduling.running.plan import Plan
@@ -130,14 +127,30 @@ def plan(
         storage_options=storage_options,
     )
     if region is None:
-        typed = not staging.name.lower().endswith(".zarr")
-        exprs = {name: for_new_target(expr, typed_attrs=typed) for name, expr in exprs.items()}
-        writer, outputs = _new_target(exprs, group_attrs, target, staging, memory, **layout)
+        kind = target_format(target)
+        exprs = {name: for_new_target(e, typed_attrs=kind.typed_attrs) for name, e in exprs.items()}
+        # An index takes as `shards` a number of files, or the size of each.
+        files = shards if kind.find_shards and isinstance(shards, int | str) else None
+        shards = shards if files is None else None
+        request = WriteRequest(
+            staging.folder,
+            staging.name,
+            array_specs(exprs, chunks, shards, memory),
+            group_attrs,
+            chunks_given=chunks is not None,
+            shards_given=shards is not None,
+            compressor=_checked_compressor(compressor),
+            zarr_format=zarr_format,
+            shard_files=files,
+        )
+        writer = kind.writer(request)
+        outputs = [Output(n, e, writer.sinks[n], Box.whole(e.shape)) for n, e in exprs.items()]
     elif given := [name for name, value in layout.items() if value is not None]:
         raise ValueError(f"{given[0]} cannot be given with region: the existing array decides it")
     else:
         exprs = {"": region_array(x, exprs)}
-        writer, outputs = region_target(x, exprs[""], region, target, staging, storage_options)
+        folder = open_folder(target, sync=sync, storage_options=storage_options)
+        writer, outputs = region_target(x, exprs[""], region, folder, staging.work)
 
     with runner_for(scheduler) as runner:
         budget = runner.budget(memory)
@@ -172,35 +185,8 @@ def _location_of(target: Any, region: Any) -> Location:
     return target
 
 
-def _new_target(
-    exprs: Mapping[str, Expr],
-    group_attrs: GroupAttrs,
-    target: Location,
-    staging: Staging,
-    memory: int | None,
-    *,
-    chunks: Any,
-    shards: Any,
-    compressor: Any,
-    zarr_format: Any,
-) -> tuple[Writer, list[Output]]:
-    from draster._formats.registry import writer_for
-    from draster._storage.sink import WriteOptions
-    from draster.scheduling.planning.passes import Output
-
-    if compressor is not None:
-        compressor = str(compressor).strip().lower()
-        if compressor not in _COMPRESSORS:
-            raise ValueError(
-                f"compressor must be one of {', '.join(_COMPRESSORS)}, not {compressor!r}"
-            )
-    shard_files = None
-    if isinstance(shards, int | str) and staging.name.lower().endswith(".index.json"):
-        shard_files, shards = shards, None
-    options = WriteOptions(
-        chunks is not None, shards is not None, compressor, zarr_format, shard_files
-    )
-    specs = array_specs(exprs, chunks, shards, memory)
-    writer = writer_for(target)(staging.folder, staging.name, specs, group_attrs, options)
-    outputs = [Output(name, e, writer.sinks[name], Box.whole(e.shape)) for name, e in exprs.items()]
-    return writer, outputs
+def _checked_compressor(compressor: Any) -> str | None:
+    name = None if compressor is None else str(compressor).strip().lower()
+    if name not in (None, *_COMPRESSORS):
+        raise ValueError(f"compressor must be one of {', '.join(_COMPRESSORS)}, not {name!r}")
+    return name

@@ -48,7 +48,8 @@ def open_hdf5(file: StoredFile) -> Contents:
     reached = {path for r in tree.reaches.values() for path in (*r.found.values(), *r.lost)}
     read = {location for source in arrays.values() for location in source.locations}
     linked = tuple(sorted(set(map(local_path, reached)) - read - {file.location}))
-    return Contents("NetCDF 4" if netcdf else "HDF5", arrays, group_attrs, tree.unreadable, linked)
+    kind, encoding = ("NetCDF 4", {"netcdf": True}) if netcdf else ("HDF5", {})
+    return Contents(kind, arrays, group_attrs, tree.unreadable, linked, encoding)
 
 
 def dataset_source(dataset: h5py.Dataset, file: StoredFile) -> Source:

@@ -22,8 +22,8 @@ from draster._formats.hdf5.text import encoded, encoded_items
 from draster._io.folder import Folder, checked_key
 from draster._io.local import flush, naming
 from draster._regions.box import Box, Grid, Shape, contiguous_cell
-from draster._storage.raw import RawSink, RawSource, allocate, check_byte_writes
-from draster._storage.sink import LONE_NAME, ArraySpec, Sink, WriteOptions, Writer, made_of
+from draster._storage.raw import RawSink, RawSource, allocate
+from draster._storage.sink import LONE_NAME, ArraySpec, Sink, Writer, WriteRequest, made_of
 from draster._storage.source import Source, digest
 
 _DEFAULT_LEVEL = 4
@@ -34,33 +34,28 @@ _NETCDF_DTYPES = {"S1", "f4", "f8", *(f"{kind}{n}" for kind in "iu" for n in (1,
 
 
 class Hdf5Writer(Writer):
-    netcdf = False
-
-    def __init__(
-        self,
-        folder: Folder,
-        name: str,
-        arrays: Mapping[str, ArraySpec],
-        group_attrs: Mapping[str, Mapping[str, Any]],
-        options: WriteOptions,
-    ) -> None:
-        check_byte_writes(folder, name)
-        _check_options(name, options)
+    def __init__(self, request: WriteRequest, *, netcdf: bool = False) -> None:
+        folder, name, arrays = request.folder, request.name, request.arrays
+        if request.compressor not in (None, "none", "gzip"):
+            raise ValueError(
+                f"HDF5 readers need a plugin for {request.compressor}; "
+                f"give {name} the compressor 'gzip' or 'none'"
+            )
         self.folder, self.name, self.entries = folder, name, (name,)
         self.chunk_folder = folder.child(f"{name}.chunks")
         self.datasets = datasets = {
-            checked_key(key or LONE_NAME): _dataset(key or LONE_NAME, spec, options, self.netcdf)
+            checked_key(key or LONE_NAME): _dataset(key or LONE_NAME, spec, request, netcdf)
             for key, spec in arrays.items()
         }
         clash = clashing_dimension(datasets)
-        if clash and self.netcdf:
+        if clash and netcdf:
             raise ValueError(f"NetCDF needs one length for the dimension {clash!r}; use .h5")
         # A data set whose axes all have names is worth making NetCDF, whatever the suffix.
         dims = [dim for dataset in datasets.values() for dim in dataset.dims]
-        netcdf = self.netcdf or (bool(dims) and all(dims) and not clash and "" not in arrays)
+        netcdf = netcdf or (bool(dims) and all(dims) and not clash and "" not in arrays)
         if netcdf and (bad := [dim for dim in dims if "/" in str(dim)]):
             raise ValueError(f"the dimension name {bad[0]!r} cannot hold a '/' in {name}")
-        self.layout = lay_out(datasets, group_attrs, netcdf=netcdf)
+        self.layout = lay_out(datasets, request.group_attrs, netcdf=netcdf)
         self.sinks = {key: self._sink(key or LONE_NAME, i) for i, key in enumerate(arrays)}
 
     def _sink(self, name: str, number: int) -> Sink:
@@ -111,10 +106,6 @@ class Hdf5Writer(Writer):
                 file.write(data)
 
 
-class NetcdfWriter(Hdf5Writer):
-    netcdf = True
-
-
 def _text_chunks(staged: Folder, shape: Shape, itemsize: int) -> Shape:
     """Return the unit in which text is staged, which is smaller for wide strings.
 
@@ -131,16 +122,7 @@ def _text_chunks(staged: Folder, shape: Shape, itemsize: int) -> Shape:
     )
 
 
-def _check_options(name: str, options: WriteOptions) -> None:
-    options.refuse(name, "HDF5", "shards", "zarr_format")
-    if options.compressor not in (None, "none", "gzip"):
-        raise ValueError(
-            f"HDF5 readers need a plugin for {options.compressor}; "
-            f"give {name} the compressor 'gzip' or 'none'"
-        )
-
-
-def _dataset(name: str, spec: ArraySpec, options: WriteOptions, netcdf: bool) -> Dataset:
+def _dataset(name: str, spec: ArraySpec, request: WriteRequest, netcdf: bool) -> Dataset:
     metadata, dtype, attrs = spec.metadata, spec.dtype, dict(spec.metadata.attrs)
     if netcdf and dtype.kind != "U" and dtype.str[1:] not in _NETCDF_DTYPES:
         raise TypeError(f"NetCDF has no type for {dtype}, the dtype of {name!r}; use .zarr")
@@ -159,12 +141,12 @@ def _dataset(name: str, spec: ArraySpec, options: WriteOptions, netcdf: bool) ->
     # Whatever compressed the source, deflate is the one method that every reader has.
     carried = metadata.compressor
     level = None
-    if carried and carried.name == "gzip" and options.compressor != "none":
+    if carried and carried.name == "gzip" and request.compressor != "none":
         level = min(max(carried.settings.get("level", _DEFAULT_LEVEL), 1), 9)
-    elif (options.compressor or (carried.name if carried else "none")) != "none":
+    elif (request.compressor or (carried.name if carried else "none")) != "none":
         level = _DEFAULT_LEVEL
     chunks = None
-    if (level or options.chunks_given) and spec.shape and all(spec.shape) and dtype.kind != "U":
+    if (level or request.chunks_given) and spec.shape and all(spec.shape) and dtype.kind != "U":
         chunks = tuple(map(min, spec.chunks, spec.shape))
         if math.prod(chunks) * dtype.itemsize > _MAX_CHUNK_BYTES:
             raise ValueError(f"chunks of {chunks} for {name!r} exceed HDF5's limit of 4 GiB")

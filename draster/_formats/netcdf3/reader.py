@@ -71,7 +71,7 @@ def open_netcdf3(file: StoredFile) -> Contents:
             arrays[name] = PlanesSource(file, name, [offset], (), shape, dtype, metadata)
         source = arrays[name]
         source.library = functools.partial(library_source, copy.copy(source))
-    return Contents("NetCDF 3", arrays, {"": header.attrs})
+    return Contents("NetCDF 3", arrays, {"": header.attrs}, encoding={"netcdf": True})
 
 
 def _padded(nbytes: int) -> int:

@@ -5,10 +5,13 @@ The safetensors library neither tells offsets nor writes in parts, so the header
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import ml_dtypes
 import numpy as np
+
+from draster._formats.protocol import Format, lazy, starts_with
 
 LENGTH_BYTES = 8
 METADATA = "__metadata__"
@@ -26,3 +29,19 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "F8_E5M2FNUZ": np.dtype(ml_dtypes.float8_e5m2fnuz),
     "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
 }
+
+FORMAT = Format(
+    "safetensors",
+    (".safetensors",),
+    starts_with(rb'.{8}\{\s*["}]'),
+    lazy("safetensors.contents:open_safetensors"),
+    lazy("safetensors.writer:create"),
+    options=("shards",),
+)
+INDEX = replace(
+    FORMAT,
+    suffixes=(INDEX_SUFFIX,),
+    recognises=starts_with(rb'(\xef\xbb\xbf)?\s*\{\s*"(metadata|weight_map)"'),
+    open=lazy("safetensors.contents:open_index"),
+    find_shards=lazy("safetensors.contents:find_shards"),
+)

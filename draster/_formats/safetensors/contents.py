@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
+import glob
 import json
 import math
 import os
@@ -37,7 +39,7 @@ def open_safetensors(file: StoredFile) -> Contents:
                     )
                 case _:
                     arrays[name] = _tensor(file, name, entry, start)
-        return Contents("safetensors", arrays, {"": dict(attrs)}, unreadable)
+        return Contents("safetensors", arrays, {"": dict(attrs)}, unreadable, may_be_shard=True)
 
 
 def _weight_map(file: StoredFile) -> dict[str, str]:
@@ -47,15 +49,21 @@ def _weight_map(file: StoredFile) -> dict[str, str]:
     return weight_map
 
 
-def own_shards(index_path: str) -> set[str]:
-    """The files that an index lists and that are named after it. Others may serve another index."""
-    try:
-        listed = _weight_map(StoredFile.at(index_path)).values()
-    except (OSError, ValueError):
-        return set()
-    stem = os.path.basename(index_path)[: -len(INDEX_SUFFIX)]
-    pattern = re.compile(re.escape(stem) + r"(\.safetensors)?-\d+-of-\d+\.safetensors")
-    return set(filter(pattern.fullmatch, listed))
+def _listed(index_path: str) -> set[str]:
+    with contextlib.suppress(OSError, ValueError):
+        return set(_weight_map(StoredFile.at(index_path)).values())
+    return set()
+
+
+def find_shards(index_path: str, folder: str) -> tuple[set[str], set[str]]:
+    """Return the files that an index lists and that are named after it, and other indexes'."""
+    name = os.path.basename(index_path)
+    own = re.compile(
+        re.escape(name[: -len(INDEX_SUFFIX)]) + r"(\.safetensors)?-\d+-of-\d+\.safetensors"
+    )
+    others = set(glob.glob("*.index.json", root_dir=folder)) - {name}
+    shared = {file for other in others for file in _listed(os.path.join(folder, other))}
+    return set(filter(own.fullmatch, _listed(index_path))), shared
 
 
 def open_index(file: StoredFile) -> Contents:
@@ -82,7 +90,9 @@ def open_index(file: StoredFile) -> Contents:
     for source in arrays.values():
         source.locations += (file.location,)
     linked = tuple(map(file.folder.locate, keys))
-    return Contents("sharded safetensors", arrays, {"": attrs}, unreadable, linked)
+    return Contents(
+        "sharded safetensors", arrays, {"": attrs}, unreadable, linked, may_be_shard=True
+    )
 
 
 def _json_object(file: StoredFile, offset: int, nbytes: int) -> dict[str, Any]:

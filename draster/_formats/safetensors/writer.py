@@ -13,106 +13,60 @@ import numpy as np
 
 from draster._formats.json_values import is_utf8, json_attrs
 from draster._formats.safetensors import DTYPES, INDEX_SUFFIX, LENGTH_BYTES, METADATA
-from draster._io.folder import Folder
-from draster._regions.box import Box, Shape
+from draster._regions.box import Shape
 from draster._sizes import parse_size
-from draster._storage.converted import ConvertedSource
-from draster._storage.raw import RawSink, RawSource, allocate, check_byte_writes, write_at
-from draster._storage.sink import LONE_NAME, ArraySpec, WriteOptions, Writer
-from draster._storage.source import Source, digest
+from draster._storage.raw_writer import RawWriter, little_endian
+from draster._storage.sink import LONE_NAME, ArraySpec, WriteRequest
+from draster._storage.source import digest
 
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 _DEFAULT_SHARD_BYTES = 5 * 10**9
 
 
 class _File(NamedTuple):
+    """The journal hashes its `repr`, so its name and fields must stay."""
+
     header: bytes
     offsets: dict[str, int]
     size_bytes: int
 
 
-class _TensorSink(RawSink):
-    """Takes either byte order, and stores little-endian."""
+def create(request: WriteRequest) -> RawWriter:
+    """Lay out one file, or shards and an index, which is sealed and published after them."""
+    name, arrays = request.name, request.arrays
+    sharded = name.lower().endswith(INDEX_SUFFIX)
+    _check_request(request, sharded)
+    attrs = _texts(request.group_attrs.get("", {}), "the group")
+    if list(arrays) == [""]:
+        attrs |= _texts(arrays[""].metadata.attrs, "the array")
 
-    def write(self, box: Box, data: np.ndarray) -> None:
-        super().write(box, data.astype(_little(self.dtype), copy=False))
-
-    def overhead_bytes(self, box_bytes: int) -> int:
-        return 0 if self.dtype == _little(self.dtype) else box_bytes
-
-
-class SafetensorsWriter(Writer):
-    """Headers go in last, and the index after them: until then nothing opens a file."""
-
-    def __init__(
-        self,
-        folder: Folder,
-        name: str,
-        arrays: Mapping[str, ArraySpec],
-        group_attrs: Mapping[str, Mapping[str, Any]],
-        options: WriteOptions,
-    ) -> None:
-        check_byte_writes(folder, name)
-        sharded = name.lower().endswith(INDEX_SUFFIX)
-        _check_request(name, arrays, options, sharded)
-        attrs = _texts(group_attrs.get("", {}), "the group")
-        if list(arrays) == [""]:
-            attrs |= _texts(arrays[""].metadata.attrs, "the array")
-
-        self.folder, self.name, self.index = folder, name, None
-        members = {name: list(arrays)}
-        if sharded:
-            parts = _shards({k: _nbytes(spec) for k, spec in arrays.items()}, options.shard_files)
-            stem = name[: -len(INDEX_SUFFIX)]
-            members = {
-                f"{stem}-{number:05d}-of-{len(parts):05d}.safetensors": part
-                for number, part in enumerate(parts, 1)
-            }
-            self.index = {
-                "metadata": {"total_size": sum(map(_nbytes, arrays.values()))},
-                "weight_map": {n or LONE_NAME: key for key in members for n in members[key]},
-            }
-        self.files = {key: _lay_out({n: arrays[n] for n in members[key]}, attrs) for key in members}
-        self.entries = (*self.files, name) if sharded else (name,)
-        self.sinks = {
-            n: _TensorSink(folder, key, file.offsets[n], arrays[n].shape, arrays[n].dtype)
-            for key, file in self.files.items()
-            for n in file.offsets
+    members = {name: list(arrays)}
+    if sharded:
+        parts = _shards({key: _nbytes(spec) for key, spec in arrays.items()}, request.shard_files)
+        stem = name[: -len(INDEX_SUFFIX)]
+        members = {
+            f"{stem}-{number:05d}-of-{len(parts):05d}.safetensors": part
+            for number, part in enumerate(parts, 1)
         }
-
-    def signature(self) -> Any:
-        return {"format": "safetensors", "files": digest(self.files)}
-
-    def create(self) -> None:
-        for key, file in self.files.items():
-            allocate(self.folder, key, file.size_bytes)
-
-    def written(self) -> Mapping[str, Source]:
-        sources: dict[str, Source] = {}
-        for key, file in self.files.items():
-            for name, offset in file.offsets.items():
-                shape, dtype = self.sinks[name].shape, self.sinks[name].dtype
-                where = self.folder, key, offset
-                stored = RawSource(*where, shape, _little(dtype), size_bytes=file.size_bytes)
-                sources[name] = stored if stored.dtype == dtype else ConvertedSource(stored, dtype)
-        return sources
-
-    def seal(self) -> None:
-        for key, file in self.files.items():
-            write_at(self.folder, key, 0, file.header)
-        if self.index is not None:
-            self.folder.write(self.name, [json.dumps(self.index, indent=2).encode(), b"\n"])
+    files = {key: _lay_out({n: arrays[n] for n in members[key]}, attrs) for key in members}
+    signature = {"format": "safetensors", "files": digest(files)}
+    if sharded:
+        index = {
+            "metadata": {"total_size": sum(map(_nbytes, arrays.values()))},
+            "weight_map": {n or LONE_NAME: key for key in members for n in members[key]},
+        }
+        text = json.dumps(index, indent=2).encode() + b"\n"
+        files[name] = _File(text, {}, len(text))
+    return RawWriter(request, files, signature, swap=True)
 
 
-def _check_request(
-    name: str, arrays: Mapping[str, ArraySpec], options: WriteOptions, sharded: bool
-) -> None:
-    if options.shards_given or (options.shard_files is not None and not sharded):
+def _check_request(request: WriteRequest, sharded: bool) -> None:
+    arrays = request.arrays
+    if request.shards_given or (request.shard_files is not None and not sharded):
         raise ValueError(
             f"to shard a checkpoint, name the target *{INDEX_SUFFIX}, and give as shards "
             "a number of files or the size of each, such as 2 or '5GB'"
         )
-    options.refuse(name, "safetensors", "chunks", "compressor", "zarr_format")
     if METADATA in arrays:
         raise ValueError(f"safetensors keeps the name {METADATA!r} for itself")
     for key, spec in arrays.items():
@@ -120,14 +74,10 @@ def _check_request(
             raise ValueError(
                 f"the name {key!r} is not UTF-8, as safetensors needs it to be: rename it"
             )
-        if _little(spec.dtype) not in _CODES:
+        if little_endian(spec.dtype) not in _CODES:
             raise TypeError(
                 f"safetensors has no type for {spec.dtype}, the dtype of {key or 'the array'!r}"
             )
-
-
-def _little(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    return dtype.newbyteorder("<") if dtype.byteorder == ">" else dtype
 
 
 def _nbytes(spec: ArraySpec) -> int:
@@ -152,7 +102,7 @@ def _lay_out(arrays: Mapping[str, ArraySpec], attrs: Mapping[str, str]) -> _File
     header: dict[str, Any] = {METADATA: attrs} if attrs else {}
     for name, spec in arrays.items():
         header[name or LONE_NAME] = {
-            "dtype": _CODES[_little(spec.dtype)],
+            "dtype": _CODES[little_endian(spec.dtype)],
             "shape": list(spec.shape),
             "data_offsets": [starts[name], starts[name] + _nbytes(spec)],
         }

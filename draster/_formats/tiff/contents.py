@@ -46,7 +46,7 @@ def open_tiff(file: StoredFile) -> Contents:
         named = [_beside(file, tiff, name) for name in named_files(tiff)]
         linked = tuple(place for place in named if place not in held)
         kind = "OME-TIFF" if images[0].kind == "ome" else "TIFF"
-        return Contents(kind, arrays, unreadable=unreadable, linked=linked)
+        return Contents(kind, arrays, unreadable=unreadable, linked=linked, spans_files=True)
 
 
 def _beside(file: StoredFile, tiff: tifffile.TiffFile, name: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -37,7 +38,7 @@ def open_zarr(folder: Folder) -> Contents | None:
                 arrays[path] = node
             except (ValueError, TypeError) as error:
                 unreadable[path] = str(error)
-    return Contents("zarr", _Arrays(folder, arrays), groups, unreadable)
+    return Contents("zarr", _Arrays(folder, arrays), groups, unreadable, lazy=True)
 
 
 class _Arrays(Mapping[str, Source]):
@@ -69,11 +70,20 @@ def open_array(folder: Folder, node: Node, *, in_group: bool = False) -> ZarrSou
     layout = parse_layout(node.document, folder.location)
     metadata = describe(layout, node, in_group=in_group)
     source = ZarrSource(folder, layout, metadata, node.marker)
-    if not layout.text:
-        return source
-    width, text_bytes = measure_text(source)
-    layout = layout.seen_as(np.dtype(f"<U{width}"))
-    return ZarrSource(folder, layout, metadata, node.marker, text_bytes)
+    if layout.text:
+        width, text_bytes = measure_text(source)
+        layout = layout.seen_as(np.dtype(f"<U{width}"))
+        source = ZarrSource(folder, layout, metadata, node.marker, text_bytes)
+    source.open_sibling = functools.partial(_open_sibling, folder)
+    return source
+
+
+def _open_sibling(folder: Folder, name: str) -> Source | None:
+    parent, own = folder.split()
+    if own == name or read_node(parent) is None:
+        return None
+    node = read_node(child := parent.child(name))
+    return open_array(child, node, in_group=True) if node and node.is_array else None
 
 
 def describe(layout: Layout, node: Node, *, in_group: bool = False) -> Metadata:

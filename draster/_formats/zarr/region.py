@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,26 +12,18 @@ import numpy as np
 from draster._formats.zarr.reader import open_array, read_node
 from draster._formats.zarr.sink import ZarrSink
 from draster._formats.zarr.source import ZarrSource
-from draster._io.folder import Folder, Location, StorageOptions, not_found
+from draster._io.folder import Folder, not_found
 from draster._io.local import LocalFolder
-from draster._io.opening import open_folder
 from draster._regions.box import Box, Grid, ceil_div
 from draster._storage.sink import Sink, Writer
 from draster._storage.source import Source, Traffic
 
 
-def open_region(
-    location: Location,
-    *,
-    sync: bool = True,
-    storage_options: StorageOptions = None,
-    work: Folder | None = None,
-) -> tuple[ZarrSource, ZarrSink]:
-    """An existing array, to read and to replace whole chunks of.
+def open_region(folder: Folder, work: Folder | None = None) -> tuple[ZarrSource, ZarrSink]:
+    """Open an existing array, to read it and to replace whole chunks of it.
 
     With `work`, a folder on the same file system, temporary files are kept out of the array.
     """
-    folder = open_folder(location, sync=sync, storage_options=storage_options)
     folder.check_writable()
     if isinstance(folder, LocalFolder) and work is not None:
         folder.temp = work.locate("temp")
@@ -43,6 +36,12 @@ def open_region(
     if source.metadata.encoding.get("text"):
         raise TypeError(f"cannot write a region of {folder.location}: its strings vary in length")
     return source, ZarrSink(folder, source.layout, new=False)
+
+
+def region_writers(folder: Folder, work: Folder) -> tuple[Source, Callable[[Box], Writer]]:
+    """Return an existing array, and a function that makes the writer for a box of it."""
+    source, sink = open_region(folder, work)
+    return source, functools.partial(RegionWriter, source, sink)
 
 
 class RegionWriter(Writer):
@@ -68,26 +67,16 @@ class RegionWriter(Writer):
         made = source.marker and source.folder.require(source.marker)
         return {"region": self.region, "shape": source.shape, "chunks": source.chunks, "made": made}
 
-    def create(self) -> None:
-        """The array exists."""
-
     def written(self) -> Mapping[str, Source]:
         return {"": self._source}
-
-    def seal(self) -> None:
-        """Each chunk was replaced whole."""
 
 
 class _BoxSink(Sink):
     def __init__(self, sink: ZarrSink, box: Box) -> None:
         self._box = box
         self._sink, self._origin = sink, tuple(map(operator.neg, box.start))
-        self.shape, self.dtype, self.unit, self.remote = (
-            box.shape,
-            sink.dtype,
-            sink.unit,
-            sink.remote,
-        )
+        self.shape, self.dtype = box.shape, sink.dtype
+        self.unit, self.remote = sink.unit, sink.remote
         self.takes_full_size = False  # its chunks may replace others
 
     def write(self, box: Box, data: np.ndarray) -> int:

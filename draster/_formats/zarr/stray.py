@@ -7,7 +7,7 @@ import json
 import posixpath
 import re
 
-from draster._formats.zarr import METADATA_NAMES
+from draster._formats.zarr import MARKERS, METADATA_NAMES
 from draster._io.folder import Folder
 from draster._io.ownership import LITTER
 
@@ -17,7 +17,15 @@ _UNFINISHED = re.compile(rf"(.*/)?({_CHUNK.pattern})", re.DOTALL)
 _LITTER = re.compile(LITTER, re.DOTALL)
 
 
-def foreign_file(store: Folder, *, unfinished: bool = False) -> str | None:
+def why_not_replaceable(store: Folder, unfinished: bool) -> str | None:
+    """Return why `overwrite` may not delete a folder, or None if it holds only a Zarr store."""
+    if not unfinished and not any(map(store.stat, MARKERS)):
+        return "is a folder that holds no Zarr array or group" if any(store.scan()) else None
+    found = _foreign_file(store, unfinished)
+    return found and f"holds {found!r}, which is no part of a Zarr store"
+
+
+def _foreign_file(store: Folder, unfinished: bool) -> str | None:
     """Return the key of a file that is neither metadata nor a chunk, or None if there is none.
 
     An `unfinished` store may lack its metadata, so there a chunk is known by its name alone.

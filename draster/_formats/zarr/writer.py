@@ -14,10 +14,10 @@ from draster._formats.zarr.layout import parse_layout
 from draster._formats.zarr.nodes import Node
 from draster._formats.zarr.sink import ZarrSink
 from draster._formats.zarr.source import ZarrSource
-from draster._io.folder import Folder, checked_key
+from draster._io.folder import checked_key
 from draster._io.ranges import MAX_IN_FLIGHT
 from draster._storage.metadata import Metadata
-from draster._storage.sink import ArraySpec, WriteOptions, Writer
+from draster._storage.sink import ArraySpec, Writer, WriteRequest
 from draster._storage.source import Source, digest
 
 _MAX_BLOSC_BYTES = 0x7E000000  # LZ4's limit, which is a little below Blosc's
@@ -28,16 +28,10 @@ class ZarrWriter(Writer):
 
     sinks: dict[str, ZarrSink]
 
-    def __init__(
-        self,
-        folder: Folder,
-        name: str,
-        arrays: Mapping[str, ArraySpec],
-        group_attrs: Mapping[str, Mapping[str, Any]],
-        options: WriteOptions,
-    ) -> None:
-        self.root, self.entries = folder.child(name), (name,)
-        self.zarr_format = _choose_version(arrays, options)
+    def __init__(self, request: WriteRequest) -> None:
+        name, arrays, group_attrs = request.name, request.arrays, request.group_attrs
+        self.root, self.entries = request.folder.child(name), (name,)
+        self.zarr_format = _choose_version(arrays, request)
         self.nodes: dict[str, Node] = {}
         self.sinks = {}
         if list(arrays) != [""]:
@@ -45,9 +39,9 @@ class ZarrWriter(Writer):
                 attrs = json_attrs(group_attrs.get(path, {}), f"the group {path or '/'}")
                 self.nodes[path] = _group_node(attrs, self.zarr_format)
         for path, spec in arrays.items():
-            if self.zarr_format == 2 and not options.shards_given:
+            if self.zarr_format == 2 and not request.shards_given:
                 spec = replace(spec, shards=None)
-            compressor = choose_compressor(spec.metadata.compressor, options.compressor)
+            compressor = choose_compressor(spec.metadata.compressor, request.compressor)
             self.nodes[path] = node = array_node(path, spec, self.zarr_format, compressor)
             layout = parse_layout(node.document, path or name).seen_as(spec.dtype)
             if compressor.name in ("blosc", "lz4") and layout.chunk_bytes > _MAX_BLOSC_BYTES:
@@ -59,9 +53,6 @@ class ZarrWriter(Writer):
         # On an object store, `overwrite` decides where the chunks go.
         place = self.root.location if self.root.remote else None
         return {"format": "zarr", "metadata": metadata, "place": place}
-
-    def create(self) -> None:
-        """Folders are made as chunks need them."""
 
     def written(self) -> Mapping[str, Source]:
         return {
@@ -108,14 +99,14 @@ def _encoded(document: Any) -> bytes:
     return json.dumps(document, indent=2, allow_nan=False).encode()
 
 
-def _choose_version(arrays: Mapping[str, ArraySpec], options: WriteOptions) -> int:
+def _choose_version(arrays: Mapping[str, ArraySpec], request: WriteRequest) -> int:
     """The one asked for, else the sources', unless the request needs version 3."""
-    if options.zarr_format is not None:
-        if options.zarr_format not in (2, 3):
-            raise ValueError(f"zarr_format must be 2 or 3, not {options.zarr_format!r}")
-        return int(options.zarr_format)
+    if request.zarr_format is not None:
+        if request.zarr_format not in (2, 3):
+            raise ValueError(f"zarr_format must be 2 or 3, not {request.zarr_format!r}")
+        return int(request.zarr_format)
     specs = arrays.values()
-    needs_3 = options.shards_given or any(spec.dtype.isbuiltin == 2 for spec in specs)
+    needs_3 = request.shards_given or any(spec.dtype.isbuiltin == 2 for spec in specs)
     carried = {spec.metadata.zarr_format for spec in specs} - {None}
     return 2 if carried == {2} and not needs_3 else 3
 
