@@ -218,10 +218,13 @@ def _skipping_child(node: Affine) -> Affine | None:
         for group, old_shape in reversed(list(enumerate(child.old_shapes, 1))):
             for extent in reversed(old_shape[1:]):
                 piece = split_coordinate(piece, group, extent)
-                low, high = piece.reach(group + 1)
+                low, high = piece.min_max_of_loops(group + 1)
                 if low < 0 or high >= extent:
                     return None
-    elif isinstance(child, Concat) and len(child.spanned(*piece.reach(child.axis + 1))) > 1:
+    elif (
+        isinstance(child, Concat)
+        and len(child.spanned(*piece.min_max_of_loops(child.axis + 1))) > 1
+    ):
         return None
     else:
         grandchild, piece = next(child.pull(piece, 1))

@@ -89,7 +89,7 @@ def _estimate(
             total.footprints |= part.footprints
         elif isinstance(node, Concat):
             for piece in pieces:
-                numbers = node.spanned(*piece.extent(node.axis + 1))
+                numbers = node.spanned(*piece.min_max(node.axis + 1))
                 inner = numbers[1:-1]
                 sampled = inner[:: max(1, len(inner) // _SAMPLES)]
                 shares = dict.fromkeys([numbers[0], numbers[-1]], 1.0)

@@ -20,7 +20,7 @@ from draster._regions.box import Shape, c_strides
 from draster._regions.clip import clip
 from draster._regions.divide import divide, unravel
 from draster._regions.piece import Piece, table_of
-from draster._regions.region import Copy
+from draster._regions.region import NormalRegion
 from draster._storage.metadata import Metadata
 from draster._storage.source import Source
 
@@ -189,7 +189,7 @@ class Concat(Expr):
             yield self.children[number], part
 
     def pull(self, piece: Piece, max_rows: int) -> Iterator[Pulled]:
-        numbers = self.spanned(*piece.extent(self.axis + 1))
+        numbers = self.spanned(*piece.min_max(self.axis + 1))
         if piece.shifts is None or len(numbers) <= 2:
             for number in numbers:
                 yield from self.pull_child(piece, number, max_rows)
@@ -238,7 +238,11 @@ class Overlay(Expr):
     """Raw regions, in order, between flat arrays. The children are the regions' sources."""
 
     def __init__(
-        self, children: Sequence[Expr], size: int, copies: Sequence[Copy], metadata: Metadata
+        self,
+        children: Sequence[Expr],
+        size: int,
+        copies: Sequence[NormalRegion],
+        metadata: Metadata,
     ) -> None:
         super().__init__(children, (size,), metadata)
         self.copies = [part for whole in copies for part in whole.nested()]
@@ -247,7 +251,7 @@ class Overlay(Expr):
 
     def pull(self, piece: Piece, max_rows: int) -> Iterator[Pulled | None]:
         piece = piece.coalesced()
-        low, high = piece.extent(1)
+        low, high = piece.min_max(1)
         written = range(0)  # holds all that was written since the last None
         for number in np.flatnonzero((self._starts <= high) & (self._stops > low)):
             part = self.copies[number]
@@ -265,7 +269,9 @@ class Overlay(Expr):
             for indexed in self._indices(piece.moved(1, -part.dst), part, 0, max_rows):
                 yield self.children[part.origin], indexed.mapped(to_source, (0, part.src))
 
-    def _indices(self, piece: Piece, part: Copy, axis: int, max_rows: int) -> Iterator[Piece]:
+    def _indices(
+        self, piece: Piece, part: NormalRegion, axis: int, max_rows: int
+    ) -> Iterator[Piece]:
         """Invert the destination map: divide the last coordinate by each stride in turn."""
         reach = sum([(inner.size - 1) * inner.dst_stride for inner in part.axes[axis:]])
         for inside in clip(piece, axis + 1, 0, reach + 1, max_rows):

@@ -14,7 +14,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from draster._expr import build
 from draster._expr.nodes import STILL, Expr, Leaf, Move, Overlay, Reshape, Take
 from draster._regions.box import Shape
-from draster._regions.region import Axis, Copy, covers
+from draster._regions.region import NormalRegion, RegionAxis, covers_output
 
 Axes = int | Sequence[int]
 
@@ -325,7 +325,9 @@ def sliding_window_view(x: Expr, window_shape: Any, axis: Axes | None) -> Expr:
     return build.view(x, (*shape, *window), (0,) * x.ndim, moves)
 
 
-def overlay(sources: Sequence[Expr], copies: Sequence[Copy], shape: Shape, fill: Expr) -> Expr:
+def overlay(
+    sources: Sequence[Expr], copies: Sequence[NormalRegion], shape: Shape, fill: Expr
+) -> Expr:
     """Checked regions, in order, over the 0-d `fill`."""
     size = math.prod(shape)
     if not size or not copies:
@@ -337,9 +339,9 @@ def overlay(sources: Sequence[Expr], copies: Sequence[Copy], shape: Shape, fill:
         else build.reshape(x, (x.size,))
         for x in sources
     ]
-    if not covers(copies, size):
-        axes = (Axis(1, 0, size),) if size > 1 else ()
-        copies = [Copy(len(flat), 0, 0, axes), *copies]
+    if not covers_output(copies, size):
+        axes = (RegionAxis(1, 0, size),) if size > 1 else ()
+        copies = [NormalRegion(len(flat), 0, 0, axes), *copies]
         flat.append(build.reshape(fill, (1,)))
     metadata = dataclasses.replace(sources[0].metadata, dims=None, chunks=None, shards=None)
     return build.reshape(Overlay(flat, size, copies, metadata), shape)

@@ -46,7 +46,7 @@ def replayed(
     # Regions are traced to inputs by address, so it matters which inputs share one.
     numbers = {address: number for number, address in enumerate(addresses, 1)}
     sharing = tuple(map(numbers.get, addresses))
-    key = _frozen(arguments), layouts, sharing, movable.place(addresses)
+    key = _frozen(arguments), layouts, sharing, movable.cache_key(addresses)
     if (call := _calls.get(key)) is not None:
         out = empty_on(device, call.shape, arrays[0].dtype)
         call.table.run((kernels.address(out), *addresses, 0))

@@ -79,7 +79,7 @@ def _uses_in(expr: Expr, boxes: Sequence[Box]) -> Iterator[tuple[Source, range |
     for box in [box for box in boxes if box.size] if stored else ():
         piece = Piece.covering(box, c_strides(box.shape))
         for source, pulled in filter(None, lower(expr, piece, 2**16)):
-            first, last = pulled.extent(1) if source.shape else (0, 0)
+            first, last = pulled.min_max(1) if source.shape else (0, 0)
             yield source, range(first, last + 1)
 
 

@@ -32,7 +32,7 @@ class MovableTable:
         self.nbytes = int(sizes.prod(axis=1).sum()) * itemsize
 
     @staticmethod
-    def place(addresses: Sequence[int]) -> Hashable:
+    def cache_key(addresses: Sequence[int]) -> Hashable:
         """Return what else must match, besides shapes and strides, to reuse a table."""
         return None
 

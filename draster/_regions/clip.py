@@ -13,7 +13,7 @@ def clip(piece: Piece, coordinate: int, start: int, stop: int, max_rows: int) ->
 
     No table of shifts grows beyond `max_rows`.
     """
-    low, high = piece.reach(coordinate)
+    low, high = piece.min_max_of_loops(coordinate)
     if piece.shifts is not None:
         column = piece.shifts[:, coordinate]
         first, last = int(column.min()), int(column.max())
@@ -58,7 +58,7 @@ def _clip_rows(
     piece: Piece, coordinate: int, start: int, stop: int, max_rows: int
 ) -> Iterator[Piece]:
     assert piece.shifts is not None
-    low, high = piece.reach(coordinate)
+    low, high = piece.min_max_of_loops(coordinate)
     column = piece.shifts[:, coordinate]
     inside = (column >= start - low) & (column < stop - high)
     if inside.all():

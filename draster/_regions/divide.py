@@ -20,7 +20,7 @@ def divide(piece: Piece, coordinate: int, divisor: int, max_rows: int) -> Iterat
         return
     split = split_coordinate(piece, coordinate, divisor)
     remainder = coordinate + 1
-    low, high = split.reach(remainder)
+    low, high = split.min_max_of_loops(remainder)
     if low >= 0 and high < divisor:
         yield split
         return
@@ -115,7 +115,7 @@ def _divide_rows(piece: Piece, coordinate: int, divisor: int, max_rows: int) -> 
         return
 
     split = split_coordinate(template, coordinate, divisor)
-    low, high = split.reach(coordinate + 1)
+    low, high = split.min_max_of_loops(coordinate + 1)
     fits = (remainders >= first - low) & (remainders < divisor + first - high)
     if fits.all():
         yield split._replace(shifts=shifts)

@@ -52,7 +52,7 @@ class Piece(NamedTuple):
     def volume(self) -> int:
         return self.rows * math.prod([loop.size for loop in self.loops])
 
-    def reach(self, coordinate: int) -> tuple[int, int]:
+    def min_max_of_loops(self, coordinate: int) -> tuple[int, int]:
         """Return the lowest and highest value of one coordinate, ignoring `shifts`."""
         low = high = self.origin[coordinate]
         for size, step in self.loops:
@@ -62,9 +62,9 @@ class Piece(NamedTuple):
                 low += (size - 1) * step[coordinate]
         return low, high
 
-    def extent(self, coordinate: int) -> tuple[int, int]:
+    def min_max(self, coordinate: int) -> tuple[int, int]:
         """Return the lowest and highest value of one coordinate."""
-        low, high = self.reach(coordinate)
+        low, high = self.min_max_of_loops(coordinate)
         if self.shifts is None:
             return low, high
         column = self.shifts[:, coordinate]
@@ -147,7 +147,7 @@ def table_of(columns: Sequence[Any], rows: int) -> np.ndarray:
 
 def bounds(pieces: Iterable[Piece]) -> Box:
     """Return the smallest box that holds every source point of the pieces."""
-    boxes = [[piece.extent(c) for c in range(1, len(piece.origin))] for piece in pieces]
+    boxes = [[piece.min_max(c) for c in range(1, len(piece.origin))] for piece in pieces]
     axes = list(zip(*boxes, strict=True))
     return Box(
         tuple([min([low for low, _ in axis]) for axis in axes]),

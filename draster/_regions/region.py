@@ -57,19 +57,19 @@ class Region:
             raise ValueError(f"{self} has a negative size")
 
 
-class Axis(NamedTuple):
+class RegionAxis(NamedTuple):
     dst_stride: int
     src_stride: int
     size: int
 
 
-class Copy(NamedTuple):
+class NormalRegion(NamedTuple):
     """Holds a valid, non-empty region: no axis of size 1, positive and falling `dst` strides."""
 
     origin: int
     src: int
     dst: int
-    axes: tuple[Axis, ...]
+    axes: tuple[RegionAxis, ...]
 
     @property
     def dst_stop(self) -> int:
@@ -88,7 +88,7 @@ class Copy(NamedTuple):
             reach += (self.axes[index].size - 1) * self.axes[index].dst_stride
         return None
 
-    def nested(self) -> Iterator[Copy]:
+    def nested(self) -> Iterator[NormalRegion]:
         """Split into parts with no interleaved axis, so that `divmod` maps offsets to indices."""
         index = self.interleaved_axis()
         if index is None:
@@ -99,10 +99,12 @@ class Copy(NamedTuple):
         rest = self.axes[:index] + self.axes[index + 1 :]
         for i in range(size):
             src, dst = self.src + i * src_stride, self.dst + i * dst_stride
-            yield from Copy(self.origin, src, dst, rest).nested()
+            yield from NormalRegion(self.origin, src, dst, rest).nested()
 
 
-def checked(regions: Sequence[Region], source_sizes: Sequence[int], size: int) -> list[Copy]:
+def normalize_regions(
+    regions: Sequence[Region], source_sizes: Sequence[int], size: int
+) -> list[NormalRegion]:
     """Return the non-empty regions in order. Raises `ValueError` naming the first invalid one."""
     copies = []
     for number, region in enumerate(regions):
@@ -120,7 +122,7 @@ def checked(regions: Sequence[Region], source_sizes: Sequence[int], size: int) -
     return copies
 
 
-def covers(copies: Sequence[Copy], size: int) -> bool:
+def covers_output(copies: Sequence[NormalRegion], size: int) -> bool:
     """Return whether the contiguous copies alone write every element of the output."""
     covered = 0
     for start, stop in sorted(
@@ -141,23 +143,23 @@ def _check_bounds(size: Sequence[int], view: View, limit: int, side: str) -> Non
         raise ValueError(f"reaches element {index} of its {side}, which has {limit}")
 
 
-def _normal_form(region: Region) -> Copy:
+def _normal_form(region: Region) -> NormalRegion:
     src, dst, axes = region.src.offset, region.dst.offset, []
-    for axis in map(Axis, region.dst.strides, region.src.strides, region.size):
+    for axis in map(RegionAxis, region.dst.strides, region.src.strides, region.size):
         if axis.size == 1:
             continue
         if axis.dst_stride < 0:
             src += (axis.size - 1) * axis.src_stride
             dst += (axis.size - 1) * axis.dst_stride
-            axis = Axis(-axis.dst_stride, -axis.src_stride, axis.size)
+            axis = RegionAxis(-axis.dst_stride, -axis.src_stride, axis.size)
         axes.append(axis)
-    copy = Copy(region.origin, src, dst, tuple(sorted(axes, reverse=True)))
+    copy = NormalRegion(region.origin, src, dst, tuple(sorted(axes, reverse=True)))
     if copy.interleaved_axis() is not None and _writes_twice(copy):
         raise ValueError("writes an element twice")
     return copy
 
 
-def _writes_twice(copy: Copy) -> bool:
+def _writes_twice(copy: NormalRegion) -> bool:
     if copy.volume > copy.dst_stop - copy.dst:
         return True
     # NumPy solves this bounded Diophantine problem exactly, and never reads the view.

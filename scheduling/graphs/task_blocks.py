@@ -74,7 +74,7 @@ class BlockSource(Source):
             return self._product([self._along(piece, axis) for axis in range(len(self.edges))])
         lows, highs = np.zeros((2, piece.rows), np.int64)
         for axis, (along, stride) in enumerate(zip(self.cuts, self.strides, strict=True)):
-            for corners, end in zip((lows, highs), piece.reach(axis + 1), strict=True):
+            for corners, end in zip((lows, highs), piece.min_max_of_loops(axis + 1), strict=True):
                 corners += stride * (
                     along.searchsorted(piece.shifts[:, axis + 1] + end, "right") - 1
                 )
@@ -92,7 +92,7 @@ class BlockSource(Source):
 
     def _along(self, piece: Piece, axis: int) -> Sequence[int]:
         """The cells of one axis that the piece visits. Long steps skip some."""
-        low, high = piece.reach(axis + 1)
+        low, high = piece.min_max_of_loops(axis + 1)
         spanned = grids.spanned(self.edges[axis], low, high)
         if len(spanned) <= 2:
             return spanned
@@ -230,7 +230,7 @@ class _HeldBlocks:
         while pending:
             piece = pending.pop()
             spans = [
-                grids.spanned(along, *piece.extent(axis + 1))
+                grids.spanned(along, *piece.min_max(axis + 1))
                 for axis, along in enumerate(self._source.edges)
             ]
             awkward = [a for a, span in enumerate(spans) if len(span) > 1 and _awkward(piece, a)]

@@ -21,7 +21,7 @@ from draster._api.namespace.dispatch import lazy_result
 from draster._expr import build, ops
 from draster._expr.materialize import empty_on, materialize
 from draster._kernels import Kernels, kernels_for
-from draster._regions.region import Copy, Region, checked, covers
+from draster._regions.region import NormalRegion, Region, covers_output, normalize_regions
 from draster._storage.memory import device_of
 
 
@@ -81,7 +81,7 @@ def _raster(
     for number, array in enumerate(arrays):
         if array.dtype != dtype:
             raise TypeError(f"source {number} is {array.dtype} and source 0 is {dtype}")
-    copies = checked(regions, [array.size for array in arrays], math.prod(shape))
+    copies = normalize_regions(regions, [array.size for array in arrays], math.prod(shape))
     # Zero means zero bytes, also for strings, where assigning it would write "0".
     value = None if type(fill_value) is int and not fill_value else fill_value
     fill = build.full((), value, dtype, beside=arrays if lazy else ())
@@ -90,7 +90,7 @@ def _raster(
 
     device = common_device(arrays)
     kernels = kernels_for(device)
-    if covers(copies, math.prod(shape)):
+    if covers_output(copies, math.prod(shape)):
         out = empty_on(device, shape, dtype)
     else:
         out = materialize(ops.broadcast_to(fill, shape), device)
@@ -101,7 +101,7 @@ def _raster(
 
 
 def _table(
-    copies: Sequence[Copy], sources: Sequence[Any], out: Any, kernels: Kernels
+    copies: Sequence[NormalRegion], sources: Sequence[Any], out: Any, kernels: Kernels
 ) -> np.ndarray:
     rank = max(len(copy.axes) for copy in copies)
     offsets = np.array([(copy.src, copy.dst) for copy in copies], np.int64) * out.itemsize

@@ -75,7 +75,7 @@ class UploadedTable(MovableTable):
             self._pack = struct.Struct(f"{len(bases)}q{8 * (MAX_BASES - len(bases))}x").pack
 
     @staticmethod
-    def place(addresses: Sequence[int]) -> Hashable:
+    def cache_key(addresses: Sequence[int]) -> Hashable:
         alignments = [address % VECTOR_BYTES for address in addresses]
         return cupy.cuda.runtime.getDevice(), cupy.cuda.get_current_stream().ptr, *alignments
 
