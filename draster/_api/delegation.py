@@ -65,6 +65,7 @@ _TABLE = {
 }
 _LIBRARIES = {"cpu": "numpy", "cuda": "cupy"}
 _WIDENED_BY_DASK = {"dot", "einsum", "matmul", "tensordot", "vecdot"}  # it sums int32 as int64
+_PLANNED_REDUCTIONS = {"all", "any", "max", "mean", "min", "prod", "std", "sum", "var"}
 ROUTES = {name: route for route, names in _TABLE.items() for name in names.split()}
 
 
@@ -104,6 +105,9 @@ def call(
     def run(library: str, operand: Callable[[Any], Any], result: Callable[[Any], Any]) -> Any:
         keywords = {key: _each_array(operand, value) for key, value in options.items()}
         function = find(library)
+        if library == "dask.array" and _query_planning():
+            on_gpu = any(device_of(to_expr(array)) == "cuda" for array in arrays)
+            function = _planned(name, find, route, "cuda" if on_gpu else "cpu")
         if accumulation.accumulates(name):
             function = functools.partial(_accumulated, name, library, function)
         return _each_result(result, function(*_each_array(operand, args), **keywords))
@@ -144,7 +148,11 @@ def call(
 
     exprs |= {id(array): to_expr(array) for array in arrays if is_dask(array)}
     if stored:
-        values.check_fits(sum([expr.nbytes for expr in exprs.values()]), name)
+        if route is not Route.LOADED and _query_planning():
+            purpose = f"{name}, which dask lacks while its array.query-planning setting is on,"
+        else:
+            purpose = name
+        values.check_fits(sum([expr.nbytes for expr in exprs.values()]), purpose)
     device = "cuda" if "cuda" in map(device_of, exprs.values()) else "cpu"
 
     def loaded(array: Any) -> Any:
@@ -154,6 +162,40 @@ def call(
 
     wrap = array_type if wrapped else values.to_dask
     return run(_LIBRARIES[device], loaded, lambda result: wrap(_result_expr(result)))
+
+
+def _query_planning() -> bool:
+    return importlib.import_module("dask.array").array_expr_enabled()
+
+
+def _planned(name: str, find: Finder, route: Route, device: Device) -> Callable[..., Any]:
+    """Return the function for dask arrays while dask's `array.query-planning` is on.
+
+    That mode has few functions, and its elementwise ones make float32 * 2 a float64. Calling the
+    result raises `NotImplementedError` for all but elementwise functions and common reductions.
+    """
+    import dask.array as da
+    from dask.array.core import elemwise
+
+    from draster.scheduling.graphs.query_planning import as_graph_array, as_user_array
+
+    def planned(*args: Any, **options: Any) -> Any:
+        if any(map(_is_array, options.values())) or not any(map(is_dask, args)):
+            raise NotImplementedError(name)
+        if route is Route.FUSED:
+            function = functools.partial(find(_LIBRARIES[device]), **options)
+            operands = [as_graph_array(x) if is_dask(x) else x for x in args]
+            return as_user_array(elemwise(function, *operands))
+        if (short := name.removeprefix("numpy.")).removeprefix("nan") not in _PLANNED_REDUCTIONS:
+            raise NotImplementedError(name)
+        function = find("dask.array") if short == name else getattr(da, short)
+        first, *rest = args
+        result = function(as_user_array(first), *rest, **options)
+        # Over all axes, that mode declares the maximum of int32 to be int64.
+        sample = find("numpy")(np.ones((2,) * first.ndim, first.dtype), *rest, **options)
+        return result.astype(sample.dtype)
+
+    return planned
 
 
 def _accumulated(

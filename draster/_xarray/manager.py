@@ -92,6 +92,8 @@ class DrasterManager(ChunkManagerEntrypoint[Any]):
         """Write into arrays that xarray has made. Other keywords are those of `draster.store`."""
         import dask
 
+        from draster.scheduling.graphs.query_planning import as_graph_array
+
         kwargs.pop("flush", None)
         if not kwargs.pop("compute", True):
             return dask.delayed(lambda: self.store(sources, targets, **kwargs), name=None)()
@@ -107,7 +109,7 @@ class DrasterManager(ChunkManagerEntrypoint[Any]):
                 bare = Array(source._expr.with_metadata(layout))
                 draster.store(bare, target, region=region or (slice(None),) * bare.ndim, **kwargs)
             elif source.size:
-                blocks = _to_dask(source)
+                blocks = as_graph_array(_to_dask(source))
                 blocks.store(target, regions=region or None, lock=lock or _needs_lock(target))
         return None
 

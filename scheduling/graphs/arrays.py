@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import math
 import sys
 import weakref
@@ -25,34 +27,35 @@ from draster.scheduling.graphs import edges as grids
 from draster.scheduling.graphs.dependencies import DaskSource, as_blocks
 from draster.scheduling.graphs.edges import Edges
 from draster.scheduling.graphs.exchange import Exchange
-from draster.scheduling.graphs.rounds import stage
+from draster.scheduling.graphs.query_planning import as_user_array
+from draster.scheduling.graphs.rounds import shared_by_tasks, stage
 from draster.scheduling.planning.budget import choose_device, default_memory
 
 _SMALL_BYTES = 2**20  # what a chunk may always grow to along an axis that is new
 _MANY_CHUNKS = 512
 _ALWAYS_SPARE_BYTES = 2**26
 
-# What the arrays that we made hold, by the id of their last layer. `persist` keeps an array's
-# name and replaces that layer, so a persisted array is never computed anew.
-_origins: dict[int, Expr] = {}
+# For each array that `to_dask` made: its name, and the expression that it holds. The key is what
+# its tasks share. `persist` drops that from the graph, so a persisted array is not computed again.
+_origins: weakref.WeakKeyDictionary[Any, tuple[str, Expr]] = weakref.WeakKeyDictionary()
 
 
 def from_dask(array: da.Array) -> Expr:
-    _check_mode()
-    origin = _origins.get(id(array.dask.layers.get(array.name)))
-    if origin is not None and (origin.shape, origin.dtype) != (array.shape, array.dtype):
-        origin = None
-    return build.from_source(DaskSource(array, origin))
+    source = DaskSource(array)
+    if array.name.startswith("draster-rearrange-"):
+        for name, origin in filter(None, map(_origins.get, shared_by_tasks(source.array))):
+            if (name, origin.shape, origin.dtype) == (array.name, array.shape, array.dtype):
+                source.origin = origin
+    return build.from_source(source)
 
 
 def to_dask(expr: Expr, chunks: Any, *, device: str | None) -> da.Array:
-    _check_mode()
     chosen = choose_device(device, [expr])
     expr = held_by(chosen, expr)
     if isinstance(expr, Leaf) and isinstance(source := expr.source, DaskSource):
         same = _is_auto(chunks) or _normalized(expr, chunks) == source.array.chunks
         if same and source.device == chosen:
-            return source.array.copy()
+            return copy.copy(source.given)
     chunks = _normalized(expr, chunks)
     edges = groups = grids.from_chunks(chunks)
     origin = without_round_trips(expr)
@@ -64,19 +67,10 @@ def to_dask(expr: Expr, chunks: Any, *, device: str | None) -> da.Array:
         groups = exchange.grouped(ready, edges)
         ready = exchange.prepared(ready, groups)
     array = stage(ready, chunks, groups, chosen, "rearrange")
+    result = as_user_array(array)
     if chosen == device_of(origin):
-        layer = array.dask.layers[array.name]
-        _origins[id(layer)] = origin
-        weakref.finalize(layer, _origins.pop, id(layer))
-    return array
-
-
-def _check_mode() -> None:
-    if da.array_expr_enabled():
-        raise NotImplementedError(
-            "draster cannot work with dask arrays while dask's `array.query-planning` is on; "
-            "turn that setting off before dask.array is imported"
-        )
+        _origins[next(shared_by_tasks(array))] = result.name, origin
+    return result
 
 
 def _is_auto(chunks: Any) -> bool:
@@ -150,9 +144,8 @@ def _spare_bytes(expr: Expr) -> float:
     """How much of a stored array an exchange may hold. It needs twice that."""
     if expr.nbytes <= _ALWAYS_SPARE_BYTES:
         return _ALWAYS_SPARE_BYTES
-    if "distributed" in sys.modules:
-        from draster.scheduling.running.cluster import active_cluster_bytes
-
-        if (nbytes := active_cluster_bytes()) is not None:
-            return nbytes / 4
+    if distributed := sys.modules.get("distributed"):
+        with contextlib.suppress(ValueError):  # no client is active
+            if nbytes := distributed.default_client().scheduler_info().get("total_memory"):
+                return nbytes / 4
     return default_memory() / 2

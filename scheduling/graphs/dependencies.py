@@ -10,8 +10,9 @@ import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import dask.array as da
 import numpy as np
+from dask.array.core import Array
+from dask.array.utils import meta_from_array
 from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, List, Task, TaskRef
@@ -31,6 +32,7 @@ from draster._storage.metadata import Metadata
 from draster._storage.source import Source
 from draster.scheduling.graphs import edges as grids
 from draster.scheduling.graphs.edges import Edges
+from draster.scheduling.graphs.query_planning import as_graph_array
 from draster.scheduling.graphs.task_blocks import MAX_ROWS, BlockSource, StandIn
 
 _INLINE_BYTES = 2**16  # arrays in memory travel in the plan while they are this small together
@@ -41,22 +43,23 @@ _BLOCK_BYTES = 16 * 2**20
 class DaskSource(BlockSource):
     kind = "dask"
 
-    def __init__(self, array: da.Array, origin: Expr | None = None) -> None:
+    def __init__(self, array: Array) -> None:
         check_dtype(array.dtype)
         if np.isnan(array.size):
             raise ValueError(
                 f"the dask array has chunks of unknown size, and shape {array.shape}; "
                 "call its compute_chunk_sizes() first"
             )
-        meta = array._meta
+        meta = meta_from_array(array)
         on_gpu = is_instance(meta, "cupy", "ndarray")
         if isinstance(meta, np.ma.MaskedArray) or not (
             on_gpu or isinstance(meta, np.ndarray | np.generic)
         ):
             raise TypeError(f"dask chunks must be NumPy or CuPy arrays, not {type(meta).__name__}")
         super().__init__(grids.from_chunks(array.chunks), array.dtype, "cuda" if on_gpu else "cpu")
-        self.array = copy.copy(array)  # assigning to a dask array changes it in place
-        self.origin = origin  # the same values, if draster made the dask array
+        self.given = copy.copy(array)  # assigning to a dask array changes it in place
+        self.array = as_graph_array(self.given)
+        self.origin: Expr | None = None  # the same values, if draster made the dask array
         self.metadata = Metadata(chunks=self.chunks)
         self._filled = [np.flatnonzero(along).tolist() for along in array.chunks]
 
@@ -103,13 +106,13 @@ def new_array(
     dtype: np.dtype[Any],
     device: Device,
     inputs: Sequence[Any] = (),
-) -> da.Array:
+) -> Array:
     meta = empty_on(device, (0,) * len(chunks), dtype)
     layers = HighLevelGraph.from_collections(name, graph, dependencies=inputs)
-    return da.Array(layers, name, chunks, meta=meta)
+    return Array(layers, name, chunks, meta=meta)
 
 
-def leaf_of(array: da.Array) -> Expr:
+def leaf_of(array: Array) -> Expr:
     return build.from_source(DaskSource(array))
 
 
@@ -201,7 +204,9 @@ class Feed:
         names = {array.name for array in self.arrays}
         keys = list({k for task in tasks.values() for k in task.dependencies if k[0] in names})
         layers = HighLevelGraph.merge(*[array.dask for array in self.arrays])
-        return {**(da.Array.__dask_optimize__(layers, keys) if keys else {}), **tasks}
+        # The protocol for collections lets a class do without this method.
+        optimize = getattr(Array, "__dask_optimize__", lambda graph, keys: graph.cull(set(keys)))
+        return {**(optimize(layers, keys) if keys else {}), **tasks}
 
     def arguments(self, expr: Expr, box: Box) -> tuple[Any, ...]:
         """What a task for `box` passes to `holding`, after the stand-ins."""

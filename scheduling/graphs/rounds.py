@@ -144,6 +144,13 @@ def stage(
     return new_array(graph, name, chunks, expr.dtype, device, feed.arrays)
 
 
+def shared_by_tasks(array: da.Array) -> Iterator[_Recipe]:
+    """Yield what the tasks of each round share, for the rounds in the array's last layer."""
+    for node in array.dask.layers.get(array.name, {}).values():
+        if isinstance(node, DataNode) and isinstance(shared := node(), _Recipe):
+            yield shared
+
+
 def _members(along: Sequence[int], coarse: Sequence[int]) -> list[range]:
     """For each group along one axis, its chunks."""
     firsts = np.searchsorted(along, coarse[:-1]).tolist()

@@ -2,9 +2,6 @@
 
 import collections
 import itertools
-import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import dask
@@ -15,7 +12,7 @@ import pytest
 import draster as dr
 from draster.scheduling.graphs import dependencies, exchange
 from tests.chains import random_chain
-from tests.support import ROOT, arange, assert_same
+from tests.support import arange, assert_same
 
 
 @pytest.fixture(autouse=True)
@@ -90,9 +87,9 @@ CALLS = {
     "broadcast_to": lambda xp, x: xp.broadcast_to(x, (3, 10, 6, 4)),
     "broadcast_arrays": lambda xp, x: xp.broadcast_arrays(x[0], x)[0],
     "concat": lambda xp, x: xp.concat([x, arange(10, 6, 3), x.astype("i8")], axis=2),
-    "stack": lambda xp, x: xp.stack([x, x + 1], axis=-1),
+    "stack": lambda xp, x: xp.stack([x, -x], axis=-1),
     "unstack": lambda xp, x: xp.unstack(x, axis=1)[4],
-    "block": lambda xp, x: xp.block([[x, x + 1], [x + 2, x]]),
+    "block": lambda xp, x: xp.block([[x, -x], [x + x, x]]),
     "roll": lambda xp, x: xp.roll(x, 7),
     "tile": lambda xp, x: xp.tile(x, (2, 1, 3)),
     "repeat": lambda xp, x: xp.repeat(x, np.arange(6), axis=1),
@@ -101,7 +98,7 @@ CALLS = {
     "take_along_axis": lambda xp, x: xp.take_along_axis(x, arange(10, 6, 4) * 7 % 6, axis=1),
     "pad": lambda xp, x: xp.pad(x, ((1, 19), (0, 2), (3, 0)), "wrap"),
     "one value": lambda xp, x: xp.reshape(x[3:4, 2:3, 1:2], ()),
-    "from one value": lambda xp, x: xp.tile(x.max(), (2, 3)),
+    "from one value": lambda xp, x: xp.tile(xp.max(x), (2, 3)),
     "empty": lambda xp, x: xp.pad(xp.permute_dims(x[:0], (1, 0, 2)), 1),
 }
 
@@ -318,10 +315,8 @@ def test_chunks_that_belie_their_array_are_refused():
         dr.flip(x.astype(object))
 
 
-def test_query_planning_is_detected():
-    code = "import dask.array as da, draster as dr; dr.flip(da.ones(4, chunks=2))"
-    environment = {**os.environ, "DASK_ARRAY__QUERY_PLANNING": "True"}
-    done = subprocess.run(
-        [sys.executable, "-c", code], env=environment, cwd=ROOT, capture_output=True, text=True
-    )
-    assert "NotImplementedError" in done.stderr and "array.query-planning" in done.stderr
+def test_a_graph_is_culled_if_dask_has_no_optimizer(monkeypatch):
+    monkeypatch.delattr(da.Array, "__dask_optimize__")
+    x, calls = counted(arange(8, 9), (2, 9))
+    assert_same(dr.asarray(x)[:2, ::-1].compute(), arange(8, 9)[:2, ::-1])
+    assert list(calls) == [(0, 0)]

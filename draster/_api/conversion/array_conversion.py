@@ -19,7 +19,8 @@ from draster._storage.memory import check_dtype, device_of
 
 
 def is_dask(obj: Any) -> bool:
-    return is_instance(obj, "dask.array", "Array")
+    # With dask's query planning on, these are two classes.
+    return is_instance(obj, "dask.array", "Array") or is_instance(obj, "dask.array.core", "Array")
 
 
 def is_lazy(obj: Any) -> bool:

@@ -134,7 +134,7 @@ def broadcast_shapes(*shapes: Sequence[int]) -> tuple[int, ...]:
 
 def broadcast_arrays(*arrays: Any) -> tuple[Any, ...]:
     """Broadcast the arrays to their common shape. Eager results are views."""
-    shape = np.broadcast_shapes(*map(np.shape, arrays))
+    shape = np.broadcast_shapes(*[x.shape if hasattr(x, "shape") else np.shape(x) for x in arrays])
     return tuple(broadcast_to(x, shape) for x in arrays)
 
 

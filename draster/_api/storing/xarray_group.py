@@ -20,6 +20,7 @@ from draster._api.lazy.array import Array
 from draster._api.namespace.creation import asarray
 from draster._api.storing.xarray_packing import with_fitting_encoding
 from draster._expr import build
+from draster._extras import is_instance
 from draster._formats.reached import files_behind
 from draster._regions.box import Box
 from draster._storage.metadata import Compressor, Metadata
@@ -42,7 +43,7 @@ def group_from_dataset(data: Any) -> Group:
     arrays, group_attrs = {}, {}
     for path, dataset in nodes.items():
         variables, group_attrs[path] = conventions.encode_dataset_coordinates(dataset)
-        variables = {k: with_fitting_encoding(str(k), v) for k, v in variables.items()}
+        variables = {k: _encodable(with_fitting_encoding(str(k), v)) for k, v in variables.items()}
         # Together, because times share their units with their bounds.
         times = {name: v for name, v in variables.items() if v.dtype.kind in "mMO"}
         encoded, _ = conventions.cf_encoder({k: _loaded(v) for k, v in times.items()}, {})
@@ -51,6 +52,15 @@ def group_from_dataset(data: Any) -> Group:
                 raise TypeError(f"a variable's name must be a string, not {name!r}")
             arrays[posixpath.join(path, name)] = _array(name, variable, encoded.get(name))
     return Group(arrays, group_attrs)
+
+
+def _encodable(variable: xr.Variable) -> xr.Variable:
+    """Wrap a dask array made with query planning on, which lacks what xarray's encoders call."""
+    if not is_dask_collection(variable) or variable.dtype.hasobject:
+        return variable
+    if is_instance(variable.data, "dask.array.core", "Array"):
+        return variable
+    return variable.copy(deep=False, data=asarray(variable.data))
 
 
 def _loaded(variable: xr.Variable) -> xr.Variable:

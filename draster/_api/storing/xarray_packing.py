@@ -77,7 +77,9 @@ def _all_fit(variable: xr.Variable) -> bool:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # xarray's, of the very faults that are looked for
         if is_dask_collection(variable):
-            blocks = variable.data.to_delayed().ravel().tolist()
+            from draster.scheduling.graphs.query_planning import as_graph_array
+
+            blocks = as_graph_array(variable.data).to_delayed().ravel().tolist()
             return all(dask.compute(*map(dask.delayed(fits), blocks)))
         preferred = variable.encoding.get("preferred_chunks") or {}
         chunk = [int(np.max(preferred.get(dim, 1))) for dim in variable.dims]
