@@ -1,4 +1,4 @@
-"""Dask arrays in and out."""
+"""Turn dask arrays into expressions, and expressions into dask arrays."""
 
 from __future__ import annotations
 
@@ -23,12 +23,11 @@ from draster._expr.tree import sources
 from draster._regions.box import Shape, contiguous_cell
 from draster._storage.converted import innermost
 from draster._storage.source import Source
-from draster.scheduling.graphs import edges as grids
-from draster.scheduling.graphs.dependencies import DaskSource, as_blocks
-from draster.scheduling.graphs.edges import Edges
-from draster.scheduling.graphs.exchange import Exchange
+from draster.scheduling.graphs import grids
+from draster.scheduling.graphs.dependencies import DaskSource, with_dask_sources
 from draster.scheduling.graphs.query_planning import as_user_array
-from draster.scheduling.graphs.rounds import shared_by_tasks, stage
+from draster.scheduling.graphs.rounds import shared_by_tasks
+from draster.scheduling.graphs.shuffle import Shuffle
 from draster.scheduling.planning.budget import choose_device, default_memory
 
 _SMALL_BYTES = 2**20  # what a chunk may always grow to along an axis that is new
@@ -43,7 +42,7 @@ _origins: weakref.WeakKeyDictionary[Any, tuple[str, Expr]] = weakref.WeakKeyDict
 def from_dask(array: da.Array) -> Expr:
     source = DaskSource(array)
     if array.name.startswith("draster-rearrange-"):
-        for name, origin in filter(None, map(_origins.get, shared_by_tasks(source.array))):
+        for name, origin in filter(None, map(_origins.get, shared_by_tasks(source))):
             if (name, origin.shape, origin.dtype) == (array.name, array.shape, array.dtype):
                 source.origin = origin
     return build.from_source(source)
@@ -56,20 +55,12 @@ def to_dask(expr: Expr, chunks: Any, *, device: str | None) -> da.Array:
         same = _is_auto(chunks) or _normalized(expr, chunks) == source.array.chunks
         if same and source.device == chosen:
             return copy.copy(source.given)
-    chunks = _normalized(expr, chunks)
-    edges = groups = grids.from_chunks(chunks)
     origin = without_round_trips(expr)
-    (ready,) = as_blocks([origin], memory=True)
-    if expr.size:
-        exchange = Exchange(chosen, _spare_bytes(expr))
-        ready = exchange.untangled(ready, grids.largest_cell(edges))
-        exchange.allow_forwarding(ready, edges)
-        groups = exchange.grouped(ready, edges)
-        ready = exchange.prepared(ready, groups)
-    array = stage(ready, chunks, groups, chosen, "rearrange")
-    result = as_user_array(array)
+    (ready,) = with_dask_sources([origin], memory=True)
+    made = Shuffle(chosen, _spare_bytes(expr)).to_source(ready, _normalized(expr, chunks))
+    result = as_user_array(made.array)
     if chosen == device_of(origin):
-        _origins[next(shared_by_tasks(array))] = result.name, origin
+        _origins[next(shared_by_tasks(made))] = result.name, origin
     return result
 
 
@@ -78,25 +69,22 @@ def _is_auto(chunks: Any) -> bool:
 
 
 def _normalized(expr: Expr, chunks: Any) -> tuple[Shape, ...]:
-    """Chunks as `rechunk` takes them. An axis that is left out, or None, keeps its own."""
-    if reads_dask(expr) and expr.size:
-        own = grids.to_chunks(inherited_edges(expr))
-        if _is_auto(chunks):
-            return own
-    else:
-        cell = expr.metadata.chunks
-        own = grids.to_chunks(grids.regular(expr.shape, cell or expr.shape)) if expr.size else ()
-        if _is_auto(chunks) and expr.nbytes <= _SMALL_BYTES:
-            return tuple([(extent,) for extent in expr.shape])
-    own = own or tuple([(extent,) for extent in expr.shape])
+    """Spell out `chunks` as `rechunk` does. An axis that is left out, or None, keeps its own."""
+    own = whole = tuple([(extent,) for extent in expr.shape])
+    if inherits := reads_dask(expr) and expr.size:
+        own = grids.to_chunks(_inherited_bounds(expr))
+    elif expr.size:
+        own = grids.to_chunks(grids.regular(expr.shape, expr.metadata.chunks or expr.shape))
+    if _is_auto(chunks) and (inherits or expr.nbytes <= _SMALL_BYTES):
+        return own if inherits else whole
     if isinstance(chunks, Mapping):
         by_axis = {_axis(expr, key): extents for key, extents in chunks.items()}
         chunks = [by_axis.get(axis) for axis in range(expr.ndim)]
     if isinstance(chunks, Sequence) and not isinstance(chunks, str) and len(chunks) == expr.ndim:
         chunks = tuple([old if new is None else new for new, old in zip(chunks, own, strict=True)])
     if not expr.nbytes:  # there are no bytes to size chunks by
-        whole = [-1 if isinstance(c, str) else c for c in chunks] if type(chunks) is tuple else None
-        chunks = -1 if isinstance(chunks, str) else tuple(whole) if whole else chunks
+        each = [-1 if isinstance(c, str) else c for c in chunks] if type(chunks) is tuple else None
+        chunks = -1 if isinstance(chunks, str) else tuple(each) if each else chunks
     if expr.metadata.chunks is None:  # storage without chunks is best read in whole rows
         items = _limit_bytes() // max(1, expr.dtype.itemsize)
         own = contiguous_cell(expr.shape, items)  # type: ignore[assignment]
@@ -119,29 +107,29 @@ def _limit_bytes() -> int:
     return parse_bytes(dask.config.get("array.chunk-size"))
 
 
-def inherited_edges(expr: Expr) -> Edges:
-    """The dask arrays' chunks, as they come through the expression."""
-    fed = [s for s in map(innermost, sources(expr)) if isinstance(s, DaskSource)]
+def _inherited_bounds(expr: Expr) -> grids.Bounds:
+    """Carry the dask arrays' chunks through the expression, merging or cutting extreme ones."""
+    read = [s for s in map(innermost, sources(expr)) if isinstance(s, DaskSource)]
     itemsize = max(1, expr.dtype.itemsize)
-    largest = max([math.prod(source.chunks) for source in fed])
+    largest = max([math.prod(source.chunks) for source in read])
     most_items = max(largest, _limit_bytes() // itemsize)
-    most_chunks = max(_MANY_CHUNKS, 4 * sum([grids.count(source.edges) for source in fed]))
+    most_chunks = max(_MANY_CHUNKS, 4 * sum([grids.count(source.bounds) for source in read]))
 
-    def of_source(source: Source) -> Edges | None:
-        return origin.edges if isinstance(origin := innermost(source), DaskSource) else None
+    def of_source(source: Source) -> grids.Bounds | None:
+        return origin.bounds if isinstance(origin := innermost(source), DaskSource) else None
 
-    edges = grids.natural(expr, of_source, max(largest, _SMALL_BYTES // itemsize))
-    edges = grids.coarsened(edges, most_items, grids.count, most_chunks)
-    widths = tuple(map(grids.widest, edges))
+    bounds = grids.inherited(expr, of_source, max(largest, _SMALL_BYTES // itemsize))
+    bounds = grids.coarsened(bounds, most_items, grids.count, most_chunks)
+    widths = tuple(map(grids.widest, bounds))
     if math.prod(widths) <= 2 * most_items:
-        return edges
+        return bounds
     cell = contiguous_cell(widths, most_items)
-    triples = zip(edges, widths, cell, strict=True)
+    triples = zip(bounds, widths, cell, strict=True)
     return tuple([e if c == width else grids.every(c, e[-1]) for e, width, c in triples])
 
 
 def _spare_bytes(expr: Expr) -> float:
-    """How much of a stored array an exchange may hold. It needs twice that."""
+    """Return how much of a stored array a shuffle may keep in memory. It needs twice that."""
     if expr.nbytes <= _ALWAYS_SPARE_BYTES:
         return _ALWAYS_SPARE_BYTES
     if distributed := sys.modules.get("distributed"):

@@ -1,10 +1,9 @@
-"""Feeding tasks: arrays that reach them as dask blocks, and which blocks a box needs."""
+"""Read dask arrays as sources, and find the blocks on which each task depends."""
 
 from __future__ import annotations
 
 import copy
 import functools
-import itertools
 import os
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
@@ -20,22 +19,19 @@ from dask.task_spec import DataNode, List, Task, TaskRef
 from draster._expr import build
 from draster._expr.materialize import empty_on, materialize
 from draster._expr.nodes import Expr
-from draster._expr.tree import fingerprint, lower, map_sources, sources
-from draster._extras import is_instance
+from draster._expr.tree import lower, map_sources, sources
 from draster._formats.reached import files_behind
-from draster._kernels import Device
 from draster._regions.box import Box, c_strides, contiguous_cell
 from draster._regions.piece import Piece
 from draster._storage.converted import ConvertedSource, innermost, is_cast
-from draster._storage.memory import MemorySource, check_dtype, device_of
+from draster._storage.memory import MemorySource, check_dtype
 from draster._storage.metadata import Metadata
 from draster._storage.source import Source
-from draster.scheduling.graphs import edges as grids
-from draster.scheduling.graphs.edges import Edges
+from draster.scheduling.graphs import grids
 from draster.scheduling.graphs.query_planning import as_graph_array
-from draster.scheduling.graphs.task_blocks import MAX_ROWS, BlockSource, StandIn
+from draster.scheduling.graphs.task_blocks import MAX_ROWS, BlockSource, Placeholder, block_device
 
-_INLINE_BYTES = 2**16  # arrays in memory travel in the plan while they are this small together
+_INLINE_BYTES = 2**16  # arrays in memory that total at most this are pickled with the expression
 _CONSTANT_BYTES = 64
 _BLOCK_BYTES = 16 * 2**20
 
@@ -50,13 +46,8 @@ class DaskSource(BlockSource):
                 f"the dask array has chunks of unknown size, and shape {array.shape}; "
                 "call its compute_chunk_sizes() first"
             )
-        meta = meta_from_array(array)
-        on_gpu = is_instance(meta, "cupy", "ndarray")
-        if isinstance(meta, np.ma.MaskedArray) or not (
-            on_gpu or isinstance(meta, np.ndarray | np.generic)
-        ):
-            raise TypeError(f"dask chunks must be NumPy or CuPy arrays, not {type(meta).__name__}")
-        super().__init__(grids.from_chunks(array.chunks), array.dtype, "cuda" if on_gpu else "cpu")
+        device = block_device(meta_from_array(array))
+        super().__init__(grids.from_chunks(array.chunks), array.dtype, device)
         self.given = copy.copy(array)  # assigning to a dask array changes it in place
         self.array = as_graph_array(self.given)
         self.origin: Expr | None = None  # the same values, if draster made the dask array
@@ -70,7 +61,7 @@ class DaskSource(BlockSource):
         ]
 
     def read(self, box: Box, out: np.ndarray) -> None:
-        """For a few values. Whole expressions go through a `Feed`, which shares upstream work."""
+        """Compute a few values. For more, `DaskInputs` runs each upstream task only once."""
         part = self.array[box.slices].compute()
         out[...] = part.get() if self.device == "cuda" else part
 
@@ -86,53 +77,37 @@ class DaskSource(BlockSource):
 
 
 class MemoryBlocks(DaskSource):
-    """An array in memory as blocks, which are views: it can be cut anew at no cost."""
+    """Wraps an array in memory as a dask array of views, so rechunking it costs nothing."""
 
-    def __init__(self, whole: Any, token: str, edges: Edges) -> None:
+    def __init__(self, whole: Any, token: str, bounds: grids.Bounds) -> None:
         self.whole, self.token = whole, token
-        name = f"draster-block-{tokenize(token, edges)}"
+        name = f"draster-block-{tokenize(token, bounds)}"
         graph = {}
-        for position in grids.positions(edges):
-            block = grids.box_at(edges, position).of(whole)
+        for position in grids.positions(bounds):
+            block = grids.box_at(bounds, position).of(whole)
             graph[name, *position] = DataNode((name, *position), block)
-        chunks = grids.to_chunks(edges)
-        super().__init__(new_array(graph, name, chunks, whole.dtype, device_of(whole)))
+        super().__init__(new_array(graph, name, grids.to_chunks(bounds), whole))
 
 
-def new_array(
-    graph: Any,
-    name: str,
-    chunks: Any,
-    dtype: np.dtype[Any],
-    device: Device,
-    inputs: Sequence[Any] = (),
-) -> Array:
-    meta = empty_on(device, (0,) * len(chunks), dtype)
+def new_array(graph: Any, name: str, chunks: Any, like: Any, inputs: Sequence[Array] = ()) -> Array:
+    """Return a dask array whose chunks have the type and dtype of `like`."""
     layers = HighLevelGraph.from_collections(name, graph, dependencies=inputs)
-    return Array(layers, name, chunks, meta=meta)
+    return Array(layers, name, chunks, meta=meta_from_array(like))
 
 
-def leaf_of(array: Array) -> Expr:
-    return build.from_source(DaskSource(array))
-
-
-def as_blocks(exprs: Sequence[Expr], *, memory: bool) -> list[Expr]:
-    """With each cast of a dask array made a dask array; with `memory`, each array in memory too."""
-    found = {id(source): source for expr in exprs for source in sources(expr)}
-    inner = {id(origin): origin for origin in map(innermost, found.values())}
-    made: dict[int, DaskSource] = {i: s for i, s in inner.items() if isinstance(s, DaskSource)}
-    held = {i: s for i, s in inner.items() if memory and isinstance(s, MemorySource)}
-    if sum([source.array.nbytes for source in held.values()]) > _INLINE_BYTES:
-        for key, source in held.items():
-            if source.array.nbytes > _CONSTANT_BYTES:
-                cell = contiguous_cell(source.shape, _BLOCK_BYTES // source.dtype.itemsize)
-                edges = grids.regular(source.shape, cell)
-                made[key] = MemoryBlocks(source.array, _token(source), edges)
-    new = {
-        source: _converted(source, made[id(origin)])
-        for source in found.values()
-        if id(origin := innermost(source)) in made and not isinstance(source, DaskSource)
-    }
+def with_dask_sources(exprs: Sequence[Expr], *, memory: bool) -> list[Expr]:
+    """Replace casts of dask arrays, and with `memory` arrays in memory, by dask arrays."""
+    found = dict.fromkeys(source for expr in exprs for source in sources(expr))
+    origins = list(dict.fromkeys(map(innermost, found)))
+    made: dict[Source, DaskSource] = {s: s for s in origins if isinstance(s, DaskSource)}
+    in_memory = [s for s in origins if memory and isinstance(s, MemorySource)]
+    if sum([source.array.nbytes for source in in_memory]) > _INLINE_BYTES:
+        for source in [s for s in in_memory if s.array.nbytes > _CONSTANT_BYTES]:
+            cell = contiguous_cell(source.shape, _BLOCK_BYTES // source.dtype.itemsize)
+            bounds = grids.regular(source.shape, cell)
+            made[source] = MemoryBlocks(source.array, source_token(source), bounds)
+    replaced = [s for s in found if innermost(s) in made and not isinstance(s, DaskSource)]
+    new = {source: _converted(source, made[innermost(source)]) for source in replaced}
     return [map_sources(expr, new.get) for expr in exprs]
 
 
@@ -156,8 +131,8 @@ def _convert(block: Any, step: ConvertedSource) -> Any:
     return out
 
 
-def _token(source: Source) -> str:
-    """Tells sources apart for dask, without reading or listing what is stored."""
+def source_token(source: Source) -> str:
+    """Return a dask token for the source, without reading or listing what is stored."""
     if isinstance(source, DaskSource):
         return source.fingerprint()
     origin = innermost(source)
@@ -170,12 +145,8 @@ def _token(source: Source) -> str:
     return tokenize(source, [(file.st_ino, file.st_mtime_ns, file.st_size) for file in files])
 
 
-def token_of(expr: Expr, *facts: Any) -> str:
-    return tokenize(fingerprint(expr), list(map(_token, sources(expr))), repr(facts))
-
-
-def needs(expr: Expr, box: Box) -> dict[DaskSource, set[int]]:
-    """The blocks from which `box` of the expression is made."""
+def blocks_for(expr: Expr, box: Box) -> dict[DaskSource, set[int]]:
+    """Return the numbers of the blocks from which `box` of the expression is made."""
     found: dict[DaskSource, set[int]] = {}
     piece = Piece.covering(box, c_strides(box.shape))
     for source, pulled in filter(None, lower(expr, piece, MAX_ROWS)) if box.size else ():
@@ -184,23 +155,22 @@ def needs(expr: Expr, box: Box) -> dict[DaskSource, set[int]]:
     return found
 
 
-class Feed:
-    """The dask arrays that some expressions read. Tasks get stand-ins, and blocks as arguments."""
+class DaskInputs:
+    """Gives tasks a placeholder for each dask array that they read, and its blocks as arguments."""
 
     def __init__(self, exprs: Iterable[Expr]) -> None:
-        found = dict.fromkeys(itertools.chain.from_iterable(map(sources, exprs)))
-        fed = [source for source in found if isinstance(source, DaskSource)]
-        self.arrays = [source.array for source in fed]
-        self.stand_ins = [StandIn(s.edges, s.dtype, s.device) for s in fed]
-        self._numbers = {source: number for number, source in enumerate(fed)}
-        self._new: dict[Source, Source] = dict(zip(fed, self.stand_ins, strict=True))
+        found = dict.fromkeys(source for expr in exprs for source in sources(expr))
+        read = [source for source in found if isinstance(source, DaskSource)]
+        self.arrays = [source.array for source in read]
+        self.placeholders = [Placeholder(s.bounds, s.dtype, s.device) for s in read]
+        self._numbers: dict[Source, int] = {source: n for n, source in enumerate(read)}
 
     def stripped(self, expr: Expr) -> Expr:
-        """Without the dask arrays' graphs."""
-        return map_sources(expr, self._new.get)
+        """Replace the dask arrays by placeholders, so that their graphs are not sent to tasks."""
+        return map_sources(expr, dict(zip(self._numbers, self.placeholders, strict=True)).get)
 
     def graph(self, tasks: Mapping[Any, Task]) -> dict[Any, Any]:
-        """The tasks, with all that they depend on, optimised as dask.array would."""
+        """Return the tasks with all that they depend on, optimised as dask.array would."""
         names = {array.name for array in self.arrays}
         keys = list({k for task in tasks.values() for k in task.dependencies if k[0] in names})
         layers = HighLevelGraph.merge(*[array.dask for array in self.arrays])
@@ -209,7 +179,8 @@ class Feed:
         return {**(optimize(layers, keys) if keys else {}), **tasks}
 
     def arguments(self, expr: Expr, box: Box) -> tuple[Any, ...]:
-        """What a task for `box` passes to `holding`, after the stand-ins."""
-        wanted = {s: sorted(found) for s, found in needs(expr, box).items()} if self.arrays else {}
+        """Return (placeholder number, block numbers) pairs for `box`, and those blocks' keys."""
+        found = blocks_for(expr, box) if self.arrays else {}
+        wanted = {source: sorted(numbers) for source, numbers in found.items()}
         keys = [key for source, numbers in wanted.items() for key in source.keys(numbers)]
         return [(self._numbers[s], n) for s, n in wanted.items()], List(*map(TaskRef, keys))

@@ -1,4 +1,4 @@
-"""One round of dask tasks: each evaluates a group of neighbouring chunks of an expression."""
+"""Build one round of dask tasks, each of which computes a group of neighbouring chunks."""
 
 from __future__ import annotations
 
@@ -10,35 +10,34 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import dask.array as da
 import numpy as np
+from dask.base import tokenize
 from dask.task_spec import DataNode, Task, TaskRef
 
 from draster._expr.blocks import Limits
 from draster._expr.evaluate import Evaluator
-from draster._expr.materialize import evaluator_for
+from draster._expr.materialize import empty_on, evaluator_for
 from draster._expr.nodes import STILL, Affine, Expr, Move
 from draster._expr.stale_sources import checking_sources
-from draster._expr.tree import walk
+from draster._expr.tree import fingerprint, sources, walk
 from draster._kernels import Device
 from draster._regions.box import Box
-from draster.scheduling.graphs import edges as grids
-from draster.scheduling.graphs.dependencies import Feed, new_array, token_of
-from draster.scheduling.graphs.edges import Edges
-from draster.scheduling.graphs.task_blocks import Forwarded, StandIn, Wanted, holding
+from draster.scheduling.graphs import grids
+from draster.scheduling.graphs.dependencies import DaskInputs, DaskSource, new_array, source_token
+from draster.scheduling.graphs.task_blocks import FragmentView, Placeholder, using_blocks
 
 _SERIES_BYTES = 2**24
 
 
 @dataclass(eq=False)
-class _Recipe:
-    """What the tasks of a stage share. Each worker receives it once."""
+class _Shared:
+    """Holds what the tasks of a round share. Each worker receives it once."""
 
     token: str
     nodes: list[Expr]
-    stand_ins: list[StandIn]
+    placeholders: list[Placeholder]
     device: Device
-    forwards: bool  # whether the chunks are parcels of one dask array, only for the next stage
+    views: bool  # whether the chunks are fragments of one dask array, only for the next round
 
     def __dask_tokenize__(self) -> str:
         return self.token
@@ -48,7 +47,7 @@ _local = threading.local()
 
 
 def _evaluator(device: Device) -> Evaluator:
-    """Kept for each thread, since a GPU's has buffers that are slow to make."""
+    """Return an evaluator. Each thread keeps its GPU's, whose buffers are slow to allocate."""
     if device == "cpu":
         return evaluator_for(device, Limits())
     if not hasattr(_local, "evaluator"):
@@ -57,7 +56,7 @@ def _evaluator(device: Device) -> Evaluator:
 
 
 def _on_worker() -> bool:
-    """A worker must know what each result holds, to keep within its memory."""
+    """Tell whether this is a distributed worker, whose memory accounting views would defeat."""
     try:
         return "distributed" in sys.modules and bool(sys.modules["distributed"].get_worker())
     except ValueError:
@@ -65,7 +64,7 @@ def _on_worker() -> bool:
 
 
 def _series(boxes: Sequence[Box], itemsize: int) -> Iterator[tuple[Box, int, Move]]:
-    """Like boxes in a row: the first, how many, and the step to the next.
+    """Yield each series of evenly spaced boxes of one shape: the first, the count and the step.
 
     A series is made at once, in one allocation. That reads the source in long stretches, and gets
     huge pages: small ones cost more to touch for the first time than the copy does.
@@ -84,12 +83,12 @@ def _series(boxes: Sequence[Box], itemsize: int) -> Iterator[tuple[Box, int, Mov
     yield first, count, move
 
 
-def make_chunks(recipe: _Recipe, boxes: Sequence[Box], wanted: Wanted, blocks: Any) -> list[Any]:
-    if recipe.forwards and not _on_worker() and not any(isinstance(b, Forwarded) for b in blocks):
+def make_chunks(shared: _Shared, boxes: Sequence[Box], wanted: Any, blocks: Any) -> list[Any]:
+    if shared.views and not _on_worker() and not any(isinstance(b, FragmentView) for b in blocks):
         own = dict(zip(wanted[0][1], blocks, strict=True))
-        return [Forwarded(recipe.stand_ins[0], own, box) for box in boxes]
-    expr, evaluator, chunks = recipe.nodes[-1], _evaluator(recipe.device), []
-    with holding(recipe.stand_ins, wanted, blocks), checking_sources(expr, boxes):
+        return [FragmentView(shared.placeholders[0], own, box) for box in boxes]
+    expr, evaluator, chunks = shared.nodes[-1], _evaluator(shared.device), []
+    with using_blocks(shared.placeholders, wanted, blocks), checking_sources(expr, boxes):
         for box, count, move in _series(boxes, expr.dtype.itemsize):
             if count == 1:
                 chunks.append(evaluator.empty(box.shape, expr.dtype))
@@ -103,55 +102,57 @@ def make_chunks(recipe: _Recipe, boxes: Sequence[Box], wanted: Wanted, blocks: A
     return chunks
 
 
-def make_chunk(recipe: _Recipe, box: Box, wanted: Wanted, blocks: Any) -> Any:
-    return make_chunks(recipe, [box], wanted, blocks)[0]
+def make_chunk(shared: _Shared, box: Box, wanted: Any, blocks: Any) -> Any:
+    return make_chunks(shared, [box], wanted, blocks)[0]
 
 
-def stage(
+def build_round(
     expr: Expr,
     chunks: Sequence[Sequence[int]],
-    groups: Edges,
+    groups: grids.Bounds,
     device: Device,
     action: str,
     *,
-    forward: bool = False,
-) -> da.Array:
-    """The expression as a dask array. One task makes all the chunks in a cell of `groups`.
+    views: bool = False,
+) -> DaskSource:
+    """Build the expression's dask array. One task makes all the chunks in a cell of `groups`.
 
-    With `forward`, only other stages will read it, so its chunks need not be arrays.
+    With `views`, only other rounds will read it, so its chunks need not be arrays.
     """
-    feed, token = Feed([expr]), token_of(expr, chunks, groups, device, forward)
+    inputs, tokens = DaskInputs([expr]), list(map(source_token, sources(expr)))
+    token = tokenize(fingerprint(expr), tokens, repr((chunks, groups, device, views)))
     name, plan = f"draster-{action}-{token}", f"draster-plan-{token}"
-    nodes = walk(feed.stripped(expr))
-    forwards = forward and len(nodes) == len(feed.arrays) == 1
-    recipe = _Recipe(token, nodes, feed.stand_ins, device, forwards)
-    graph: dict[Any, Any] = {plan: DataNode(plan, recipe)}
-    # Unlike `groups`, these repeat an edge where a chunk is empty.
-    edges = tuple([(0, *itertools.accumulate(map(int, along))) for along in chunks])
-    members = [_members(along, coarse) for along, coarse in zip(edges, groups, strict=True)]
+    nodes = walk(inputs.stripped(expr))
+    views = views and len(nodes) == len(inputs.arrays) == 1
+    shared = _Shared(token, nodes, inputs.placeholders, device, views)
+    graph: dict[Any, Any] = {plan: DataNode(plan, shared)}
+    # Unlike `groups`, these repeat a bound where a chunk is empty.
+    bounds = tuple([(0, *itertools.accumulate(map(int, along))) for along in chunks])
+    members = [_members(along, coarse) for along, coarse in zip(bounds, groups, strict=True)]
     for group in grids.positions(groups):
         places = list(itertools.product(*map(operator.getitem, members, group)))
-        boxes = [grids.box_at(edges, place) for place in places]
-        inputs = feed.arguments(expr, grids.box_at(groups, group))
+        boxes = [grids.box_at(bounds, place) for place in places]
+        arguments = inputs.arguments(expr, grids.box_at(groups, group))
         if len(places) == 1:
             key = (name, *places[0])
-            graph[key] = Task(key, make_chunk, TaskRef(plan), boxes[0], *inputs)
+            graph[key] = Task(key, make_chunk, TaskRef(plan), boxes[0], *arguments)
             continue
         together: Any = (f"draster-gather-{token}", *group)
-        graph[together] = Task(together, make_chunks, TaskRef(plan), boxes, *inputs)
+        graph[together] = Task(together, make_chunks, TaskRef(plan), boxes, *arguments)
         for index, place in enumerate(places):
             graph[name, *place] = Task((name, *place), operator.getitem, TaskRef(together), index)
-    return new_array(graph, name, chunks, expr.dtype, device, feed.arrays)
+    like = empty_on(device, (0,) * expr.ndim, expr.dtype)
+    return DaskSource(new_array(graph, name, chunks, like, inputs.arrays))
 
 
-def shared_by_tasks(array: da.Array) -> Iterator[_Recipe]:
+def shared_by_tasks(source: DaskSource) -> Iterator[_Shared]:
     """Yield what the tasks of each round share, for the rounds in the array's last layer."""
-    for node in array.dask.layers.get(array.name, {}).values():
-        if isinstance(node, DataNode) and isinstance(shared := node(), _Recipe):
+    for node in source.array.dask.layers.get(source.array.name, {}).values():
+        if isinstance(node, DataNode) and isinstance(shared := node(), _Shared):
             yield shared
 
 
 def _members(along: Sequence[int], coarse: Sequence[int]) -> list[range]:
-    """For each group along one axis, its chunks."""
+    """Return the chunks of each group along one axis."""
     firsts = np.searchsorted(along, coarse[:-1]).tolist()
     return list(map(range, firsts, [*firsts[1:], len(along) - 1]))

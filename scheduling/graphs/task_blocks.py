@@ -1,9 +1,10 @@
-"""Sources whose blocks are handed to a task by dask, and copying out of those blocks."""
+"""Copy values out of the blocks that dask passes to a task."""
 
 from __future__ import annotations
 
 import contextlib
 import contextvars
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -15,45 +16,47 @@ import numpy as np
 from draster._expr import build
 from draster._expr.blocks import Limits
 from draster._expr.evaluate import Evaluator, HeldSource
-from draster._expr.materialize import evaluator_for, materialize
+from draster._expr.materialize import empty_on, materialize
+from draster._extras import is_instance
 from draster._io import buffers
 from draster._kernels import Device, Int64s, kernels_for
 from draster._regions.box import Box, Shape, c_strides
 from draster._regions.clip import clip
 from draster._regions.piece import Piece
-from draster._storage.memory import device_of
 from draster._storage.source import Source
-from draster.scheduling.graphs import edges as grids
-from draster.scheduling.graphs.edges import Edges
+from draster.scheduling.graphs import grids
 
 MAX_ROWS = 2**16  # of a table of shifts
 
 
 class BlockSource(Source):
-    """An array cut along `edges`. Its blocks are numbered in row-major order."""
+    """Describes an array cut along `bounds`, with its blocks numbered in row-major order."""
 
     label = "a dask array"
-    compressed = True  # as dear to use twice: a block is kept, or sent, for each task that needs it
+    compressed = True  # so that plans avoid needing a block twice, which keeps or resends it
 
-    def __init__(self, edges: Edges, dtype: np.dtype[Any], device: Device) -> None:
-        self.edges, self.dtype, self.device = edges, dtype, device
-        self.shape = tuple([along[-1] for along in edges])
-        self.chunks = tuple(map(grids.widest, edges))
-        self.cuts = [np.array(along, np.int64) for along in edges]
+    def __init__(self, bounds: grids.Bounds, dtype: np.dtype[Any], device: Device) -> None:
+        self.bounds, self.dtype, self.device = bounds, dtype, device
+        self.shape = tuple([along[-1] for along in bounds])
+        self.chunks = tuple(map(grids.widest, bounds))
+        self.cuts = [np.array(along, np.int64) for along in bounds]
         self._narrowest = [int(np.diff(along).min()) for along in self.cuts]
-        self.strides = c_strides(grids.counts(edges))  # from one block's number to the next
+        self.strides = c_strides(grids.counts(bounds))  # from one block's number to the next
 
     def overhead_bytes(self, box_bytes: int) -> int:
         return 0
 
     def positions(self, numbers: Sequence[int] | Int64s) -> Int64s:
-        """One row for each block."""
+        """Return each block's index in the grid, one row for each."""
         column = np.array(numbers, np.int64)[:, None]
-        counts = np.array(grids.counts(self.edges), np.int64)
+        counts = np.array(grids.counts(self.bounds), np.int64)
         return column // np.array(self.strides, np.int64) % counts
 
     def shapes(self, positions: Int64s) -> Int64s:
         return self.starts(positions + 1) - self.starts(positions)
+
+    def sizes(self, numbers: Sequence[int]) -> list[int]:
+        return self.shapes(self.positions(numbers)).prod(axis=1).tolist()
 
     def starts(self, positions: Int64s) -> Int64s:
         starts = np.empty_like(positions)
@@ -62,16 +65,16 @@ class BlockSource(Source):
         return starts
 
     def numbers_at(self, points: Int64s) -> Int64s:
-        """The block that holds each point."""
+        """Return the number of the block that holds each point."""
         numbers = np.zeros(len(points), np.int64)
         for along, stride, column in zip(self.cuts, self.strides, points.T, strict=True):
             numbers += stride * (along.searchsorted(column, "right") - 1)
         return numbers
 
     def touched(self, piece: Piece) -> set[int]:
-        """The blocks in which the piece has points; for a diagonal, others too."""
-        if piece.shifts is None or not self.edges:
-            return self._product([self._along(piece, axis) for axis in range(len(self.edges))])
+        """Return the blocks in which the piece has points. For a diagonal, this adds others."""
+        if piece.shifts is None or not self.bounds:
+            return self._product([self._along(piece, axis) for axis in range(len(self.bounds))])
         lows, highs = np.zeros((2, piece.rows), np.int64)
         for axis, (along, stride) in enumerate(zip(self.cuts, self.strides, strict=True)):
             for corners, end in zip((lows, highs), piece.min_max_of_loops(axis + 1), strict=True):
@@ -91,9 +94,9 @@ class BlockSource(Source):
         return set(numbers)
 
     def _along(self, piece: Piece, axis: int) -> Sequence[int]:
-        """The cells of one axis that the piece visits. Long steps skip some."""
+        """Return the cells of one axis that the piece visits. Long steps skip some."""
         low, high = piece.min_max_of_loops(axis + 1)
-        spanned = grids.spanned(self.edges[axis], low, high)
+        spanned = grids.spanned(self.bounds[axis], low, high)
         if len(spanned) <= 2:
             return spanned
         dense, sparse = 0, []
@@ -114,31 +117,30 @@ class BlockSource(Source):
         return (spanned.start + np.flatnonzero(visited)).tolist()
 
 
-class StandIn(BlockSource, HeldSource):
-    """What a task has in place of a dask array. `holding` gives it values."""
+class Placeholder(BlockSource, HeldSource):
+    """Replaces a dask array in a task. It has values only inside `using_blocks`."""
 
     def copy(self, piece: Piece, out: Any, evaluator: Evaluator) -> None:
-        _held.get()(self, evaluator.device).copy(piece, out)
+        _current.get()(self, evaluator.device).copy(piece, out)
 
     def read(self, box: Box, out: np.ndarray) -> None:
         self.copy(Piece.covering(box, out.strides), out, Evaluator(Limits()))
 
     def fingerprint(self) -> str:
-        raise TypeError("a stand-in holds no values")
+        raise TypeError("a placeholder holds no values")
 
 
 @dataclass
-class Forwarded:
-    """A parcel that has not been cut out of its blocks, which is needless within one process."""
+class FragmentView:
+    """Refers to a fragment inside its blocks. It is copied out only to leave the process."""
 
-    source: StandIn
+    source: Placeholder
     blocks: dict[int, Any]  # by number
     box: Box
 
     def packed(self) -> Any:
-        evaluator = evaluator_for(self.source.device, Limits())
-        out = evaluator.empty(self.box.shape, self.source.dtype)
-        blocks = _HeldBlocks(self.source, self.blocks, evaluator.device)
+        out = empty_on(self.source.device, self.box.shape, self.source.dtype)
+        blocks = _TaskBlocks(self.source, self.blocks, self.source.device)
         blocks.copy(Piece.covering(self.box, out.strides), out)
         return out
 
@@ -148,73 +150,68 @@ class Forwarded:
 
 @dataclass
 class Bundle:
-    """Parcels by number. They are views of their blocks until they are sent, or spilled."""
+    """Holds fragments by number. They are views of their blocks until they are sent, or spilled."""
 
-    parcels: dict[int, np.ndarray]
+    fragments: dict[int, np.ndarray]
 
     def __sizeof__(self) -> int:
-        return sum([parcel.nbytes for parcel in self.parcels.values()])
+        return sum([fragment.nbytes for fragment in self.fragments.values()])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        shapes = {number: parcel.shape for number, parcel in self.parcels.items()}
-        dtype = next(iter(self.parcels.values())).dtype
+        shapes = {number: fragment.shape for number, fragment in self.fragments.items()}
+        dtype = next(iter(self.fragments.values())).dtype
         packed = np.empty(self.__sizeof__(), np.uint8)
-        for number, place in _unpacked(shapes, dtype, packed).parcels.items():
-            buffers.copy(place, self.parcels[number])
+        for number, place in _unpacked(shapes, dtype, packed).fragments.items():
+            buffers.copy(place, self.fragments[number])
         return _unpacked, (shapes, dtype, packed)
 
 
 def _unpacked(shapes: dict[int, Shape], dtype: np.dtype[Any], packed: np.ndarray) -> Bundle:
-    parcels, offset = {}, 0
+    fragments, offset = {}, 0
     for number, shape in shapes.items():
-        parcels[number] = np.ndarray(shape, dtype, packed, offset)
-        offset += parcels[number].nbytes
-    return Bundle(parcels)
+        fragments[number] = np.ndarray(shape, dtype, packed, offset)
+        offset += fragments[number].nbytes
+    return Bundle(fragments)
 
 
-Wanted = Sequence[tuple[int, Sequence[int]]]  # numbers of stand-ins, each with those of its blocks
-
-
-_held: contextvars.ContextVar[Callable[[StandIn, Device], _HeldBlocks]]
-_held = contextvars.ContextVar("held")
+_current: contextvars.ContextVar[Callable[[Placeholder, Device], _TaskBlocks]]
+_current = contextvars.ContextVar("blocks")
 
 
 @contextlib.contextmanager
-def holding(stand_ins: Sequence[StandIn], wanted: Wanted, blocks: Sequence[Any]) -> Iterator[None]:
-    """Within this, the calling thread can evaluate what is made from these blocks."""
+def using_blocks(placeholders: Sequence[Placeholder], wanted: Any, blocks: Any) -> Iterator[None]:
+    """Give the placeholders these blocks in this thread; see `DaskInputs.arguments`."""
     remaining = iter(blocks)
-    given = {stand_ins[n]: dict(zip(numbers, remaining, strict=False)) for n, numbers in wanted}
-    ready: dict[tuple[StandIn, Device], _HeldBlocks] = {}
+    given = {placeholders[n]: dict(zip(numbers, remaining, strict=False)) for n, numbers in wanted}
 
-    def on_device(source: StandIn, device: Device) -> _HeldBlocks:
-        if (source, device) not in ready:
-            ready[source, device] = _HeldBlocks(*_unforwarded(source, given[source]), device)
-        return ready[source, device]
+    @functools.cache
+    def on_device(source: Placeholder, device: Device) -> _TaskBlocks:
+        return _TaskBlocks(*_as_arrays(source, given[source]), device)
 
-    token = _held.set(on_device)
+    token = _current.set(on_device)
     try:
         yield
     finally:
-        _held.reset(token)
+        _current.reset(token)
 
 
-def _unforwarded(source: StandIn, blocks: dict[int, Any]) -> tuple[StandIn, dict[int, Any]]:
-    """Arrays that hold the same values as the blocks, and the source whose blocks they are."""
-    parcels = [block for block in blocks.values() if isinstance(block, Forwarded)]
-    if len(parcels) == len(blocks):
-        return parcels[0].source, {n: b for parcel in parcels for n, b in parcel.blocks.items()}
-    return source, {n: b.packed() if isinstance(b, Forwarded) else b for n, b in blocks.items()}
+def _as_arrays(source: Placeholder, blocks: dict[int, Any]) -> tuple[Placeholder, dict[int, Any]]:
+    """Replace fragment views by arrays, and return those with the source that they belong to."""
+    views = [block for block in blocks.values() if isinstance(block, FragmentView)]
+    if len(views) == len(blocks):
+        return views[0].source, {n: block for view in views for n, block in view.blocks.items()}
+    return source, {n: b.packed() if isinstance(b, FragmentView) else b for n, b in blocks.items()}
 
 
-class _HeldBlocks:
-    """Some blocks of a source, on one device. A piece that crosses many is one kernel call."""
+class _TaskBlocks:
+    """Copies from some blocks on one device, in one kernel call however many a piece crosses."""
 
     def __init__(self, source: BlockSource, blocks: dict[int, Any], device: Device) -> None:
         self._source, self._kernels = source, kernels_for(device)
         numbers = sorted(blocks)
         positions = source.positions(numbers)
         shapes = source.shapes(positions).tolist()
-        arrays = [b.parcels[n] if isinstance(b := blocks[n], Bundle) else b for n in numbers]
+        arrays = [b.fragments[n] if isinstance(b := blocks[n], Bundle) else b for n in numbers]
         self._blocks = [
             checked_block(array, tuple(shape), source.dtype, device)
             for array, shape in zip(arrays, shapes, strict=True)
@@ -231,12 +228,12 @@ class _HeldBlocks:
             piece = pending.pop()
             spans = [
                 grids.spanned(along, *piece.min_max(axis + 1))
-                for axis, along in enumerate(self._source.edges)
+                for axis, along in enumerate(self._source.bounds)
             ]
-            awkward = [a for a, span in enumerate(spans) if len(span) > 1 and _awkward(piece, a)]
-            if awkward:
-                axis = awkward[0]
-                along, span = self._source.edges[axis], spans[axis]
+            crossed = [axis for axis, span in enumerate(spans) if len(span) > 1]
+            if to_clip := [axis for axis in crossed if _needs_clipping(piece, axis)]:
+                axis = to_clip[0]
+                along, span = self._source.bounds[axis], spans[axis]
                 middle = along[span[len(span) // 2]]
                 for start, stop in ((0, middle), (middle, along[-1])):
                     pending += clip(piece, axis + 1, start, stop, MAX_ROWS)
@@ -253,7 +250,7 @@ class _HeldBlocks:
         return found
 
     def _table(self, piece: Piece, spans: Sequence[range], dst: int) -> Int64s:
-        """A row for each block: the piece, with each loop narrowed to the block."""
+        """Return a row for each block: the piece, with each loop narrowed to the block."""
         sizes = np.array([[loop.size for loop in piece.loops]], np.int64)
         steps = np.array([loop.step for loop in piece.loops], np.int64).reshape(-1, 1 + len(spans))
         firsts = np.zeros_like(sizes)
@@ -280,7 +277,7 @@ class _HeldBlocks:
         return np.column_stack(columns)
 
     def _gather(self, piece: Piece, out: Any) -> None:
-        """For a piece with shifts, each of whose rows lies in one block."""
+        """Copy a piece with shifts, each of whose rows lies in one block."""
         assert piece.shifts is not None
         kernels, points = self._kernels, piece.shifts + piece.origin
         found = self._find(self._source.numbers_at(points[:, 1:]))
@@ -294,23 +291,26 @@ class _HeldBlocks:
                 kernels.gather(size, strides, dst_strides, src[rows], dst[rows], out.itemsize, 1)
 
 
-def _awkward(piece: Piece, axis: int) -> bool:
-    """Whether cutting the piece along an axis takes more than narrowing one of its loops."""
+def _needs_clipping(piece: Piece, axis: int) -> bool:
+    """Tell whether cutting the piece along an axis takes more than narrowing one of its loops."""
     moving = [step[1:] for _, step in piece.loops if step[axis + 1]]
     if piece.shifts is not None:
         return bool(moving)
     return len(moving) > 1 or sum(map(bool, moving[0])) > 1
 
 
-def checked_block(block: Any, shape: tuple[int, ...], dtype: np.dtype[Any], device: Device) -> Any:
-    """Kernels trust addresses, and dask does not check what an array's tasks return."""
-    if isinstance(block, np.ma.MaskedArray) or not (
-        isinstance(block, np.ndarray)
-        or np.isscalar(block)
-        or hasattr(block, "__cuda_array_interface__")
-    ):
+def block_device(block: Any) -> Device:
+    """Return where a chunk is. Raise `TypeError` unless it is a plain NumPy or CuPy array."""
+    if is_instance(block, "cupy", "ndarray"):
+        return "cuda"
+    if np.ma.isMaskedArray(block) or not (isinstance(block, np.ndarray) or np.isscalar(block)):
         raise TypeError(f"dask chunks must be NumPy or CuPy arrays, not {type(block).__name__}")
-    if not hasattr(block, "__cuda_array_interface__"):
+    return "cpu"
+
+
+def checked_block(block: Any, shape: tuple[int, ...], dtype: np.dtype[Any], device: Device) -> Any:
+    """Check a block before a kernel trusts its address, raising `ValueError` or `TypeError`."""
+    if block_device(block) == "cpu":
         block = np.asarray(block)
     if block.shape != shape:
         raise ValueError(
@@ -322,4 +322,4 @@ def checked_block(block: Any, shape: tuple[int, ...], dtype: np.dtype[Any], devi
                 f"a chunk of the dask array holds {block.dtype}, where its `dtype` says {dtype}"
             )
         block = block.astype(dtype)
-    return block if device_of(block) == device else materialize(build.from_array(block), device)
+    return block if block_device(block) == device else materialize(build.from_array(block), device)

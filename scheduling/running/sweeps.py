@@ -69,38 +69,38 @@ def _graph_maker(
         task = runner.share(context)
         return lambda tasks: {k: task(k, run_slabs, v) for k, v in tasks.items()}, runner.max_tasks
 
-    from draster.scheduling.graphs import edges
-    from draster.scheduling.graphs.dependencies import Feed, as_blocks
-    from draster.scheduling.graphs.exchange import Exchange
+    from draster.scheduling.graphs import grids
+    from draster.scheduling.graphs.dependencies import DaskInputs, with_dask_sources
+    from draster.scheduling.graphs.shuffle import Shuffle
 
     # Each slab depends on the blocks that it needs, so dask computes and drops them in step.
-    exprs = as_blocks([pass_.expr for pass_ in passes], memory=runner.remote)
+    exprs = with_dask_sources([pass_.expr for pass_ in passes], memory=runner.remote)
     exprs = [
-        Exchange(device_of(x)).prepared(x, edges.regular(x.shape, pass_.slab)) if x.size else x
+        Shuffle(device_of(x)).prepared(x, grids.regular(x.shape, pass_.slab)) if x.size else x
         for x, pass_ in zip(exprs, passes, strict=True)
     ]
-    feed = Feed(exprs)
+    inputs = DaskInputs(exprs)
     stripped = [
-        dataclasses.replace(pass_, nodes=walk(feed.stripped(x)))
+        dataclasses.replace(pass_, nodes=walk(inputs.stripped(x)))
         for pass_, x in zip(passes, exprs, strict=True)
     ]
-    shared = dataclasses.replace(context, passes=stripped, stand_ins=feed.stand_ins)
+    shared = dataclasses.replace(context, passes=stripped, placeholders=inputs.placeholders)
     shared.stop = context.stop
     task = runner.share(shared)
 
     def with_blocks(key: Any, slabs: Slabs) -> Any:
         number, slab = slabs[0]  # only slabs of stored arrays share a task
-        inputs = feed.arguments(exprs[number], passes[number].box(slab))
-        return task(key, _run_with_blocks, slabs, *inputs)
+        arguments = inputs.arguments(exprs[number], passes[number].box(slab))
+        return task(key, _run_with_blocks, slabs, *arguments)
 
     # All in one graph: in two, the tasks upstream of both would run twice.
-    return lambda tasks: feed.graph({k: with_blocks(k, v) for k, v in tasks.items()}), None
+    return lambda tasks: inputs.graph({k: with_blocks(k, v) for k, v in tasks.items()}), None
 
 
 def _run_with_blocks(context: TaskContext, slabs: Slabs, wanted: Any, blocks: Any) -> list[Any]:
-    from draster.scheduling.graphs.task_blocks import holding
+    from draster.scheduling.graphs.task_blocks import using_blocks
 
-    if any(context.stand_ins[source].device == "cuda" for source, _ in wanted):
+    if any(context.placeholders[source].device == "cuda" for source, _ in wanted):
         wait_for_stream()  # a workspace has a stream of its own
-    with holding(context.stand_ins, wanted, blocks):
+    with using_blocks(context.placeholders, wanted, blocks):
         return run_slabs(context, slabs)

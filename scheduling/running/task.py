@@ -96,7 +96,7 @@ class TaskContext:
     markers: Markers | None  # None if the job cannot be resumed
     budget: Budget
     slots: int
-    stand_ins: Sequence[Any] = ()  # for the sources whose blocks dask hands to the tasks
+    placeholders: Sequence[Any] = ()  # for the sources whose blocks dask hands to the tasks
 
     def __post_init__(self) -> None:
         self.stop = threading.Event()
@@ -106,7 +106,7 @@ class TaskContext:
             self._idle.put(None)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TaskContext, (self.passes, self.markers, self.budget, self.slots, self.stand_ins)
+        return TaskContext, (self.passes, self.markers, self.budget, self.slots, self.placeholders)
 
     def release(self) -> None:
         """Free the buffers. No task may be running, or run after this."""

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import draster as dr
-from draster.scheduling.graphs import dependencies, exchange
+from draster.scheduling.graphs import dependencies, shuffle
 from tests.chains import random_chain
 from tests.support import arange, assert_same
 
@@ -24,9 +24,9 @@ def synchronous():
 @pytest.fixture
 def tiny_groups(monkeypatch):
     """Small arrays then take the routes of large ones, in several rounds."""
-    monkeypatch.setattr(exchange, "_GROUP_BYTES", (64, 256))
-    monkeypatch.setattr(exchange, "_RADIX", 3)
-    monkeypatch.setattr(exchange, "_FORWARDED_BYTES", 8)
+    monkeypatch.setattr(shuffle, "_GROUP_BYTES", (64, 256))
+    monkeypatch.setattr(shuffle, "_RADIX", 3)
+    monkeypatch.setattr(shuffle, "_VIEW_BYTES", 8)
     monkeypatch.setattr(dependencies, "_INLINE_BYTES", 0)
 
 
@@ -181,7 +181,7 @@ def test_upstream_tasks_run_once(tiny_groups):
         assert list(calls.values()) == [1] * 24
 
 
-def test_parcels_survive_pickling(tiny_groups):
+def test_fragments_survive_pickling(tiny_groups):
     values = arange(12, 8, 8)
     turned = dr.asarray(da.from_array(values, (1, 8, 8))).to_dask((12, 2, 2))
     assert any(name.startswith("draster-split") for name in turned.dask.layers)
@@ -229,7 +229,7 @@ def test_windows():
     assert_blocks(result, np.lib.stride_tricks.sliding_window_view(values, 9, axis=0))
 
 
-def test_a_tangle_becomes_a_stage():
+def test_a_tangle_becomes_a_round():
     values = arange(1009, 613)
     x = dr.asarray(da.from_array(values, (300, 300)))
     result = x.T.reshape(1009, 613).T.reshape(1009, 613).to_dask(300)

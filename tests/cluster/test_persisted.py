@@ -9,7 +9,7 @@ import pytest
 import zarr
 
 import draster as dr
-from draster.scheduling.graphs import bundles, exchange
+from draster.scheduling.graphs import bundles, shuffle
 from draster.scheduling.graphs.task_blocks import Bundle
 from tests.support import arange, assert_same
 
@@ -19,7 +19,7 @@ MAPS, SERIES = ((1, 0, *[1] * 20, 2), (20,), (22,)), (-1, 3, 5)
 
 @pytest.fixture(autouse=True)
 def small_groups(monkeypatch):
-    monkeypatch.setattr(exchange, "_GROUP_BYTES", (4096, 4096))
+    monkeypatch.setattr(shuffle, "_GROUP_BYTES", (4096, 4096))
 
 
 def persisted(client, array):
@@ -58,8 +58,8 @@ def test_bundles_hold_the_right_values(workers, step, dtype):
     assert np.array_equal(result, step(np, values))
 
 
-def test_only_parcels_cross_between_workers(workers, monkeypatch):
-    monkeypatch.setattr(exchange, "_GROUP_BYTES", (2**20, 2**20))
+def test_only_fragments_cross_between_workers(workers, monkeypatch):
+    monkeypatch.setattr(shuffle, "_GROUP_BYTES", (2**20, 2**20))
     values = np.arange(2**22, dtype="i4").reshape(64, 256, 256)
     x = persisted(workers, da.arange(values.size, chunks=2**16, dtype="i4").reshape(values.shape))
     before = sum(workers.run(bytes_sent).values())
@@ -76,7 +76,7 @@ def test_storing(workers, tmp_path):
     assert_same(zarr.open_array(tmp_path / "out.zarr")[...], VALUES)
 
 
-def test_workers_without_room_cut_parcels(workers, monkeypatch):
+def test_workers_without_room_cut_fragments(workers, monkeypatch):
     monkeypatch.setattr(bundles, "_MEMORY_SHARE", 1e-6)
     turned = dr.asarray(persisted(workers, da.from_array(VALUES, MAPS))).to_dask(SERIES)
     assert layers(turned, "split")
@@ -91,9 +91,9 @@ def test_a_block_of_the_wrong_shape_is_refused(workers):
 
 
 def test_a_bundle_is_sent_without_the_rest_of_its_blocks():
-    parcels = {7: VALUES[:, 2:5, ::2], 3: VALUES.T[:4]}
-    sent = pickle.dumps(Bundle(parcels))
-    assert len(sent) < 500 + parcels[7].nbytes + parcels[3].nbytes
-    received = pickle.loads(sent).parcels
-    for number, parcel in parcels.items():
-        assert np.array_equal(received[number], parcel)
+    fragments = {7: VALUES[:, 2:5, ::2], 3: VALUES.T[:4]}
+    sent = pickle.dumps(Bundle(fragments))
+    assert len(sent) < 500 + fragments[7].nbytes + fragments[3].nbytes
+    received = pickle.loads(sent).fragments
+    for number, fragment in fragments.items():
+        assert np.array_equal(received[number], fragment)

@@ -13,7 +13,7 @@ import zarr
 import draster as dr
 from draster._api.conversion import values
 from draster._api.delegation import ROUTES, Route
-from draster.scheduling.graphs import exchange
+from draster.scheduling.graphs import shuffle
 from tests.array_api.test_delegation import operands
 from tests.array_api.tiny_chunks import stored
 from tests.support import arange, assert_same
@@ -99,7 +99,7 @@ def test_xarray(tmp_path):
 
 
 def test_a_persisted_corner_turn(workers, tmp_path, monkeypatch):
-    monkeypatch.setattr(exchange, "_GROUP_BYTES", (4096, 4096))
+    monkeypatch.setattr(shuffle, "_GROUP_BYTES", (4096, 4096))
     cube = arange(23, 20, 22)
     x = workers.persist(da.from_array(cube, (1, 20, 22)))
     for future in distributed.futures_of(x):
