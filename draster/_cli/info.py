@@ -63,7 +63,7 @@ def _describe(opened: Opened, names: tuple[str, ...], concat: int | str | None) 
 def _describe_file(opened: Opened) -> dict[str, Any]:
     """Also lists the arrays that cannot be copied."""
     contents = opened.files[0].contents
-    if "" in contents.arrays or "" in contents.unreadable:
+    if "" in opened.names:
         return _describe(opened, (), None)
     arrays = {name: _array(source, source.metadata) for name, source in contents.arrays.items()}
     unreadable = {"unreadable": dict(contents.unreadable)} if contents.unreadable else {}

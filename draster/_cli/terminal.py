@@ -4,5 +4,5 @@ from __future__ import annotations
 
 
 def printable(line: str) -> str:
-    """`line` with its control codes spelled out, so that a terminal shows and never obeys them."""
+    """Escape the control codes in `line`, so that a terminal shows and never obeys them."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in line)

@@ -29,7 +29,7 @@ def checking_sources(expr: Expr, boxes: Sequence[Box] | None = None) -> Iterator
         yield
     except UnreachableError:
         raise  # more requests would only delay the message
-    except (OSError, ValueError):
+    except Exception:  # a library may raise anything on a file that has changed under it
         ask_each(_files_read(expr, boxes), _check_header)
         raise
     ask_each(_files_read(expr, boxes), _check_header)

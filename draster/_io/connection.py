@@ -38,7 +38,7 @@ _CLIENT: Any = {"allow_http": True, "timeout": "10m", "read_timeout": "2m"}
 
 @dataclass(frozen=True)
 class Connection:
-    """Travels to the workers with its secrets, but shows none."""
+    """Pickles with its credentials, for the workers, but keeps them out of its `repr`."""
 
     scheme: str
     host: str
@@ -64,7 +64,7 @@ class Connection:
 
 
 def parse_url(url: str, storage_options: StorageOptions) -> tuple[Connection, str]:
-    """The connection for a URL, and the path on it."""
+    """Return the connection for a URL, and the path on it."""
     scheme, _, rest = url.partition("://")
     scheme = scheme.lower()
     if scheme not in _KINDS:
@@ -88,7 +88,7 @@ def parse_url(url: str, storage_options: StorageOptions) -> tuple[Connection, st
 
 
 def _checked_options(scheme: str, given: Mapping[str, Any]) -> dict[str, Any]:
-    """One job may reach several kinds of store, so an option that any kind knows is accepted."""
+    """Return the options under our names. Another kind of store's options are ignored."""
     if not isinstance(given, Mapping) or not isinstance(given.get("client_kwargs") or {}, Mapping):
         raise TypeError("storage_options, and client_kwargs in it, must be a dict")
     given = {**(given.get("client_kwargs") or {}), **given}

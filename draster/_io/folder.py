@@ -39,7 +39,7 @@ class Traffic(NamedTuple):
 
 
 class Folder(ABC):
-    """Keys are relative and use "/". Making a folder object touches nothing; it pickles small."""
+    """Holds files by relative keys, which use "/". Making one does no I/O, and it pickles."""
 
     location: str  # an absolute path or a URL, with no secret in it
     remote: bool
@@ -54,13 +54,13 @@ class Folder(ABC):
 
     @abstractmethod
     def stat(self, key: str) -> Stat | None:
-        """None if there is no such file."""
+        """Return the size and version of a file, or None if there is no such file."""
 
     @abstractmethod
     def read_many(
         self, spans: Iterable[Span], ahead: int = 1, ahead_bytes: int | None = None
     ) -> Iterator[bytes | None]:
-        """Each span in turn: short if its file is, None if there is no file.
+        """Yield the bytes of each span: fewer if its file is short, None if there is no file.
 
         An object store keeps up to `ahead` requests in flight, for up to `ahead_bytes` together.
         """
@@ -76,14 +76,14 @@ class Folder(ABC):
 
     @abstractmethod
     def scan(self) -> Iterator[tuple[str, Stat]]:
-        """Every file in and below this folder, in no set order; none if it does not exist."""
+        """Yield every file in and below this folder, in any order; none if it is absent."""
 
-    @abstractmethod
-    def exists(self) -> bool: ...
+    def exists(self) -> bool:
+        return any(self.scan())
 
     @abstractmethod
     def subfolders(self) -> list[str]:
-        """The names of the folders directly in this one, sorted."""
+        """Return the names of the folders directly in this one, sorted."""
 
     @abstractmethod
     def delete(self, keys: Iterable[str]) -> None:
@@ -94,7 +94,7 @@ class Folder(ABC):
         """Delete the folder and all it holds, if it exists."""
 
     def read(self, key: str, start: int = 0, stop: int | None = None) -> bytes | None:
-        """The file or a span of it, or None if there is no file."""
+        """Return the file or a span of it, or None if there is no file."""
         (data,) = self.read_many([Span(key, start, stop)])
         return data
 
@@ -103,15 +103,15 @@ class Folder(ABC):
         self.write_many([(key, parts)])
 
     def keys(self) -> list[str]:
-        """Every file in and below this folder; none if it does not exist."""
+        """Return the sorted keys of all files in and below this folder."""
         return sorted(key for key, _ in self.scan())
 
     def locate(self, key: str) -> str:
-        """The absolute path or URL of a file."""
+        """Return the absolute path or URL of a file."""
         return f"{self.location.removesuffix('/')}/{key}" if key else self.location
 
     def require(self, key: str) -> Stat:
-        """The `stat` of a file that must exist."""
+        """Return the `stat` of a file that must exist."""
         stat = self.stat(key)
         if stat is None:
             raise not_found(self.locate(key))
@@ -119,18 +119,18 @@ class Folder(ABC):
 
     @abstractmethod
     def check_writable(self) -> None:
-        """Raise if it is plain, without trying, that files cannot be made here."""
+        """Raise `OSError` if files cannot be made here. Write nothing to find out."""
 
     def write_overhead_bytes(self, file_bytes: int) -> int:
-        """The memory that writing one file of `file_bytes` takes besides its parts."""
+        """Return the memory that writing one file of `file_bytes` takes besides its parts."""
         return 0
 
     def free_bytes(self) -> int | None:
-        """The room left for new files; None where there is no telling."""
+        """Return the room left for new files; None where there is no telling."""
         return None
 
     def file_system(self) -> int | None:
-        """A number that is equal for folders that draw on the same free space."""
+        """Return a number that is equal for folders that draw on the same free space."""
         return None
 
     def __repr__(self) -> str:
@@ -142,20 +142,20 @@ def not_found(location: str) -> FileNotFoundError:
 
 
 def checked_key(key: str) -> str:
-    """`key`, unless it could lead out of its folder."""
+    """Return `key`. Raise `ValueError` if it could lead out of its folder."""
     if "\0" in key or any(part in ("", ".", "..") for part in key.split("/")):
         raise ValueError(f"the name {key!r} cannot be used: it is no path inside the target")
     return key
 
 
 def is_url(location: Location) -> bool:
-    """Whether `location` is on another machine. `file://` is not."""
+    """Return whether `location` is on another machine. `file://` is not."""
     match = _URL.match(os.fsdecode(location))
     return match is not None and match[1].lower() != "file"
 
 
 def local_path(location: Location) -> str:
-    """The absolute path that a path as users type it, or a `file://` URL, stands for."""
+    """Return the absolute path that a path as users type it, or a `file://` URL, stands for."""
     path = os.fsdecode(location)
     if not path:
         raise ValueError("the path is empty")

@@ -36,7 +36,7 @@ class Lease:
         self._released = threading.Event()
 
     def acquire(self) -> str | None:
-        """None on success, or else who holds it."""
+        """Take the lock and return None, or return who holds it."""
         while not self._write(None):
             seen = self.folder.read_versioned(self.key)
             if seen is None:
@@ -77,7 +77,7 @@ class Lease:
         return written is not None
 
     def renew(self) -> bool:
-        """False if it has been released, or taken over."""
+        """Extend the lease. Return False if it has been released or taken over."""
         with self._writing:
             held = self._version is not None and not self._released.is_set()
             return held and self._write(self._version)
@@ -113,7 +113,7 @@ def _parse(data: bytes) -> dict[str, Any]:
 
 
 def _pid_space() -> str | None:
-    """Equal for processes that can see one another."""
+    """Return a name that is equal for processes that share their process ids."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot} {os.readlink('/proc/self/ns/pid')}"

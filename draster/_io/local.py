@@ -219,7 +219,7 @@ def remove_path(path: str) -> None:
 
 @functools.cache
 def libc_function(name: str) -> Callable[..., int] | None:
-    """A system call that `os` does not offer; None where the system has none."""
+    """Return a system call that `os` does not offer; None where the system has none."""
     return getattr(ctypes.CDLL(None, use_errno=True), name, None)
 
 

@@ -43,11 +43,11 @@ class Staging(ABC):
 
     @abstractmethod
     def check_apart(self, entries: Sequence[str], source_locations: Iterable[str]) -> None:
-        """Refuse a target that is, lies inside or contains a source."""
+        """Raise `ValueError` for a target that is, lies inside or contains a source."""
 
     @abstractmethod
     def check(self, entries: Sequence[str]) -> None:
-        """Refuse a target that exists, or that cannot be written."""
+        """Raise `FileExistsError` if the target may not be replaced, or another `OSError`."""
 
     def check_file_size(self, file_bytes: int) -> None:  # noqa: B027
         """Raise `ValueError` if a file of this size could be written but not published."""
@@ -61,19 +61,19 @@ class Staging(ABC):
 
     @abstractmethod
     def publishing_began(self, entries: Sequence[str]) -> bool:
-        """Whether a sealed target has left `folder`, in part or whole, and nothing is lost."""
+        """Return whether publishing has moved any entry out of `folder`, and none is lost."""
 
     @abstractmethod
     def lock(self) -> AbstractContextManager[None]:
-        """Refuses a second live job. A work folder that is left empty is removed on exit."""
+        """Raise `BlockingIOError` if another job runs. On exit, remove an empty work folder."""
 
     @abstractmethod
     def publish(self, entries: Sequence[str], source_locations: Iterable[str] = ()) -> None:
-        """Put the entries in their place, in this order. What they replace goes, but no source."""
+        """Move the entries into place in order. Delete what they replace, unless it is a source."""
 
     @abstractmethod
     def discard(self) -> None:
-        """Drop all that an earlier job left, but for the lock."""
+        """Delete everything that an earlier job left, except the lock."""
 
     @abstractmethod
     def finish(self) -> None:
@@ -86,6 +86,12 @@ class Staging(ABC):
             f"{parent.locate(name)} exists already; overwrite=True (--overwrite) would replace "
             f"it, and {lost} would be lost"
         )
+
+    def _check_replaceable(self, parent: Folder, name: str, is_folder: bool) -> None:
+        if not self.overwrite:
+            raise self._exists_error(parent, name)
+        if is_folder:
+            self._check_folder(parent.child(name))
 
     def _check_folder(self, store: Folder, *, unfinished: bool = False) -> None:
         if problem := self.rules.why_not_replaceable(store, unfinished):
@@ -101,4 +107,5 @@ class Staging(ABC):
         )
 
     def _busy_error(self, holder: str) -> BlockingIOError:
-        return BlockingIOError(f"another job{holder and f' ({holder})'} is writing {self.target}")
+        named = f" ({holder})" if holder and holder.isprintable() else ""
+        return BlockingIOError(f"another job{named} is writing {self.target}")

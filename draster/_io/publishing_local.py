@@ -51,19 +51,15 @@ class LocalStaging(Staging):
         self.parent.check_writable()
         existing = [entry for entry in entries if os.path.lexists(self.parent.locate(entry))]
         for entry in existing:
-            self._check_replaceable(entry)
+            self._check_entry(entry)
         if existing and (shared := self._shards(self.target)[1] & set(existing)):
             raise FileExistsError(
                 f"{self.parent.locate(min(shared))} belongs to another checkpoint's index too, "
                 "so it is not overwritten: choose another target"
             )
 
-    def _check_replaceable(self, entry: str) -> None:
-        if not self.overwrite:
-            raise self._exists_error(self.parent, entry)
-        path = self.parent.locate(entry)
-        if os.path.isdir(path):
-            self._check_folder(self.parent.child(entry))
+    def _check_entry(self, entry: str) -> None:
+        self._check_replaceable(self.parent, entry, os.path.isdir(self.parent.locate(entry)))
 
     def _shards(self, index: str) -> tuple[set[str], set[str]]:
         return (
@@ -108,7 +104,8 @@ class LocalStaging(Staging):
         finally:
             self._lock_fd = None
             try:
-                if _is_at(fd, self.work.locate(LOCK)) and self._is_idle():
+                held = _is_at(fd, self.work.locate(LOCK))
+                if held and all(key == LOCK for key, _ in self.work.scan()):
                     self.finish()
             finally:
                 # A forked child shares the lock, so closing alone might not release it.
@@ -136,9 +133,6 @@ class LocalStaging(Staging):
         places = {e: (self.parent if e in moved else self.folder).locate(e) for e in marks}
         return bool(moved) and marks == {entry: _mark(path) for entry, path in places.items()}
 
-    def _is_idle(self) -> bool:
-        return all(key == LOCK for key, _ in self.work.scan())
-
     def _acquire(self) -> int:
         path = self.work.locate(LOCK)
         while True:
@@ -154,7 +148,7 @@ class LocalStaging(Staging):
             except BlockingIOError:
                 holder = os.read(fd, 200).decode(errors="replace").strip()
                 os.close(fd)
-                raise self._busy_error(holder if holder.isprintable() else "") from None
+                raise self._busy_error(holder) from None
             except OSError as error:
                 # Some cluster file systems are mounted without locks.
                 if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
@@ -194,7 +188,7 @@ class LocalStaging(Staging):
         swap = self.work.locate(f"{_SWAP}/{entry}")
         if os.path.lexists(staged):
             if exists := os.path.lexists(path):
-                self._check_replaceable(entry)  # it may have appeared since the job began
+                self._check_entry(entry)  # it may have appeared since the job began
             if exists and (os.path.isdir(staged) or os.path.isdir(path)):
                 # Named by its inode, so that a rerun can tell whether the exchange took place.
                 self._move(staged, f"{swap}/{os.lstat(staged).st_ino}")
@@ -230,7 +224,7 @@ class LocalStaging(Staging):
         old = self.work.locate(f"{_OLD}/{self.name}")
         if os.path.isdir(old) and not os.path.lexists(self.target):
             self._move(old, self.target)
-        # The job's own records go first: none may outlive the data that it vouches for.
+        # The job's own records go first: none may outlive the data that it describes.
         names = self._names()
         for name in sorted(names, key=lambda name: os.path.isdir(self.work.locate(name))):
             remove_path(self.work.locate(name))
@@ -274,7 +268,7 @@ def _is_at(fd: int, path: str) -> bool:
 
 
 def _ancestors(path: str) -> Iterator[str]:
-    """`path` and each folder above it."""
+    """Yield `path` and each folder above it."""
     yield path
     while path != (path := os.path.dirname(path)):
         yield path

@@ -56,10 +56,8 @@ class RemoteStaging(Staging):
         if not self.final.exists():
             return
         unfinished = not self._opens(self.final) and self.work.stat(_CLAIMED) is not None
-        if not unfinished and not self.overwrite:
-            raise self._exists_error(*self.final.split())
         if not unfinished:
-            self._check_folder(self.final)
+            self._check_replaceable(*self.final.split(), is_folder=True)
 
     def check_file_size(self, file_bytes: int) -> None:
         if self.overwrite and self.final.connection.kind == "s3" and file_bytes > _S3_COPY_BYTES:
@@ -81,7 +79,7 @@ class RemoteStaging(Staging):
         check_work_folder(self.work, self.name)
         self._lease = lease = Lease(self.work, LOCK)
         if (holder := lease.acquire()) is not None:
-            raise self._busy_error(holder if holder.isprintable() else "")
+            raise self._busy_error(holder)
         try:
             if not self.overwrite and not self.final.exists():
                 self.work.write(_CLAIMED, [b"1"])
@@ -141,15 +139,15 @@ class RemoteStaging(Staging):
                 self._replace()  # the old target is gone, so the new one must not go too
             else:
                 self._check_folder(self.final, unfinished=True)
-                self._delete_records()
+                self.work.delete(["journal.json"])
                 self._clear()
-        self._delete_records()
+        self.work.delete(["journal.json"])
         self._delete_subfolders()
 
     def finish(self) -> None:
         self._delete_subfolders()
         self.work.delete([_CLAIMED])
-        self._delete_records()
+        self.work.delete(["journal.json"])
 
     def _opens(self, folder: Folder) -> bool:
         return any(map(folder.stat, self.rules.markers))
@@ -159,9 +157,6 @@ class RemoteStaging(Staging):
         self.final.delete(self.rules.openers)
         self.final.delete(key for key, _ in self.final.scan() if self.rules.rank(key))
         self.final.remove()
-
-    def _delete_records(self) -> None:
-        self.work.delete(["journal.json"])
 
     def _delete_subfolders(self) -> None:
         self.staged.delete(self.rules.openers)

@@ -36,7 +36,7 @@ _loop_lock = threading.Lock()
 
 @functools.cache
 def _start_loop() -> tuple[asyncio.AbstractEventLoop, int]:
-    """The loop, and the process that it runs in."""
+    """Return the loop, and the process that it runs in."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="draster-requests", daemon=True).start()
     return loop, os.getpid()
@@ -186,7 +186,7 @@ class RemoteFolder(Folder):
         return self._send(key, put).result()
 
     def read_versioned(self, key: str) -> tuple[bytes, str] | None:
-        """A file and its version for `write_if`."""
+        """Return a file and its version for `write_if`."""
 
         async def get(store: Any) -> tuple[bytes, str] | None:
             try:
@@ -220,9 +220,6 @@ class RemoteFolder(Folder):
             yield from (
                 (file["path"][start:], _stat(file)) for file in files if file["path"][start:]
             )
-
-    def exists(self) -> bool:
-        return any(True for _ in self.scan())
 
     def subfolders(self) -> list[str]:
         if not self.listable:
@@ -318,7 +315,7 @@ async def _get(span: Span, store: Any) -> Any:
 
 
 def _blocks(parts: Parts) -> Iterator[bytearray]:
-    """Copies of the parts, in blocks of `_PART_BYTES` and a last, shorter one."""
+    """Yield copies of the parts, in blocks of `_PART_BYTES` and a last, shorter one."""
     block = bytearray()
     for part in parts:
         rest = memoryview(part).cast("B")
@@ -331,7 +328,7 @@ def _blocks(parts: Parts) -> Iterator[bytearray]:
 
 
 def _finish(requests: Iterator[Future[Any]], ahead: int) -> None:
-    """Run requests that start as they are drawn. None is left in flight, even after an error."""
+    """Wait for requests, `ahead` at a time. None is left in flight, even after an error."""
     pending: collections.deque[Future[Any]] = collections.deque()
     try:
         for future in requests:

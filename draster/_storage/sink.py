@@ -20,7 +20,7 @@ LONE_NAME = "data"  # of an array that has no name, in a format that needs one
 class Sink(ABC):
     """An array that is written box by box, from several threads and processes at once.
 
-    Like a source it pickles small. Writing a box again, even while the first write is still
+    Its pickle holds paths and no data. Writing a box again, even while the first write is still
     under way, leaves the same result.
     """
 
@@ -53,7 +53,7 @@ class Sink(ABC):
         return box_bytes
 
     def traffic(self, box: Box) -> Traffic:
-        """What `write(box)` costs, by arithmetic alone."""
+        """Estimate what `write(box)` costs, without any I/O."""
         return Traffic(box.size * self.dtype.itemsize, 1)
 
 
@@ -85,7 +85,7 @@ class WriteRequest:
 
 
 def made_of(dtype: np.dtype[Any], kinds: str) -> bool:
-    """Whether the dtype, or each field of a record, is one of NumPy's own of these kinds."""
+    """Return whether the dtype, or each field of a record, is one of NumPy's own of these kinds."""
     if dtype.names is not None:
         return all(made_of(dtype[name].base, kinds) for name in dtype.names)
     return dtype.kind in kinds and dtype.isbuiltin != 2  # 2 is a type from another package
@@ -103,18 +103,18 @@ class Writer(ABC):
 
     @abstractmethod
     def signature(self) -> Any:
-        """JSON data that differs whenever the sinks would write different bytes."""
+        """Return JSON data that differs whenever the sinks would write different bytes."""
 
     def create(self) -> None:  # noqa: B027
-        """Make ready for the sinks, keeping what they have written. No reader opens this."""
+        """Make the files that the sinks need, keeping what an earlier run wrote in them."""
 
     @abstractmethod
     def written(self) -> Mapping[str, Source]:
-        """What the sinks have written, readable before `seal`, so that it can be verified."""
+        """Return what the sinks have written, so that it can be verified before `seal`."""
 
     def seal(self) -> None:  # noqa: B027
         """Write the headers or metadata that let readers open the target."""
 
     def is_sealed(self) -> bool:
-        """Whether `seal` has finished. Only a format that is written in place has to tell."""
+        """Return whether `seal` has finished. Only a target in an object store is asked."""
         return False

@@ -18,7 +18,7 @@ from draster._storage.metadata import Metadata
 
 
 def digest(*facts: object) -> str:
-    """A fingerprint of values whose `repr` is the same in every process."""
+    """Return a fingerprint of values whose `repr` is the same in every process."""
     return hashlib.blake2b(repr(facts).encode(), digest_size=16).hexdigest()
 
 
@@ -66,7 +66,7 @@ class Source(ABC):
 
     @abstractmethod
     def fingerprint(self) -> str:
-        """A digest that changes when the stored values do.
+        """Return a digest that changes when the stored values do.
 
         Raises if they cannot be reached, or are no longer laid out as when they were opened.
         """
@@ -79,9 +79,9 @@ class Source(ABC):
         return ()
 
     def layout_token(self) -> object:
-        """All that was read from the header to find the values: offsets, order, chunk index.
+        """Return what the header says of where values lie: offsets, order and chunk index.
 
-        A changed file is still read if opening it again gives an equal layout. None never is.
+        A changed file is still read if opening it again gives an equal token, other than None.
         """
         return None
 
@@ -93,20 +93,20 @@ class Source(ABC):
         """Raise, quickly, if this process cannot reach the source."""
 
     def overhead_bytes(self, box_bytes: int) -> int:
-        """The most memory that `read` uses besides `out`, for a box of up to `box_bytes`."""
+        """Return the most memory that `read` uses besides `out`, for a box of up to `box_bytes`."""
         return 2 * math.prod(self.chunks) * self.dtype.itemsize
 
     def traffic(self, box: Box) -> Traffic:
-        """What `read(box)` costs, by arithmetic alone: the planner asks thousands of times."""
+        """Estimate what `read(box)` costs, without I/O: the planner asks thousands of times."""
         count = self.parts(box)
         return Traffic(count * math.prod(self.chunks) * self.dtype.itemsize, count)
 
     def parts(self, box: Box) -> int:
-        """How many chunks or files `read(box)` visits."""
+        """Count the chunks or files `read(box)` visits."""
         return math.prod(map(len, Grid(self.shape, self.chunks).spans(box)))
 
     def reshaped(self, shape: Shape) -> Source | None:
-        """The same bytes under another shape, if they lie in one row-major run."""
+        """Return the same bytes under another shape, if they lie in one row-major run."""
         return None
 
 

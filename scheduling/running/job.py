@@ -192,9 +192,11 @@ class Job:
         passes, markers = planned.passes, Markers(self.staging.work)
         done = self._still_done(passes, markers)
         check_space(passes, done, self.staging.folder, self.scratch)
-        staged = {"the scratch folder": self.scratch} if any(p.intermediate for p in passes) else {}
+        scratch = (
+            {"the scratch folder": self.scratch} if any(p.intermediate for p in passes) else {}
+        )
         distinct = list(dict.fromkeys(map(innermost, sources)))
-        runner.probe(distinct, {"the target's work folder": self.staging.work, **staged})
+        runner.probe(distinct, {"the target's work folder": self.staging.work, **scratch})
         self.writer.create()
         if self.verify:
             written = self.writer.written()

@@ -52,7 +52,7 @@ def coordinate_sources(arrays: Mapping[str, Source], user: str) -> dict[str, Sou
 
 
 def coordinates(variables: Variables, user: str) -> list[str]:
-    """The variables that place `user`'s values: its coordinates, bounds and projection."""
+    """Return the variables that place `user`'s values: its coordinates, bounds and projection."""
     return [*dimension_coordinates(variables, user), *_referred(variables, user, _REFERENCES)]
 
 

@@ -1,4 +1,4 @@
-"""`--select` and `--pattern`, on one array or across the variables of a group.
+"""Select from and rearrange one array, or all the variables of a group together.
 
 A dimension is changed in every variable that has it, so coordinates stay with their data.
 """
@@ -31,7 +31,7 @@ def edited(
     pattern: str | None,
     sizes: dict[str, int],
 ) -> Array | Group:
-    """`x` selected and then rearranged: all of it, or the arrays that `apply_to` names."""
+    """Select from `x` and then rearrange it: all of it, or the arrays that `apply_to` names."""
     whole = {"": x._expr} if isinstance(x, Array) else {name: a._expr for name, a in x.items()}
     arrays = whole
     if apply_to:
@@ -79,7 +79,7 @@ def _selected(arrays: Arrays, selection: tuple[Any, ...] | Mapping[Axis, Any]) -
 
 
 def _indexed(x: Expr, index: tuple[Any, ...]) -> Expr:
-    """A slice that misses its axis was most likely typed in years or degrees."""
+    """Index `x`. Raise `ValueError` if nothing is left, as when years are taken for positions."""
     result = indexing.index(x, index)
     on_purpose = any(isinstance(s, slice) and (s.start or 0) == s.stop for s in index)
     if x.size and not result.size and not on_purpose:
@@ -191,7 +191,7 @@ def _main_dims(arrays: Arrays, fits: Callable[[Expr], bool], option: str) -> Seq
 def _check_order(
     pattern: str, bound: Mapping[str, tuple[Factor, ...]], dims: Sequence[Any]
 ) -> None:
-    """Names that trade places were meant as names, but would be taken by position."""
+    """Raise `ValueError` if the pattern's left side has dimension names in the wrong order."""
     names = {factor for group in bound.values() for factor in group}
     all_named = all(len(group) == 1 and group[0] in dims for group in bound.values())
     for dim, group in bound.items():
@@ -203,7 +203,7 @@ def _check_order(
 
 
 def _bound(left: Side, dims: Sequence[Any]) -> dict[str, tuple[Factor, ...]]:
-    """The factors of each dimension, by position."""
+    """Return the factors of each dimension, by position."""
     cut = left.index(ELLIPSIS) if ELLIPSIS in left else len(left)
     ends = zip(dims[len(dims) - len(left[cut + 1 :]) :], left[cut + 1 :], strict=True)
     return {dim: tuple(group) for dim, group in [*zip(dims, left[:cut], strict=False), *ends]}
@@ -212,7 +212,7 @@ def _bound(left: Side, dims: Sequence[Any]) -> dict[str, tuple[Factor, ...]]:
 def _by_dims(
     x: Expr, bound: Mapping[str, tuple[Factor, ...]], right: Side, sizes: Mapping[str, int]
 ) -> Expr:
-    """The part of the pattern that concerns the dimensions of `x`."""
+    """Apply the part of the pattern that concerns the dimensions of `x`."""
     dims = _dims(x)
     named = [axis for axis, dim in enumerate(dims) if dim in bound]
     if not named:
@@ -253,7 +253,7 @@ def _by_dims(
 
 
 def _keeping_coordinates(before: Arrays, after: dict[str, Expr]) -> dict[str, Expr]:
-    """A coordinate whose dimension is gone has to be named by its data, to remain one."""
+    """List each coordinate whose dimension is gone in its data's `coordinates` attribute."""
     old = {name: x.metadata for name, x in before.items()}
     for name in conventions.data_variables(old):
         lost = [

@@ -27,14 +27,17 @@ class Opened(NamedTuple):
     stacked: bool  # a list, glob or folder has an axis of files, however few it holds
     locations: frozenset[str] = frozenset()  # every file that was named, or that one refers to
 
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(name for file in self.files for name in file.names))
+
     def protect(self, expr: Expr) -> Array:
         """Return `expr` as an array that keeps every job away from these files, read or not."""
         return Array(expr.with_metadata(replace(expr.metadata, opened_files=self.locations)))
 
     def without(self, patterns: Sequence[str]) -> Opened:
         """Return the same files without the arrays that these names or globs match."""
-        held = [n for _, c in self.files for n in (*c.arrays, *c.unreadable)]
-        dropped = set(matching(list(dict.fromkeys(held)), patterns, self.files[0].label))
+        dropped = set(matching(self.names, patterns, self.files[0].label))
 
         def kept(contents: Contents) -> Contents:
             arrays = {n: contents.arrays[n] for n in contents.arrays if n not in dropped}

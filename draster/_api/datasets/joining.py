@@ -38,6 +38,11 @@ class File(NamedTuple):
                 found[name] = self.contents.arrays[name].metadata
         return found
 
+    @property
+    def names(self) -> list[str]:
+        """The names of all its arrays, the unreadable ones included."""
+        return [*self.contents.arrays, *self.contents.unreadable]
+
     def described(self, name: str) -> Source:
         """Return the array, with what its file says of it: default fills, and coordinates."""
         arrays, source = self.contents.arrays, self.contents.arrays[name]
@@ -75,7 +80,7 @@ def parts_of(files: Sequence[File], name: str) -> list[Part]:
     for file in holders:
         source = file.described(name)
         inherited = file.contents.arrays.get(parent, source).metadata.attrs
-        parts.append(Part.of(file.label, source, inherited))
+        parts.append(Part(file.label, source, source.metadata, inherited))
     return parts
 
 
@@ -100,7 +105,7 @@ def join_parts(name: str, parts: Sequence[Part], concat: int | str | None) -> Ex
 
 
 def _sharing(source: Source, metadata: Metadata) -> Source:
-    """One copy of the attributes serves every file, in memory and in a pickled plan."""
+    """Return `source` with shared attributes, so that a plan pickles only one copy of them."""
     source = copy.copy(source)
     if isinstance(source, ConvertedSource):
         source.metadata, source.inner = metadata, _sharing(source.inner, metadata)
@@ -127,7 +132,7 @@ def axis_number(part: Part, concat: int | str) -> int:
 
 
 def join_files(files: Sequence[File], concat: int | str | None) -> dict[str, Expr]:
-    """Every array of every file: joined if it lies along `concat`, and else kept once."""
+    """Join each array that lies along `concat`, and keep one copy of every other."""
     names = list(dict.fromkeys(name for file in files for name in file.contents.arrays))
     joined: dict[str, Expr] = {}
     if isinstance(concat, str):
@@ -157,7 +162,7 @@ def join_files(files: Sequence[File], concat: int | str | None) -> dict[str, Exp
 
 
 def merged_group_attrs(files: Sequence[File]) -> dict[str, dict[str, Any]]:
-    """Where files differ, the first that has an attribute decides."""
+    """Merge the groups' attributes. Where files differ, the first wins."""
     merged: dict[str, dict[str, Any]] = {}
     for file in files:
         for path, attrs in file.contents.group_attrs.items():
@@ -177,7 +182,7 @@ def kept_once(name: str, parts: Sequence[Part], way_out: str) -> Expr:
     return build.from_source(parts[0].source)
 
 
-def _read(source: Source, box: Box) -> np.ndarray:
+def read_box(source: Source, box: Box) -> np.ndarray:
     out = np.empty(box.shape, source.dtype)
     if out.size:
         source.read(box, out)
@@ -198,9 +203,9 @@ def _first_unequal(parts: Sequence[Part]) -> Part | None:
     cell = contiguous_cell(first.shape, max(1, _COMPARED_BYTES // first.dtype.itemsize))
     grid = Grid(first.shape, tuple(map(max, cell, unit)))
     for box in grid.boxes():
-        expected = _read(first, box)
+        expected = read_box(first, box)
         for part in parts[1:]:
-            if part.source.axes != first.axes or not _equal(_read(part.source, box), expected):
+            if part.source.axes != first.axes or not _equal(read_box(part.source, box), expected):
                 return part
     return None
 
@@ -217,7 +222,7 @@ def _along(file: File, dim: str) -> list[str]:
 
 
 def _families(files: Sequence[File], dim: str) -> list[list[File]]:
-    """The files by the variables they hold along `dim`: archives often have one a file."""
+    """Group the files by their variables along `dim`: archives often have one in each file."""
     families: dict[frozenset[str], list[File]] = {}
     for file in files:
         families.setdefault(frozenset(_along(file, dim)), []).append(file)
@@ -278,7 +283,7 @@ def _require_same_join(
 
 
 def leading_coordinate(variables: Mapping[str, Metadata], names: Sequence[str], dim: str) -> Any:
-    """The variable that says where a file lies along `dim`: a time if there is one."""
+    """Return the variable that says where a file lies along `dim`: a time if there is one."""
     lines = [name for name in names if variables[name].dims in ((dim,), ())]
     own = [name for name in lines if posixpath.basename(name) == dim]
     others = [name for name in lines if variables[name].attrs.get("standard_name") == "time"]
@@ -289,14 +294,14 @@ def leading_coordinate(variables: Mapping[str, Metadata], names: Sequence[str], 
 
 
 def _in_order(files: Sequence[File], names: Sequence[str], dim: str) -> Sequence[File]:
-    """The files in order of time, or as given along another dimension. None may overlap."""
+    """Sort the files if `dim` is time. Raise `ValueError` if two overlap along it."""
     name = leading_coordinate(files[0].variables, names, dim)
     if name is None or len(files) == 1:
         return files
     parts = parts_of(files, name)
     require_same(parts, f"the dimensions of {name!r}", lambda part: part.metadata.dims)
     parts = reconcile(name, parts)
-    values = [_read(part.source, Box.whole(part.shape)).ravel() for part in parts]
+    values = [read_box(part.source, Box.whole(part.shape)).ravel() for part in parts]
     held = [i for i, found in enumerate(values) if found.size]
 
     def overlap(i: int, j: int, value: Any) -> ValueError:

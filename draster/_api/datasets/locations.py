@@ -1,4 +1,4 @@
-"""From a glob or a folder to the files that it stands for, in natural order."""
+"""Expand a glob or a folder into the files that it stands for, in natural order."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _WILDCARD = re.compile(r"[*?[]")
 
 
 def expand(location: Location, storage_options: StorageOptions, *, raw: bool) -> list[str]:
-    """A file or store stands for itself, even if its name looks like a glob."""
+    """List the sources at a location. An existing name is never taken for a glob."""
     if not isinstance(location, str | bytes | os.PathLike):
         raise TypeError(
             f"cannot open this {type(location).__name__}: give a path, a URL or a list of them, "
@@ -55,7 +55,7 @@ def _in_order(paths: Iterable[str]) -> list[str]:
 
 
 def _any_case_suffix(pattern: str) -> str:
-    """Leaving "2.TIF" out of "*.tif" would lose a plane in silence."""
+    """Make a suffix match in either case, so that "*.tif" does not miss "2.TIF"."""
     stem, dot, suffix = pattern.rpartition(".")
     if not (dot and suffix.isalnum()):
         return pattern
@@ -91,7 +91,7 @@ def _remote_glob(pattern: str, storage_options: StorageOptions) -> list[str]:
 
 
 def _files(folder: Folder) -> list[str]:
-    """The files directly in `folder`, but for hidden ones such as macOS's "._1.tif"."""
+    """Return the files directly in `folder`, but for hidden ones such as macOS's "._1.tif"."""
     if folder.remote:
         names = [key for key, _ in folder.scan() if "/" not in key]
     else:

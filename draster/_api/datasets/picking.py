@@ -1,4 +1,4 @@
-"""From opened files to the array or group that was asked for."""
+"""Pick the array or group that was asked for out of the opened files."""
 
 from __future__ import annotations
 
@@ -19,14 +19,14 @@ from draster._expr.nodes import Expr
 def pick(
     opened: Opened, names: Sequence[str], concat: int | str | None, *, lone: bool = False
 ) -> Array | Group:
-    """What the command line works on: a group if the files hold groups, unless `lone`.
+    """Return the named arrays: as a group if the files hold groups, unless `lone`.
 
     `names` may hold wildcards. A variable brings its coordinates with it.
     """
     files = opened.files
-    if any("" in _held(file) for file in files):
+    if any("" in file.names for file in files):
         return opened.protect(one_array(opened, names[0] if names else None, concat))
-    chosen = matching(_names(files), names, files[0].label)
+    chosen = matching(opened.names, names, files[0].label)
     if lone:
         if len(chosen) > 1:
             raise ValueError(f"the target holds one array, but --name picks {listed(chosen)}")
@@ -41,14 +41,6 @@ def pick(
         array = opened.protect(one_array(opened, chosen[0], concat))
         return Group({chosen[0]: array}, joining.merged_group_attrs(picked))
     return whole_group(opened._replace(files=picked), concat)
-
-
-def _names(files: Sequence[File]) -> list[str]:
-    return list(dict.fromkeys(name for file in files for name in _held(file)))
-
-
-def _held(file: File) -> list[str]:
-    return [*file.contents.arrays, *file.contents.unreadable]
 
 
 def _with_coordinates(file: File, names: Sequence[str]) -> list[str]:
@@ -84,7 +76,7 @@ def whole_group(opened: Opened, concat: int | str | None) -> Group:
 
 
 def _only_name(file: File) -> str:
-    names, unreadable = _held(file), file.contents.unreadable
+    names, unreadable = file.names, file.contents.unreadable
     data = names if len(names) == 1 else [*conventions.data_variables(file.variables), *unreadable]
     if len(data) != 1:
         raise ValueError(
@@ -99,14 +91,14 @@ def one_array(opened: Opened, name: str | None, concat: int | str | None) -> Exp
     if name is None:
         name = _only_name(files[0])
         for file in files:
-            if len(_held(file)) > 1:
+            if len(file.names) > 1:
                 _only_name(file)
     elif name not in files[0].contents.arrays:
-        name = name if name in _names(files) else name.strip("/")
+        name = name if name in opened.names else name.strip("/")
     _check_readable(files, [name])
     holders = [file for file in files if name in file.contents.arrays]
     if not holders:
-        held = _names(files)
+        held = opened.names
         has = "holds one array, with no name" if held == [""] else f"has {listed(held)}"
         raise ValueError(f"{files[0].label} has no array {name!r}; it {has}")
     first = holders[0].contents.arrays[name]
@@ -140,7 +132,7 @@ def one_array(opened: Opened, name: str | None, concat: int | str | None) -> Exp
 
 
 def _placing(file: File, name: str, dim: str) -> list[str]:
-    """`name`, and the coordinates that say whether and in which order its files fit together."""
+    """Return `name`, and the coordinates that are needed to check and order its files."""
     variables = file.variables
     described = conventions.coordinates(variables, name)
     leading = joining.leading_coordinate(variables, described, dim)

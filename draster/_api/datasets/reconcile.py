@@ -1,4 +1,4 @@
-"""Making one array's parts, each from its own file, mean the same by the same numbers."""
+"""Convert the parts of an array, one from each file, to one dtype, packing and time unit."""
 
 from __future__ import annotations
 
@@ -31,10 +31,6 @@ class Part(NamedTuple):
     metadata: Metadata
     inherited: Mapping[str, Any] = {}  # for cell bounds, the attributes of their coordinate
 
-    @classmethod
-    def of(cls, label: str, source: Source, inherited: Mapping[str, Any] | None = None) -> Part:
-        return cls(label, source, source.metadata, inherited or {})
-
     @property
     def shape(self) -> tuple[int, ...]:
         shape, axes = self.source.shape, self.source.axes
@@ -45,7 +41,7 @@ class Part(NamedTuple):
 
 
 def same(a: Any, b: Any) -> bool:
-    """Equality of attribute values."""
+    """Compare attribute values, taking NaN as equal to itself."""
     if isinstance(a, Mapping) and isinstance(b, Mapping):
         return a.keys() == b.keys() and all(same(a[key], b[key]) for key in a)
     if isinstance(a, np.ndarray | np.generic) or isinstance(b, np.ndarray | np.generic):
@@ -72,7 +68,7 @@ def _shown(value: Any) -> str:
 
 
 def reconcile(name: str, parts: Sequence[Part]) -> list[Part]:
-    """The parts with one dtype and one metadata, which is the first's unless that would mislead."""
+    """Convert the parts to one dtype and metadata. Raise `ValueError` if they disagree."""
     of = f" of {name!r}" if name else ""
     for key in _MEANING_ATTRS:
         stated = [part for part in parts if key in part.metadata.attrs]
@@ -122,7 +118,7 @@ def _one_packing(of: str, parts: Sequence[Part]) -> Sequence[Part]:
 
 
 def _unpacked(parts: Sequence[Part]) -> list[Part]:
-    """As floats that hold the stored values, and are as precise as the scale and offset."""
+    """Unpack to floats that are as precise as the stored values, the scale and the offset."""
     dtypes = {np.dtype("float32"), *(part.source.dtype for part in parts)}
     for part in parts:
         stated = (part.metadata.attrs.get(key) for key in ("scale_factor", "add_offset"))

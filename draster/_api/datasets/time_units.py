@@ -54,7 +54,7 @@ def calendars_agree(units: Sequence[Any], calendars: Sequence[str]) -> bool:
 
 
 def common_units(units: Sequence[Any], calendar: str) -> tuple[str, list[Conversion]] | None:
-    """The coarsest units, from the first epoch, into which each converts by whole numbers.
+    """Return the coarsest units, from the first epoch, into which each converts by whole numbers.
 
     None unless all are dates, or all durations, in units of a fixed length.
     """

@@ -23,7 +23,7 @@ Asked = list[int | None]  # for each axis; -1 is the whole axis, None is left to
 def array_specs(
     exprs: Mapping[str, Expr], chunks: Any, shards: Any, memory: int | None
 ) -> dict[str, ArraySpec]:
-    """`memory` is only a budget that the user gave: the same call must give the same chunks."""
+    """Choose each array's chunks. `memory` is None unless given, so a rerun chooses the same."""
     asked_chunks, asked_shards = (
         _by_array(exprs, chunks, "chunks"),
         _by_array(exprs, shards, "shards"),
@@ -36,7 +36,7 @@ def array_specs(
 
 
 def _by_array(exprs: Mapping[str, Expr], option: Any, what: str) -> dict[str, Asked | None]:
-    """An option applies to the arrays that it fits, and must fit one that is no coordinate."""
+    """Apply an option to each array that it fits. Raise `ValueError` if it fits no data."""
     if option is None or (isinstance(option, str) and option == "auto"):
         return dict.fromkeys(exprs)
     if isinstance(option, Mapping):
@@ -120,7 +120,7 @@ def _spec(expr: Expr, chunks: Asked | None, shards: Asked | None, most_bytes: in
 
 
 def _carried(expr: Expr, most_bytes: int) -> Shape | None:
-    """The source's chunks as they lie in the result, if they are still sensible."""
+    """Return the source's chunks, permuted with the axes, unless they are too small or large."""
     chunks = expr.metadata.chunks
     if chunks is None:
         return None

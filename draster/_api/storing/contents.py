@@ -1,4 +1,4 @@
-"""Whatever `store` is given, as expressions by name."""
+"""Convert whatever `store` is given into expressions by name."""
 
 from __future__ import annotations
 

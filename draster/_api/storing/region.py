@@ -33,7 +33,7 @@ def region_array(given: Any, exprs: Mapping[str, Expr]) -> Expr:
 def region_target(
     given: Any, expr: Expr, region: Any, target: Folder, work: Folder
 ) -> tuple[Writer, list[Output]]:
-    """A chunk that the region covers in part is rewritten whole, by one task, with its old rest."""
+    """Plan the write. A chunk that the region covers in part is read, merged and rewritten."""
     from draster._formats.registry import store_format
     from draster.scheduling.planning.passes import Output
 

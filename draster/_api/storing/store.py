@@ -98,7 +98,7 @@ def plan(
     progress: bool | None = None,
     storage_options: StorageOptions = None,
 ) -> Plan:
-    """How `store` would do the job, with the same arguments. Touches no data; `.run()` does it."""
+    """Plan what `store` would do with the same arguments. Write nothing until `.run()`."""
     from draster._expr.dask_source import without_round_trips
     from draster._formats.registry import open_staging, target_format
     from draster.scheduling.planning.budget import choose_device

@@ -185,7 +185,7 @@ def _netcdf_fill(dtype: np.dtype[Any]) -> Any:
 
 
 def _lies_as_numpy(dataset: h5py.Dataset, dtype: np.dtype[Any]) -> bool:
-    """Whether the stored bytes need no conversion, and their offsets can be trusted."""
+    """Return whether the stored bytes need no conversion, and their offsets can be trusted."""
     if dtype.kind == "U" or dataset.dtype.subdtype:
         return False
     # HDF5 releases disagree on whether offsets count a user block.

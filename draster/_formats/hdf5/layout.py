@@ -73,7 +73,7 @@ class _Recorder(io.RawIOBase):
 def lay_out(
     datasets: Mapping[str, Dataset], group_attrs: Mapping[str, Mapping[str, Any]], *, netcdf: bool
 ) -> Layout:
-    """With `netcdf`, every axis has a name and `clashing_dimension` finds nothing."""
+    """Build the file's structure in memory. With `netcdf`, every axis must have a name."""
     paths = {name: _path(name, dataset, datasets, netcdf) for name, dataset in datasets.items()}
     recorder = _Recorder()
     with h5py.File(recorder, "w", libver=LIBVER, track_order=True) as hdf5:
@@ -92,7 +92,7 @@ def lay_out(
 
 
 def clashing_dimension(datasets: Mapping[str, Dataset]) -> str | None:
-    """A name that stands for two lengths in one group."""
+    """Return a name that stands for two lengths in one group."""
     lengths: dict[tuple[str, str | None], int] = {}
     for name, dataset in datasets.items():
         for dim, length in zip(dataset.dims, dataset.shape, strict=True):
@@ -132,7 +132,7 @@ def _link_name(name: bytes) -> str | bytes:
 
 
 def _create(hdf5: h5py.File, path: str, dataset: Dataset, netcdf: bool) -> h5py.Dataset:
-    """By the low-level calls, as h5py's own drop the creation properties of a scalar."""
+    """Create a dataset by low-level calls: h5py's own drop a scalar's creation properties."""
     text = dataset.dtype.kind == "U"
     creation = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
     creation.set_obj_track_times(False)

@@ -87,7 +87,7 @@ class Hdf5Writer(Writer):
         return sources
 
     def seal(self) -> None:
-        """Starts from the bare structure each time, so the staged chunks are left in place."""
+        """Write the structure and copy the chunks in. They are kept, so this can be repeated."""
         allocate(self.folder, self.name, self.layout.size_bytes)
         self._write(self.layout.writes)
         path = self.folder.locate(self.name)

@@ -126,7 +126,7 @@ def _check_segments(file: StoredFile, page: Any) -> None:
 
 
 def _is_plain(page: Any) -> bool:
-    """Whether the page is one uncompressed run. A frame only borrows its keyframe's word."""
+    """Return whether the page is one uncompressed run. A frame only borrows its keyframe's word."""
     offsets, counts = page.dataoffsets, page.databytecounts
     return (
         page.keyframe.is_final
@@ -137,7 +137,7 @@ def _is_plain(page: Any) -> bool:
 
 
 def _split_shape(shape: Shape, pages: int, page_size: int) -> tuple[Shape, Shape]:
-    """The axes that count pages, and those of each page."""
+    """Return the axes that count pages, and those of each page."""
     for rank in range(len(shape) + 1):
         if math.prod(shape[:rank]) == pages and math.prod(shape[rank:]) == page_size:
             return shape[:rank], shape[rank:]

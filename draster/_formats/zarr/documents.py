@@ -30,7 +30,7 @@ _LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
 
 
 def choose_compressor(carried: Compressor | None, asked: str | None) -> Compressor:
-    """The one asked for, else the source's, else zstd. The source's keeps its settings."""
+    """Return the one asked for, else the source's, else zstd. The source's keeps its settings."""
     if asked is not None and asked not in DEFAULT_SETTINGS:
         raise ValueError(f"compressor must be one of {', '.join(DEFAULT_SETTINGS)}, not {asked!r}")
     if carried and carried.name in (*COMPRESSORS, "none") and asked in (None, carried.name):

@@ -61,7 +61,7 @@ def restate_masks(attrs: dict[str, Any], dtype: np.dtype[Any], owner: str) -> No
 
 
 def decode_mask(value: Any, dtype: np.dtype[Any]) -> Any | None:
-    """The value behind a version 3 attribute, or None if that is plain already."""
+    """Return the value behind a version 3 attribute, or None if that is plain already."""
     try:
         if dtype.kind == "S":
             return base64.b64decode(value, validate=True)
@@ -75,7 +75,7 @@ def decode_mask(value: Any, dtype: np.dtype[Any]) -> Any | None:
 
 
 def encode_mask(fill: Any, dtype: np.dtype[Any]) -> Any:
-    """The version 3 attribute for a scalar of `dtype`."""
+    """Return the version 3 attribute for a scalar of `dtype`."""
     if dtype.kind == "c":
         return [encode_mask(part, part.dtype) for part in (fill.real, fill.imag)]
     if dtype.kind in "fS":

@@ -20,7 +20,7 @@ DIMS_ATTRIBUTE = "_ARRAY_DIMENSIONS"
 
 
 def open_zarr(folder: Folder) -> Contents | None:
-    """None if the folder is not Zarr."""
+    """Open an array or a group, or return None if the folder is not Zarr."""
     root = read_node(folder)
     if root is None:
         return None

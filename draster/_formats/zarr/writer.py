@@ -70,7 +70,7 @@ class ZarrWriter(Writer):
         return self.root.read(key) == _encoded(document)
 
     def _documents(self) -> list[dict[str, Any]]:
-        """The metadata files, in batches that must be written in turn."""
+        """Return the metadata files, in batches that must be written in turn."""
         files: dict[str, Any] = {}
         # zarr-python nests consolidated metadata rightly only if siblings are listed together.
         for path in sorted(self.nodes, key=lambda path: (path.count("/"), path)):
@@ -100,7 +100,7 @@ def _encoded(document: Any) -> bytes:
 
 
 def _choose_version(arrays: Mapping[str, ArraySpec], request: WriteRequest) -> int:
-    """The one asked for, else the sources', unless the request needs version 3."""
+    """Return the version asked for, else the sources', unless the request needs version 3."""
     if request.zarr_format is not None:
         if request.zarr_format not in (2, 3):
             raise ValueError(f"zarr_format must be 2 or 3, not {request.zarr_format!r}")
@@ -112,7 +112,7 @@ def _choose_version(arrays: Mapping[str, ArraySpec], request: WriteRequest) -> i
 
 
 def _group_paths(arrays: Iterable[str], groups: Iterable[str]) -> set[str]:
-    """The root, the named groups and every group above anything. Refuses unusable names."""
+    """Return the path of every group. Raise `ValueError` for a name that Zarr cannot hold."""
     arrays, paths = list(arrays), {"", *groups}
     for path in [*arrays, *filter(None, groups)]:
         if not is_utf8(path):
