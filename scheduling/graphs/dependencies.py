@@ -89,7 +89,7 @@ class MemoryBlocks(DaskSource):
         super().__init__(new_array(graph, name, grids.to_chunks(bounds), whole))
 
 
-def new_array(graph: Any, name: str, chunks: Any, like: Any, inputs: Sequence[Array] = ()) -> Array:
+def new_array(graph: Any, name: str, chunks: Any, like: Any, inputs: Sequence[Any] = ()) -> Array:
     """Return a dask array whose chunks have the type and dtype of `like`."""
     layers = HighLevelGraph.from_collections(name, graph, dependencies=inputs)
     return Array(layers, name, chunks, meta=meta_from_array(like))
