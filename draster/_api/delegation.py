@@ -183,9 +183,9 @@ def _planned(name: str, find: Finder, route: Route, device: Device) -> Callable[
         if any(map(_is_array, options.values())) or not any(map(is_dask, args)):
             raise NotImplementedError(name)
         if route is Route.FUSED:
-            function = functools.partial(find(_LIBRARIES[device]), **options)
+            on_chunks = functools.partial(find(_LIBRARIES[device]), **options)
             operands = [as_graph_array(x) if is_dask(x) else x for x in args]
-            return as_user_array(elemwise(function, *operands))
+            return as_user_array(elemwise(on_chunks, *operands))
         if (short := name.removeprefix("numpy.")).removeprefix("nan") not in _PLANNED_REDUCTIONS:
             raise NotImplementedError(name)
         function = find("dask.array") if short == name else getattr(da, short)

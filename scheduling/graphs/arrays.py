@@ -70,7 +70,8 @@ def _is_auto(chunks: Any) -> bool:
 
 def _normalized(expr: Expr, chunks: Any) -> tuple[Shape, ...]:
     """Spell out `chunks` as `rechunk` does. An axis that is left out, or None, keeps its own."""
-    own = whole = tuple([(extent,) for extent in expr.shape])
+    whole: tuple[Shape, ...] = tuple([(extent,) for extent in expr.shape])
+    own = whole
     if inherits := reads_dask(expr) and expr.size:
         own = grids.to_chunks(_inherited_bounds(expr))
     elif expr.size:
