@@ -54,18 +54,21 @@ def open_npy(file: StoredFile) -> Contents:
     source = file.raw(offset, shape, dtype, Metadata())
     source.axes = axes
     if not source.remote:  # NumPy reads parts only of a file that it can map
-        source.library = functools.partial(_NumpySource, copy.copy(source))
+        source.library = functools.partial(_through_numpy, copy.copy(source))
     return Contents("npy", {"": source})
 
 
-class _NumpySource(LibrarySource):
-    def read_part(self, box: Box, out: np.ndarray) -> None:
-        mapped = npy_format.open_memmap(self.label, "r", max_header_size=MAX_NPY_HEADER_BYTES)
-        values = box.of(mapped.T if self.axes else mapped)
-        if values.dtype != out.dtype:
-            raise ValueError(f"NumPy finds the dtype {values.dtype}, not {out.dtype}")
-        item = np.dtype((np.void, out.itemsize))  # NumPy would skip the padding of records
-        out.view(item)[...] = values.view(item)
+def _through_numpy(ours: Source) -> Source:
+    return LibrarySource(ours, functools.partial(_read_mapped, ours))
+
+
+def _read_mapped(ours: Source, box: Box, out: np.ndarray) -> None:
+    mapped = npy_format.open_memmap(ours.label, "r", max_header_size=MAX_NPY_HEADER_BYTES)
+    values = box.of(mapped.T if ours.axes else mapped)
+    if values.dtype != out.dtype:
+        raise ValueError(f"NumPy finds the dtype {values.dtype}, not {out.dtype}")
+    item = np.dtype((np.void, out.itemsize))  # NumPy would skip the padding of records
+    out.view(item)[...] = values.view(item)
 
 
 def _read_header(folder: Folder, key: str, size_bytes: int) -> tuple[str, int]:

@@ -9,18 +9,25 @@ from typing import Any
 
 import numpy as np
 
-from draster._io.ranges import read_overhead_bytes, read_traffic
+from draster._io.ranges import (
+    MERGED_READ_BYTES,
+    RangeRead,
+    read_all_ranges,
+    read_overhead_bytes,
+    read_traffic,
+)
+from draster._io.runs import byte_offset
 from draster._regions.box import Box, Shape, c_strides
 from draster._storage.metadata import Metadata
 from draster._storage.source import Source, Traffic
-from draster._storage.stored_file import MERGED_READ_BYTES, FileSource, StoredFile
+from draster._storage.stored_file import FileSource, StoredFile
 
 _SMALL_PLANE_BYTES = 8 * 2**10  # read whole, and together with their neighbours
 _SWAP_ITEMS = 2**16
 
 
 def split_box(box: Box, outer_shape: Shape) -> tuple[Iterator[int], Box]:
-    """The row-major numbers of the planes that `box` touches, and its part of each."""
+    """Return the row-major numbers of the planes that `box` touches, and its part of each."""
     rank = len(outer_shape)
     axes = zip(box.start, box.stop, c_strides(outer_shape), strict=False)
     steps = [range(start * stride, stop * stride, stride) for start, stop, stride in axes]
@@ -28,7 +35,7 @@ def split_box(box: Box, outer_shape: Shape) -> tuple[Iterator[int], Box]:
 
 
 class PlanesSource(FileSource):
-    """Values come out in the machine's byte order: the stored one is the format's affair."""
+    """An array of equal planes at `offsets`, whose values are read in native byte order."""
 
     ranged = True
     library: Callable[[], Source] | None = None  # opens the same array through the format's library
@@ -69,8 +76,15 @@ class PlanesSource(FileSource):
             for i, data in enumerate(self.file.read_ranges(ranges)):
                 planes[i] = np.frombuffer(data, self.dtype).reshape(self.plane_shape)[part.slices]
         else:
-            parts = ((self.offsets[number], part, planes[i]) for i, number in enumerate(numbers))
-            self.file.read_boxes(self.plane_shape, parts)
+            strides = c_strides(self.plane_shape, self.dtype.itemsize)
+            skipped_bytes = byte_offset(part, strides)
+            reads = (
+                RangeRead(
+                    self.file.key, self.offsets[number] + skipped_bytes, strides, planes[i, ...]
+                )
+                for i, number in enumerate(numbers)
+            )
+            read_all_ranges(self.file.folder, reads, out.nbytes)
         if self.swapped:
             # A cast is vectorised and lets go of the GIL, unlike `byteswap`.
             flat = out.reshape(-1)

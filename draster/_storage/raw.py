@@ -93,8 +93,8 @@ class RawSource(Source):
     def read(self, box: Box, out: np.ndarray) -> None:
         if out.nbytes:
             offset = self.offset + byte_offset(box, self.strides)
-            excerpt = ranges.RangeRead(self.key, offset, self.strides, out)
-            ranges.read_all_ranges(self.folder, [excerpt], out.nbytes)
+            read = ranges.RangeRead(self.key, offset, self.strides, out)
+            ranges.read_all_ranges(self.folder, [read], out.nbytes)
 
     def _current_stat(self) -> Stat:
         stat = self.folder.require(self.key)

@@ -1,8 +1,9 @@
-"""The base of sources that read an array a second way: through its format's own library."""
+"""Read an array a second way, for `verify`: through its format's own library."""
 
 from __future__ import annotations
 
-from abc import abstractmethod
+import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -13,20 +14,30 @@ BLOCK_BYTES = 2**22
 
 
 class LibrarySource(Source):
-    """Holds the values of `ours`, and asks the library for one `block` of them at a time."""
+    """The values of `ours`, as `read_part(box, view)` gets them from a library.
 
-    def __init__(self, ours: Source, block: Shape | None = None) -> None:
+    It is asked for one `block` at a time, or with `whole_boxes` for all that a read wants. The
+    library takes `library_bytes` of memory, and makes `copies` of what it is asked for.
+    """
+
+    def __init__(
+        self,
+        ours: Source,
+        read_part: Callable[[Box, np.ndarray], None],
+        block: Shape | None = None,
+        *,
+        whole_boxes: bool = False,
+        library_bytes: int = 2 * BLOCK_BYTES,
+        copies: int = 0,
+    ) -> None:
         self.ours, self.label, self.locations = ours, ours.label, ours.locations
         self.shape, self.dtype, self.chunks = ours.shape, ours.dtype, ours.chunks
         self.metadata, self.axes = ours.metadata, ours.axes
         self.ranged, self.compressed, self.remote = ours.ranged, ours.compressed, ours.remote
-        if block is None:  # the pages of a mapped file count as memory
-            block = contiguous_cell(self.shape, BLOCK_BYTES // max(self.dtype.itemsize, 1))
-        self.block = block
-
-    @abstractmethod
-    def read_part(self, box: Box, out: np.ndarray) -> None:
-        """Fill the view `out` with a box that lies in one block."""
+        self.read_part, self.library_bytes, self.copies = read_part, library_bytes, copies
+        # Blocks are small by default because the pages of a mapped file count as memory.
+        items = math.prod(self.shape) if whole_boxes else BLOCK_BYTES // max(self.dtype.itemsize, 1)
+        self.block = block or contiguous_cell(self.shape, items)
 
     def read(self, box: Box, out: np.ndarray) -> None:
         grid = Grid(self.shape, self.block)
@@ -51,7 +62,8 @@ class LibrarySource(Source):
         self.ours.probe()
 
     def overhead_bytes(self, box_bytes: int) -> int:
-        return self.ours.overhead_bytes(box_bytes) + 2 * BLOCK_BYTES
+        part_bytes = min(box_bytes, math.prod(self.block) * self.dtype.itemsize)
+        return self.ours.overhead_bytes(box_bytes) + self.library_bytes + self.copies * part_bytes
 
     def traffic(self, box: Box) -> Traffic:
         return self.ours.traffic(box)

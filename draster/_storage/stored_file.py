@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO, NamedTuple
 
@@ -12,14 +13,11 @@ import numpy as np
 from draster._io import ranges
 from draster._io.folder import Folder, Span, Stat, not_found
 from draster._io.opening import open_parent
-from draster._io.runs import byte_offset
-from draster._regions.box import Box, Shape, c_strides
+from draster._regions.box import Shape
 from draster._storage.metadata import Metadata
 from draster._storage.raw import RawSource, checked_shape
 from draster._storage.source import Source, StaleSourceError, digest
 
-MERGED_READ_BYTES = 2**19  # neighbouring ranges are read together up to this size
-_MERGED_GAP_BYTES = 2**12
 _REMOTE_BUFFER_BYTES = 2**16
 
 
@@ -51,7 +49,7 @@ class StoredFile(NamedTuple):
             )
 
     def check_unchanged(self) -> None:
-        """Offsets that were read from a header hold only for that version of the file."""
+        """Raise `StaleSourceError` if the file has changed, as its offsets may have too."""
         if self.folder.require(self.key) != (self.size_bytes, self.version):
             raise StaleSourceError(self.location)
 
@@ -72,7 +70,7 @@ class StoredFile(NamedTuple):
         return open(self.location, "rb")
 
     def for_library(self) -> contextlib.AbstractContextManager[Any]:
-        """Its path, or where it has none a stream."""
+        """Return what a library can open: the path, or a stream for a URL."""
         return self.stream() if self.folder.remote else contextlib.nullcontext(self.location)
 
     def raw(self, offset: int, shape: Shape, dtype: np.dtype[Any], metadata: Metadata) -> RawSource:
@@ -80,43 +78,21 @@ class StoredFile(NamedTuple):
         source.metadata, source.opened = metadata, Stat(self.size_bytes, self.version)
         return source
 
-    def read_boxes(self, shape: Shape, parts: Iterable[tuple[int, Box, np.ndarray]]) -> None:
-        """For each offset, fill the view from the box of the array of `shape` that lies there."""
-        wanted = []
-        for offset, box, out in parts:
-            strides = c_strides(shape, out.itemsize)
-            wanted.append(
-                ranges.RangeRead(self.key, offset + byte_offset(box, strides), strides, out)
-            )
-        ranges.read_all_ranges(self.folder, wanted, sum(excerpt.out.nbytes for excerpt in wanted))
+    def read_ranges(self, wanted: Iterable[tuple[int, int]]) -> Iterator[memoryview]:
+        """Yield the bytes of each `(offset, length)`. Raises `ValueError` past the file's end."""
 
-    def read_ranges(self, ranges: Iterable[tuple[int, int]]) -> Iterator[memoryview]:
-        """The bytes of each `(offset, length)` in turn."""
-        for group in _neighbours(ranges):
-            start, stop = group[0][0], sum(group[-1])
-            self.require_bytes(stop)
-            (data,) = self.folder.read_many([Span(self.key, start, stop)])
+        def span(offset: int, length: int) -> Span:
+            self.require_bytes(offset + length)
+            return Span(self.key, offset, offset + length)
+
+        wanted, sent = itertools.tee(wanted)
+        answers = ranges.read_spans(self.folder, itertools.starmap(span, sent))
+        for (_, length), data in zip(wanted, answers, strict=True):
             if data is None:
                 raise not_found(self.location)
-            if len(data) != stop - start:
+            if len(data) != length:
                 raise ValueError(f"{self.location} is truncated: it ends before its data does")
-            view = memoryview(data)
-            for offset, length in group:
-                yield view[offset - start : offset - start + length]
-
-
-def _neighbours(ranges: Iterable[tuple[int, int]]) -> Iterator[list[tuple[int, int]]]:
-    group: list[tuple[int, int]] = []
-    for offset, length in ranges:
-        if group and not (
-            0 <= offset - sum(group[-1]) <= _MERGED_GAP_BYTES
-            and offset + length - group[0][0] <= MERGED_READ_BYTES
-        ):
-            yield group
-            group = []
-        group.append((offset, length))
-    if group:
-        yield group
+            yield data
 
 
 class _RemoteStream(io.RawIOBase):

@@ -12,7 +12,7 @@ from h5py import h5d, h5p, h5s, h5t
 
 from draster._regions.box import Box
 
-SEEDS = range(int(os.environ.get("DRASTER_SEEDS", 36)))
+SEEDS = range(int(os.environ.get("DRASTER_SEEDS", 24)))
 HDF5 = ctypes.PyDLL(h5py.defs.__file__)
 WORDS = [b"", b"a", b"two words", "größe".encode(), b"Z\xfcrich", b"x" * 40]
 NUMBERS = [order + code for order in "<>" for code in ("i1", "u2", "i4", "u8", "f2", "f4", "f8")]

@@ -171,11 +171,14 @@ def test_a_chunk_that_h5py_would_inflate_is_checked_first():
 
 
 def test_the_header_of_a_blosc_frame_is_not_believed():
+    def decode(data, nbytes):
+        return filters.codecs_of(pipeline).decode(data, np.empty(nbytes, "u1")).tobytes()
+
     pipeline, frame = [filters.Filter(BLOSC, ())], numcodecs.Blosc("zstd").encode(bytes(2**20))
-    assert filters.decode(frame, pipeline, 0, 2**20, 1) == bytes(2**20)
+    assert decode(frame, 2**20) == bytes(2**20)
     for data, nbytes in [(frame, 64), (frame[:-1], 2**20), (b"", 64)]:
         with pytest.raises(ValueError, match="claims"):
-            filters.decode(data, pipeline, 0, nbytes, 1)
+            decode(data, nbytes)
 
 
 def test_zstd_in_several_frames():

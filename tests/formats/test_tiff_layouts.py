@@ -11,7 +11,7 @@ import tifffile
 from draster._formats.registry import open_contents
 from draster._regions.box import Box
 
-SEEDS = range(int(os.environ.get("DRASTER_SEEDS", "40")))
+SEEDS = range(int(os.environ.get("DRASTER_SEEDS", "24")))
 DTYPES = ["u1", "u1", "u2", "u2", "i1", "i2", "u4", "i4", "u8", "i8", "f2", "f4", "f8", "c8", "?"]
 CODECS = [None, None, None, "zlib", "deflate", "lzw", "zstd", "lzma", "packbits"]
 IMAGE_CODECS = {

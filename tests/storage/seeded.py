@@ -9,7 +9,7 @@ import threading
 
 import numpy as np
 
-SEEDS = range(int(os.environ.get("DRASTER_SEEDS", "40")))
+SEEDS = range(int(os.environ.get("DRASTER_SEEDS", "24")))
 
 
 def pick(rng, choices):

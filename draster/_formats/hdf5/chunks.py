@@ -1,9 +1,10 @@
-"""Reading a chunked HDF5 dataset by the offsets of its chunks, outside h5py's global lock."""
+"""Find the chunks of an HDF5 dataset, so that they can be read outside h5py's global lock."""
 
 from __future__ import annotations
 
 import math
 import threading
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import cachetools
@@ -14,11 +15,12 @@ from draster._formats.hdf5 import filters
 from draster._formats.hdf5.handles import has_unfiltered_edges, lists_chunks_truly, opened
 from draster._formats.hdf5.source import LIBRARY_BYTES, SMALL_CHUNK_BYTES, DatasetSource
 from draster._formats.hdf5.text import encoded
-from draster._io.buffers import copy
-from draster._io.ranges import grid_traffic, read_overhead_bytes
+from draster._io.folder import Span
+from draster._io.ranges import MERGED_READ_BYTES, read_overhead_bytes
 from draster._regions.box import Box, Grid
-from draster._storage.source import Source, Traffic
-from draster._storage.stored_file import MERGED_READ_BYTES, FileSource, StoredFile
+from draster._storage.chunked import Chunk, ChunkedSource, cells
+from draster._storage.source import Source
+from draster._storage.stored_file import FileSource, StoredFile
 
 _ENTRY = np.dtype([("offset", np.int64), ("nbytes", np.uint32), ("skipped", np.uint32)])
 _MAX_ENTRY_BYTES = 2**32 - 1
@@ -46,12 +48,13 @@ def reads_by_chunk(dataset: h5py.Dataset, source: DatasetSource) -> bool:
     return chunk_bytes >= SMALL_CHUNK_BYTES or grid.size <= _CARRIED_CHUNKS or plugin
 
 
-class ChunkSource(FileSource):
+class ChunkSource(FileSource, ChunkedSource):
     """A chunked dataset whose chunks we fetch and decode ourselves, on any number of threads."""
 
     def __init__(self, dataset: h5py.Dataset, library: DatasetSource) -> None:
         super().__init__(library.file, library.name, library.shape, library.dtype, library.metadata)
         self.library, self.chunks, self.pipeline = library, library.chunks, library.pipeline
+        self.folder, self.codecs = self.file.folder, filters.codecs_of(self.pipeline)
         self.compressed = bool(self.pipeline)
         self.ranged = not self.pipeline
         grid = Grid(self.shape, self.chunks)
@@ -65,44 +68,34 @@ class ChunkSource(FileSource):
     def reference(self) -> Source:
         return self if filters.lacking(f.code for f in self.pipeline) else self.library.reference()
 
+    def _indexed_file(self) -> StoredFile:
+        """Return the version to take the index from: a local file's is cheap to keep current."""
+        return self.file if self.remote or self.carried else StoredFile.of(*self.file[:2])
+
     def read(self, box: Box, out: np.ndarray) -> None:
-        grid = Grid(self.shape, self.chunks)
-        # A local file costs nothing to look at, so its index is always that of today's file.
-        file = self.file if self.remote or self.carried else StoredFile.of(*self.file[:2])
-        index = self.carried or _cached_index(file, self.name, grid)
-        entries = np.frombuffer(index.entries, _ENTRY).reshape(grid.counts)
-        entries = entries[tuple(slice(span.start, span.stop) for span in grid.spans(box))].ravel()
-        chunk_bytes = math.prod(self.chunks) * self.dtype.itemsize
-        if self.pipeline and (most := entries["nbytes"].max()) > filters.stored_limit(chunk_bytes):
-            raise OSError(f"{self.label} is corrupt: a chunk of {chunk_bytes:,} bytes has {most:,}")
-        # Fetched as the loop asks for them, so never when chunks are read by range.
-        stored = file.read_ranges([(at, n) for at, n, _ in entries.tolist() if n])
-        by_range = []
-        for position, (offset, nbytes, skipped) in zip(
-            grid.touching(box), entries.tolist(), strict=True
-        ):
-            cell = grid.box(position)
-            part = cell.intersect(box)
-            here, there = part.relative_to(cell.start), out[part.relative_to(box.start).slices]
-            if not nbytes:
-                there[...] = np.frombuffer(index.fill, self.dtype)[0]
-            elif self.ranged:
-                by_range.append((offset, here, there))
-            else:
-                copy(there, self._decoded(next(stored), skipped, cell)[here.slices])
-        file.read_boxes(self.chunks, by_range)
+        file = self._indexed_file()
+        super().read(box, out)
         if file is not self.file:
             file.check_unchanged()
 
-    def _decoded(self, data: memoryview, skipped: int, cell: Box) -> np.ndarray:
-        itemsize = self.dtype.itemsize
-        try:
-            chunk = filters.decode(
-                data, self.pipeline, skipped, math.prod(self.chunks) * itemsize, itemsize
-            )
-        except (RuntimeError, ValueError) as error:
-            raise OSError(f"{self.label}: the chunk at {cell.start} is corrupt: {error}") from error
-        return np.frombuffer(chunk, self.dtype).reshape(self.chunks)
+    def locate(self, box: Box) -> Iterator[Chunk]:
+        grid = Grid(self.shape, self.chunks)
+        index = self.carried or _cached_index(self._indexed_file(), self.name, grid)
+        entries = np.frombuffer(index.entries, _ENTRY).reshape(grid.counts)
+        fill = np.ndarray((), self.dtype, index.fill) if index.fill else None
+        most_bytes = filters.stored_limit(math.prod(self.chunks) * self.dtype.itemsize)
+        for cell in cells(box, self.chunks):
+            offset, nbytes, skipped = entries.item(cell.position)
+            span = Span(self.file.key, offset, offset + nbytes) if nbytes else None
+            codecs = filters.codecs_of(self.pipeline, skipped) if skipped else self.codecs
+            chunk = Chunk(cell, span, codecs, fill)
+            if nbytes > most_bytes:
+                raise self.corrupt(chunk, f"it takes {nbytes:,} bytes")
+            yield chunk
+
+    def corrupt(self, chunk: Chunk, cause: object) -> Exception:
+        start = Grid(self.shape, self.chunks).box(chunk.cell.position).start
+        return OSError(f"{self.label}: the chunk at {start} is corrupt: {cause}")
 
     def overhead_bytes(self, box_bytes: int) -> int:
         chunk_bytes = math.prod(self.chunks) * self.dtype.itemsize
@@ -111,11 +104,6 @@ class ChunkSource(FileSource):
             itemsize = self.dtype.itemsize
             return index_bytes + read_overhead_bytes(self.file.folder, box_bytes, itemsize)
         return index_bytes + MERGED_READ_BYTES + (1 + len(self.pipeline)) * chunk_bytes
-
-    def traffic(self, box: Box) -> Traffic:
-        if self.ranged:
-            return grid_traffic(self.file.folder, box, self.chunks, self.dtype.itemsize)
-        return super().traffic(box)
 
 
 def _index_of(dataset: h5py.Dataset, grid: Grid) -> _Index:

@@ -1,71 +1,27 @@
-"""HDF5's common filters, run outside h5py's global lock and without the GIL."""
+"""Translate HDF5's filters into codecs, and find the filters that h5py lacks."""
 
 from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import h5py
-import imagecodecs
-import numcodecs.blosc
-import numpy as np
 
 from draster._formats.hdf5.handles import has_unfiltered_edges
-from draster._io.buffers import as_bytes
-from draster._kernels import kernels_for
+from draster._storage import decompress
+from draster._storage.codecs import Codecs
 from draster._storage.metadata import Compressor
 
 DEFLATE, SHUFFLE, FLETCHER32, LZF, BLOSC, ZSTD = 1, 2, 3, 32000, 32001, 32015
 TEXT_ITEM_BYTES = 16  # a chunk holds only where in the file's heap each string lies
-_CHECKSUM_BYTES = 4
+_COMPRESSORS = {DEFLATE: "zlib", LZF: decompress.LZF, BLOSC: "blosc", ZSTD: "zstd"}
 
 
 class Filter(NamedTuple):
     code: int
     settings: tuple[int, ...]
-
-
-def _transposed(data: Any, rows: int) -> np.ndarray:
-    matrix = np.frombuffer(data, np.uint8).reshape(rows, -1)
-    return kernels_for("cpu").contiguous(matrix.T, threads=1).reshape(-1)
-
-
-def _unshuffled(data: Any, itemsize: int) -> Any:
-    """NetCDF adds the checksum first, and bytes short of a whole item are not shuffled."""
-    whole = len(data) - len(data) % itemsize
-    if itemsize == 1 or not whole:
-        return data
-    view = memoryview(data)
-    items = _transposed(view[:whole], itemsize)
-    return items if whole == len(data) else b"".join([items.data, view[whole:]])
-
-
-def _checked(data: Any) -> memoryview:
-    view: Any = memoryview(data)
-    body, stored = view[:-_CHECKSUM_BYTES], bytes(view[-_CHECKSUM_BYTES:])
-    old = stored[1::-1] + stored[:1:-1]  # as HDF5 wrote it before 1.6.3
-    if imagecodecs.h5checksum_fletcher32(body).to_bytes(4, "little") not in (stored, old):
-        raise ValueError("its checksum is wrong")
-    return body
-
-
-def _unblosc(data: Any, limit: int) -> bytes:
-    """Blosc believes its header, both when it allocates and when it reads."""
-    stated_bytes, frame_bytes = (int.from_bytes(data[at : at + 4], "little") for at in (4, 12))
-    if stated_bytes > limit or max(frame_bytes, 16) > len(data):
-        raise ValueError(f"it claims {stated_bytes:,} bytes from a frame of {frame_bytes:,}")
-    return numcodecs.blosc.decompress(data)
-
-
-# Each takes the data, and the most bytes that may come out.
-_INFLATERS: dict[int, Callable[[Any, int], Any]] = {
-    DEFLATE: lambda data, limit: imagecodecs.deflate_decode(data, out=limit),
-    LZF: lambda data, limit: imagecodecs.lzf_decode(data, out=limit),
-    BLOSC: _unblosc,
-    ZSTD: lambda data, limit: imagecodecs.zstd_decode(data, out=limit),
-}
 
 
 def pipeline_of(dataset: h5py.Dataset) -> tuple[Filter, ...]:
@@ -109,51 +65,38 @@ def chunk_bytes(dataset: h5py.Dataset) -> int:
 
 
 def can_decode(filters: Sequence[Filter], itemsize: int) -> bool:
-    return all(f.code in (*_INFLATERS, FLETCHER32) or f == (SHUFFLE, (itemsize,)) for f in filters)
+    return all(
+        f.code in (*_COMPRESSORS, FLETCHER32) or f == (SHUFFLE, (itemsize,)) for f in filters
+    )
 
 
-def inflates(filters: Sequence[Filter]) -> bool:
-    return any(f.code in _INFLATERS for f in filters)
+def compressors_in(filters: Sequence[Filter]) -> list[int]:
+    return [f.code for f in filters if f.code in _COMPRESSORS]
+
+
+def codecs_of(filters: Sequence[Filter], skipped: int = 0) -> Codecs:
+    """Translate filters that we can decode. Bit `i` of `skipped` leaves filter `i` out."""
+    return Codecs(tuple(_config(*f) for i, f in enumerate(filters) if not skipped >> i & 1))
+
+
+def _config(code: int, settings: tuple[int, ...]) -> decompress.Config:
+    if code == SHUFFLE:
+        return {"id": "shuffle", "elementsize": max(settings, default=1)}
+    if code == DEFLATE and settings:
+        return {"id": "zlib", "level": settings[0]}
+    return {"id": "fletcher32" if code == FLETCHER32 else _COMPRESSORS[code]}
 
 
 def stored_limit(nbytes: int) -> int:
-    """Return more bytes than any sound filter makes of `nbytes`."""
+    """Return more bytes than any filter makes of `nbytes`."""
     return 2 * nbytes + 2**12
 
 
-def decode(data: Any, filters: Sequence[Filter], skipped: int, nbytes: int, itemsize: int) -> Any:
-    """Return a stored chunk's `nbytes`. Bit `i` of `skipped` says filter `i` was not applied."""
-    for i in reversed(range(len(filters))):
-        if not skipped >> i & 1:
-            limit = stored_limit(nbytes) if inflates(filters[:i]) else nbytes + i * _CHECKSUM_BYTES
-            data = _undone(data, filters[i].code, limit, itemsize)
-    if len(data) != nbytes:
-        raise ValueError(f"it holds {len(data)} bytes, not {nbytes}")
-    return data
-
-
 def check_inflation(data: Any, filters: Sequence[Filter], skipped: int, nbytes: int) -> None:
-    """Raise ValueError or RuntimeError for a chunk that h5py would inflate far past `nbytes`."""
+    """Raise the codec's error for a chunk that h5py would decompress far past `nbytes`."""
     applied = [f for i, f in enumerate(filters) if not skipped >> i & 1]
-    while inflates(applied):
-        code, settings = applied.pop()
-        if code not in (*_INFLATERS, FLETCHER32, SHUFFLE):
-            return
-        data = _undone(data, code, stored_limit(nbytes), max(settings, default=1))
-
-
-def _undone(data: Any, code: int, limit: int, itemsize: int) -> Any:
-    if code == SHUFFLE:
-        return _unshuffled(data, itemsize)
-    return _checked(data) if code == FLETCHER32 else _INFLATERS[code](data, limit)
-
-
-def encode(chunk: np.ndarray, level: int) -> bytes:
-    """A C-contiguous chunk, shuffled and then deflated."""
-    data: Any = as_bytes(chunk)
-    if chunk.itemsize > 1:
-        data = _transposed(data, chunk.size)
-    return bytes(imagecodecs.deflate_encode(data, level))
+    while compressors_in(applied) and applied[-1].code in (*_COMPRESSORS, FLETCHER32, SHUFFLE):
+        data = codecs_of([applied.pop()]).undo(0, data, stored_limit(nbytes))
 
 
 def compressor_of(filters: Sequence[Filter]) -> Compressor | None:

@@ -1,4 +1,4 @@
-"""Reading any HDF5 dataset through h5py."""
+"""Read any HDF5 dataset through h5py."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ _SPARE_FILES = 16
 
 
 def call_boxes(shape: Shape, chunks: Shape, box: Box) -> Iterator[Box]:
-    """`box`, cut so that no part touches more chunks than h5py handles well in one call."""
+    """Cut `box` so that no part touches more chunks than h5py handles well in one call."""
     cell, room = list(shape), _CHUNKS_PER_CALL
     spans = Grid(shape, chunks).spans(box)
     for axis in reversed(range(len(shape))):
@@ -145,7 +145,7 @@ class DatasetSource(FileSource):
 
 
 def _check_spare_files() -> None:
-    """HDF5 keeps open each part that it reads, and gives fill for one that it cannot open."""
+    """Raise `OSError` near the limit of open files, where HDF5 reads a virtual part as fill."""
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     if 0 <= limit < psutil.Process().num_fds() + _SPARE_FILES:
         raise OSError(f"its parts need more than {limit} open files: raise `ulimit -n`")
@@ -158,7 +158,7 @@ def check_chunks(file: StoredFile, name: str, dataset: h5py.Dataset, box: Box) -
         return
     nbytes = filters.chunk_bytes(dataset)
     # Deflate and LZF make at most 1,032 bytes of one, so a short chunk can do no harm.
-    codes = [f.code for f in pipeline if filters.inflates([f])]
+    codes = filters.compressors_in(pipeline)
     bounded = codes in ([], [filters.DEFLATE], [filters.LZF])
     small = bounded and nbytes < SMALL_CHUNK_BYTES
     if small and _longest_chunk(file, name, dataset) <= SMALL_CHUNK_BYTES:
@@ -176,7 +176,7 @@ def check_chunks(file: StoredFile, name: str, dataset: h5py.Dataset, box: Box) -
         try:
             if not (raw_edges and cell.shape != grid.cell):
                 filters.check_inflation(data, pipeline, skipped, nbytes)
-        except (RuntimeError, ValueError) as error:
+        except Exception as error:  # each codec has errors of its own
             raise OSError(f"the chunk at {cell.start} is corrupt: {error}") from error
 
 

@@ -1,4 +1,4 @@
-"""Chunks that wait, encoded, for the one process that may put them into an HDF5 file.
+"""Keep encoded chunks beside an HDF5 file, until one process may put them into it.
 
 Each box that is written becomes one file, named by its corners: its chunks in row-major order,
 then the length of each as a little-endian int64.
@@ -13,13 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from draster._formats.hdf5 import filters
-from draster._io.buffers import as_bytes, copy
-from draster._io.folder import Folder, not_found
-from draster._regions.box import Box, Grid, Shape
+from draster._io.folder import Folder, Span
+from draster._io.ranges import MERGED_READ_BYTES
+from draster._regions.box import Box, Grid, Shape, c_strides
+from draster._storage.chunked import Chunk, ChunkedSource, cells, encode_chunks
+from draster._storage.codecs import Codecs
 from draster._storage.sink import Sink
-from draster._storage.source import Source, Traffic, digest
-from draster._storage.stored_file import MERGED_READ_BYTES, StoredFile
+from draster._storage.source import Traffic, digest
 
 _LENGTH = np.dtype("<i8")
 _KEY = re.compile(r"box(-\d+)*")
@@ -33,7 +33,10 @@ class StagedSink(Sink):
     def __init__(
         self, folder: Folder, shape: Shape, dtype: np.dtype[Any], chunks: Shape, level: int | None
     ) -> None:
-        self.folder, self.level = folder, level
+        self.folder, self.codecs = folder, Codecs()
+        if level is not None:
+            shuffle = {"id": "shuffle", "elementsize": dtype.itemsize}
+            self.codecs = Codecs((shuffle, {"id": "zlib", "level": level}))
         self.takes_full_size = level is None
         self.shape, self.dtype, self.unit = shape, dtype, chunks
 
@@ -41,28 +44,25 @@ class StagedSink(Sink):
         self.folder.write(_key(box), self._encoded(box, data))
 
     def lost(self, slabs: Grid, written: Mapping[int, int | None]) -> set[int]:
-        return {n for n in written if not self._is_whole(slabs.box(slabs.position(n)))}
+        boxes = ((n, slabs.box(slabs.position(n))) for n in written)
+        return {n for n, box in boxes if self.chunk_ends(box) is None}
 
-    def _is_whole(self, box: Box) -> bool:
-        """Whether the lengths at the end of a box's file add up to the rest of it."""
+    def chunk_ends(self, box: Box) -> np.ndarray | None:
+        """Return where each chunk ends in a box's file, or None if that is absent or cut short."""
         table_bytes = math.prod(map(len, Grid(self.shape, self.unit).spans(box))) * _LENGTH.itemsize
         stat = self.folder.stat(_key(box))
         if stat is None or stat.size_bytes < table_bytes:
-            return False
-        table = self.folder.read(_key(box), -table_bytes) or b""
-        return sum(np.frombuffer(table, _LENGTH).tolist()) + table_bytes == stat.size_bytes
+            return None
+        ends = np.frombuffer(self.folder.read(_key(box), -table_bytes) or b"", _LENGTH).cumsum()
+        return ends if int(ends[-1]) + table_bytes == stat.size_bytes else None
 
     def _encoded(self, box: Box, data: np.ndarray) -> Iterator[bytes | memoryview]:
-        grid, lengths = Grid(self.shape, self.unit), []
-        chunk = np.empty(self.unit, self.dtype)
-        for position in grid.touching(box):
-            cell = grid.box(position)
-            if cell.shape != self.unit:  # HDF5 stores a chunk at the edge whole
-                as_bytes(chunk)[:] = 0
-            copy(Box.whole(cell.shape).of(chunk), cell.relative_to(box.start).of(data))
-            part = as_bytes(chunk).data if self.level is None else filters.encode(chunk, self.level)
-            lengths.append(len(part))
-            yield part
+        lengths = []
+        for _, parts in encode_chunks(box, data, self.unit, self.codecs, np.zeros((), self.dtype)):
+            lengths.append(0)
+            for part in parts or ():
+                lengths[-1] += len(part)
+                yield part
         yield np.array(lengths, _LENGTH).tobytes()
 
     def overhead_bytes(self, box_bytes: int) -> int:
@@ -72,57 +72,42 @@ class StagedSink(Sink):
     def traffic(self, box: Box) -> Traffic:
         return Traffic(box.size * self.dtype.itemsize, 1)
 
-    def staged(self) -> list[tuple[Box, str]]:
-        """The boxes that are written so far, in order, and their files."""
-        boxes, rank = [], len(self.shape)
-        for key in filter(_KEY.fullmatch, self.folder.keys()):
-            corners = tuple(map(int, key.split("-")[1:]))
-            boxes.append((Box(corners[:rank], corners[rank:]), key))
-        return sorted(boxes)
 
-    def chunks_in(self, box: Box, key: str, wanted: Box) -> Iterator[tuple[Box, memoryview]]:
-        """The encoded chunks of one staged box that touch `wanted`, a part of it."""
-        grid, file = Grid(self.shape, self.unit), StoredFile.of(self.folder, key)
-        spans = grid.spans(box)
-        table_bytes = math.prod(map(len, spans)) * _LENGTH.itemsize
-        (table,) = file.read_ranges([(file.size_bytes - table_bytes, table_bytes)])
-        lengths = np.frombuffer(table, _LENGTH)
-        ranges = np.stack([lengths.cumsum() - lengths, lengths], -1).reshape(*map(len, spans), 2)
-        pairs = zip(grid.spans(wanted), spans, strict=True)
-        ranges = ranges[tuple(slice(w.start - s.start, w.stop - s.start) for w, s in pairs)]
-        stored = file.read_ranges((at, n) for at, n in ranges.reshape(-1, 2).tolist())
-        return zip(map(grid.box, grid.touching(wanted)), stored, strict=True)
-
-    def decoded(self, data: Any) -> np.ndarray:
-        if self.level is not None:
-            itemsize = self.dtype.itemsize
-            pipeline = [filters.Filter(filters.SHUFFLE, ()), filters.Filter(filters.DEFLATE, ())]
-            data = filters.decode(data, pipeline, 0, math.prod(self.unit) * itemsize, itemsize)
-        return np.frombuffer(data, self.dtype).reshape(self.unit)
-
-
-class StagedSource(Source):
+class StagedSource(ChunkedSource):
     """What a `StagedSink` has written so far."""
 
     def __init__(self, sink: StagedSink) -> None:
         self.sink, self.label = sink, sink.folder.location
         self.shape, self.dtype, self.chunks = sink.shape, sink.dtype, sink.unit
-        self._staged: list[tuple[Box, str]] = []
+        self.folder, self.codecs = sink.folder, sink.codecs
+        self._boxes: list[Box] = []
 
-    def read(self, box: Box, out: np.ndarray) -> None:
-        grid, known = Grid(self.shape, self.chunks), self._staged
-        if sum([staged.intersect(box).size for staged, _ in known]) < box.size:
-            known = self._staged = self.sink.staged()
-        missing = set(grid.touching(box))
-        for staged, key in known:
-            if (wanted := staged.intersect(box)).size:
-                missing.difference_update(grid.touching(wanted))
-                for cell, data in self.sink.chunks_in(staged, key, wanted):
-                    part = cell.intersect(box)
-                    values = part.relative_to(cell.start).of(self.sink.decoded(data))
-                    part.relative_to(box.start).of(out)[...] = values
-        if missing:
-            raise not_found(f"chunk {min(missing)} in {self.label}")
+    def _list_boxes(self) -> list[Box]:
+        rank, keys = len(self.shape), filter(_KEY.fullmatch, self.folder.keys())
+        corners = (tuple(map(int, key.split("-")[1:])) for key in keys)
+        return sorted(Box(both[:rank], both[rank:]) for both in corners)
+
+    def locate(self, box: Box) -> Iterator[Chunk]:
+        """Yield the chunks file by file. Raises `FileNotFoundError` at the end if any is missing."""
+        grid, boxes = Grid(self.shape, self.chunks), self._boxes
+        if sum([written.intersect(box).size for written in boxes]) < box.size:
+            boxes = self._boxes = self._list_boxes()
+        first = [span.start for span in grid.spans(box)]
+        found = np.zeros(list(map(len, grid.spans(box))), bool)
+        for written in boxes:
+            wanted = written.intersect(box)
+            if not wanted.size or (ends := self.sink.chunk_ends(written)) is None:
+                continue
+            key, spans = _key(written), grid.spans(written)
+            strides = c_strides(list(map(len, spans)))
+            for cell in cells(wanted, self.chunks, box.start):
+                n = sum(map(int.__mul__, map(range.index, spans, cell.position), strides))
+                found[tuple(map(int.__sub__, cell.position, first))] = True
+                yield Chunk(
+                    cell, Span(key, int(ends[n - 1]) if n else 0, int(ends[n])), self.codecs
+                )
+        if not found.all():
+            raise FileNotFoundError(f"chunks are missing from {self.label}")
 
     def fingerprint(self) -> str:
         return digest(self.label, self.shape, self.dtype)

@@ -21,7 +21,7 @@ from draster._formats.hdf5.staged import StagedSink, StagedSource
 from draster._formats.hdf5.text import encoded, encoded_items
 from draster._io.folder import Folder, checked_key
 from draster._io.local import flush, naming
-from draster._regions.box import Box, Grid, Shape, contiguous_cell
+from draster._regions.box import Box, Shape, contiguous_cell
 from draster._storage.raw import RawSink, RawSource, allocate
 from draster._storage.sink import LONE_NAME, ArraySpec, Sink, Writer, WriteRequest, made_of
 from draster._storage.source import Source, digest
@@ -163,15 +163,9 @@ def _named_dims(name: str, dims: tuple[str | None, ...]) -> tuple[str, ...]:
 
 
 def _assemble(sink: StagedSink, dataset: h5py.Dataset) -> None:
-    grid = Grid(sink.shape, sink.unit)
-    placed = np.zeros(grid.counts, bool)
-    for box, key in sink.staged():
-        placed[tuple(slice(span.start, span.stop) for span in grid.spans(box))] = True
-        for cell, data in sink.chunks_in(box, key, box):
-            if sink.dtype.kind == "U":
-                text = Box.whole(cell.shape).of(sink.decoded(data))
-                dataset[cell.slices] = encoded_items(text)
-            else:
-                dataset.id.write_direct_chunk(cell.start, data)
-    if not placed.all():
-        raise OSError(f"chunks of {dataset.name!r} are missing from {sink.folder.location}")
+    for chunk, data in StagedSource(sink).encoded_chunks(Box.whole(sink.shape)):
+        if sink.dtype.kind == "U":
+            text = np.ndarray(sink.unit, sink.dtype, data)[chunk.cell.in_cell]
+            dataset[chunk.cell.in_box] = encoded_items(text)
+        else:
+            dataset.id.write_direct_chunk([part.start for part in chunk.cell.in_box], data)

@@ -1,9 +1,9 @@
-"""NetCDF 3 variables as netCDF4 or SciPy reads them, to check our own reader against."""
+"""Read NetCDF 3 variables through netCDF4 or SciPy, to check our own reader."""
 
 from __future__ import annotations
 
 import contextlib
-import math
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from draster._regions.box import Box
-from draster._storage.source import Source, Traffic
+from draster._storage.reference import LibrarySource
+from draster._storage.source import Source
 from draster._storage.stored_file import FileSource
 
-_LIBRARY_BYTES = 8 * 2**20
 _lock = threading.Lock()  # the NetCDF library is not safe for threads
 
 # Takes the path, the variable's name, and what to do with the variable while its file is open.
@@ -29,7 +29,8 @@ def library_source(ours: FileSource) -> Source:
     for visit in () if ours.remote else (_with_netcdf4, _with_scipy):
         with contextlib.suppress(ImportError, OSError, LookupError, TypeError, ValueError):
             if visit(ours.label, ours.name, lambda variable: variable.shape) == ours.shape:
-                return _LibrarySource(ours, visit)
+                read = functools.partial(_read, visit, ours.label, ours.name)
+                return LibrarySource(ours, read, whole_boxes=True, copies=2)
     return ours
 
 
@@ -53,19 +54,5 @@ def _with_scipy(path: str, name: str, use: Callable[[Any], Any]) -> Any:
         return use(dataset.variables[name.encode(errors="surrogateescape").decode("latin1")].data)
 
 
-class _LibrarySource(FileSource):
-    ranged = True
-
-    def __init__(self, ours: FileSource, visit: _Visit) -> None:
-        super().__init__(ours.file, ours.name, ours.shape, ours.dtype, ours.metadata)
-        self.visit = visit
-
-    def read(self, box: Box, out: np.ndarray) -> None:
-        with self.file.naming_errors(OSError, RuntimeError, LookupError):
-            self.visit(self.label, self.name, lambda v: np.copyto(out, v[box.slices or ...]))
-
-    def overhead_bytes(self, box_bytes: int) -> int:
-        return _LIBRARY_BYTES + 2 * box_bytes
-
-    def traffic(self, box: Box) -> Traffic:
-        return Traffic(box.size * self.dtype.itemsize, math.prod(box.shape[:-1]))
+def _read(visit: _Visit, path: str, name: str, box: Box, out: np.ndarray) -> None:
+    visit(path, name, lambda variable: np.copyto(out, variable[box.slices or ...]))

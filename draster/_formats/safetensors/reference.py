@@ -1,7 +1,8 @@
-"""Reading a tensor through the safetensors library."""
+"""Read a tensor through the safetensors library."""
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -13,26 +14,19 @@ from draster._storage.source import Source
 
 def through_safetensors(ours: Source, name: str) -> Source:
     """Return `ours` itself if the library is absent, or cannot give the tensor to NumPy."""
-    source = _LibraryTensor(ours, name)
     try:
-        source.values(Box.whole((1,) * len(ours.shape)))
+        _values(ours.label, name, Box.whole((1,) * len(ours.shape)))
     except Exception:  # the library's own errors have no narrower base
         return ours
-    return source
+    return LibrarySource(ours, functools.partial(_read, ours.label, name))
 
 
-class _LibraryTensor(LibrarySource):
-    def __init__(self, ours: Source, name: str) -> None:
-        super().__init__(ours)
-        self.name = name
+def _values(path: str, name: str, box: Box) -> Any:
+    import safetensors
 
-    def values(self, box: Box) -> Any:
-        import safetensors
+    with safetensors.safe_open(path, "numpy") as file:
+        return file.get_slice(name)[box.slices] if box.shape else file.get_tensor(name)
 
-        with safetensors.safe_open(self.label, "numpy") as file:
-            return (
-                file.get_slice(self.name)[box.slices] if box.shape else file.get_tensor(self.name)
-            )
 
-    def read_part(self, box: Box, out: np.ndarray) -> None:
-        out[...] = self.values(box)
+def _read(path: str, name: str, box: Box, out: np.ndarray) -> None:
+    out[...] = _values(path, name, box)

@@ -1,20 +1,28 @@
-"""One strip or tile, decoded by tifffile once it is known to be of about the right size."""
+"""Find the strips or tiles of a page, and let tifffile decode those of a plausible size."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import math
 import re
 import struct
+from collections.abc import Iterator
 from typing import Any
 
 import imagecodecs
 import numpy as np
 import tifffile
 
-from draster._regions.box import Grid
-from draster._storage.stored_file import MERGED_READ_BYTES
+from draster._io.folder import Span
+from draster._io.ranges import MERGED_READ_BYTES
+from draster._regions.box import Box, Grid, c_strides
+from draster._storage.chunked import Chunk, ChunkedSource, cells
+from draster._storage.codecs import LibraryCodecs
+from draster._storage.decompress import ZSTD_MAGIC, decompress
+from draster._storage.metadata import Metadata
+from draster._storage.stored_file import FileSource, StoredFile
 
 _JPEG = (6, 7, 33007, 34892)
 _JPEG_2000 = (33003, 33004, 33005, 34712)
@@ -59,14 +67,39 @@ def _nodata(page: tifffile.TiffPage) -> Any:
     return page.nodata
 
 
-class Decoder:
-    """Decodes the strips or tiles of one page. Raises ValueError for one that is far too large."""
+class PageSource(FileSource, ChunkedSource):
+    """One page of an open file, whose chunks are its strips or tiles.
 
-    def __init__(self, page: tifffile.TiffPage) -> None:
+    Each page of an image may have its own tile shape and compression.
+    """
+
+    def __init__(self, file: StoredFile, page: tifffile.TiffPage) -> None:
         assert page.dtype is not None
-        self.page, self.dtype, self.grid = page, page.dtype, segment_grid(page)
-        self.nodata = _nodata(page)
-        self.limit_bytes = 2 * math.prod(self.grid.cell) * self.dtype.itemsize + MERGED_READ_BYTES
+        super().__init__(file, "", page.shaped, page.dtype, Metadata())
+        self.page, self.grid, self.nodata = page, segment_grid(page), _nodata(page)
+        self.folder, self.chunks = file.folder, self.grid.cell
+        self.limit_bytes = 2 * math.prod(self.chunks) * self.dtype.itemsize + MERGED_READ_BYTES
+        # The hash covers every tag that decoding depends on, except the tables.
+        self._configs = ({"id": "tifffile", "tags": page.hash, "tables": page.jpegtables},)
+
+    @property
+    def codecs(self) -> LibraryCodecs:  # type: ignore[override]
+        return self._codecs(0)
+
+    def _codecs(self, number: int) -> LibraryCodecs:
+        """Return the codecs of one segment: tifffile needs its number to know its shape."""
+        return LibraryCodecs(self._configs, decoder=functools.partial(self._values, number))
+
+    def _values(self, number: int, data: Any, out: np.ndarray) -> np.ndarray:
+        return self.decode(data, number)[0][None].astype(self.dtype, copy=False)
+
+    def locate(self, box: Box) -> Iterator[Chunk]:
+        strides, fill = c_strides(self.grid.counts), np.array(self.nodata).astype(self.dtype)
+        for cell in cells(box, self.chunks):
+            number = sum(map(int.__mul__, cell.position, strides))
+            offset, length = self.extent(number)
+            span = Span(self.file.key, offset, offset + length) if offset and length else None
+            yield Chunk(cell, span, self._codecs(number), fill)
 
     def extent(self, number: int) -> tuple[int, int]:
         """Return the offset and length to read. One is 0 if a sparse file leaves it out."""
@@ -75,7 +108,8 @@ class Decoder:
         if page.is_contiguous and not length:  # some writers leave a lone strip's length out
             length = page.nbytes
         if length > self.limit_bytes and page.compression in _SELF_SIZED:
-            raise self._too_large(number, f"takes {length:,} bytes")  # JPEG would hide a cut
+            # JPEG would decode the first part of it without an error.
+            raise self._too_large(number, f"is corrupt: it takes {length:,} bytes")
         return offset, min(length, self.limit_bytes)
 
     def decode(self, data: Any, number: int) -> tuple[np.ndarray, tuple[int, ...]]:
@@ -102,12 +136,12 @@ class Decoder:
         depth, length, _, samples = self.grid.cell[1:]
         cropped_bytes = depth * length * width * samples * self.dtype.itemsize
         if max(page.databytecounts[number % columns :: columns]) > cropped_bytes:
-            raise ValueError(f"it is corrupt: tile {number} of page {page.index} is cut short")
+            raise ValueError(f"tile {number} of page {page.index} is cut short")
 
     def _too_large(self, number: int, claim: str) -> ValueError:
         kind = "tile" if self.page.is_tiled else "strip"
         return ValueError(
-            f"it is corrupt: {kind} {number} of page {self.page.index} {claim}, "
+            f"{kind} {number} of page {self.page.index} {claim}, "
             f"but should hold {math.prod(self.grid.cell):,} values"
         )
 
@@ -120,12 +154,11 @@ class Decoder:
         """Return the uncompressed bytes with LERC's mask applied, which tifffile leaves out."""
         page, samples = self.page, self.grid.cell[-1]
         blob = imagecodecs.bitorder_decode(bytes(data)) if page.fillorder == 2 else bytes(data)
-        if blob.startswith(b"\x28\xb5\x2f\xfd"):
-            blob = imagecodecs.zstd_decode(blob, out=self.limit_bytes)
-        elif not blob.startswith((b"Lerc2 ", b"CntZImage")):
-            blob = imagecodecs.deflate_decode(blob, out=self.limit_bytes)
         if not blob.startswith((b"Lerc2 ", b"CntZImage")):
-            raise ValueError(f"it is corrupt: page {page.index} holds something other than LERC")
+            name = "zstd" if blob.startswith(ZSTD_MAGIC) else "zlib"
+            blob = bytes(decompress({"id": name}, blob, self.limit_bytes))
+        if not blob.startswith((b"Lerc2 ", b"CntZImage")):
+            raise ValueError(f"page {page.index} holds something other than LERC")
         self._check_claim(blob, number)
         values, valid = imagecodecs.lerc_decode(blob, masks=True)
 
@@ -177,4 +210,4 @@ def _claimed_values(compression: int, dtype: np.dtype[Any], data: Any) -> int:
                 return math.prod(map(int, re.findall(r"\d+", shape[1])))
             if "out.dtype" not in str(error):
                 raise
-    raise ValueError(f"it is corrupt: a strip or tile does not hold {dtype} values")
+    raise ValueError(f"a strip or tile does not hold {dtype} values")

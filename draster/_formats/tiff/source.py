@@ -1,29 +1,33 @@
-"""The sources of TIFF images, and their twins that leave the reading to tifffile."""
+"""Read TIFF images, by our own offsets or, to verify those, by tifffile's."""
 
 from __future__ import annotations
 
 import contextlib
-import copy
+import functools
 import itertools
 import logging
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import tifffile
 
-from draster._formats.tiff.segments import Decoder, segment_grid
+from draster._formats.tiff.segments import PageSource, segment_grid
+from draster._io.ranges import MERGED_READ_BYTES
 from draster._io.runs import byte_offset
 from draster._regions.box import Box, Grid, Shape, c_strides, contiguous_boxes
 from draster._storage.metadata import Metadata
 from draster._storage.planes import PlanesSource, split_box
+from draster._storage.reference import LibrarySource
 from draster._storage.source import Source, Traffic, digest
-from draster._storage.stored_file import MERGED_READ_BYTES, FileSource, StoredFile
+from draster._storage.stored_file import FileSource, StoredFile
 
 # We check for ourselves what it logs, and raise.
 logging.getLogger("tifffile").addHandler(logging.NullHandler())
+
+_ReadPage = Callable[[PageSource, Box, np.ndarray], None]
 
 
 class Page(NamedTuple):
@@ -34,7 +38,7 @@ class Page(NamedTuple):
 
 @contextlib.contextmanager
 def opened(file: StoredFile, **flags: Any) -> Iterator[tifffile.TiffFile]:
-    """The file in tifffile, with errors that name it."""
+    """Open the file in tifffile, with errors that name it."""
     with (
         file.naming_errors(Exception),  # a corrupt file raises all kinds, from every codec
         file.for_library() as handle,
@@ -55,11 +59,9 @@ class PlainSource(PlanesSource):
     def reference(self) -> Source:
         # ScanImage's pages past 2 GiB have no tags to read again.
         tagged = self.pages and all(page.offset for page in self.pages)
-        return _twin(self, _PlainReference) if tagged else self
+        return _reference(self, self._read_with_tifffile) if tagged else self
 
-
-class _PlainReference(PlainSource):
-    def read(self, box: Box, out: np.ndarray) -> None:
+    def _read_with_tifffile(self, box: Box, out: np.ndarray) -> None:
         numbers, part = split_box(box, self.outer_shape)
         piece = next(contiguous_boxes(self.plane_shape, MERGED_READ_BYTES // self.dtype.itemsize))
         grid, strides = Grid(self.plane_shape, piece.shape), c_strides(self.plane_shape)
@@ -75,10 +77,8 @@ class _PlainReference(PlainSource):
                     _place(values.reshape(cell.shape), cell, plane, part)
 
 
-def _twin(source: Source, kind: type[Source]) -> Source:
-    twin = copy.copy(source)
-    twin.__class__ = kind
-    return twin
+def _reference(source: Source, read: Callable[[Box, np.ndarray], None]) -> Source:
+    return LibrarySource(source, read, whole_boxes=True, library_bytes=0)
 
 
 def _place(values: np.ndarray, held: Box, out: np.ndarray, wanted: Box) -> None:
@@ -87,7 +87,7 @@ def _place(values: np.ndarray, held: Box, out: np.ndarray, wanted: Box) -> None:
 
 
 class PagesSource(FileSource):
-    """Holds where each page's tags are and reads them again, as strips can number millions."""
+    """Pages of strips or tiles. Those can number millions, so each read loads the tags again."""
 
     def __init__(
         self,
@@ -118,16 +118,16 @@ class PagesSource(FileSource):
             cell[our] = min(cell[our], grid.cell[their])
         self.chunks = (1,) * len(outer_shape) + tuple(cell)
 
-    def read(self, box: Box, out: np.ndarray) -> None:
+    def read(self, box: Box, out: np.ndarray, read_page: _ReadPage = PageSource.read) -> None:
         numbers, part = split_box(box, self.outer_shape)
         planes = zip(map(self.pages.__getitem__, numbers), out.reshape(-1, part.size), strict=True)
         for file, run in itertools.groupby(planes, lambda plane: plane[0].file):
             with opened(file, is_scanimage=False) as tiff:
                 for page, plane in run:
-                    self._read_page(file, _load(tiff, page), part, plane)
+                    self._read_page(file, _load(tiff, page), part, plane, read_page)
 
     def _read_page(
-        self, file: StoredFile, page: tifffile.TiffPage, part: Box, out: np.ndarray
+        self, file: StoredFile, page: Any, part: Box, out: np.ndarray, read_page: _ReadPage
     ) -> None:
         if page.dtype != self.dtype or page.size != math.prod(self.page_shape):
             raise ValueError(
@@ -138,30 +138,18 @@ class PagesSource(FileSource):
             for our, their in self.paired_axes:
                 start[their], stop[their] = part.start[our], part.stop[our]
             box = Box(tuple(start), tuple(stop))
-            self._decode(file, Decoder(page), box, out.reshape(box.shape))
+            read_page(PageSource(file, page), box, out.reshape(box.shape))
         else:
             whole = np.empty(page.shaped, self.dtype)
-            self._decode(file, Decoder(page), Box.whole(page.shaped), whole)
+            read_page(PageSource(file, page), Box.whole(page.shaped), whole)
             out.reshape(part.shape)[...] = whole.reshape(self.page_shape)[part.slices]
-
-    def _decode(self, file: StoredFile, decoder: Decoder, box: Box, out: np.ndarray) -> None:
-        grid = decoder.grid
-        numbers = _segments(grid, box)
-        ranges = list(map(decoder.extent, numbers))
-        stored = file.read_ranges(filter(all, ranges))
-        for number, position, extent in zip(numbers, grid.touching(box), ranges, strict=True):
-            cell = grid.box(position)
-            if all(extent):
-                _place(decoder.decode(next(stored), number)[0][None], cell, out, box)
-            else:  # a sparse file leaves out empty tiles
-                out[cell.intersect(box).relative_to(box.start).slices] = decoder.nodata
 
     def layout_token(self) -> object:
         pages = [(page.file.location, page.number, page.offset) for page in self.pages]
         return pages, self.outer_shape, self.page_shape, self.dtype, self.tags_digest
 
     def reference(self) -> Source:
-        return _twin(self, _PagesReference)
+        return _reference(self, functools.partial(self.read, read_page=_read_with_tifffile))
 
     def overhead_bytes(self, box_bytes: int) -> int:
         chunk_bytes = math.prod(self.chunks) * self.dtype.itemsize
@@ -172,17 +160,17 @@ class PagesSource(FileSource):
         return Traffic(super().traffic(box).nbytes, math.prod(box.shape[: len(self.outer_shape)]))
 
 
-class _PagesReference(PagesSource):
-    def _decode(self, file: StoredFile, decoder: Decoder, box: Box, out: np.ndarray) -> None:
-        page = decoder.page
-        out[...] = decoder.nodata
-        for number in _segments(decoder.grid, box):
-            offset, length = decoder.extent(number)
-            for data, _ in page.parent.filehandle.read_segments([offset], [length]):
-                if data is not None:
-                    values, start = decoder.decode(data, number)
-                    held = Box(start, tuple(map(operator.add, start, (1, *values.shape))))
-                    _place(values[None], held, out, box)
+def _read_with_tifffile(source: PageSource, box: Box, out: np.ndarray) -> None:
+    """Let tifffile fetch each strip or tile, and say where in the page it belongs."""
+    out[...] = source.nodata
+    for position in source.grid.touching(box):
+        number = int(np.ravel_multi_index(position, source.grid.counts))
+        offset, length = source.extent(number)
+        for data, _ in source.page.parent.filehandle.read_segments([offset], [length]):
+            if data is not None:
+                values, start = source.decode(data, number)
+                held = Box(start, tuple(map(operator.add, start, (1, *values.shape))))
+                _place(values[None], held, out, box)
 
 
 def _tags_digest(page: Any) -> str:
@@ -207,9 +195,3 @@ def _load(tiff: tifffile.TiffFile, page: Page) -> Any:
         return tiff.pages.first
     tiff.filehandle.seek(page.offset)
     return tifffile.TiffPage(tiff, page.number)
-
-
-def _segments(grid: Grid, box: Box) -> list[int]:
-    spans = grid.spans(box)
-    cells = Box(tuple(span.start for span in spans), tuple(span.stop for span in spans))
-    return list(split_box(cells, grid.counts)[0])

@@ -12,11 +12,11 @@ import numpy as np
 from draster._formats.json_values import is_utf8, json_attrs, warn_of_attribute
 from draster._formats.zarr import dtypes
 from draster._formats.zarr.extensions import BLOSC_SHUFFLES
-from draster._formats.zarr.inflating import COMPRESSORS
 from draster._formats.zarr.masks import MASK, encode_mask, json_lacks, restate_masks
 from draster._formats.zarr.nodes import Node
 from draster._formats.zarr.reader import DIMS_ATTRIBUTE
 from draster._regions.box import Shape
+from draster._storage.decompress import COMPRESSORS
 from draster._storage.metadata import Compressor
 from draster._storage.sink import ArraySpec
 

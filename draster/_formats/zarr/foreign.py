@@ -1,4 +1,4 @@
-"""The Zarr 3 chains of codecs that we leave to zarr-python."""
+"""Let zarr-python run the Zarr 3 codecs that we do not, on an array of one chunk in memory."""
 
 from __future__ import annotations
 
@@ -7,68 +7,68 @@ import json
 import math
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from draster._formats.zarr.extensions import named, numcodecs_config
-from draster._formats.zarr.inflating import COMPRESSORS, SLACK_BYTES, most_encoded_bytes
+from draster._regions.box import Shape
+from draster._storage.codecs import SLACK_BYTES, LibraryCodecs, most_encoded_bytes
+from draster._storage.decompress import COMPRESSORS
 
 
-@dataclass(frozen=True)
-class ForeignChain:
-    """zarr-python runs it on an array of one chunk in memory."""
+def zarr_python_codecs(
+    document: Mapping[str, Any], chunks: Shape, codecs: Any, dtype: np.dtype[Any]
+) -> LibraryCodecs:
+    """Wrap the `codecs` of an array's chunks. Raises `ValueError` if one is unknown."""
+    one_chunk = {
+        **{key: document[key] for key in ("zarr_format", "node_type", "data_type", "fill_value")},
+        "shape": chunks,
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunks}},
+        "chunk_key_encoding": {"name": "default"},
+        "codecs": codecs,
+    }
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that numcodecs' codecs are not in the specification
+        try:
+            _open(one_chunk, {})
+        except KeyError as error:
+            raise ValueError(f"the codec {error} is unknown") from None
+    bounded, limit_bytes, items = codecs, None, math.prod(chunks)
+    if not dtype.hasobject:
+        bounded, nbytes = _bounded(codecs, items, items * dtype.itemsize)
+        limit_bytes = nbytes + SLACK_BYTES
+    return LibraryCodecs(
+        ({"id": "zarr-python", "codecs": codecs},),
+        decoder=functools.partial(_decode, {**one_chunk, "codecs": bounded}),
+        encoder=functools.partial(_encode, one_chunk),
+        limit_bytes=limit_bytes,
+    )
 
-    document: Mapping[str, Any]  # of that array
-    itemsize: int | None  # None for strings of varying length
-    raw = False
 
-    def _open(self, files: dict[str, Any], codecs: Any) -> Any:
-        import zarr
-        from zarr.buffer.cpu import Buffer
+def _open(document: Mapping[str, Any], files: dict[str, Any]) -> Any:
+    import zarr
+    from zarr.buffer.cpu import Buffer
 
-        import draster._formats.zarr.bounded  # noqa: F401  (registers its codec)
+    import draster._formats.zarr.bounded  # noqa: F401  (registers its codec)
 
-        files["zarr.json"] = json.dumps({**self.document, "codecs": codecs}).encode()
-        files.update({key: Buffer.from_bytes(data) for key, data in files.items()})
-        config: Any = {"write_empty_chunks": True}
-        return zarr.open_array(zarr.storage.MemoryStore(files), zarr_format=3, config=config)
+    files["zarr.json"] = json.dumps(document).encode()
+    files.update({key: Buffer.from_bytes(data) for key, data in files.items()})
+    config: Any = {"write_empty_chunks": True}
+    return zarr.open_array(zarr.storage.MemoryStore(files), zarr_format=3, config=config)
 
-    @property
-    def _key(self) -> str:
-        return "c" + "/0" * len(self.document["shape"])
 
-    @functools.cached_property
-    def _decoding(self) -> tuple[Any, int | None]:
-        if self.itemsize is None:
-            return self.document["codecs"], None
-        items = math.prod(self.document["shape"])
-        return _bounded(self.document["codecs"], items, items * self.itemsize)
+def _encode(document: Mapping[str, Any], chunk: np.ndarray) -> memoryview | None:
+    """Return None for a chunk that zarr-python leaves out, as it holds only the fill value."""
+    files: dict[str, Any] = {}
+    _open(document, files)[...] = chunk
+    stored = files.get("c" + "/0" * chunk.ndim)
+    return None if stored is None else memoryview(stored.to_bytes())
 
-    def check(self) -> None:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # that numcodecs' codecs are not in the specification
-            try:
-                self._open({}, self.document["codecs"])
-            except KeyError as error:
-                raise ValueError(f"the codec {error} is unknown") from None
 
-    def encode(self, chunk: np.ndarray) -> memoryview | None:
-        """Return None for a chunk that zarr-python leaves out, as it holds only the fill value."""
-        files: dict[str, Any] = {}
-        self._open(files, self.document["codecs"])[...] = chunk
-        return memoryview(files[self._key].to_bytes()) if self._key in files else None
-
-    def decode(self, data: Any, out: np.ndarray) -> None:
-        out[...] = self._open({self._key: bytes(data)}, self._decoding[0])[...]
-
-    def most_stored_bytes(self, items: int, itemsize: int) -> int | None:
-        nbytes = self._decoding[1]
-        return None if nbytes is None else nbytes + SLACK_BYTES
-
-    def overhead_bytes(self, chunk_bytes: int, items: int, *, encoding: bool) -> int:
-        return 8 * chunk_bytes
+def _decode(document: Mapping[str, Any], data: Any, out: np.ndarray) -> np.ndarray:
+    out[...] = _open(document, {"c" + "/0" * out.ndim: bytes(data)})[...]
+    return out
 
 
 def _bounded(codecs: Any, items: int, nbytes: int) -> tuple[list[Any], int]:
@@ -85,11 +85,7 @@ def _bounded(codecs: Any, items: int, nbytes: int) -> tuple[list[Any], int]:
         else:
             config = numcodecs_config(name, settings)
             if config["id"] in COMPRESSORS:
-                limit = {
-                    "id": config["id"],
-                    "settings": config,
-                    "limit_bytes": nbytes + SLACK_BYTES,
-                }
+                limit = {"config": config, "limit_bytes": nbytes + SLACK_BYTES}
                 entry = {"name": "draster.bounded", "configuration": limit}
             nbytes = most_encoded_bytes(config, nbytes)
         bounded.append(entry)

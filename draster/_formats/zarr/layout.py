@@ -1,4 +1,4 @@
-"""How a Zarr array lies in its files, as its metadata document states it."""
+"""Parse a Zarr array's metadata into where its chunks lie and how they are encoded."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from draster._formats.zarr import dtypes
-from draster._formats.zarr.codecs import Chain, Config
 from draster._formats.zarr.extensions import check_node, named, numcodecs_config
-from draster._formats.zarr.foreign import ForeignChain
-from draster._formats.zarr.inflating import COMPRESSORS
+from draster._formats.zarr.foreign import zarr_python_codecs
 from draster._regions.box import Grid, Shape
+from draster._storage.codecs import Codecs
+from draster._storage.decompress import COMPRESSORS, Config
 from draster._storage.metadata import Compressor
 from draster._storage.raw import checked_shape
 
@@ -28,12 +28,12 @@ _BYTE_CODECS = (*COMPRESSORS, "crc32c", "crc32", "adler32", "fletcher32")
 @dataclass(frozen=True)
 class Sharding:
     counts: Shape  # of chunks in a shard
-    index_chain: Chain
+    index_codecs: Codecs
     index_first: bool
 
     @property
     def index_bytes(self) -> int:
-        return 16 * math.prod(self.counts) + 4 * len(self.index_chain.configs)
+        return 16 * math.prod(self.counts) + 4 * len(self.index_codecs.configs)
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Layout:
     dtype: np.dtype[Any]
     chunks: Shape
     order: Shape  # a chunk is transposed by these axes before it is coded
-    chain: Chain | ForeignChain
+    codecs: Codecs
     sharding: Sharding | None
     key_prefix: tuple[str, ...]
     separator: str
@@ -57,7 +57,7 @@ class Layout:
 
     @functools.cached_property
     def file_shape(self) -> Shape:
-        """The box that one file holds: a shard, or else a chunk."""
+        """Return the shape that one file holds: a shard, or else a chunk."""
         if self.sharding is None:
             return self.chunks
         return tuple(map(int.__mul__, self.chunks, self.sharding.counts))
@@ -68,29 +68,23 @@ class Layout:
 
     @functools.cached_property
     def fill(self) -> np.ndarray:
-        """What a missing chunk holds, at rank 0."""
+        """Return what a missing chunk holds, at rank 0."""
         fill = np.zeros((), self.dtype)
         fill[...] = dtypes.unstated_fill(self.dtype) if self.fill_value is None else self.fill_value
         return fill
 
     def key(self, position: Shape) -> str:
-        """The name of the file at a position in the grid of files."""
+        """Return the name of the file at a position in the grid of files."""
         return self.separator.join([*self.key_prefix, *map(str, position)]) or "0"
 
-    def in_stored_order(self, values: Shape) -> Shape:
-        return tuple([values[axis] for axis in self.order])
-
     def seen_as(self, dtype: np.dtype[Any]) -> Layout:
-        """The same files, with items converted from and to `dtype`."""
+        """Describe the same files with their items converted from and to `dtype`."""
         if dtype == self.dtype:
             return self
-        chain = self.chain
-        if isinstance(chain, Chain):
-            chain = replace(chain, stored=self.dtype)
-        return replace(self, dtype=dtype, chain=chain)
+        return replace(self, dtype=dtype, codecs=replace(self.codecs, stored=self.dtype))
 
     def still_reads(self, document: Document) -> bool:
-        """Tell whether this suits the array that has `document` by now, and may have grown."""
+        """Tell whether this still describes the array of `document`, which may have grown."""
         try:
             now = parse_layout(document, "")
         except (ValueError, TypeError):
@@ -102,10 +96,7 @@ class Layout:
     def _coding(self) -> tuple[Any, ...]:
         fill = self.fill_value if self.text else self.fill.tobytes()
         files = self.sharding, self.key_prefix, self.separator
-        codecs = (
-            self.chain.configs if isinstance(self.chain, Chain) else self.chain.document["codecs"]
-        )
-        return self.dtype, self.chunks, self.order, codecs, fill, files
+        return self.dtype, self.chunks, self.order, self.codecs.configs, fill, files
 
 
 def parse_layout(document: Document, label: str) -> Layout:
@@ -114,13 +105,7 @@ def parse_layout(document: Document, label: str) -> Layout:
             check_node(document)
         shape = checked_shape(document["shape"], label)
         parse = _parse_version_2 if document["zarr_format"] == 2 else _parse_version_3
-        layout = parse(document, shape, label)
-        layout.chain.check()
-        layout.chain.most_stored_bytes(1, 1)
-    except _Unsupported as error:
-        raise TypeError(
-            f"{label} holds {error}; only fixed-size dtypes can be rearranged"
-        ) from None
+        return parse(document, shape, label)
     except (
         ValueError,
         TypeError,
@@ -129,15 +114,14 @@ def parse_layout(document: Document, label: str) -> Layout:
         ArithmeticError,
         ImportError,
     ) as error:
-        if str(error).startswith(label):
+        if str(error).startswith(label):  # it names the array already
             raise
         cause = f"{error} is missing" if type(error) is KeyError else error
         raise ValueError(f"cannot read the Zarr metadata of {label}: {cause}") from None
-    return layout
 
 
-class _Unsupported(Exception):
-    pass
+def _unsupported(label: str, items: str) -> TypeError:
+    return TypeError(f"{label} holds {items}; only fixed-size dtypes can be rearranged")
 
 
 def _chunk_shape(chunks: Any, shape: Shape, label: str) -> Shape:
@@ -161,13 +145,24 @@ def _compressor(configs: Sequence[Config]) -> Compressor:
     return Compressor("none")
 
 
+def _checked_codecs(configs: Sequence[Config], dtype: np.dtype[Any]) -> Codecs:
+    codecs = Codecs(tuple(configs), dtypes.TEXT if dtype.hasobject else None)
+    codecs.check()
+    return codecs
+
+
+def _runs_here(config: Config) -> bool:
+    """Tell whether we run a codec of bytes ourselves. zarr-python supplies a missing item size."""
+    return config["id"] in _BYTE_CODECS or (config["id"] == "shuffle" and "elementsize" in config)
+
+
 def _parse_version_2(document: Document, shape: Shape, label: str) -> Layout:
     dtype = dtypes.parse_dtype(document["dtype"], 2)
     configs = list(document.get("filters") or [])
     if document.get("compressor"):
         configs.append(document["compressor"])
     if dtype.hasobject and not (configs and configs[0]["id"] == "vlen-utf8"):
-        raise _Unsupported("Python objects")
+        raise _unsupported(label, "Python objects")
     axes = tuple(range(len(shape)))
     return Layout(
         zarr_format=2,
@@ -175,7 +170,7 @@ def _parse_version_2(document: Document, shape: Shape, label: str) -> Layout:
         dtype=dtype,
         chunks=_chunk_shape(document["chunks"], shape, label),
         order={"C": axes, "F": axes[::-1]}[document["order"]],
-        chain=Chain(tuple(configs), dtypes.TEXT if dtype.hasobject else None),
+        codecs=_checked_codecs(configs, dtype),
         sharding=None,
         key_prefix=(),
         separator=_separator(document.get("dimension_separator") or "."),
@@ -193,7 +188,7 @@ def _parse_version_3(document: Document, shape: Shape, label: str) -> Layout:
         raise ValueError(f"{grid_name} chunk grids are not supported")
     dtype = dtypes.parse_dtype(document["data_type"], 3)
     if dtype.hasobject and document["data_type"] != "string":
-        raise _Unsupported("items of varying length")
+        raise _unsupported(label, "items of varying length")
     fill_value = dtypes.parse_fill(document["fill_value"], dtype, 3)
     chunks, codecs, sharding = _parse_sharding(
         _chunk_shape(grid["chunk_shape"], shape, label), document["codecs"], label
@@ -207,20 +202,17 @@ def _parse_version_3(document: Document, shape: Shape, label: str) -> Layout:
         raise ValueError(f"{order} is not an order of {len(shape)} axes")
     (serializer, settings), *rest = entries
     configs = [numcodecs_config(*entry) for entry in rest]
-    chain: Chain | ForeignChain
-    if serializer not in ("bytes", "vlen-utf8") or any(
-        config["id"] not in _BYTE_CODECS for config in configs
-    ):
-        itemsize = None if dtype == dtypes.TEXT else dtype.itemsize
-        order, chain = axes, ForeignChain(_one_chunk_document(document, chunks, codecs), itemsize)
+    chain: Codecs
+    if serializer not in ("bytes", "vlen-utf8") or not all(map(_runs_here, configs)):
+        order, chain = axes, zarr_python_codecs(document, chunks, codecs, dtype)
     elif (serializer == "vlen-utf8") != (dtype == dtypes.TEXT):
         raise ValueError(f"the codec {serializer} does not suit the data type")
     elif dtype == dtypes.TEXT:
-        chain = Chain(({"id": "vlen-utf8"}, *configs), dtypes.TEXT)
+        chain = _checked_codecs([{"id": "vlen-utf8"}, *configs], dtype)
     elif settings.get("endian") == "big" and dtype.isbuiltin == 2 and dtype.itemsize > 1:
         raise ValueError(f"big-endian {dtype} is not supported")
     else:
-        chain = Chain(tuple(configs))
+        chain = _checked_codecs(configs, dtype)
         if settings.get("endian") == "big" and dtype.isbuiltin != 2:
             dtype = dtype.newbyteorder(">")
 
@@ -234,7 +226,7 @@ def _parse_version_3(document: Document, shape: Shape, label: str) -> Layout:
         dtype=dtype,
         chunks=chunks,
         order=order,
-        chain=chain,
+        codecs=chain,
         sharding=sharding,
         key_prefix=key_prefix,
         separator=_separator(key_settings.get("separator", separator)),
@@ -245,7 +237,7 @@ def _parse_version_3(document: Document, shape: Shape, label: str) -> Layout:
 
 
 def _parse_sharding(outer: Shape, codecs: Any, label: str) -> tuple[Shape, Any, Sharding | None]:
-    """The chunks, their codecs and their shards. A shard of an unusual kind counts as one chunk."""
+    """Return the chunks, their codecs and their shards. An unusual shard counts as one chunk."""
     name, settings = named(codecs[0])
     if name != "sharding_indexed" or len(codecs) > 1:
         return outer, codecs, None
@@ -258,17 +250,7 @@ def _parse_sharding(outer: Shape, codecs: Any, label: str) -> tuple[Shape, Any, 
         raise ValueError(f"the chunks {chunks} do not divide the shards {outer}")
     sharding = Sharding(
         counts=tuple(map(int.__floordiv__, outer, chunks)),
-        index_chain=Chain(({"id": "crc32c"},) * len(checks)),
+        index_codecs=Codecs(({"id": "crc32c"},) * len(checks)),
         index_first=settings.get("index_location") == "start",
     )
     return chunks, settings["codecs"], sharding
-
-
-def _one_chunk_document(document: Document, chunks: Shape, codecs: Any) -> Document:
-    return {
-        **{key: document[key] for key in ("zarr_format", "node_type", "data_type", "fill_value")},
-        "shape": chunks,
-        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunks}},
-        "chunk_key_encoding": {"name": "default"},
-        "codecs": codecs,
-    }

@@ -1,9 +1,9 @@
-"""Reading a Zarr array through zarr-python, from the files that our own reader sees."""
+"""Read a Zarr array through zarr-python, from the files that our own reader sees."""
 
 from __future__ import annotations
 
 import asyncio
-import math
+import functools
 import warnings
 from typing import Any
 
@@ -23,7 +23,7 @@ _BLOCK_CHUNKS = 256  # each takes a few KiB of Python objects
 
 def through_zarr_python(ours: Source, folder: Folder, layout: Layout) -> Source:
     """Return `ours` itself where zarr-python cannot read the array, or not in the same memory."""
-    if layout.chain.raw and layout.chunk_bytes > 2 * BLOCK_BYTES:
+    if layout.codecs.raw and layout.chunk_bytes > 2 * BLOCK_BYTES:
         return ours  # zarr-python would load whole chunks, where we read ranges
     try:
         with warnings.catch_warnings():
@@ -37,24 +37,15 @@ def through_zarr_python(ours: Source, folder: Folder, layout: Layout) -> Source:
     counts = tuple(map(len, Grid(layout.shape, layout.chunks).spans(Box.whole(layout.shape))))
     chunks = min(BLOCK_BYTES // 4 // max(layout.chunk_bytes, 1), _BLOCK_CHUNKS)
     block = tuple(map(int.__mul__, contiguous_cell(counts, chunks), layout.chunks))
-    return _ZarrPythonSource(ours, block, array, layout.text)
+    return LibrarySource(ours, functools.partial(_read, array, layout.text), block, copies=1)
 
 
-class _ZarrPythonSource(LibrarySource):
-    def __init__(self, ours: Source, block: tuple[int, ...], array: Any, text: bool) -> None:
-        super().__init__(ours, block)
-        self.array, self.text = array, text
-
-    def read_part(self, box: Box, out: np.ndarray) -> None:
-        if self.text or not out.ndim:
-            values = self.array[(*box.slices, ...)]
-            out[...] = np.asarray(values, object) if self.text else values
-        else:  # saves a copy of the chunk
-            self.array.get_basic_selection(box.slices, out=NDBuffer.from_numpy_array(out))
-
-    def overhead_bytes(self, box_bytes: int) -> int:
-        result_bytes = min(box_bytes, math.prod(self.block) * self.dtype.itemsize)
-        return super().overhead_bytes(box_bytes) + result_bytes
+def _read(array: Any, text: bool, box: Box, out: np.ndarray) -> None:
+    if text or not out.ndim:
+        values = array[(*box.slices, ...)]
+        out[...] = np.asarray(values, object) if text else values
+    else:  # saves a copy of the chunk
+        array.get_basic_selection(box.slices, out=NDBuffer.from_numpy_array(out))
 
 
 class _FolderStore(Store):
