@@ -88,7 +88,7 @@ class StagedSource(ChunkedSource):
         return sorted(Box(both[:rank], both[rank:]) for both in corners)
 
     def locate(self, box: Box) -> Iterator[Chunk]:
-        """Yield the chunks file by file. Raises `FileNotFoundError` at the end if any is missing."""
+        """Yield the chunks file by file. Raises `FileNotFoundError` if any is missing."""
         grid, boxes = Grid(self.shape, self.chunks), self._boxes
         if sum([written.intersect(box).size for written in boxes]) < box.size:
             boxes = self._boxes = self._list_boxes()
