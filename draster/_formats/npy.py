@@ -24,7 +24,7 @@ from draster._storage.raw import checked_shape
 from draster._storage.raw_writer import RawWriter
 from draster._storage.reference import LibrarySource
 from draster._storage.sink import WriteRequest, made_of
-from draster._storage.source import Contents
+from draster._storage.source import Contents, Source
 from draster._storage.stored_file import StoredFile
 
 # For each major version: how the header's length is stored, and the header's encoding.

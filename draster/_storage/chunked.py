@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from draster._regions.box import Box, Shape, c_strides, contiguous_boxes
 from draster._storage.codecs import Codecs
 from draster._storage.source import Source, Traffic
 
-_LISTED_CELLS = 256  # along one axis at a time, which bounds the memory that the lists take
+_LISTED_CELLS = 64  # along one axis at a time, which bounds the memory that the lists take
 
 
 class Cell(NamedTuple):
@@ -90,7 +91,7 @@ class ChunkedSource(Source):
                 key, start, stop = span
                 if stop is not None and stop - start != chunk_bytes:
                     ranges.check_size(self.folder.locate(key), stop - start, chunk_bytes)
-                start += sum(map(int.__mul__, self._stored(cell.start), strides))
+                start += sum(map(operator.mul, self._stored(cell.start), strides))
                 dst = out[cell.in_box].transpose(self.order) if self.order else out[cell.in_box]
                 yield ranges.RangeRead(key, start, strides, dst, None if stop else chunk_bytes)
 
@@ -249,5 +250,5 @@ def _parts(start: int, stop: int, extent: int, origin: int) -> list[tuple[int, i
     for corner in range(start - start % extent, stop, extent):
         a, b = max(corner, start), min(corner + extent, stop)
         in_cell, in_box = slice(a - corner, b - corner), slice(a - origin, b - origin)
-        parts.append((corner // extent, int(a - corner), in_cell, in_box))
+        parts.append((int(corner // extent), int(a - corner), in_cell, in_box))
     return parts

@@ -42,7 +42,7 @@ def decompress(config: Config, data: Any, limit_bytes: int, out: np.ndarray | No
         return decoded
     stated_bytes = _stated_bytes(name, data)
     if stated_bytes > limit_bytes:
-        raise ValueError(f"it claims {stated_bytes:,} bytes of data, more than it should hold")
+        raise ValueError(f"it claims that it holds {stated_bytes:,} bytes, more than it should")
     if out is None or out.nbytes != stated_bytes:
         out = np.empty(stated_bytes, np.uint8)
     if stated_bytes or name != "zstd":

@@ -6,6 +6,7 @@ import contextlib
 import copy
 import functools
 import math
+import operator
 import re
 import struct
 from collections.abc import Iterator
@@ -96,7 +97,7 @@ class PageSource(FileSource, ChunkedSource):
     def locate(self, box: Box) -> Iterator[Chunk]:
         strides, fill = c_strides(self.grid.counts), np.array(self.nodata).astype(self.dtype)
         for cell in cells(box, self.chunks):
-            number = sum(map(int.__mul__, cell.position, strides))
+            number = sum(map(operator.mul, cell.position, strides))
             offset, length = self.extent(number)
             span = Span(self.file.key, offset, offset + length) if offset and length else None
             yield Chunk(cell, span, self._codecs(number), fill)
