@@ -147,8 +147,8 @@ def text_array(path, words, **options):
 
 
 def test_one_long_string_does_not_widen_its_whole_chunk(tmp_path):
-    words = ["x" * 2000] + ["ab"] * 19_999
-    text_array(tmp_path / "a.zarr", words, chunks=(20_000,))
+    words = ["x" * 40_000] + ["ab"] * 999
+    text_array(tmp_path / "a.zarr", words, chunks=(1000,))
     box = Box((0,), (10,))
     assert read(opened(tmp_path / "a.zarr"), box).tolist() == words[:10]
     assert peak_bytes(lambda: read(opened(tmp_path / "a.zarr"), box)) < 2**22
