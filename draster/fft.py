@@ -8,9 +8,9 @@ from typing import Any, Literal
 import numpy as np
 
 from draster._api.lazy.array import Array
+from draster._api.namespace import manipulation
 from draster._api.namespace.creation import asarray
 from draster._api.namespace.dispatch import delegate
-from draster._api.namespace.manipulation import half_rolled
 
 __all__ = [
     "fft",
@@ -126,9 +126,9 @@ def rfftfreq(n: int, /, *, d: float = 1.0, dtype: Any = None, device: str | None
 
 def fftshift(x: Any, /, *, axes: int | Sequence[int] | None = None) -> Any:
     """Roll the zero frequency to the centre. It moves values only, so it fuses."""
-    return half_rolled(x, axes, 1)
+    return manipulation.fftshift(x, axes, 1)
 
 
 def ifftshift(x: Any, /, *, axes: int | Sequence[int] | None = None) -> Any:
     """The inverse of `fftshift`."""
-    return half_rolled(x, axes, -1)
+    return manipulation.fftshift(x, axes, -1)

@@ -33,7 +33,7 @@ from draster._kernels import Device
 Finder = Callable[[str], Callable[..., Any]]  # a function, given "numpy", "cupy" or "dask.array"
 
 
-class Route(enum.Enum):
+class Strategy(enum.Enum):
     """What a function does with stored data. Data in memory always goes to NumPy or CuPy."""
 
     FUSED = enum.auto()  # joins the fused pass if it has one array operand; else as DASK
@@ -43,7 +43,7 @@ class Route(enum.Enum):
 
 
 _TABLE = {
-    Route.FUSED: """
+    Strategy.FUSED: """
         abs acos acosh add asin asinh atan atan2 atanh bitwise_and bitwise_invert
         bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor ceil clip conj copysign cos
         cosh divide equal exp expm1 floor floor_divide greater greater_equal hypot imag isfinite
@@ -51,13 +51,13 @@ _TABLE = {
         logical_or logical_xor maximum minimum multiply negative nextafter not_equal positive pow
         real reciprocal remainder round sign signbit sin sinh sqrt square subtract tan tanh trunc
         where""",
-    Route.DASK: """
+    Strategy.DASK: """
         all any argmax argmin count_nonzero cumulative_prod cumulative_sum diff isin matmul max
         mean min prod std sum tensordot tril triu var vecdot linalg.outer linalg.vector_norm""",
-    Route.DASK_WHOLE_AXES: """
+    Strategy.DASK_WHOLE_AXES: """
         argsort sort fft.fft fft.fftn fft.hfft fft.ifft fft.ifftn fft.ihfft fft.irfft fft.irfftn
         fft.rfft fft.rfftn""",
-    Route.LOADED: """
+    Strategy.LOADED: """
         nonzero searchsorted unique_all unique_counts unique_inverse unique_values
         linalg.cholesky linalg.cross linalg.det linalg.eig linalg.eigh linalg.eigvals
         linalg.eigvalsh linalg.inv linalg.matrix_norm linalg.matrix_power linalg.matrix_rank
@@ -66,7 +66,7 @@ _TABLE = {
 _LIBRARIES = {"cpu": "numpy", "cuda": "cupy"}
 _WIDENED_BY_DASK = {"dot", "einsum", "matmul", "tensordot", "vecdot"}  # it sums int32 as int64
 _PLANNED_REDUCTIONS = {"all", "any", "max", "mean", "min", "prod", "std", "sum", "var"}
-ROUTES = {name: route for route, names in _TABLE.items() for name in names.split()}
+STRATEGIES = {name: strategy for strategy, names in _TABLE.items() for name in names.split()}
 
 
 @functools.cache
@@ -83,7 +83,7 @@ def call_by_name(
         # By name, because a formula goes to workers, and compat's wrappers cannot be pickled.
         return functools.partial(_call_standard, name, library)
 
-    return call(array_type, name, find, ROUTES[name], args, options)
+    return call(array_type, name, find, STRATEGIES[name], args, options)
 
 
 def _call_standard(name: str, library: str, /, *args: Any, **options: Any) -> Any:
@@ -94,7 +94,7 @@ def call(
     array_type: type[Handle],
     name: str,
     find: Finder,
-    route: Route,
+    strategy: Strategy,
     args: Sequence[Any],
     options: Mapping[str, Any],
 ) -> Any:
@@ -107,7 +107,7 @@ def call(
         function = find(library)
         if library == "dask.array" and _query_planning():
             on_gpu = any(device_of(to_expr(array)) == "cuda" for array in arrays)
-            function = _planned(name, find, route, "cuda" if on_gpu else "cpu")
+            function = _planned(name, find, strategy, "cuda" if on_gpu else "cpu")
         if accumulation.accumulates(name):
             function = functools.partial(_accumulated, name, library, function)
         return _each_result(result, function(*_each_array(operand, args), **keywords))
@@ -121,14 +121,16 @@ def call(
     wrapped = any(is_lazy(array) and not is_dask(array) for array in arrays)
     stored = any(map(is_dask, arrays)) or not all(map(values.fits_in_memory, exprs.values()))
     if any(map(_holds_objects, args)):
-        route = Route.LOADED
+        strategy = Strategy.LOADED
     fusible = (
-        route is Route.FUSED and wrapped and (stored or all(map(_repeats_one, exprs.values())))
+        strategy is Strategy.FUSED
+        and wrapped
+        and (stored or all(map(_repeats_one, exprs.values())))
     )
     if fusible and (fused := _fused(array_type, find, args, options)) is not None:
         return fused
-    if stored and route is not Route.LOADED:
-        whole = _working_axes(options) if route is Route.DASK_WHOLE_AXES else ()
+    if stored and strategy is not Strategy.LOADED:
+        whole = _working_axes(options) if strategy is Strategy.DASK_WHOLE_AXES else ()
 
         def chunked(result: Any) -> Any:
             if name.rpartition(".")[2] in _WIDENED_BY_DASK and "dtype" not in options:
@@ -148,7 +150,7 @@ def call(
 
     exprs |= {id(array): to_expr(array) for array in arrays if is_dask(array)}
     if stored:
-        if route is not Route.LOADED and _query_planning():
+        if strategy is not Strategy.LOADED and _query_planning():
             purpose = f"{name}, which dask lacks while its array.query-planning setting is on,"
         else:
             purpose = name
@@ -168,7 +170,7 @@ def _query_planning() -> bool:
     return importlib.import_module("dask.array").array_expr_enabled()
 
 
-def _planned(name: str, find: Finder, route: Route, device: Device) -> Callable[..., Any]:
+def _planned(name: str, find: Finder, strategy: Strategy, device: Device) -> Callable[..., Any]:
     """Return the function for dask arrays while dask's `array.query-planning` is on.
 
     That mode has few functions, and its elementwise ones make float32 * 2 a float64. Calling the
@@ -182,7 +184,7 @@ def _planned(name: str, find: Finder, route: Route, device: Device) -> Callable[
     def planned(*args: Any, **options: Any) -> Any:
         if any(map(_is_array, options.values())) or not any(map(is_dask, args)):
             raise NotImplementedError(name)
-        if route is Route.FUSED:
+        if strategy is Strategy.FUSED:
             on_chunks = functools.partial(find(_LIBRARIES[device]), **options)
             operands = [as_graph_array(x) if is_dask(x) else x for x in args]
             return as_user_array(elemwise(on_chunks, *operands))

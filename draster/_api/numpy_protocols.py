@@ -12,7 +12,7 @@ import numpy as np
 
 from draster._api.accumulation import accumulates
 from draster._api.conversion.array_conversion import is_lazy, to_expr
-from draster._api.delegation import Route, call
+from draster._api.delegation import Strategy, call
 from draster._api.handle import Handle
 from draster._expr import ops
 
@@ -43,12 +43,12 @@ def array_function(
     if accumulates(function.__name__):
         args, kwargs = _by_keyword_from("dtype", names, args, kwargs)
     if function in _ELEMENTWISE and (function is not np.where or len(args) == 3):
-        route = Route.FUSED
+        strategy = Strategy.FUSED
     else:
         # For a function that it lacks, dask would load the operands however large they are.
-        route = Route.DASK if _in_dask(function) else Route.LOADED
+        strategy = Strategy.DASK if _in_dask(function) else Strategy.LOADED
     result = call(
-        array_type, f"numpy.{function.__name__}", lambda library: function, route, args, kwargs
+        array_type, f"numpy.{function.__name__}", lambda library: function, strategy, args, kwargs
     )
     lone = function is np.gradient and isinstance(result, list | tuple) and len(result) == 1
     return result[0] if lone else result  # dask's is a list even for one axis
@@ -65,12 +65,12 @@ def array_ufunc(
         raise TypeError(f"{ufunc.__name__}.at cannot change a lazy array; use x[key] = value")
     mask = kwargs.pop("where", True) if outs and method == "__call__" else True
     if method != "__call__" or "where" in kwargs or (ufunc.signature and ufunc is not np.matmul):
-        route = Route.LOADED
+        strategy = Strategy.LOADED
     else:
-        route = Route.FUSED if ufunc.nout == 1 and not ufunc.signature else Route.DASK
+        strategy = Strategy.FUSED if ufunc.nout == 1 and not ufunc.signature else Strategy.DASK
     function = ufunc if method == "__call__" else getattr(ufunc, method)
     name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
-    result = call(array_type, f"numpy.{name}", lambda library: function, route, args, kwargs)
+    result = call(array_type, f"numpy.{name}", lambda library: function, strategy, args, kwargs)
     if not outs:
         return result
     if len(outs) == 1:

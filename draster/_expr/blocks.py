@@ -15,8 +15,8 @@ from draster._regions.piece import Loop, Piece, bounds
 from draster._storage.source import Source, Traffic
 
 DECODE_COST = 6  # decompressing a byte with zstd, against reading it
-BLOCK_COST = 256 * 2**10  # the Python around one block
-PART_COST = 96 * 2**10  # the Python around one chunk or file of a block
+BLOCK_COST = 256 * 2**10  # Python's overhead for one block
+PART_COST = 96 * 2**10  # Python's overhead for one chunk or file of a block
 REMOTE_REQUEST_COST = 2**20  # with many requests in flight
 _SCATTER_COST = 32  # starting a run in the destination
 _CACHED_BYTES = 2**20  # a block of this size is still in cache when the kernel reads it
@@ -130,9 +130,9 @@ def _block_shape(source: Source, box: Box, pieces: Sequence[Piece], limits: Limi
     while (nbytes := math.prod(map(min, cell, extents)) * itemsize) > wanted_bytes:
         halves = []
         for axis, (extent, chunk) in enumerate(zip(cell, source.chunks, strict=True)):
-            grain = chunk if extent > chunk or not source.ranged else 1
-            if extent > grain:
-                half = ceil_div(ceil_div(extent, grain), 2) * grain
+            unit = chunk if extent > chunk or not source.ranged else 1
+            if extent > unit:
+                half = ceil_div(ceil_div(extent, unit), 2) * unit
                 halves.append((*cell[:axis], half, *cell[axis + 1 :]))
         if not halves:
             break

@@ -97,13 +97,7 @@ def reshape(child: Expr, shape: Shape) -> Expr:
     if shape == child.shape:
         return child
     if 0 in shape:
-        return full(
-            shape,
-            None,
-            child.dtype,
-            viewed(child.metadata, shape, [STILL] * len(shape)),
-            beside=[child],
-        )
+        return view(child, shape, (0,) * child.ndim, [STILL] * len(shape))
     metadata = _reshaped(child.metadata, child.shape, shape)
     if isinstance(child, Reshape):
         child = child.children[0]

@@ -220,10 +220,8 @@ class Take(Expr):
         zeros = [0] * self.indices.shape[1]
         pulled = piece._replace(shifts=None).mapped(lambda p: [p[0], *zeros, *p[2:]])
         if piece.shifts is None:
-            yield (
-                self.children[0],
-                pulled.mapped(list, (0, *self.indices[piece.origin[1]].tolist())),
-            )
+            entry = self.indices[piece.origin[1]].tolist()
+            yield self.children[0], pulled.mapped(list, (0, *entry))
             return
         dst, entries, *rest = piece.shifts.T
         looked_up = self.indices[entries + piece.origin[1]].T

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -207,10 +207,14 @@ def tile(x: Expr, repetitions: Any) -> Expr:
     return _repeated(x, dict(enumerate(counts, x.ndim - len(counts))), each=False)
 
 
-def repeat(x: Expr, repeats: Any, axis: int | None) -> Expr:
+def _along(x: Expr, axis: int | None) -> tuple[Expr, int]:
     if axis is None or x.ndim == 0:
-        x, axis = build.reshape(x, (x.size,)), axis or 0
-    axis = normalize_axis_index(axis, x.ndim)
+        x = build.reshape(x, (x.size,))
+    return x, normalize_axis_index(axis or 0, x.ndim)
+
+
+def repeat(x: Expr, repeats: Any, axis: int | None) -> Expr:
+    x, axis = _along(x, axis)
     counts = integers(repeats, "repeats")
     if counts.shape in ((), (1,)):
         return _repeated(x, {axis: counts.item()}, each=True)
@@ -229,9 +233,7 @@ def _repeated(x: Expr, counts: dict[int, int], *, each: bool) -> Expr:
 
 
 def take(x: Expr, indices: Any, axis: int | None) -> Expr:
-    if axis is None or x.ndim == 0:
-        x, axis = build.reshape(x, (x.size,)), axis or 0
-    axis = normalize_axis_index(axis, x.ndim)
+    x, axis = _along(x, axis)
     indices = integers(indices, "indices")
     return moveaxis(
         gather(x, [axis], [indices]), range(indices.ndim), range(axis, axis + indices.ndim)
@@ -310,10 +312,8 @@ def sliding_window_view(x: Expr, window_shape: Any, axis: Axes | None) -> Expr:
     window = as_shape(window_shape)
     if min(window, default=0) < 0:
         raise ValueError("`window_shape` cannot contain negative values")
-    axes: Iterable[int] = range(x.ndim)
-    if axis is not None:
-        axes = normalize_axis_tuple(axis, x.ndim, allow_duplicate=True)
-    axes = tuple(axes)
+    named = range(x.ndim) if axis is None else axis
+    axes = normalize_axis_tuple(named, x.ndim, allow_duplicate=True)
     if len(window) != len(axes):
         raise ValueError(f"`window_shape` {window} needs one entry for each of the axes {axes}")
     shape = list(x.shape)

@@ -86,6 +86,6 @@ def _uses_in(expr: Expr, boxes: Sequence[Box]) -> Iterator[tuple[Source, range |
 def _rows(view: Affine) -> range:
     """From the first to the last position that a view takes on its child's first axis."""
     moves = zip(view.moves, view.shape, strict=True)
-    reaches = [step * (extent - 1) for (axis, step), extent in moves if axis == 0]
-    first = view.origin[0] + sum([reach for reach in reaches if reach < 0])
-    return range(first, first + sum(map(abs, reaches)) + 1)
+    spans = [step * (extent - 1) for (axis, step), extent in moves if axis == 0]
+    first = view.origin[0] + sum([span for span in spans if span < 0])
+    return range(first, first + sum(map(abs, spans)) + 1)

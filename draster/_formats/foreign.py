@@ -33,7 +33,7 @@ def wrap_stored(obj: Any) -> Source | None:
     if is_instance(obj, "zarr", "Array"):
         return _wrap_zarr(obj)
     if is_instance(obj, "tensorstore", "TensorStore"):
-        return _TensorStoreSource(obj)
+        return _wrap_tensorstore(obj)
     if is_instance(obj, "h5py", "Dataset"):
         return _wrap_h5py(obj)
     return None
@@ -102,17 +102,17 @@ def _wrap_h5py(dataset: Any) -> Source:
 
             return dataset_source(dataset, StoredFile.at(file.filename))
     metadata = Metadata(chunks=dataset.chunks, attrs=read_attrs(dataset, netcdf=False))
-    source = _H5pySource(dataset, f"{file.filename}:{dataset.name}", dataset.dtype, metadata)
+    source = ForeignSource(dataset, f"{file.filename}:{dataset.name}", dataset.dtype, metadata)
     if os.path.isfile(file.filename):
         source.locations = (local_path(file.filename),)
     source.reached()  # raises if a part is lost
     return source
 
 
-class _IndexedSource(Source):
-    """An array that only its own library can read."""
+class ForeignSource(Source):
+    """Reads an array that only its own library can, by indexing it."""
 
-    part: Any = None  # which of the things at `locations` it is, where the label does not say
+    part: Any = None  # which of the arrays at `locations` it is, where the label does not say
 
     def __init__(self, array: Any, label: str, dtype: np.dtype[Any], metadata: Metadata) -> None:
         check_dtype(dtype)
@@ -123,7 +123,7 @@ class _IndexedSource(Source):
         self.compressed = not self.ranged
 
     def _values(self, box: Box) -> Any:
-        return self.array[box.slices]
+        return np.asarray(self.array[box.slices])
 
     def reached(self) -> tuple[str, ...]:
         return tuple(path for path in files_behind(self.array) if path not in self.locations)
@@ -136,6 +136,9 @@ class _IndexedSource(Source):
             raise kind(f"cannot read {self.label}: {error}") from error
 
     def fingerprint(self) -> str:
+        if is_instance(self.array, "h5py", "Dataset"):
+            # Writes that wait in HDF5's cache would otherwise reach the file while it is read.
+            self.array.file.flush()
         if not self.locations:
             return digest(self.label, self.shape, self.dtype, self._hash_values())
         stamps = [(os.path.isfile(path) and StoredFile.at(path)[2:]) for path in self.locations]
@@ -159,14 +162,7 @@ class _IndexedSource(Source):
         return 4 * max(box_bytes, chunk_bytes)
 
 
-class _H5pySource(_IndexedSource):
-    def fingerprint(self) -> str:
-        # Writes that wait in HDF5's cache would otherwise reach the file while it is read.
-        self.array.file.flush()
-        return super().fingerprint()
-
-
-class _ZarrPythonSource(_IndexedSource):
+class _ZarrPythonSource(ForeignSource):
     def __init__(self, array: Any) -> None:
         from zarr.buffer import default_buffer_prototype
 
@@ -194,24 +190,21 @@ class _ZarrPythonSource(_IndexedSource):
         return np.asarray(values, object) if self.metadata.encoding.get("text") else values
 
 
-class _TensorStoreSource(_IndexedSource):
-    def __init__(self, array: Any) -> None:
-        chunks = array.chunk_layout.read_chunk.shape
-        fill = array.fill_value
-        metadata = Metadata(
-            dims=tuple(label or None for label in array.domain.labels),
-            chunks=tuple(chunks) if chunks and all(chunks) else None,
-            fill_value=fill.reshape(())[()] if fill is not None and fill.size == 1 else None,
-        )
-        files = array.kvstore
-        while files is not None and files.base is not None:
-            files = files.base
-        local = files is not None and files.spec().to_json()["driver"] == "file"
-        label = local_path(files.path) if local else "a TensorStore array"
-        origin = array.translate_to[0] if array.rank else array
-        super().__init__(origin, label, array.dtype.numpy_dtype, metadata)
-        if local:
-            self.locations, self.part = (label,), array.spec().to_json()
-
-    def _values(self, box: Box) -> Any:
-        return self.array[box.slices].read().result()
+def _wrap_tensorstore(array: Any) -> Source:
+    chunks = array.chunk_layout.read_chunk.shape
+    fill = array.fill_value
+    metadata = Metadata(
+        dims=tuple(label or None for label in array.domain.labels),
+        chunks=tuple(chunks) if chunks and all(chunks) else None,
+        fill_value=fill.reshape(())[()] if fill is not None and fill.size == 1 else None,
+    )
+    files = array.kvstore
+    while files is not None and files.base is not None:
+        files = files.base
+    local = files is not None and files.spec().to_json()["driver"] == "file"
+    label = local_path(files.path) if local else "a TensorStore array"
+    origin = array.translate_to[0] if array.rank else array
+    source = ForeignSource(origin, label, array.dtype.numpy_dtype, metadata)
+    if local:
+        source.locations, source.part = (label,), array.spec().to_json()
+    return source

@@ -86,6 +86,7 @@ def _locations(obj: Any) -> Iterable[str] | None:
     if is_instance(obj, "netCDF4", "Variable"):
         return _existing([obj.group().filepath()])
     if is_instance(obj, "xarray.backends", "CachingFileManager"):
+        # The field is private. Without it, the file is found among all that the object holds.
         return _existing(obj._args[:1]) if hasattr(obj, "_args") else None
     if is_instance(obj, "tensorstore", "TensorStore"):
         with contextlib.suppress(ValueError):  # one with no spec is in memory
@@ -100,8 +101,11 @@ def _existing(names: Iterable[Any]) -> list[str]:
 
 def _store_root(store: Any) -> list[str]:
     """Return where a zarr-python store keeps its files, if it keeps any."""
-    while is_instance(store, "zarr.storage", "WrapperStore"):
-        store = store._store
+    if is_instance(store, "zarr.storage", "WrapperStore"):
+        wrapped = [
+            held for held in vars(store).values() if is_instance(held, "zarr.abc.store", "Store")
+        ]
+        return [root for inner in wrapped for root in _store_root(inner)]
     if is_instance(store, "zarr.storage", "FsspecStore"):
         return [public_location(store.fs.unstrip_protocol(store.path))]
     if is_instance(store, "zarr.storage", "ObjectStore"):

@@ -16,10 +16,10 @@ _IN_FLIGHT = 16
 def ask_each(sources: Sequence[Source], question: Callable[[Source], T]) -> list[T]:
     """The answers, in order."""
     # A joined source asks its members together itself, and one without files reads its values.
-    far = [source for source in sources if source.remote and source.locations]
-    far = [source for source in far if not source.members]
+    remote = [source for source in sources if source.remote and source.locations]
+    remote = [source for source in remote if not source.members]
     answers: dict[Source, T] = {}
-    if len(far) > 1:
+    if len(remote) > 1:
         with ThreadPoolExecutor(_IN_FLIGHT, "draster-asking") as pool:
-            answers = dict(zip(far, pool.map(question, far), strict=True))
+            answers = dict(zip(remote, pool.map(question, remote), strict=True))
     return [answers[source] if source in answers else question(source) for source in sources]

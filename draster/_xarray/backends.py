@@ -19,8 +19,9 @@ from draster._api.formulas import Formula, Term, layout_of, mapped
 from draster._expr import build, ops
 from draster._expr.indexing import index
 from draster._expr.nodes import Expr
-from draster._formats.reached import files_behind
+from draster._formats.foreign import ForeignSource
 from draster._regions.box import Box, Shape
+from draster._storage.metadata import Metadata
 from draster._storage.source import Source, Traffic
 
 _TRANSPARENT = {"ImplicitToExplicitIndexingAdapter", "CopyOnWriteArray", "MemoryCachedArray"}
@@ -30,11 +31,16 @@ _DECODING_COPIES = 3  # of a block: as stored, masked and scaled
 
 def unwrapped(array: Any, chunks: Shape) -> Expr:
     """`chunks` is taken for the file's own where xarray does the reading."""
-    expr = _peeled(array) or build.from_source(_BackendSource(array, chunks))
+    try:
+        expr = _layers_as_expr(array)
+    except AttributeError:  # a known layer whose private fields have changed
+        expr = None
+    if expr is None or expr.shape != array.shape:
+        expr = build.from_source(_BackendSource(array, chunks))
     return expr.with_metadata(layout_of(expr))  # xarray keeps the attributes itself
 
 
-def _peeled(array: Any) -> Expr | None:
+def _layers_as_expr(array: Any) -> Expr | None:
     layer = type(array).__name__
     if array.dtype.hasobject:
         return None
@@ -43,7 +49,7 @@ def _peeled(array: Any) -> Expr | None:
     if layer == "NumpyIndexingAdapter":
         return to_expr(array.array)
     known = layer in (*_TRANSPARENT, *_CASTS, "LazilyIndexedArray", "_ElementwiseFunctionArray")
-    inner = _peeled(array.array) if known else None
+    inner = _layers_as_expr(array.array) if known else None
     if inner is None or layer in _TRANSPARENT:
         return inner
     if layer in _CASTS:
@@ -58,22 +64,18 @@ def _peeled(array: Any) -> Expr | None:
     return inner
 
 
-class _BackendSource(Source):
-    label = "a variable that xarray opened"
-    ranged = True  # so that no budget has to hold a whole chunk, whose size the user chose
-
+class _BackendSource(ForeignSource):
     def __init__(self, array: Any, chunks: Shape) -> None:
-        self.array, self.shape, self.dtype, self.chunks = array, array.shape, array.dtype, chunks
-        # xarray does not tell when its file changes, so no later run may pass for this one.
+        # With no chunks in its metadata, no budget has to hold a whole one of the user's choosing.
+        super().__init__(array, "a variable that xarray opened", array.dtype, Metadata())
+        self.chunks = chunks
+        # xarray does not tell when its file changes, so no later run may resume this one.
         self._token = uuid.uuid4().hex
 
     def read(self, box: Box, out: np.ndarray) -> None:
         explicit = isinstance(self.array, indexing.ExplicitlyIndexed)
         key = indexing.BasicIndexer(box.slices) if explicit else box.slices
         out[...] = np.asarray(self.array[key])
-
-    def reached(self) -> tuple[str, ...]:
-        return files_behind(self.array)
 
     def fingerprint(self) -> str:
         return self._token
@@ -83,6 +85,6 @@ class _BackendSource(Source):
 
     def traffic(self, box: Box) -> Traffic:
         if self.chunks != self.shape:
-            return super().traffic(box)
+            return Source.traffic(self, box)
         cut = [axis for axis, n in enumerate(box.shape) if n < self.shape[axis]]
         return Traffic(box.size * self.dtype.itemsize, math.prod(box.shape[: max(cut, default=0)]))

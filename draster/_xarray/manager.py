@@ -54,9 +54,9 @@ class DrasterManager(ChunkManagerEntrypoint[Any]):
 
         if data.dtype.hasobject:  # strings of any length and cftime's dates, which stay in memory
             return np.asarray(data)
-        cell = self._cell(data, chunks)
+        chunk_shape = self._chunk_shape(data, chunks)
         plain = is_lazy(data) or hasattr(data, "__dlpack_device__")
-        return _chunked(to_expr(data) if plain else unwrapped(data, cell), cell)
+        return _chunked(to_expr(data) if plain else unwrapped(data, chunk_shape), chunk_shape)
 
     def rechunk(self, data: Array, chunks: Any, **kwargs: Any) -> Array:
         """Moves nothing: chunks only tell the writer what to make."""
@@ -66,9 +66,9 @@ class DrasterManager(ChunkManagerEntrypoint[Any]):
         if isinstance(chunks, Sequence) and not isinstance(chunks, str):
             pairs = zip(chunks, data.chunks, strict=True)
             chunks = tuple([old if new is None else new for new, old in pairs])
-        return _chunked(data._expr, self._cell(data, chunks, data.chunks))
+        return _chunked(data._expr, self._chunk_shape(data, chunks, data.chunks))
 
-    def _cell(self, data: Any, chunks: Any, previous: Any = None) -> Shape:
+    def _chunk_shape(self, data: Any, chunks: Any, previous: Any = None) -> Shape:
         """draster's chunks are all alike, so uneven ones become the largest of them."""
         extents = self.normalize_chunks(chunks, data.shape, None, data.dtype, previous)
         return tuple([max(1, *map(int, along)) for along in extents])
@@ -118,7 +118,7 @@ class DrasterManager(ChunkManagerEntrypoint[Any]):
         def full(shape: Any, fill_value: Any, *, dtype: Any, chunks: Any, **kwargs: Any) -> Array:
             return self.rechunk(draster.full(shape, fill_value, dtype=dtype), chunks)
 
-        public = {name: getattr(draster, name) for name in draster.__all__}
+        public = {name: getattr(draster, name) for name in dir(draster)}
         return types.SimpleNamespace(**public | {"full": full})
 
     def shuffle(self, x: Array, indexer: list[list[int]], axis: int, chunks: Any) -> Array:
@@ -152,8 +152,10 @@ class DrasterManager(ChunkManagerEntrypoint[Any]):
         return _through_dask("scan", func, *args, **kwargs)
 
 
-def _chunked(expr: Expr, cell: Shape) -> Array:
-    return Array(expr.with_metadata(dataclasses.replace(expr.metadata, chunks=cell, shards=None)))
+def _chunked(expr: Expr, chunk_shape: Shape) -> Array:
+    return Array(
+        expr.with_metadata(dataclasses.replace(expr.metadata, chunks=chunk_shape, shards=None))
+    )
 
 
 def _is_local_zarr(target: Any) -> bool:

@@ -14,7 +14,8 @@ import pytest
 import zarr
 
 import draster as dr
-from draster._api.delegation import ROUTES, Route
+from draster._api.delegation import STRATEGIES as ROUTES
+from draster._api.delegation import Strategy as Route
 from draster._expr.tree import sources
 from tests.array_api.tiny_chunks import stored
 from tests.support import ROOT, arange, assert_same

@@ -12,7 +12,7 @@ import zarr
 
 import draster as dr
 from draster._api.conversion import values
-from draster._api.delegation import ROUTES, Route
+from draster._api.delegation import STRATEGIES, Strategy
 from draster.scheduling.graphs import shuffle
 from tests.array_api.test_delegation import operands
 from tests.array_api.tiny_chunks import stored
@@ -27,7 +27,11 @@ def test_the_setting_is_on():
 
 # All the elementwise functions take one way, and so do all that are loaded.
 SAMPLE = ["abs", "add", "bitwise_and", "clip", "real", "round", "where", "sort", "fft.rfft"]
-SAMPLE += ["nonzero", "linalg.qr", *[name for name in ROUTES if ROUTES[name] is Route.DASK]]
+SAMPLE += [
+    "nonzero",
+    "linalg.qr",
+    *[name for name in STRATEGIES if STRATEGIES[name] is Strategy.DASK],
+]
 
 
 @pytest.mark.parametrize("name", SAMPLE)

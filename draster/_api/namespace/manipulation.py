@@ -30,23 +30,20 @@ from draster._storage.memory import device_of
 _SMALL_BYTES = 2**18  # copied sooner than regions are worked out
 
 
-def _copied(x: Any, view: Callable[[Any], Any], operation: Callable[[Expr], Expr]) -> Any:
-    """An operation that NumPy has as a view, which an eager call need only copy."""
-    if is_lazy(x):
-        return apply(operation, x)
-    with on_callers_stream([x]):
-        buffer = to_buffer(x)
-        return from_buffer(kernels_for(device_of(buffer)).contiguous(view(buffer)), x)
-
-
 def _viewed(x: Any, view: Callable[[Any], Any], operation: Callable[[Expr], Expr]) -> Any:
+    """Apply `operation` to a lazy array's expression, or `view` to an eager array's memory."""
     if is_lazy(x):
         return apply(operation, x)
     with on_callers_stream([x]):
         return from_buffer(view(to_buffer(x)), x)
 
 
-def _by_numpy(function: Callable[..., Any], x: Any, *args: Any, **options: Any) -> Any:
+def _copied(x: Any, view: Callable[[Any], Any], operation: Callable[[Expr], Expr]) -> Any:
+    """Do as `_viewed` does, but make an eager result a contiguous copy."""
+    return _viewed(x, lambda a: kernels_for(device_of(a)).contiguous(view(a)), operation)
+
+
+def _numpy_if_small(function: Callable[..., Any], x: Any, *args: Any, **options: Any) -> Any:
     """NumPy's result for a small array of its own. None for others, and for what it refuses."""
     if type(x) is np.ndarray and 0 < x.nbytes <= _SMALL_BYTES and x.ndim and not x.dtype.hasobject:
         with contextlib.suppress(TypeError, ValueError, IndexError, OverflowError):
@@ -207,12 +204,12 @@ def _nested(items: Iterator[Any], like: Any) -> Any:
 
 def roll(x: Any, /, shift: Axes, *, axis: Axes | None = None) -> Any:
     """Shift elements along axes, wrapping around; with `axis=None`, along the flattened array."""
-    if (rolled := _by_numpy(np.roll, x, shift, axis)) is not None:
+    if (rolled := _numpy_if_small(np.roll, x, shift, axis)) is not None:
         return rolled
     return apply(lambda e: ops.roll(e, shift, axis), x, key=("roll", shift, axis))
 
 
-def half_rolled(x: Any, axes: Axes | None, sign: int) -> Any:
+def fftshift(x: Any, axes: Axes | None, sign: int) -> Any:
     """`fftshift`, or with a `sign` of -1 its inverse."""
 
     def operation(e: Expr) -> Expr:
@@ -276,7 +273,7 @@ def take_along_axis(x: Any, indices: Any, /, *, axis: int = -1) -> Any:
 def pad(array: Any, pad_width: Any, mode: str = "constant", **kwargs: Any) -> Any:
     """`numpy.pad`, in the modes constant, edge, reflect, symmetric and wrap."""
     padding.check_mode(mode, kwargs)
-    if (padded := _by_numpy(np.pad, array, pad_width, mode, **kwargs)) is not None:
+    if (padded := _numpy_if_small(np.pad, array, pad_width, mode, **kwargs)) is not None:
         return padded
     key = "pad", pad_width, mode, kwargs
     return apply(lambda e: padding.pad(e, pad_width, mode, kwargs), array, key=key)

@@ -155,10 +155,6 @@ def sliding_window_view(
     return manipulation.sliding_window_view(x, window_shape, axis)
 
 
-def _copy(a: Array, *layout: Any, **options: Any) -> Array:
-    return a.copy()
-
-
 MOVES: dict[Any, Callable[..., Any]] = {
     np.append: lambda arr, values, axis=None: concatenate([arr, values], axis),
     np.array_split: array_split,
@@ -172,7 +168,7 @@ MOVES: dict[Any, Callable[..., Any]] = {
     np.can_cast: lambda from_, to, casting="safe": np.can_cast(from_.dtype, to, casting),
     np.column_stack: column_stack,
     np.concatenate: concatenate,
-    np.copy: _copy,
+    np.copy: lambda a, *layout, **options: a.copy(),
     np.copyto: numpy_copyto,
     np.delete: delete,
     np.diagonal: lambda a, offset=0, axis1=0, axis2=1: Array(
@@ -182,8 +178,8 @@ MOVES: dict[Any, Callable[..., Any]] = {
     np.dstack: lambda tup: concatenate([_at_least(3, x) for x in tup], 2),
     np.empty_like: _filled_like(None),
     np.expand_dims: lambda a, axis: manipulation.expand_dims(a, axis),
-    np.fft.fftshift: lambda x, axes=None: manipulation.half_rolled(x, axes, 1),
-    np.fft.ifftshift: lambda x, axes=None: manipulation.half_rolled(x, axes, -1),
+    np.fft.fftshift: lambda x, axes=None: manipulation.fftshift(x, axes, 1),
+    np.fft.ifftshift: lambda x, axes=None: manipulation.fftshift(x, axes, -1),
     np.flip: lambda m, axis=None: manipulation.flip(m, axis=axis),
     np.fliplr: lambda m: manipulation.flip(m, axis=1),
     np.flipud: lambda m: manipulation.flip(m, axis=0),

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import math
 import os
 import posixpath
 import types
+import uuid
 from typing import Any
 
 import cloudpickle
@@ -18,17 +20,18 @@ from xarray import conventions
 from draster._api.datasets.group import Group
 from draster._api.lazy.array import Array
 from draster._api.namespace.creation import asarray
-from draster._api.storing.xarray_packing import with_fitting_encoding
+from draster._api.storing.xarray_packing import with_fitting_encoding, wrapped_array
 from draster._expr import build
 from draster._extras import is_instance
-from draster._formats.reached import files_behind
+from draster._formats.foreign import ForeignSource
 from draster._regions.box import Box
 from draster._storage.metadata import Compressor, Metadata
-from draster._storage.source import Source, Traffic
 from draster._storage.stored_file import StoredFile
 
 _LONE_NAME = "__xarray_dataarray_variable__"  # what xarray calls a DataArray with no name
 _ENCODING_COPIES = 4  # of a block: as stored, decoded, masked and scaled
+_STORE_FIELDS = ("_filename", "_group")  # private to xarray
+_PROCESS = uuid.uuid4().hex
 _CHANGING_KEYS = ("scale_factor", "add_offset", "missing_value", "_Unsigned")
 
 
@@ -70,8 +73,10 @@ def _loaded(variable: xr.Variable) -> xr.Variable:
 
 
 def _array(name: str, variable: xr.Variable, encoded: xr.Variable | None) -> Array:
-    held = variable._data  # `data` would load a variable that is still in its file
-    lazy = is_dask_collection(variable) or isinstance(held, Array)
+    held = wrapped_array(variable)
+    lazy = is_dask_collection(variable) or (
+        variable.chunks is not None and isinstance(variable.data, Array)
+    )
     if encoded is None and (lazy or not variable.ndim or variable.dtype.kind in "SUT"):
         encoded = conventions.encode_cf_variable(
             variable if lazy else variable.compute(), name=name
@@ -128,15 +133,13 @@ def _stored_as(variable: xr.Variable, metadata: Metadata) -> Metadata:
     return metadata
 
 
-class _VariableSource(Source):
+class _VariableSource(ForeignSource):
     """Reads a variable through xarray, and encodes it a block at a time."""
 
     def __init__(self, name: str, variable: xr.Variable, dtype: np.dtype[Any]) -> None:
-        self.name, self.variable, self.label = name, variable, f"the xarray variable {name!r}"
-        self.shape, self.dtype = variable.shape, dtype
-        stored = _stored_as(variable, Metadata())
-        self.chunks = stored.chunks or tuple(extent or 1 for extent in self.shape)
-        self.ranged = stored.chunks is None
+        label, metadata = f"the xarray variable {name!r}", _stored_as(variable, Metadata())
+        super().__init__(wrapped_array(variable), label, dtype, metadata)
+        self.name, self.variable, self.compressed = name, variable, False
         if source := variable.encoding.get("source"):
             self.locations = (source,)
 
@@ -144,11 +147,8 @@ class _VariableSource(Source):
         block = self.variable.to_base_variable()[box.slices]
         out[...] = conventions.encode_cf_variable(block.compute(), name=self.name).values
 
-    def reached(self) -> tuple[str, ...]:
-        return tuple(set(files_behind(self.variable._data)) - set(self.locations))
-
     def fingerprint(self) -> str:
-        held: Any = self.variable._data
+        held = self.array
         if self.locations and os.path.isfile(path := self.locations[0]):
             pickler = _Digester()
             pickler.dump(held)
@@ -157,13 +157,8 @@ class _VariableSource(Source):
 
     def overhead_bytes(self, box_bytes: int) -> int:
         items = box_bytes // self.dtype.itemsize
-        chunk_bytes = 0 if self.ranged else super().overhead_bytes(box_bytes)
+        chunk_bytes = 0 if self.ranged else 2 * math.prod(self.chunks) * self.dtype.itemsize
         return chunk_bytes + _ENCODING_COPIES * items * self.variable.dtype.itemsize
-
-    def traffic(self, box: Box) -> Traffic:
-        if self.ranged:
-            return Traffic(box.size * self.dtype.itemsize, 1)
-        return super().traffic(box)
 
 
 class _Digester(cloudpickle.Pickler):
@@ -174,6 +169,9 @@ class _Digester(cloudpickle.Pickler):
         super().__init__(types.SimpleNamespace(write=self.hashed.update))
 
     def persistent_id(self, obj: Any) -> str | None:
-        if isinstance(obj, xr.backends.AbstractDataStore):
-            return repr([getattr(obj, name, None) for name in ("_filename", "_group")])
-        return None
+        if not isinstance(obj, xr.backends.AbstractDataStore):
+            return None
+        grouped = isinstance(obj, xr.backends.NetCDF4DataStore | xr.backends.H5NetCDFStore)
+        if grouped and not all(hasattr(obj, name) for name in _STORE_FIELDS):
+            return f"{_PROCESS} {id(obj)}"  # its group is unknown, so no later run may resume
+        return repr([getattr(obj, name, None) for name in _STORE_FIELDS])

@@ -24,6 +24,12 @@ _SCALING = ("scale_factor", "add_offset")
 _PACKING = ("dtype", *_SCALING, *FILL_ATTRS, "_Unsigned")
 _TIME_UNITS = ("units", "calendar")
 _BLOCK_ITEMS = 2**18
+_DATA_FIELD = "_data"  # private to xarray; the public `data` loads what is still in its file
+
+
+def wrapped_array(variable: xr.Variable) -> Any:
+    """Return what holds the variable's values, or failing that the variable, which is slower."""
+    return getattr(variable, _DATA_FIELD, variable)
 
 
 def with_fitting_encoding(name: str, variable: xr.Variable) -> xr.Variable:
@@ -54,7 +60,7 @@ def with_fitting_encoding(name: str, variable: xr.Variable) -> xr.Variable:
 
 def _is_as_decoded(variable: xr.Variable) -> bool:
     """Tell whether the values are still in their file, packed just as the encoding says."""
-    layer: Any = variable._data
+    layer = wrapped_array(variable)
     used: dict[str, Any] = {}
     while type(layer).__module__.startswith("xarray.co") and hasattr(layer, "array"):
         used |= getattr(getattr(layer, "func", None), "keywords", {})
