@@ -195,7 +195,7 @@ if not TYPE_CHECKING:  # so that a misspelt name is still an error to a type che
         return [*__all__, "__version__"]
 
     def __getattr__(name: str) -> Any:
-        """NumPy's names that xarray expects of any namespace. They are not public."""
+        """Return NumPy's names that xarray expects of any namespace. They are not public."""
         if name in (
             "cross",
             "cumprod",

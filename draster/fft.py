@@ -37,12 +37,12 @@ def __dir__() -> list[str]:
 
 
 def fft(x: Any, /, *, n: int | None = None, axis: int = -1, norm: _Norm = "backward") -> Any:
-    """The discrete Fourier transform along an axis."""
+    """Return the discrete Fourier transform along an axis."""
     return delegate("fft.fft", x, n=n, axis=axis, norm=norm)
 
 
 def ifft(x: Any, /, *, n: int | None = None, axis: int = -1, norm: _Norm = "backward") -> Any:
-    """The inverse of `fft`."""
+    """Return the inverse of `fft`."""
     return delegate("fft.ifft", x, n=n, axis=axis, norm=norm)
 
 
@@ -54,7 +54,7 @@ def fftn(
     axes: Sequence[int] | None = None,
     norm: _Norm = "backward",
 ) -> Any:
-    """The discrete Fourier transform along several axes."""
+    """Return the discrete Fourier transform along several axes."""
     return delegate("fft.fftn", x, s=s, axes=axes, norm=norm)
 
 
@@ -66,17 +66,17 @@ def ifftn(
     axes: Sequence[int] | None = None,
     norm: _Norm = "backward",
 ) -> Any:
-    """The inverse of `fftn`."""
+    """Return the inverse of `fftn`."""
     return delegate("fft.ifftn", x, s=s, axes=axes, norm=norm)
 
 
 def rfft(x: Any, /, *, n: int | None = None, axis: int = -1, norm: _Norm = "backward") -> Any:
-    """The transform of real values, without the negative frequencies."""
+    """Return the transform of real values, without the negative frequencies."""
     return delegate("fft.rfft", x, n=n, axis=axis, norm=norm)
 
 
 def irfft(x: Any, /, *, n: int | None = None, axis: int = -1, norm: _Norm = "backward") -> Any:
-    """The inverse of `rfft`."""
+    """Return the inverse of `rfft`."""
     return delegate("fft.irfft", x, n=n, axis=axis, norm=norm)
 
 
@@ -88,7 +88,7 @@ def rfftn(
     axes: Sequence[int] | None = None,
     norm: _Norm = "backward",
 ) -> Any:
-    """The transform of real values along several axes."""
+    """Return the transform of real values along several axes."""
     return delegate("fft.rfftn", x, s=s, axes=axes, norm=norm)
 
 
@@ -100,27 +100,27 @@ def irfftn(
     axes: Sequence[int] | None = None,
     norm: _Norm = "backward",
 ) -> Any:
-    """The inverse of `rfftn`."""
+    """Return the inverse of `rfftn`."""
     return delegate("fft.irfftn", x, s=s, axes=axes, norm=norm)
 
 
 def hfft(x: Any, /, *, n: int | None = None, axis: int = -1, norm: _Norm = "backward") -> Any:
-    """The transform of a signal with Hermitian symmetry."""
+    """Return the transform of a signal with Hermitian symmetry."""
     return delegate("fft.hfft", x, n=n, axis=axis, norm=norm)
 
 
 def ihfft(x: Any, /, *, n: int | None = None, axis: int = -1, norm: _Norm = "backward") -> Any:
-    """The inverse of `hfft`."""
+    """Return the inverse of `hfft`."""
     return delegate("fft.ihfft", x, n=n, axis=axis, norm=norm)
 
 
 def fftfreq(n: int, /, *, d: float = 1.0, dtype: Any = None, device: str | None = None) -> Array:
-    """The frequencies of `fft`'s result, for `n` samples spaced by `d`."""
+    """Return the frequencies of `fft`'s result, for `n` samples spaced by `d`."""
     return asarray(np.fft.fftfreq(n, d), dtype=dtype, device=device)
 
 
 def rfftfreq(n: int, /, *, d: float = 1.0, dtype: Any = None, device: str | None = None) -> Array:
-    """The frequencies of `rfft`'s result, for `n` samples spaced by `d`."""
+    """Return the frequencies of `rfft`'s result, for `n` samples spaced by `d`."""
     return asarray(np.fft.rfftfreq(n, d), dtype=dtype, device=device)
 
 
@@ -130,5 +130,5 @@ def fftshift(x: Any, /, *, axes: int | Sequence[int] | None = None) -> Any:
 
 
 def ifftshift(x: Any, /, *, axes: int | Sequence[int] | None = None) -> Any:
-    """The inverse of `fftshift`."""
+    """Return the inverse of `fftshift`."""
     return manipulation.fftshift(x, axes, -1)

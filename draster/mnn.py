@@ -28,14 +28,14 @@ def __dir__() -> list[str]:
 
 
 def region(ints: Sequence[int], origin: int = 0) -> Region:
-    """A Region from MNN's `src_offset, *src_strides, dst_offset, *dst_strides, *size`."""
+    """Return a Region from MNN's `src_offset, *src_strides, dst_offset, *dst_strides, *size`."""
     if len(ints) != 11:
         raise ValueError(f"an MNN region is 11 integers, not {len(ints)}")
     return Region(ints[8:], View(ints[0], ints[1:4]), View(ints[4], ints[5:8]), origin)
 
 
 def pack(x: Any, lanes: int = 4, order: _Order = "block") -> Any:
-    """`(N, C, ...)` as `(ceil(C / lanes), N, ..., lanes)`, with zeros in the spare lanes.
+    """Pack `(N, C, ...)` as `(ceil(C / lanes), N, ..., lanes)`, with zeros in the spare lanes.
 
     Channel `c` goes to lane `c % lanes` of block `c // lanes`. `order="batch"` puts `N` first.
     """
@@ -65,7 +65,7 @@ def _pack(x: Any, lanes: int, order: _Order) -> Any:
 
 
 def unpack(packed: Any, channels: int, order: _Order = "block") -> Any:
-    """The inverse of `pack`: the first `channels` channels, as `(N, channels, ...)`."""
+    """Undo `pack`, and return the first `channels` channels as `(N, channels, ...)`."""
     with on_callers_stream([packed]):
         return _unpack(packed, operator.index(channels), order)
 
@@ -120,7 +120,7 @@ def _channels_last(rank: int) -> list[int]:
 
 
 def _packed_axes(rank: int, order: str) -> list[int]:
-    """The permutation from `(N, blocks, lanes, ...)` to the packed layout."""
+    """Return the permutation from `(N, blocks, lanes, ...)` to the packed layout."""
     if order not in ("block", "batch"):
         raise ValueError(f"order must be 'block' or 'batch', not {order!r}")
     return [*((1, 0) if order == "block" else (0, 1)), *range(3, rank), 2]
@@ -131,7 +131,7 @@ def _inverse(axes: list[int]) -> list[int]:
 
 
 def _paired_views(packed: Any, plain: Any, axes: list[int]) -> list[tuple[Any, Any]]:
-    """Matching views, in packed order, of the full blocks and of a last one that is not full."""
+    """Return matching views, in packed order, of the full blocks and of a partial last one."""
     lanes, (batch, channels, *space) = packed.shape[-1], plain.shape
     full, rest = divmod(channels, lanes)
     pairs = []

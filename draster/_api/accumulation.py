@@ -1,4 +1,4 @@
-"""Adding up floats of 16 bits or fewer in float32: in bfloat16, 256 + 1 is 256."""
+"""Accumulate floats of 16 bits or fewer in float32, since in bfloat16 256 + 1 is 256."""
 
 from __future__ import annotations
 

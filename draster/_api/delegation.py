@@ -1,4 +1,4 @@
-"""Handing arithmetic to NumPy, CuPy or dask.array, by where the data is."""
+"""Delegate arithmetic to NumPy, CuPy or dask.array, depending on where the data is."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ Finder = Callable[[str], Callable[..., Any]]  # a function, given "numpy", "cupy
 
 
 class Strategy(enum.Enum):
-    """What a function does with stored data. Data in memory always goes to NumPy or CuPy."""
+    """Says how a function runs on stored data. Data in memory always goes to NumPy or CuPy."""
 
     FUSED = enum.auto()  # joins the fused pass if it has one array operand; else as DASK
     DASK = enum.auto()
@@ -227,7 +227,7 @@ def _is_array(value: Any) -> bool:
 
 
 def _holds_objects(value: Any) -> bool:
-    """NumPy can compare with such an array, although draster cannot hold it."""
+    """Detect an object array, which NumPy can compare with although draster cannot hold it."""
     return isinstance(value, np.ndarray) and value.dtype.hasobject
 
 
@@ -246,7 +246,7 @@ def _result_expr(result: Any) -> Expr:
 
 
 def _read_only(array: Any) -> Any:
-    """So that a function that works in place fails, and changes no source."""
+    """Return a read-only view, so that a function that works in place cannot change a source."""
     if isinstance(array, np.ndarray):
         array = array.view()
         array.flags.writeable = False
@@ -254,7 +254,7 @@ def _read_only(array: Any) -> Any:
 
 
 def _working_axes(options: Mapping[str, Any]) -> Sequence[int] | None:
-    """None stands for all of them."""
+    """Return the axes that a function works along, or None for all of them."""
     return options["axes"] if "axes" in options else (options["axis"],)
 
 
@@ -273,7 +273,7 @@ def _as_dask(array: Any, whole_axes: Sequence[int] | None = ()) -> Any:
 def _fused(
     array_type: type[Handle], find: Finder, args: Sequence[Any], options: Mapping[str, Any]
 ) -> Handle | None:
-    """The result as a formula, if every operand is a constant or a formula of the same array."""
+    """Return a formula, or None unless each operand is a constant or a formula of one array."""
     named: list[Any] = []
     _each_array(named.append, list(options.values()))
     if named or any(isinstance(arg, list | tuple) or is_dask(arg) for arg in args):
@@ -311,5 +311,5 @@ def _repeats_one(expr: Expr) -> bool:
 
 
 def _read_by_draster(expr: Expr) -> bool:
-    """Blocks that dask or a GPU holds are better mapped where they are."""
+    """Return False for blocks that dask or a GPU holds, which are better computed on there."""
     return device_of(expr) == "cpu" and not reads_dask(expr)

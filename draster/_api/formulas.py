@@ -1,4 +1,4 @@
-"""Elementwise functions of one stored array, which join its fused pass.
+"""Fuse elementwise functions of one stored array into the pass that reads it.
 
 Such a function commutes with moving values, so it is applied to each block as it is read, like a
 cast. An array remembers the formula that made it, so that `where(isnan(x), 0, x)` is still seen to
@@ -27,7 +27,7 @@ _WIDEST_ITEM_BYTES = 16
 
 @dataclasses.dataclass(frozen=True)
 class Term:
-    """`function` of operands that are terms or scalars. With no function, the input itself."""
+    """Applies `function` to terms or scalars. With no function, it stands for the input."""
 
     function: Callable[..., Any] | None = None
     operands: tuple[Any, ...] = ()
@@ -49,7 +49,7 @@ class Formula(NamedTuple):
 
 
 def mapped(formula: Formula, dtype: np.dtype[Any] | None = None) -> Expr:
-    """The formula's value. Without `dtype`, it is tried on an empty array to find one."""
+    """Return the formula as an expression. By default `dtype` is found on an empty array."""
     base, term = formula
     if dtype is None:
         dtype = term(np.empty(0, base.dtype)).dtype
@@ -67,7 +67,7 @@ def mapped(formula: Formula, dtype: np.dtype[Any] | None = None) -> Expr:
 
 
 def layout_of(expr: Expr) -> Metadata:
-    """The metadata that suits new values: units, packing and the fill value described the old."""
+    """Return the metadata without units, packing and fill value, which new values invalidate."""
     return dataclasses.replace(expr.metadata, attrs={}, fill_value=None, encoding={})
 
 

@@ -1,4 +1,4 @@
-"""NumPy's own functions on lazy arrays: `__array_function__` and `__array_ufunc__`."""
+"""Run NumPy's functions on lazy arrays, through `__array_function__` and `__array_ufunc__`."""
 
 from __future__ import annotations
 
@@ -89,7 +89,7 @@ def _by_keyword_from(
 
 
 def _is_plain(kind: type) -> bool:
-    """Whether arrays of this type are operands, and not wrappers with a protocol of their own."""
+    """Return whether this type is an operand, and not a wrapper with a protocol of its own."""
     return (
         issubclass(kind, Handle | np.generic | np.memmap)
         or kind is np.ndarray

@@ -1,4 +1,4 @@
-"""Choosing the blocks in which a source is read for a set of pieces, and what they cost.
+"""Choose the blocks in which to read a source for a set of pieces, and estimate their cost.
 
 Costs count bytes: the time of anything is given as the bytes that could be read in that time.
 """
@@ -24,7 +24,7 @@ _GAP_BYTES = 64 * 2**10  # a gap that is cheaper to read through than to skip
 
 
 class Limits(NamedTuple):
-    """What evaluating one box may use besides its output."""
+    """Limits what evaluating one box may use besides its output."""
 
     block_bytes: int = 16 * 2**20  # exceeded only by a single chunk that must be read whole
     max_rows: int = 2**18  # of the shift tables waiting to be copied
@@ -50,7 +50,7 @@ def largest_block_bytes(source: Source, limits: Limits) -> int:
 def blocks(
     source: Source, pieces: list[Piece], limits: Limits
 ) -> Iterator[tuple[Box, list[Piece]]]:
-    """Boxes to read, each with the pieces that lie in it. No chunk is read twice or in vain."""
+    """Yield boxes to read, each with its pieces. No chunk is read twice, and no unused one."""
     whole = bounds(pieces)
     cell = _block_shape(source, whole, pieces, limits)
     anchor = _anchor(source, whole)
@@ -71,7 +71,7 @@ def blocks(
 
 
 def reading(source: Source, pieces: Sequence[Piece], limits: Limits) -> Reading:
-    """About what `blocks` would cost, without listing them."""
+    """Estimate what `blocks` would cost, without listing them."""
     box = bounds(pieces)
     cost, nbytes = _read_box(source, box, limits)
     cell = _block_shape(source, box, pieces, limits)
@@ -82,7 +82,7 @@ def reading(source: Source, pieces: Sequence[Piece], limits: Limits) -> Reading:
 
 
 def scatter_cost(piece: Piece, cell: Shape, source: Source) -> float:
-    """The cost of landing in the destination in short runs, when read a `cell` at a time."""
+    """Return the cost of writing the output in short runs, reading a `cell` at a time."""
     run_bytes = source.dtype.itemsize
     for size, (dst, *steps) in sorted(piece.loops, key=lambda loop: abs(loop.step[0])):
         if abs(dst) != run_bytes:
@@ -101,14 +101,14 @@ def _read_box(source: Source, box: Box, limits: Limits) -> Reading:
 
 
 def _unit_cost(source: Source, anchor: Shape, cell: Shape, limits: Limits) -> float:
-    """The cost for each element of reading blocks of this shape."""
+    """Return the cost for each element of reading blocks of this shape."""
     stop = [min(a + n, end) for a, n, end in zip(anchor, cell, source.shape, strict=True)]
     box = Box(anchor, tuple(stop))
     return (_read_box(source, box, limits).cost - BLOCK_COST) / box.size
 
 
 def _anchor(source: Source, box: Box) -> Shape:
-    """Where the grid of blocks begins: on a chunk's edge, if the box crosses any."""
+    """Return where the grid of blocks begins: on a chunk's edge, if the box crosses any."""
     edges = zip(box.start, box.stop, source.chunks, strict=True)
     return tuple([a if a // c == (b - 1) // c else a - a % c for a, b, c in edges])
 
@@ -144,7 +144,7 @@ def _block_shape(source: Source, box: Box, pieces: Sequence[Piece], limits: Limi
 
 
 def _grid_cut(box: Box, anchor: Shape, cell: Shape) -> tuple[int, int] | None:
-    """The middle grid line, on the outermost axis where one crosses the box."""
+    """Return the middle grid line, on the outermost axis where one crosses the box."""
     for axis, span in enumerate(Grid((), cell).spans(box.relative_to(anchor))):
         if len(span) > 1:
             return axis, anchor[axis] + span[len(span) // 2] * cell[axis]
@@ -154,7 +154,7 @@ def _grid_cut(box: Box, anchor: Shape, cell: Shape) -> tuple[int, int] | None:
 def _sparse_cut(
     source: Source, box: Box, pieces: Sequence[Piece], limits: Limits
 ) -> tuple[int, int] | None:
-    """Where to cut a box of which the pieces may need only scattered parts."""
+    """Return where to cut a box if the pieces may need only scattered parts of it."""
     grid = Grid(source.shape, source.chunks)
     spans = grid.spans(box)
     if not source.ranged and all(len(span) == 1 for span in spans):
@@ -175,7 +175,7 @@ def _sparse_cut(
 
 
 def _fragment(source: Source, piece: Piece) -> tuple[Box, int]:
-    """A box in which the piece skips nothing worth skipping, and how many it has like it."""
+    """Return a box that the piece reads densely, and how many such boxes it reads."""
     slack = list(source.chunks)
     if source.ranged:
         strides = c_strides(source.chunks, max(1, source.dtype.itemsize))

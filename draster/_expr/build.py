@@ -1,6 +1,6 @@
-"""Making nodes: each constructor folds what it can, and carries the metadata along.
+"""Make nodes, merging each with its child where possible, and carry the metadata along.
 
-Arguments are already checked here; `ops.py` takes them as users write them.
+The arguments must be valid; `ops.py` checks them as users write them.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ def from_source(source: Source) -> Expr:
 
 
 def from_array(array: Any) -> Expr:
-    """A NumPy or CuPy array, which is read when the expression is evaluated."""
+    """Wrap a NumPy or CuPy array, which is read when the expression is evaluated."""
     return Leaf(MemorySource(array), NO_METADATA)
 
 
@@ -48,7 +48,7 @@ def full(
     *,
     beside: Sequence[Expr] = (),
 ) -> Expr:
-    """A constant. It lives on the GPU if any of `beside` does, so that no result changes device."""
+    """Return a constant. It is on the GPU if any of `beside` is, so that results stay there."""
     check_shape(shape)
     item: Any = np.zeros((), dtype)
     if value is not None:
@@ -69,7 +69,7 @@ def check_shape(shape: Shape) -> None:
 
 
 def view(child: Expr, shape: Shape, origin: Shape, moves: Sequence[Move]) -> Expr:
-    """The strided view whose index `i` is `origin + sum(i[k] * moves[k])` in `child`."""
+    """Return the strided view whose index `i` is `origin + sum(i[k] * moves[k])` in `child`."""
     check_shape(shape)
     return _folded_view(child, shape, origin, moves, viewed(child.metadata, shape, moves))
 
@@ -84,7 +84,7 @@ def crop(child: Expr, box: Box) -> Expr:
 
 
 def narrow(child: Expr, axis: int, positions: range) -> Expr:
-    """`child` at evenly spaced positions of one axis."""
+    """Slice `child` at evenly spaced positions of one axis."""
     shape, origin = list(child.shape), [0] * child.ndim
     moves = [Move(a, 1) for a in range(child.ndim)]
     shape[axis], origin[axis] = len(positions), positions.start
@@ -154,7 +154,7 @@ def join(children: Sequence[Expr], axis: int, *, stacked: bool = False) -> Expr:
 
 
 def paste(base: Expr, start: Shape, patch: Expr) -> Expr:
-    """`base` with the box at `start` replaced by `patch`, which has its dtype and rank."""
+    """Replace the box of `base` at `start` by `patch`, which has the same dtype and rank."""
     low, high = list(start), [a + n for a, n in zip(start, patch.shape, strict=True)]
     for axis in reversed(range(base.ndim)):
         before = Box(_set(low, axis, 0), _set(high, axis, low[axis]))
@@ -165,7 +165,7 @@ def paste(base: Expr, start: Shape, patch: Expr) -> Expr:
 
 
 def astype(expr: Expr, dtype: np.dtype[Any]) -> Expr:
-    """A cast commutes with moving values, so it is done at the sources, as they are read."""
+    """Cast at the sources, as they are read, since a cast commutes with moving values."""
     if dtype == expr.dtype:
         return expr
     check_dtype(dtype)
@@ -200,7 +200,7 @@ def _folded_view(
 
 
 def _skipping_child(node: Affine) -> Affine | None:
-    """The same view taken directly of a grandchild, if there is one."""
+    """Return the same view taken directly of a grandchild, if there is one."""
     child = node.children[0]
     if not isinstance(child, Affine | Concat | Reshape):
         return None
@@ -232,7 +232,7 @@ def _skipping_child(node: Affine) -> Affine | None:
 
 
 def viewed(metadata: Metadata, shape: Shape, moves: Sequence[Move]) -> Metadata:
-    """Names and chunk extents follow their axes. An axis that is split loses its name."""
+    """Return a view's metadata. Names and chunks follow their axes; a split axis has no name."""
     if metadata.dims is None and metadata.chunks is None:
         return metadata
 

@@ -1,4 +1,4 @@
-"""NumPy's indexing, basic and advanced, on expressions."""
+"""Apply NumPy's basic and advanced indexing to expressions."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
-"""The six kinds of node that every lazy array is made of.
+"""Define the six kinds of node that every lazy array is made of.
 
-Nodes are immutable. Each knows one thing: how to `pull` a piece that indexes it down to pieces
-that index its children. `build.py` makes them, folded and with their metadata.
+Nodes are immutable. A node's `pull` maps a piece (a strided set of its indices) to pieces of its
+children. `build.py` makes nodes, simplified and with their metadata.
 """
 
 from __future__ import annotations
@@ -64,11 +64,14 @@ class Expr:
         return node
 
     def pull(self, piece: Piece, max_rows: int) -> Iterator[Pulled | None]:
-        """Where the points of `piece` come from. What follows a None overwrites what precedes."""
+        """Yield each child with the indices that `piece` reads of it.
+
+        What follows a None overwrites what precedes it.
+        """
         raise NotImplementedError
 
     def signature(self) -> Any:
-        """JSON data that sets it apart from others of its kind, children and shape."""
+        """Return JSON data that identifies the node, given its class, children and shape."""
         return None
 
 
@@ -115,14 +118,14 @@ class Affine(Expr):
 
 
 class AxisGroup(NamedTuple):
-    """Axes before and after a reshape that hold the same elements."""
+    """Pairs axes before and after a reshape that hold the same elements."""
 
     old: range
     new: range
 
 
 def axis_groups(old: Shape, new: Shape) -> list[AxisGroup]:
-    """The finest grouping, for a non-empty array. An unpaired axis of size 1 stands alone."""
+    """Return the finest grouping, for a non-empty array. An unpaired axis of size 1 is a group."""
     groups = []
     i = j = 0
     while i < len(old) or j < len(new):
@@ -148,7 +151,7 @@ class Reshape(Expr):
         ]
 
     def flatten(self, point: Any) -> list[Any]:
-        """One flat index for each group of axes."""
+        """Return one flat index for each group of axes."""
         flat = [sum([point[a + 1] * stride for a, stride in group]) for group in self._weights]
         return [point[0], *flat]
 
@@ -165,7 +168,7 @@ class Reshape(Expr):
 
 
 class Concat(Expr):
-    """Non-empty children side by side along `axis`; if `stacked`, they lack that axis."""
+    """Joins non-empty children along `axis`, which they lack if `stacked`."""
 
     def __init__(
         self, children: Sequence[Expr], axis: int, stacked: bool, metadata: Metadata
@@ -178,7 +181,7 @@ class Concat(Expr):
         super().__init__(children, shape, metadata)
 
     def spanned(self, low: int, high: int) -> range:
-        """The children that hold positions `low` to `high`, both included."""
+        """Return the children that hold positions `low` to `high`, both included."""
         return range(bisect.bisect(self.edges, low) - 1, bisect.bisect(self.edges, high))
 
     def pull_child(self, piece: Piece, number: int, max_rows: int) -> Iterator[Pulled]:
@@ -233,7 +236,7 @@ class Take(Expr):
 
 
 class Overlay(Expr):
-    """Raw regions, in order, between flat arrays. The children are the regions' sources."""
+    """Copies regions in order between flat arrays. The children are the regions' sources."""
 
     def __init__(
         self,

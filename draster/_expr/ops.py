@@ -1,4 +1,4 @@
-"""The manipulation functions on expressions, with NumPy's argument checks and error types."""
+"""Rearrange expressions, with NumPy's argument checks and error types."""
 
 from __future__ import annotations
 
@@ -146,7 +146,7 @@ def stack(arrays: Sequence[Expr], axis: int = 0) -> Expr:
 
 
 def block(nested: Any) -> Expr:
-    """NumPy's `block`, for nested lists of expressions."""
+    """Assemble nested lists of expressions, as `numpy.block` does."""
     depth, item = 0, nested
     while isinstance(item, list) and item:
         depth, item = depth + 1, item[0]
@@ -191,7 +191,7 @@ def roll(x: Expr, shift: Any, axis: Any) -> Expr:
 
 
 def cycle(x: Expr, axis: int, start: int, length: int) -> Expr:
-    """`length` positions from `start` on, of `x` repeated without end along `axis`."""
+    """Repeat `x` without end along `axis`, and take `length` positions from `start`."""
     extent = x.shape[axis]
     head = range(extent)[start % extent :][:length]
     whole, tail = divmod(length - len(head), extent)
@@ -328,7 +328,7 @@ def sliding_window_view(x: Expr, window_shape: Any, axis: Axes | None) -> Expr:
 def overlay(
     sources: Sequence[Expr], copies: Sequence[NormalRegion], shape: Shape, fill: Expr
 ) -> Expr:
-    """Checked regions, in order, over the 0-d `fill`."""
+    """Copy the regions in order over a background of the 0-d `fill`."""
     size = math.prod(shape)
     if not size or not copies:
         return broadcast_to(fill, shape)

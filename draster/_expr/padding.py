@@ -1,4 +1,4 @@
-"""NumPy's `pad`, for the modes that only move values."""
+"""Pad as NumPy does, in the modes that only move values."""
 
 from __future__ import annotations
 
@@ -77,5 +77,5 @@ def _widths(pad_width: Any, ndim: int) -> list[list[int]]:
 
 
 def _pairs(values: Any, ndim: int) -> np.ndarray:
-    """A (before, after) pair for each axis."""
+    """Return a (before, after) pair for each axis."""
     return np.broadcast_to(np.asarray(values), (max(ndim, 1), 2))[:ndim]

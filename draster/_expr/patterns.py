@@ -1,4 +1,4 @@
-"""einops' pattern language: "t (h p) w -> (h w) t p"."""
+"""Parse and apply einops patterns, such as "t (h p) w -> (h w) t p"."""
 
 from __future__ import annotations
 
@@ -92,7 +92,7 @@ def _names(side: Side) -> list[str]:
 
 
 def _expanded(side: Side, hidden: list[str]) -> list[list[Factor]]:
-    """The groups, with the ellipsis replaced by the axes that it stands for."""
+    """Return the groups, with the ellipsis replaced by the axes that it stands for."""
     groups: list[list[Factor]] = []
     for group in side:
         if isinstance(group, str):
@@ -151,6 +151,6 @@ def _apply(x: Expr, pattern: Pattern, sizes: Mapping[str, int]) -> Expr:
 
 
 def name_of(group: Sequence[Factor]) -> str | None:
-    """The dimension name that a pattern gives an axis which it makes."""
+    """Return the dimension name that a pattern gives an axis which it makes."""
     names = [f for f in group if isinstance(f, str) and not f.startswith(ELLIPSIS)]
     return "_".join(names) if names and len(names) == len(group) else None

@@ -1,4 +1,4 @@
-"""Repeating an eager call without working out its regions, which takes longer than small copies."""
+"""Cache the regions of eager calls, since finding them takes longer than a small copy."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ _calls: dict[Hashable, _Call] = {}
 def replayed(
     operation: Callable[..., Expr], arguments: Any, arrays: Sequence[Any], device: Device
 ) -> Any:
-    """`operation` on NumPy or CuPy arrays. `arguments` must determine what the operation does."""
+    """Run `operation` on NumPy or CuPy arrays. `arguments` must determine what it does."""
     kernels, movable = kernels_for(device), _movable_on(device)
     addresses = list(map(kernels.address, arrays))
     layouts = tuple([(x.shape, x.strides, x.dtype) for x in arrays])
@@ -79,7 +79,7 @@ def _movable_on(device: Device) -> type[MovableTable]:
 
 
 class _Recorder(Evaluator):
-    """For arrays that are all on its device. Keeps the last table, and the array of each row."""
+    """Evaluates arrays on its own device, and keeps the last table and each row's array."""
 
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -105,7 +105,7 @@ class _Recorder(Evaluator):
 
 
 def _frozen(value: Any) -> Hashable:
-    """A key that tells 1 from 1.0 and True. Other than plain values are `_OTHER`."""
+    """Return a cache key that tells 1 from 1.0 and True, or `_OTHER` for an unknown type."""
     kind = type(value)
     if kind is int or kind is str or value is None:
         return value

@@ -1,4 +1,4 @@
-"""Reading only those values of a block that a result holds, so that no function sees the others."""
+"""Convert only the values of a block that a result holds, since others might raise."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def converts(source: Source) -> bool:
 
 
 class SelectedSource(ConvertedSource):
-    """`inner` at the points of `pieces`, and arbitrary values elsewhere."""
+    """Reads `inner` at the points of `pieces`, and leaves arbitrary values elsewhere."""
 
     def __init__(self, inner: Source, pieces: Sequence[Piece]) -> None:
         super().__init__(inner, inner.dtype)

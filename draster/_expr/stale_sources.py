@@ -36,7 +36,7 @@ def checking_sources(expr: Expr, boxes: Sequence[Box] | None = None) -> Iterator
 
 
 def _check_header(source: Source) -> None:
-    """A file may have been touched, or have had values written in place, since it was opened."""
+    """Raise `StaleSourceError` if the layout changed. A touched file with the same one passes."""
     try:
         source.check_current()
     except StaleSourceError as stale:
@@ -56,7 +56,7 @@ def _check_header(source: Source) -> None:
 
 
 def _files_read(expr: Expr, boxes: Sequence[Box] | None) -> list[Source]:
-    """Of a stack, only the files under a slice, so that a loop over its planes stays linear."""
+    """List the files to check: of a stack only those read, so that a loop over it is linear."""
     found: list[Source] = []
     for source, rows in _uses(expr) if boxes is None else _uses_in(expr, boxes):
         source = innermost(source)
@@ -84,7 +84,7 @@ def _uses_in(expr: Expr, boxes: Sequence[Box]) -> Iterator[tuple[Source, range |
 
 
 def _rows(view: Affine) -> range:
-    """From the first to the last position that a view takes on its child's first axis."""
+    """Return the range of positions that a view spans on its child's first axis."""
     moves = zip(view.moves, view.shape, strict=True)
     spans = [step * (extent - 1) for (axis, step), extent in moves if axis == 0]
     first = view.origin[0] + sum([span for span in spans if span < 0])

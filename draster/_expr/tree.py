@@ -1,4 +1,4 @@
-"""Whole-expression operations. None recurses: a chain built in a loop can be very deep."""
+"""Walk and rewrite whole expressions, without recursion: a chain can be very deep."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _summaries: weakref.WeakKeyDictionary[Expr, Summary] = weakref.WeakKeyDictionary
 
 
 def walk(expr: Expr, lowest: int = 0) -> list[Expr]:
-    """Every node once, children before parents. Pickle this list to pickle a deep expression.
+    """List each node once, children first. Pickle this list to pickle a deep expression.
 
     It does not look into nodes whose height is `lowest` or less.
     """
@@ -54,7 +54,7 @@ def sources(expr: Expr) -> list[Source]:
 
 
 def rewrite(expr: Expr, substitute: Callable[[Expr], Expr | None], lowest: int = 0) -> Expr:
-    """`expr` with each node of `walk` replaced by `substitute(node)`, unless that is None."""
+    """Replace each node of `walk` by `substitute(node)`, unless that is None."""
     new: dict[int, Expr] = {}
     for node in walk(expr, lowest):
         replacement = substitute(node)
@@ -66,7 +66,7 @@ def rewrite(expr: Expr, substitute: Callable[[Expr], Expr | None], lowest: int =
 
 
 def map_sources(expr: Expr, substitute: Callable[[Source], Source | None]) -> Expr:
-    """`expr` with each source replaced by `substitute(source)`, unless that is None."""
+    """Replace each source by `substitute(source)`, unless that is None."""
     new = {id(source): substitute(source) for source in sources(expr)}
 
     def leaf(node: Expr) -> Expr | None:
@@ -81,7 +81,7 @@ def replace(expr: Expr, old: Expr, new: Expr) -> Expr:
 
 
 def path_to(expr: Expr, node: Expr) -> tuple[int, ...]:
-    """Which child to take at each step from `expr` down to `node`."""
+    """Return which child to take at each step from `expr` down to `node`."""
     steps = {
         id(child): (parent, number)
         for parent in walk(expr, node.height)
@@ -102,7 +102,7 @@ def node_at(expr: Expr, path: Sequence[int]) -> Expr:
 
 
 def fingerprint(expr: Expr) -> str:
-    """A digest of what is done to `sources(expr)`, the same in any process."""
+    """Return a digest of what is done to `sources(expr)`, the same in any process."""
     numbers = {id(source): number for number, source in enumerate(sources(expr))}
     digests: dict[int, str] = {}
     for node in walk(expr):
@@ -114,7 +114,7 @@ def fingerprint(expr: Expr) -> str:
 
 
 def lower(expr: Expr, piece: Piece, max_rows: int) -> Iterator[tuple[Source, Piece] | None]:
-    """Pull `piece` down to the sources. What follows a None overwrites what precedes it."""
+    """Trace `piece` down to the sources. What follows a None overwrites what precedes it."""
     stack: list[Iterator[Pulled | None]] = [iter([(expr, piece)])]
     while stack:
         for pulled in stack[-1]:

@@ -27,7 +27,7 @@ from draster._storage.stored_file import StoredFile
 
 
 def wrap_stored(obj: Any) -> Source | None:
-    """None if `obj` is of no such kind, or is best treated as an array in memory."""
+    """Return a source for `obj`, or None if it is best treated as an array in memory."""
     if isinstance(obj, np.memmap):
         return _wrap_memmap(obj)
     if is_instance(obj, "zarr", "Array"):
@@ -40,7 +40,7 @@ def wrap_stored(obj: Any) -> Source | None:
 
 
 def _wrap_memmap(array: np.memmap) -> Source | None:
-    """Mapped pages count as resident memory, so read the file itself where it is the same."""
+    """Read the mapped file directly if possible, since mapped pages count as resident memory."""
     root: Any = array
     while isinstance(root.base, np.ndarray):
         root = root.base
@@ -59,7 +59,7 @@ def _wrap_memmap(array: np.memmap) -> Source | None:
 
 
 def _still_mapped(root: Any) -> bool:
-    """Whether the path leads to the mapped file, which may have been deleted or replaced.
+    """Return whether the path leads to the mapped file, which may have been deleted or replaced.
 
     Only Linux tells. Elsewhere the size has to do.
     """
@@ -146,7 +146,7 @@ class ForeignSource(Source):
         return digest(self.label, self.part, self.shape, stamps, files)
 
     def _hash_values(self) -> str:
-        """With no files to look at, nothing else tells whether the array has changed."""
+        """Hash all the values, for an array with no files to show whether it has changed."""
         hashed = hashlib.sha256()
         cell = contiguous_cell(self.shape, 2**16) if self.ranged else self.chunks
         for box in Grid(self.shape, cell).boxes():

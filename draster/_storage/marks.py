@@ -1,4 +1,4 @@
-"""Which stored numbers stand for missing data, by the CF conventions as netCDF4 reads them."""
+"""Tell which stored numbers are missing data, by the CF conventions as netCDF4 reads them."""
 
 from __future__ import annotations
 
@@ -75,7 +75,10 @@ class Marks(NamedTuple):
             return [plain.number(value, dtype) for value in numbers_in(attrs.get(key))]
 
         def bounds(key: str, count: int) -> list[Any]:
-            """netCDF4 ignores a bound that the dtype does not hold exactly."""
+            """Return the valid range.
+
+            netCDF4 ignores a bound that the dtype does not hold exactly.
+            """
             given = numbers_in(attrs.get(key))
             exact = len(given) == count and all(held(v, dtype) == v for v in given)
             return read(key) if exact else []

@@ -42,7 +42,7 @@ class MemorySource(Source):
 
     @property
     def locations(self) -> tuple[str, ...]:  # type: ignore[override]
-        """The file behind a view of a memory map."""
+        """Return the file, if the array is a view of a memory map."""
         owner = self.array
         while owner is not None and not isinstance(owner, mmap.mmap):
             if filename := getattr(owner, "filename", None):

@@ -1,4 +1,4 @@
-"""Asking many sources one question, without waiting for each remote answer in turn."""
+"""Check many sources at once, so that remote requests overlap."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _IN_FLIGHT = 16
 
 
 def ask_each(sources: Sequence[Source], question: Callable[[Source], T]) -> list[T]:
-    """The answers, in order."""
+    """Return `question(source)` for each source, in order."""
     # A joined source asks its members together itself, and one without files reads its values.
     remote = [source for source in sources if source.remote and source.locations]
     remote = [source for source in remote if not source.members]

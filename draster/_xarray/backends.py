@@ -1,8 +1,8 @@
-"""The arrays that xarray has opened but not read, as expressions.
+"""Convert the arrays that xarray has opened, but not read, to expressions.
 
-Such an array is a stack of wrappers: selections and CF decoding over a backend's array. Where
-every layer is understood, draster reads the file itself. The layers are told by name, because they
-are internal to xarray: below one that is not known, xarray does the reading.
+Such an array is a stack of wrappers: selections and CF decoding over a backend's array. If every
+layer is understood, draster reads the file itself. The layers are private to xarray, so they are
+recognised by name, and xarray does the reading if one is unknown or has changed.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ _DECODING_COPIES = 3  # of a block: as stored, masked and scaled
 
 
 def unwrapped(array: Any, chunks: Shape) -> Expr:
-    """`chunks` is taken for the file's own where xarray does the reading."""
+    """Return the array as an expression. If xarray reads it, `chunks` stands for the file's."""
     try:
         expr = _layers_as_expr(array)
     except AttributeError:  # a known layer whose private fields have changed

@@ -59,7 +59,7 @@ class DrasterManager(ChunkManagerEntrypoint[Any]):
         return _chunked(to_expr(data) if plain else unwrapped(data, chunk_shape), chunk_shape)
 
     def rechunk(self, data: Array, chunks: Any, **kwargs: Any) -> Array:
-        """Moves nothing: chunks only tell the writer what to make."""
+        """Set the chunk shape that a writer will use. No data moves."""
         if isinstance(chunks, Mapping):
             by_axis = {axis % data.ndim: extents for axis, extents in chunks.items()}
             chunks = [by_axis.get(axis) for axis in range(data.ndim)]
@@ -69,7 +69,7 @@ class DrasterManager(ChunkManagerEntrypoint[Any]):
         return _chunked(data._expr, self._chunk_shape(data, chunks, data.chunks))
 
     def _chunk_shape(self, data: Any, chunks: Any, previous: Any = None) -> Shape:
-        """draster's chunks are all alike, so uneven ones become the largest of them."""
+        """Return one chunk shape, the largest, since draster's chunks are regular."""
         extents = self.normalize_chunks(chunks, data.shape, None, data.dtype, previous)
         return tuple([max(1, *map(int, along)) for along in extents])
 
@@ -167,7 +167,7 @@ def _is_local_zarr(target: Any) -> bool:
 
 
 def _needs_lock(target: Any) -> bool:
-    """xarray has checked that no two chunks share one of a Zarr array's."""
+    """Return False for Zarr, where xarray has checked that no two blocks share a chunk."""
     return not is_instance(target, "zarr", "Array")
 
 

@@ -1,4 +1,4 @@
-"""What goes in comes out: turning any kind of array into an expression, and results back."""
+"""Convert any kind of array to an expression or a buffer, and results back to that kind."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def is_dask(obj: Any) -> bool:
 
 
 def is_lazy(obj: Any) -> bool:
-    """Whether rearranging `obj` gives a lazy result."""
+    """Return whether rearranging `obj` gives a lazy result."""
     if isinstance(obj, np.ndarray) or type(obj).__module__ == "cupy":
         return False
     return (
@@ -37,7 +37,7 @@ def is_lazy(obj: Any) -> bool:
 
 
 def is_lazy_list(obj: Any) -> bool:
-    """Whether `obj` lists stored arrays, all of which NumPy would load to convert it."""
+    """Return whether `obj` lists stored arrays, all of which NumPy would load to convert it."""
     if not isinstance(obj, list | tuple):
         return False
     one_of_each = dict(zip(map(type, obj), obj, strict=True)).values()
@@ -45,7 +45,7 @@ def is_lazy_list(obj: Any) -> bool:
 
 
 def check_is_array(obj: Any) -> None:
-    """Refuse what NumPy would convert, but into something else or only by loading it."""
+    """Raise `TypeError` for what NumPy would convert wrongly, or only by loading it."""
     if isinstance(obj, os.PathLike):
         raise TypeError(f"{obj} is a path and not an array: use draster.open")
     if isinstance(obj, Mapping) or is_instance(obj, "zarr", "Group"):
@@ -55,7 +55,7 @@ def check_is_array(obj: Any) -> None:
 
 
 def to_buffer(obj: Any) -> Any:
-    """An eager array as a NumPy or CuPy array, sharing its memory."""
+    """Return an eager array as a NumPy or CuPy array that shares its memory."""
     if type(obj) is not np.ndarray and not is_instance(obj, "cupy", "ndarray"):
         if is_instance(obj, "numpy.ma", "MaskedArray"):
             raise TypeError("masked arrays are not supported: pass `.filled()`, or data and mask")
@@ -69,12 +69,12 @@ def to_buffer(obj: Any) -> Any:
 
 
 def from_buffer(result: Any, like: Any) -> Any:
-    """A NumPy or CuPy result as the kind of array that `like` is."""
+    """Convert a NumPy or CuPy result to the type of `like`."""
     return export_array(result, like) if _is_foreign(like) else result
 
 
 def _is_foreign(obj: Any) -> bool:
-    """Whether `obj` is another library's array, to be reached through DLPack."""
+    """Return whether `obj` is another library's array, to be reached through DLPack."""
     return (
         not isinstance(obj, (np.ndarray, Handle))
         and hasattr(obj, "__dlpack_device__")
@@ -83,7 +83,7 @@ def _is_foreign(obj: Any) -> bool:
 
 
 def on_host(indices: Any) -> Any:
-    """An array of indices of any kind as NumPy's, read now; anything else as it is."""
+    """Load any kind of index array into NumPy. Other indices are returned unchanged."""
     if is_lazy(indices):
         return values.load_copy(to_expr(indices), "turning this array into NumPy", "cpu")
     if not hasattr(indices, "__dlpack_device__"):
@@ -108,7 +108,7 @@ def key_on_host(key: Any) -> tuple[Any, ...]:
 
 
 def to_expr(obj: Any) -> Expr:
-    """Any array as an expression. Reads nothing."""
+    """Wrap any array in an expression, without reading it."""
     if isinstance(obj, Handle):
         return obj._expr
     if is_dask(obj):

@@ -1,4 +1,4 @@
-"""Other libraries' arrays as NumPy or CuPy arrays, and back, sharing memory through DLPack.
+"""Share memory with other libraries' arrays through DLPack.
 
 On a GPU the protocol orders the streams: each importer names its current stream, and the exporter
 makes that stream wait for its own.
@@ -21,7 +21,7 @@ _NARROW_FLOATS = ("bfloat16", "float8")
 
 
 def import_array(obj: Any) -> Any:
-    """The memory of an object with `__dlpack__`, as a NumPy or CuPy array."""
+    """Return the memory of an object with `__dlpack__`, as a NumPy or CuPy array."""
     if is_instance(obj, "torch", "Tensor"):
         if obj.requires_grad:
             raise TypeError(
@@ -50,7 +50,7 @@ def import_array(obj: Any) -> Any:
 
 
 def check_writable(obj: Any) -> None:
-    """Raise unless writing to `import_array(obj)` changes `obj`, and is allowed to."""
+    """Raise `ValueError` if `obj` is immutable, or would not see writes to its memory."""
     if is_instance(obj, "jax", "Array"):
         raise ValueError("assignment destination is read-only: JAX arrays are immutable")
     if is_instance(obj, "torch", "Tensor") and (obj.is_conj() or obj.is_neg()):
@@ -58,7 +58,7 @@ def check_writable(obj: Any) -> None:
 
 
 def export_array(array: Any, like: Any) -> Any:
-    """A NumPy or CuPy array as an array of the library that made `like`."""
+    """Return a NumPy or CuPy array as an array of the library that made `like`."""
     if isinstance(array, np.generic):
         array = np.asarray(array)
     dtype = _narrow_float(array.dtype)
@@ -82,7 +82,7 @@ def export_array(array: Any, like: Any) -> Any:
 
 
 def is_shareable(array: Any, *, strictly: bool) -> bool:
-    """No importer takes a reversed axis. `strictly` is for JAX: dense and writable too."""
+    """Return whether no axis is reversed; `strictly`, for JAX, also if dense and writable."""
     if not strictly:
         return min(array.strides, default=0) >= 0
     order = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
@@ -91,7 +91,7 @@ def is_shareable(array: Any, *, strictly: bool) -> bool:
 
 
 def capsule(array: Any, **options: Any) -> Any:
-    """`array.__dlpack__`, for bfloat16 and float8 too, which only a tensor library can label."""
+    """Call `array.__dlpack__`. Only PyTorch or JAX can export bfloat16 and float8."""
     if _narrow_float(array.dtype) is None:
         return array.__dlpack__(**options)
     if "torch" in sys.modules:
@@ -103,7 +103,7 @@ def capsule(array: Any, **options: Any) -> Any:
 
 
 def _narrow_float(dtype: Any) -> np.dtype[Any] | None:
-    """ml_dtypes' type for a library's bfloat16 or float8, which NumPy's DLPack does not know."""
+    """Return ml_dtypes' bfloat16 or float8 type for `dtype`, or None for any other."""
     if isinstance(dtype, np.dtype):
         if dtype.type.__module__ != "ml_dtypes":
             return None

@@ -1,4 +1,4 @@
-"""Working where the caller's library would: CuPy knows only its own current GPU and stream."""
+"""Run on the GPU and CUDA stream of the caller's library, which CuPy does not know of."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _UNCHANGED = contextlib.nullcontext()
 
 
 def on_callers_stream(arrays: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
-    """The context for an eager call on `arrays`, by the kind of the first."""
+    """Return a context that selects the GPU and stream of the first array's library."""
     if not arrays or type(arrays[0]).__module__ in ("numpy", "cupy"):
         return _UNCHANGED
     if is_instance(arrays[0], "torch", "Tensor") and arrays[0].is_cuda:
@@ -46,7 +46,7 @@ def _as_torch(device: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _as_jax(arrays: tuple[Any, ...]) -> Iterator[None]:
-    """JAX shares no stream, and would reuse the memory of a dropped array that we still read."""
+    """Keep the arrays alive until they are read: JAX shares no stream, and would reuse them."""
     from draster._kernels.cuda import cupy
 
     with cupy.cuda.Device(arrays[0].__dlpack_device__()[1]):

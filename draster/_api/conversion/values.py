@@ -1,4 +1,4 @@
-"""Getting at a lazy array's values, without a copy where they are already in memory."""
+"""Get a lazy array's values, without a copy if they are already in memory."""
 
 from __future__ import annotations
 
@@ -31,7 +31,10 @@ def fits(nbytes: int) -> bool:
 
 
 def fits_in_memory(expr: Expr) -> bool:
-    """Whether the values are in memory, or can be. A broadcast may be larger than the machine."""
+    """Return whether the values are in memory, or can be.
+
+    A broadcast may be larger than the machine.
+    """
     if isinstance(expr, Leaf) and isinstance(expr.source, MemorySource):
         return True
     return in_memory(expr) and fits(expr.nbytes)
@@ -47,7 +50,7 @@ def check_fits(nbytes: int, purpose: str) -> None:
 
 
 def view_of(expr: Expr) -> Any | None:
-    """A NumPy or CuPy view with the value of `expr`, if its source's memory holds one."""
+    """Return a NumPy or CuPy view with the value of `expr`, if its source's memory holds one."""
     leaf = expr.children[0] if isinstance(expr, Affine) else expr
     if not isinstance(leaf, Leaf) or not isinstance(leaf.source, MemorySource):
         return None
@@ -69,7 +72,7 @@ def view_of(expr: Expr) -> Any | None:
 
 
 def load(expr: Expr, purpose: str, device: Device | None = None) -> Any:
-    """The values, to be read only: they may be the source's own memory."""
+    """Return the values for reading only, since they may be the source's own memory."""
     view = view_of(expr)
     if view is not None and device in (None, "cpu" if isinstance(view, np.ndarray) else "cuda"):
         if expr.nbytes > _ALWAYS_FITS_BYTES and 0 in view.strides:
@@ -79,7 +82,7 @@ def load(expr: Expr, purpose: str, device: Device | None = None) -> Any:
 
 
 def load_copy(expr: Expr, purpose: str, device: Device | None = None) -> Any:
-    """The values in a new array. Raises rather than exhaust the machine's memory."""
+    """Return the values in a new array. Raises `MemoryBudgetError` if they do not fit."""
     home = device_of(expr)
     device = device or home
     if device == "cpu":

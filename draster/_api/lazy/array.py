@@ -77,12 +77,12 @@ class Array(Handle):
 
     @property
     def device(self) -> str:
-        """Where the data is: "cpu", which includes storage, or "cuda"."""
+        """Return where the data is: "cpu", which includes storage, or "cuda"."""
         return device_of(self._node)
 
     @property
     def chunks(self) -> tuple[tuple[int, ...], ...]:
-        """For each axis the lengths of its chunks, as dask gives them. They follow the source's."""
+        """Return the chunk lengths on each axis, in dask's form. They follow the source's."""
         cell = self._node.metadata.chunks or self.shape
         return tuple(
             (c,) * (n // c) + (n % c,) * bool(n % c) if n else (0,)
@@ -142,12 +142,12 @@ class Array(Handle):
         return self.transpose(order)
 
     def astype(self, dtype: Any, *, casting: Any = "unsafe", copy: bool = True) -> Array:
-        """The values as `dtype`. The cast is lazy, and joins the fused pass."""
+        """Cast to `dtype` lazily, as each block is read."""
         _check_casting(self.dtype, dtype, casting)
         return astype(Array, self, dtype, copy=copy)
 
     def copy(self) -> Array:
-        """Another handle on the same values, so that assigning to one leaves the other alone."""
+        """Return an array that can be assigned to separately. No values are copied."""
         return Array(self._expr)._with_formula(self._formula)
 
     __copy__ = copy
@@ -248,7 +248,7 @@ class Array(Handle):
     def compute(
         self, *, memory: int | str | None = None, scheduler: Any = None, device: str | None = None
     ) -> Any:
-        """The values, as a new NumPy array, or a CuPy array on the GPU.
+        """Return the values, as a new NumPy array, or a CuPy array on the GPU.
 
         `memory` includes the result. The arguments are those of `draster.store`.
         """
@@ -257,11 +257,11 @@ class Array(Handle):
         return compute(self._expr, memory=memory, scheduler=scheduler, device=device)
 
     def to_dask(self, chunks: Any = "auto", *, device: str | None = None) -> dask.array.Array:
-        """The same values as a lazy dask array, with one fused task for each chunk."""
+        """Return the same values as a lazy dask array, with one fused task for each chunk."""
         return values.to_dask(self._expr, chunks, device)
 
     def to_device(self, device: str, /, *, stream: Any = None) -> Array:
-        """This array if it is on `device`; otherwise its values, moved there at once."""
+        """Move the values to `device` at once, or return this array if it is there."""
         if stream is not None:
             raise ValueError("`stream` is not supported: the copy runs on the current stream")
         chosen = checked_device(device)

@@ -1,4 +1,4 @@
-"""`x[key] = value`, which gives the handle a new expression. No source is ever written to."""
+"""Implement `x[key] = value` by giving `x` a new expression. No source is ever written to."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ def _lazily(array_type: type[Handle], x: Handle, key: Any, value: Any) -> Expr |
 
 
 def _fused(x: Expr, key: Any, value: Expr) -> Expr | None:
-    """The fused result, or None if the key has several arrays, or an array beside an integer."""
+    """Assign lazily. Returns None if the key has several arrays, or an array and an integer."""
     selected = indexing.index(x, key).shape
     while value.ndim > len(selected) and value.shape[0] == 1:
         value = ops.squeeze(value, 0)
@@ -71,7 +71,7 @@ def _fused(x: Expr, key: Any, value: Expr) -> Expr | None:
 
 
 def _outer_positions(x: Expr, key: Any) -> list[Any] | None:
-    """A range or a 1-d array for each axis, given a key that is known to be valid."""
+    """Return a range or a 1-d array for each axis, given a key that is known to be valid."""
     entries = [entry for entry in key if entry is not None]
     listed = [np.asarray(e) for e in entries if e is not ... and not isinstance(e, slice)]
     arrays = [array for array in listed if array.ndim or array.dtype == bool]

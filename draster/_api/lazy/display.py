@@ -1,4 +1,4 @@
-"""How a lazy array shows itself. Nothing stored is read."""
+"""Show a lazy array as text or HTML, without reading stored data."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The two raw ways to copy: between strided views, and by lists of regions."""
+"""Copy between strided views (`copyto`), or by lists of regions (`raster`)."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from draster._storage.memory import device_of
 
 
 def copyto(dst: Any, src: Any, casting: Any = "same_kind") -> None:
-    """`dst[...] = src`, with broadcasting. The two may overlap."""
+    """Do `dst[...] = src`, with broadcasting. The two may overlap."""
     if is_lazy(dst) or not hasattr(dst, "__dlpack__"):
         raise TypeError(f"copyto writes into an array in memory, not a {type(dst).__name__}")
     check_writable(dst)

@@ -1,4 +1,4 @@
-"""Making lazy arrays, and casting them."""
+"""Create and cast lazy arrays."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = Non
 
 
 def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: str | None = None) -> Any:
-    """The values as `dtype`. On a lazy array, the cast joins the fused pass."""
+    """Cast to `dtype`. A lazy array is cast as each block is read."""
     if not is_lazy(x):
         buffer = to_buffer(x)
         if checked_device(device) is not None:
@@ -80,28 +80,28 @@ def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: str | None = Non
 
 
 def _constant(shape: Extents, value: Any, dtype: Any, device: Any) -> Array:
-    """One value, which takes no memory however large the shape."""
+    """Return one value, which takes no memory however large the shape."""
     item = np.zeros((), dtype) if value is None else np.full((), value, np.dtype(dtype))
     return Array(ops.broadcast_to(asarray(item, device=device)._expr, shape))
 
 
 def zeros(shape: Extents, *, dtype: Any = None, device: str | None = None) -> Array:
-    """Zeros. Like every constant array, it takes no memory."""
+    """Return zeros. Like every constant array, it takes no memory."""
     return _constant(shape, None, dtype, device)
 
 
 def ones(shape: Extents, *, dtype: Any = None, device: str | None = None) -> Array:
-    """Ones. Like every constant array, it takes no memory."""
+    """Return ones. Like every constant array, it takes no memory."""
     return _constant(shape, 1, dtype, device)
 
 
 def empty(shape: Extents, *, dtype: Any = None, device: str | None = None) -> Array:
-    """An array whose values are not to be relied on."""
+    """Return an array whose values are not to be relied on."""
     return _constant(shape, None, dtype, device)
 
 
 def full(shape: Extents, fill_value: Any, *, dtype: Any = None, device: str | None = None) -> Array:
-    """One value, repeated. Like every constant array, it takes no memory."""
+    """Return one value, repeated. Like every constant array, it takes no memory."""
     dtype = np.asarray(fill_value).dtype if dtype is None else dtype
     return _constant(shape, fill_value, dtype, device)
 
@@ -116,22 +116,22 @@ def _constant_like(x: Any, value: Any, dtype: Any, device: Any) -> Any:
 
 
 def zeros_like(x: Any, /, *, dtype: Any = None, device: str | None = None) -> Any:
-    """Zeros, with the shape, dtype and kind of `x`."""
+    """Return zeros, with the shape, dtype and kind of `x`."""
     return _constant_like(x, None, dtype, device)
 
 
 def ones_like(x: Any, /, *, dtype: Any = None, device: str | None = None) -> Any:
-    """Ones, with the shape, dtype and kind of `x`."""
+    """Return ones, with the shape, dtype and kind of `x`."""
     return _constant_like(x, 1, dtype, device)
 
 
 def empty_like(x: Any, /, *, dtype: Any = None, device: str | None = None) -> Any:
-    """An array with the shape, dtype and kind of `x`, whose values are not to be relied on."""
+    """Return an array with the shape, dtype and kind of `x`, and arbitrary values."""
     return _constant_like(x, None, dtype, device)
 
 
 def full_like(x: Any, /, fill_value: Any, *, dtype: Any = None, device: str | None = None) -> Any:
-    """One value, with the shape, dtype and kind of `x`."""
+    """Return one value, with the shape, dtype and kind of `x`."""
     return _constant_like(x, fill_value, dtype, device)
 
 
@@ -144,7 +144,7 @@ def arange(
     dtype: Any = None,
     device: str | None = None,
 ) -> Array:
-    """Values from `start` up to `stop`, `step` apart, in memory."""
+    """Return values from `start` up to `stop`, `step` apart, in memory."""
     return asarray(np.arange(start, stop, step, dtype=dtype), device=device)  # type: ignore[arg-type]
 
 
@@ -158,7 +158,7 @@ def linspace(
     device: str | None = None,
     endpoint: bool = True,
 ) -> Array:
-    """`num` evenly spaced values from `start` to `stop`, in memory."""
+    """Return `num` evenly spaced values from `start` to `stop`, in memory."""
     return asarray(np.linspace(start, stop, num, endpoint, dtype=dtype), device=device)
 
 
@@ -171,12 +171,12 @@ def eye(
     dtype: Any = None,
     device: str | None = None,
 ) -> Array:
-    """A matrix with ones on diagonal `k`, in memory."""
+    """Return a matrix with ones on diagonal `k`, in memory."""
     return asarray(np.eye(n_rows, n_cols, k, dtype), device=device)
 
 
 def meshgrid(*arrays: Any, indexing: Literal["xy", "ij"] = "xy") -> tuple[Any, ...]:
-    """Coordinate arrays from coordinate vectors. Each is of its vector's kind."""
+    """Return coordinate arrays from coordinate vectors. Each is of its vector's kind."""
     if indexing not in ("xy", "ij"):
         raise ValueError(f"indexing must be 'xy' or 'ij', not {indexing!r}")
     axes = list(range(len(arrays)))

@@ -39,7 +39,7 @@ class FloatInfo(NamedTuple):
 
 
 def _dtype_of(item: Any) -> Any:
-    """An array's dtype; anything else as it is."""
+    """Return an array's dtype, or any other argument unchanged."""
     if is_lazy(item):
         return to_expr(item).dtype
     if isinstance(item, np.ndarray):
@@ -49,12 +49,12 @@ def _dtype_of(item: Any) -> Any:
 
 
 def can_cast(from_: Any, to: Any, /) -> builtins.bool:
-    """Whether every value of one dtype is also a value of the other."""
+    """Return whether every value of one dtype is also a value of the other."""
     return np.can_cast(_dtype_of(from_), to)
 
 
 def finfo(type: Any, /) -> FloatInfo:
-    """The limits of a floating-point dtype, bfloat16 and float8 included."""
+    """Return the limits of a floating-point dtype, bfloat16 and float8 included."""
     import ml_dtypes
 
     info = ml_dtypes.finfo(_dtype_of(type))
@@ -63,12 +63,12 @@ def finfo(type: Any, /) -> FloatInfo:
 
 
 def iinfo(type: Any, /) -> np.iinfo[Any]:
-    """The limits of an integer dtype."""
+    """Return the limits of an integer dtype."""
     return np.iinfo(_dtype_of(type))
 
 
 def isdtype(dtype: Any, kind: Any) -> builtins.bool:
-    """Whether `dtype` is a given dtype, or of a kind such as "integral", or one of a tuple."""
+    """Return whether `dtype` matches a dtype, a kind such as "integral", or a tuple of them."""
     if isinstance(dtype, np.dtype) and dtype.name.startswith(("bfloat16", "float8")):
         kinds = kind if isinstance(kind, tuple) else (kind,)
         return any(np.isdtype(float32, k) if isinstance(k, str) else dtype == k for k in kinds)
@@ -76,5 +76,5 @@ def isdtype(dtype: Any, kind: Any) -> builtins.bool:
 
 
 def result_type(*arrays_and_dtypes: Any) -> np.dtype[Any]:
-    """The dtype that arrays, dtypes and Python scalars promote to."""
+    """Return the dtype that arrays, dtypes and Python scalars promote to."""
     return np.result_type(*map(_dtype_of, arrays_and_dtypes))

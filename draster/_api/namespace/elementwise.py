@@ -31,12 +31,12 @@ def _binary(name: str) -> Callable[[Any, Any], Any]:
 
 
 def clip(x: Any, /, min: Any = None, max: Any = None) -> Any:
-    """Each element, moved into the range from `min` to `max`."""
+    """Limit each element to the range from `min` to `max`."""
     return delegate("clip", x, min, max)
 
 
 def where(condition: Any, x1: Any, x2: Any, /) -> Any:
-    """`x1` where `condition` holds, and `x2` elsewhere."""
+    """Choose `x1` where `condition` holds, and `x2` elsewhere."""
     return delegate("where", condition, x1, x2)
 
 

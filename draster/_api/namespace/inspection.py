@@ -1,4 +1,4 @@
-"""What the namespace tells about itself."""
+"""Report the namespace's capabilities, devices and dtypes."""
 
 from __future__ import annotations
 
@@ -42,5 +42,5 @@ class Info:
 
 
 def __array_namespace_info__() -> Info:
-    """The namespace's capabilities, devices and dtypes."""
+    """Return the namespace's capabilities, devices and dtypes."""
     return Info()

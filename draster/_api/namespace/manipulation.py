@@ -1,4 +1,4 @@
-"""The rearranging functions. Each returns the kind of array that it is given."""
+"""Rearrange arrays. Each function returns the kind of array that it is given."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def _copied(x: Any, view: Callable[[Any], Any], operation: Callable[[Expr], Expr
 
 
 def _numpy_if_small(function: Callable[..., Any], x: Any, *args: Any, **options: Any) -> Any:
-    """NumPy's result for a small array of its own. None for others, and for what it refuses."""
+    """Call NumPy on a small NumPy array. Returns None for other arrays, or if NumPy raises."""
     if type(x) is np.ndarray and 0 < x.nbytes <= _SMALL_BYTES and x.ndim and not x.dtype.hasobject:
         with contextlib.suppress(TypeError, ValueError, IndexError, OverflowError):
             return function(np.ascontiguousarray(x), *args, **options)
@@ -83,7 +83,7 @@ def flip(x: Any, /, *, axis: Axes | None = None) -> Any:
 
 
 def reshape(x: Any, /, shape: int | Sequence[int], *, copy: bool | None = None) -> Any:
-    """The same elements, in row-major order, under another shape. One extent may be -1.
+    """Return the same elements, in row-major order, under another shape. One extent may be -1.
 
     An eager result is a view where one exists, unless `copy` is true.
     """
@@ -125,7 +125,7 @@ def broadcast_to(x: Any, /, shape: int | Sequence[int]) -> Any:
 
 
 def broadcast_shapes(*shapes: Sequence[int]) -> tuple[int, ...]:
-    """The shape that arrays of these shapes broadcast to."""
+    """Return the shape that arrays of these shapes broadcast to."""
     return np.broadcast_shapes(*shapes)
 
 
@@ -136,7 +136,10 @@ def broadcast_arrays(*arrays: Any) -> tuple[Any, ...]:
 
 
 def sliding_window_view(x: Any, window_shape: Axes, axis: Axes | None = None) -> Any:
-    """Every window of `window_shape`, on new last axes. An eager result is a read-only view."""
+    """Return every window of `window_shape`, on new last axes.
+
+    An eager result is a read-only view.
+    """
     return _viewed(
         x,
         lambda a: np.lib.stride_tricks.sliding_window_view(a, window_shape, axis),  # type: ignore[call-overload, arg-type]
@@ -210,7 +213,7 @@ def roll(x: Any, /, shift: Axes, *, axis: Axes | None = None) -> Any:
 
 
 def fftshift(x: Any, axes: Axes | None, sign: int) -> Any:
-    """`fftshift`, or with a `sign` of -1 its inverse."""
+    """Roll each axis by half its length. A `sign` of -1 gives the inverse."""
 
     def operation(e: Expr) -> Expr:
         chosen = range(e.ndim) if axes is None else ops.as_shape(axes)
@@ -241,7 +244,7 @@ def repeat(x: Any, repeats: Any, /, *, axis: int | None = None) -> Any:
 
 
 def take(x: Any, indices: Any, /, *, axis: int | None = None) -> Any:
-    """The elements at `indices` along an axis. The indices are read at once."""
+    """Return the elements at `indices` along an axis. The indices are read at once."""
     if not is_lazy(x):
         with on_callers_stream([x]):
             src, along = _along(to_buffer(x), axis)
@@ -253,7 +256,7 @@ def take(x: Any, indices: Any, /, *, axis: int | None = None) -> Any:
 
 
 def _along(buffer: Any, axis: int | None) -> tuple[Any, int]:
-    """The array and axis that a kernel's `take` or `repeat` works on; None if it cannot."""
+    """Return the array and axis that a kernel's `take` or `repeat` works on; None if it cannot."""
     if not buffer.nbytes or not buffer.ndim:
         return None, 0
     if axis is not None:
@@ -266,12 +269,12 @@ def _along(buffer: Any, axis: int | None) -> tuple[Any, int]:
 
 
 def take_along_axis(x: Any, indices: Any, /, *, axis: int = -1) -> Any:
-    """For each position on the other axes, the elements at its own `indices` along one."""
+    """Take the elements at `indices` along one axis, separately for each position on the others."""
     return apply(lambda e: ops.take_along_axis(e, on_host(indices), axis), x)
 
 
 def pad(array: Any, pad_width: Any, mode: str = "constant", **kwargs: Any) -> Any:
-    """`numpy.pad`, in the modes constant, edge, reflect, symmetric and wrap."""
+    """Pad as `numpy.pad` does, in the modes constant, edge, reflect, symmetric and wrap."""
     padding.check_mode(mode, kwargs)
     if (padded := _numpy_if_small(np.pad, array, pad_width, mode, **kwargs)) is not None:
         return padded

@@ -1,4 +1,4 @@
-"""NumPy's functions that only move values, under NumPy's signatures, so that they stay lazy."""
+"""Implement NumPy's rearranging functions with NumPy's signatures, so that they stay lazy."""
 
 from __future__ import annotations
 

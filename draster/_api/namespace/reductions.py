@@ -13,60 +13,60 @@ Axes = int | tuple[int, ...]
 
 
 def all(x: Any, /, *, axis: Axes | None = None, keepdims: bool = False, out: None = None) -> Any:
-    """Whether every element is true."""
+    """Return whether every element is true."""
     if out is not None:
         raise TypeError("`out` is not supported")
     return delegate("all", x, axis=axis, keepdims=keepdims)
 
 
 def any(x: Any, /, *, axis: Axes | None = None, keepdims: bool = False, out: None = None) -> Any:
-    """Whether some element is true."""
+    """Return whether some element is true."""
     if out is not None:
         raise TypeError("`out` is not supported")
     return delegate("any", x, axis=axis, keepdims=keepdims)
 
 
 def count_nonzero(x: Any, /, *, axis: Axes | None = None, keepdims: bool = False) -> Any:
-    """How many elements are not zero."""
+    """Return how many elements are not zero."""
     return delegate("count_nonzero", x, axis=axis, keepdims=keepdims)
 
 
 def max(x: Any, /, *, axis: Axes | None = None, keepdims: bool = False) -> Any:
-    """The largest element."""
+    """Return the largest element."""
     return delegate("max", x, axis=axis, keepdims=keepdims)
 
 
 def min(x: Any, /, *, axis: Axes | None = None, keepdims: bool = False) -> Any:
-    """The smallest element."""
+    """Return the smallest element."""
     return delegate("min", x, axis=axis, keepdims=keepdims)
 
 
 def mean(x: Any, /, *, axis: Axes | None = None, keepdims: bool = False, dtype: Any = None) -> Any:
-    """The arithmetic mean."""
+    """Return the arithmetic mean."""
     return delegate("mean", x, axis=axis, dtype=dtype, keepdims=keepdims)
 
 
 def sum(x: Any, /, *, axis: Axes | None = None, dtype: Any = None, keepdims: bool = False) -> Any:
-    """The sum of the elements."""
+    """Return the sum of the elements."""
     return delegate("sum", x, axis=axis, dtype=dtype, keepdims=keepdims)
 
 
 def prod(x: Any, /, *, axis: Axes | None = None, dtype: Any = None, keepdims: bool = False) -> Any:
-    """The product of the elements."""
+    """Return the product of the elements."""
     return delegate("prod", x, axis=axis, dtype=dtype, keepdims=keepdims)
 
 
 def cumulative_sum(
     x: Any, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
 ) -> Any:
-    """The running sums along an axis."""
+    """Return the running sums along an axis."""
     return delegate("cumulative_sum", x, axis=axis, dtype=dtype, include_initial=include_initial)
 
 
 def cumulative_prod(
     x: Any, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
 ) -> Any:
-    """The running products along an axis."""
+    """Return the running products along an axis."""
     return delegate("cumulative_prod", x, axis=axis, dtype=dtype, include_initial=include_initial)
 
 
@@ -80,7 +80,7 @@ def std(
     ddof: float | None = None,
     dtype: Any = None,
 ) -> Any:
-    """The standard deviation. `ddof` is NumPy's name for `correction`."""
+    """Return the standard deviation. `ddof` is NumPy's name for `correction`."""
     return delegate(
         "std", x, axis=axis, correction=ddof or correction, dtype=dtype, keepdims=keepdims
     )
@@ -96,14 +96,14 @@ def var(
     ddof: float | None = None,
     dtype: Any = None,
 ) -> Any:
-    """The variance. `ddof` is NumPy's name for `correction`."""
+    """Return the variance. `ddof` is NumPy's name for `correction`."""
     return delegate(
         "var", x, axis=axis, correction=ddof or correction, dtype=dtype, keepdims=keepdims
     )
 
 
 def diff(x: Any, /, *, axis: int = -1, n: int = 1, prepend: Any = None, append: Any = None) -> Any:
-    """The differences between neighbours along an axis, taken `n` times."""
+    """Return the differences between neighbours along an axis, taken `n` times."""
     ends = {"prepend": prepend, "append": append}
     given = {name: end for name, end in ends.items() if end is not None}
     return delegate("diff", x, axis=axis, n=n, **given)

@@ -1,8 +1,9 @@
-"""Keeping missing data missing, and real data real, in an array that is about to be stored.
+"""Keep missing values missing, and valid ones valid, in an array that is about to be stored.
 
 A cast gives NumPy's values and a join takes its first array's attributes, which is all that
-`compute` needs. Stored, the numbers are read under the attributes, so each source's own marks are
-compared here with the result's. If they cannot be shown to agree, the values are read to find out.
+`compute` needs. But readers of a file mask values by `_FillValue`, `valid_range` and the like (the
+*marks*), so each source's marks are compared here with the result's. If they cannot be shown to
+agree, the values are read to find out.
 """
 
 from __future__ import annotations
@@ -106,7 +107,7 @@ def for_existing_target(expr: Expr, target: Metadata) -> Expr:
 
 
 def _is_described(expr: Expr) -> bool:
-    """Arithmetic leaves bare numbers, and xarray has encoded its own."""
+    """Return whether the attributes describe the values: not after arithmetic or xarray."""
     metadata = expr.metadata
     described = metadata.attrs or metadata.encoding or metadata.fill_value is not None
     real = is_real(expr.dtype) and is_real(_before_casts(expr)[0])
@@ -210,7 +211,7 @@ def _under_casts(source: Source, later: tuple[Any, ...]) -> tuple[Source, tuple[
 
 
 def _casts(expr: Expr, *, defaults: bool = True) -> Casts:
-    """Return each source's way to the result; none if no source has a notion of missing data."""
+    """Return each source's marks and casts, or nothing if no source marks missing values."""
     shared = _before_casts(expr)[1]
     casts: Casts = {}
     known: dict[Any, Cast] = {}  # the files of a join share their attributes
@@ -265,7 +266,7 @@ def _only_rounds(cast: Cast, marks: Marks) -> bool:
 
 
 def _check_not_cast_earlier(expr: Expr, marks: Marks, casts: Casts) -> None:
-    """After a cast and then an assignment, the sources no longer tell what was missing."""
+    """Raise `ValueError` if a cast before an assignment may have changed what is missing."""
     old, before = _before_casts(expr)
     if old == expr.dtype or any(later for _, later in casts) or not marking_attrs(before):
         return

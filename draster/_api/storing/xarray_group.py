@@ -1,4 +1,4 @@
-"""An xarray object as a group of arrays, encoded as xarray itself would write them."""
+"""Convert an xarray object to a group of arrays, encoded as xarray would write them."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _CHANGING_KEYS = ("scale_factor", "add_offset", "missing_value", "_Unsigned")
 
 
 def group_from_dataset(data: Any) -> Group:
-    """For a Dataset, DataArray or DataTree. Times, strings and values to pack are read here."""
+    """Convert a Dataset, DataArray or DataTree, reading times, strings and values to pack."""
     if isinstance(data, xr.DataArray):
         data = data.to_dataset(name=_LONE_NAME if data.name is None else data.name)
     nodes = {"": data}
@@ -67,7 +67,7 @@ def _encodable(variable: xr.Variable) -> xr.Variable:
 
 
 def _loaded(variable: xr.Variable) -> xr.Variable:
-    """Units are inferred from all the values, unless the encoding states them."""
+    """Load the times, unless the encoding states their units, which depend on all values."""
     stated = {"units", "dtype"} <= variable.encoding.keys() and variable.dtype.kind != "O"
     return variable if stated and is_dask_collection(variable) else variable.compute()
 

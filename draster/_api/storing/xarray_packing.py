@@ -1,6 +1,6 @@
-"""Checking that an xarray variable's values fit the integers that its encoding packs them in.
+"""Check that an xarray variable's values fit the integers that its encoding packs them in.
 
-xarray keeps an encoding through joins and assignments, and packs by it even if values wrap round.
+xarray keeps an encoding through joins and assignments, and packs by it even if values overflow.
 """
 
 from __future__ import annotations
