@@ -1,4 +1,4 @@
-"""Arrays in host memory on their way to or from a file: their bytes, and small buffers."""
+"""View host arrays as bytes, and pass them to or from a file through small buffers."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ MIN_BUFFER_BYTES = 2**10
 
 
 def as_bytes(array: np.ndarray) -> np.ndarray:
-    """The memory of a C-contiguous array of any dtype."""
+    """Return the bytes of a C-contiguous array of any dtype."""
     return array.reshape(-1).view(np.uint8)
 
 
@@ -24,12 +24,12 @@ def copy(dst: np.ndarray, src: np.ndarray) -> None:
 
 
 def buffer_bytes(box_bytes: int, itemsize: int) -> int:
-    """The size of the buffer that a box is streamed through."""
+    """Return the size of the buffer that a box is streamed through."""
     return max(min(box_bytes, _BUFFER_BYTES), MIN_BUFFER_BYTES, itemsize)
 
 
 def packed(views: Iterable[np.ndarray], buffer: np.ndarray) -> Iterator[memoryview]:
-    """The row-major bytes of one view after another, gathered in `buffer` where they must be."""
+    """Yield the row-major bytes of each view, copied into `buffer` if it is small or strided."""
     used = 0
     for view in views:
         if view.flags.c_contiguous and 2 * view.nbytes >= buffer.nbytes:

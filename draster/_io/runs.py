@@ -1,4 +1,4 @@
-"""Where a box of a row-major array lies in its file, and moving those bytes in or out."""
+"""Find the runs of adjacent bytes that hold a box in its file, and read or write them."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class Runs(NamedTuple):
             yield offset
 
     def rows(self) -> tuple[Runs, int, int]:
-        """The first run of each evenly spaced row of runs, and a row's count and stride."""
+        """Return the first run of each evenly spaced row of runs, and a row's count and stride."""
         count, stride, axis = 1, 0, len(self.counts)
         for extent, step in zip(self.counts[::-1], self.strides[::-1], strict=True):
             if count == 1:
@@ -54,7 +54,7 @@ class Runs(NamedTuple):
 
 
 def find_runs(extents: Shape, strides: Shape, itemsize: int, offset: int, gap_bytes: int) -> Runs:
-    """The runs that hold a box of `extents`, joined across gaps of up to `gap_bytes`.
+    """Return the runs that hold a box of `extents`, joined across gaps of up to `gap_bytes`.
 
     A (2, 3) box of bytes in rows of 10 is 2 runs of 3, or with gaps of 7 allowed, 1 run of 13.
     """
@@ -71,7 +71,7 @@ def byte_offset(box: Box, strides: Shape) -> int:
 
 
 def transfer(fd: int, runs: Runs, packed: np.ndarray, *, write: bool) -> bool:
-    """Move `runs` between a file and the bytes `packed`. False if the file ends too soon."""
+    """Move `runs` between a file and the bytes `packed`. Return False if the file ends too soon."""
     number, size = runs.number, runs.run_bytes
     if packed.nbytes < number * size:
         raise ValueError(f"{number} runs of {size} bytes do not fit in {packed.nbytes} bytes")

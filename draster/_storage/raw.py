@@ -27,7 +27,7 @@ _RUN_COST_BYTES = 48 * 2**10
 
 
 def checked_shape(shape: Any, label: str) -> Shape:
-    """The shape that a file's header states, if it is one and is within the limits."""
+    """Return the shape that a header states. Raises `ValueError` if it is invalid or too large."""
     if not isinstance(shape, list | tuple) or not all(
         isinstance(n, int | np.integer) and not isinstance(n, bool) and n >= 0 for n in shape
     ):
@@ -41,7 +41,7 @@ def checked_shape(shape: Any, label: str) -> Shape:
 
 
 def check_byte_writes(folder: Folder, name: str) -> None:
-    """Refuse a single-file target where parts of a file cannot be written."""
+    """Raise `ValueError` for a single-file target in an object store."""
     if folder.remote:
         raise ValueError(
             f"cannot write {name} to an object store, which takes only whole files: "
@@ -50,7 +50,7 @@ def check_byte_writes(folder: Folder, name: str) -> None:
 
 
 class RawSource(Source):
-    """`size_bytes` is the file's size, for a caller that knows it: then nothing is touched."""
+    """An array in one file. Give the file's `size_bytes`, if known, to save a request."""
 
     ranged = True
     opened: Stat | None = None  # the file's, if its header gave the offset, shape and dtype

@@ -16,8 +16,8 @@ BLOCK_BYTES = 2**22
 class LibrarySource(Source):
     """The values of `ours`, as `read_part(box, view)` gets them from a library.
 
-    It is asked for one `block` at a time, or with `whole_boxes` for all that a read wants. The
-    library takes `library_bytes` of memory, and makes `copies` of what it is asked for.
+    The library is asked for one `block` at a time, or with `whole_boxes` for all that a read wants.
+    It takes `library_bytes` of memory, and makes `copies` of what it is asked for.
     """
 
     def __init__(

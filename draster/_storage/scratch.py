@@ -1,6 +1,6 @@
 """The intermediate between two passes: one uncompressed file for each slab of the first.
 
-A file holds its slab cut along the tiles that the second pass reads, parcel after parcel in
+A file holds its slab cut along the tiles that the second pass reads, one part after another in
 row-major order, so that a tile takes one run from each file. Offsets need no index.
 """
 
@@ -21,6 +21,8 @@ from draster._storage.source import Source, Traffic, digest
 
 
 class Intermediate:
+    """A scratch array, which one pass writes through `sink` and the next reads from `source`."""
+
     def __init__(
         self, folder: Folder, shape: Shape, dtype: np.dtype[Any], slab: Shape, tile: Shape
     ) -> None:
@@ -44,8 +46,8 @@ class _Files:
         for position in self.slabs.touching(box):
             yield ".".join(map(str, position)) or "0", self.slabs.box(position)
 
-    def _parcels(self, slab: Box, box: Box) -> Iterator[Box]:
-        """The parcels of the file of `slab` that `box` touches."""
+    def _parts(self, slab: Box, box: Box) -> Iterator[Box]:
+        """Yield the parts of the file of `slab` that `box` touches."""
         for position in self.tiles.touching(slab.intersect(box)):
             yield self.tiles.box(position).intersect(slab)
 
@@ -59,8 +61,8 @@ class _ScratchSink(_Files, Sink):
         buffer = np.empty(buffers.buffer_bytes(data.nbytes, data.itemsize), np.uint8)
 
         def views(slab: Box) -> Iterator[np.ndarray]:
-            for parcel in self._parcels(slab, slab):
-                yield parcel.relative_to(box.start).of(data)
+            for part in self._parts(slab, slab):
+                yield part.relative_to(box.start).of(data)
 
         if data.nbytes:
             files = self._files(box)
@@ -98,12 +100,12 @@ class _ScratchSource(_Files, Source):
     def _wanted(self, box: Box, out: np.ndarray) -> Iterator[ranges.RangeRead]:
         itemsize = self.dtype.itemsize
         for key, slab in self._files(box):
-            for parcel in self._parcels(slab, box):
-                part = parcel.intersect(box)
-                strides = c_strides(parcel.shape, itemsize)
-                offset = _items_before(parcel, slab) * itemsize
-                offset += byte_offset(part.relative_to(parcel.start), strides)
-                dst = part.relative_to(box.start).of(out)
+            for part in self._parts(slab, box):
+                wanted = part.intersect(box)
+                strides = c_strides(part.shape, itemsize)
+                offset = _items_before(part, slab) * itemsize
+                offset += byte_offset(wanted.relative_to(part.start), strides)
+                dst = wanted.relative_to(box.start).of(out)
                 yield ranges.RangeRead(key, offset, strides, dst, slab.size * itemsize)
 
     def fingerprint(self) -> str:
@@ -113,23 +115,23 @@ class _ScratchSource(_Files, Source):
         return ranges.read_overhead_bytes(self.folder, box_bytes, self.dtype.itemsize)
 
     def traffic(self, box: Box) -> Traffic:
-        """Exact for a box of whole tiles. Any other is charged as if it took rows of parcels."""
+        """Return the cost: exact for whole tiles, and otherwise as if whole rows were read."""
         requests = 1
         for start, stop, slab, tile in zip(*box, self.slabs.cell, self.tiles.cell, strict=True):
-            # A parcel starts at each multiple of either extent.
+            # A part starts at each multiple of either extent.
             last, both = stop - 1, math.lcm(slab, tile)
             cuts = last // slab - start // slab + last // tile - start // tile
             requests *= 1 + cuts - (last // both - start // both)
         return Traffic(box.size * self.dtype.itemsize, requests)
 
 
-def _items_before(parcel: Box, slab: Box) -> int:
-    """Where a parcel starts in its file.
+def _items_before(part: Box, slab: Box) -> int:
+    """Return where a part starts in its file.
 
-    The parcel [4:6, 3:5] of the slab [0:8, 0:10] follows 4 rows of 10, and 3 columns of 2: 46.
+    The part [4:6, 3:5] of the slab [0:8, 0:10] follows 4 rows of 10, and 3 columns of 2: 46.
     """
     before, outer, inner = 0, 1, slab.size
-    for start, stop, slab_start, slab_stop in zip(*parcel, *slab, strict=True):
+    for start, stop, slab_start, slab_stop in zip(*part, *slab, strict=True):
         inner //= slab_stop - slab_start
         before += outer * (start - slab_start) * inner
         outer *= stop - start

@@ -26,7 +26,7 @@ _ENTRY = np.dtype([("offset", np.int64), ("nbytes", np.uint32), ("skipped", np.u
 _MAX_ENTRY_BYTES = 2**32 - 1
 _INDEX_CACHE_BYTES = 8 * 2**20
 _MAX_INDEXED_CHUNKS = _INDEX_CACHE_BYTES // _ENTRY.itemsize
-_CARRIED_CHUNKS = 32  # an index this small is kept in its source, which saves opening the file
+_SMALL_INDEX_CHUNKS = 32  # an index this small is kept in its source, which saves opening the file
 
 
 class _Index(NamedTuple):
@@ -45,7 +45,7 @@ def reads_by_chunk(dataset: h5py.Dataset, source: DatasetSource) -> bool:
     if has_unfiltered_edges(dataset) or not lists_chunks_truly(dataset):
         return False
     plugin = any(f.code in (filters.BLOSC, filters.ZSTD) for f in source.pipeline)
-    return chunk_bytes >= SMALL_CHUNK_BYTES or grid.size <= _CARRIED_CHUNKS or plugin
+    return chunk_bytes >= SMALL_CHUNK_BYTES or grid.size <= _SMALL_INDEX_CHUNKS or plugin
 
 
 class ChunkSource(FileSource, ChunkedSource):
@@ -58,19 +58,19 @@ class ChunkSource(FileSource, ChunkedSource):
         self.compressed = bool(self.pipeline)
         self.ranged = not self.pipeline
         grid = Grid(self.shape, self.chunks)
-        self.carried = _index_of(dataset, grid) if grid.size <= _CARRIED_CHUNKS else None
+        self.small_index = _index_of(dataset, grid) if grid.size <= _SMALL_INDEX_CHUNKS else None
 
     def layout_token(self) -> object:
-        if self.remote and self.carried is None:
+        if self.remote and self.small_index is None:
             return None  # some process may hold the index of the file as it was
-        return self.name, self.shape, self.dtype, self.chunks, self.pipeline, self.carried
+        return self.name, self.shape, self.dtype, self.chunks, self.pipeline, self.small_index
 
     def reference(self) -> Source:
         return self if filters.lacking(f.code for f in self.pipeline) else self.library.reference()
 
     def _indexed_file(self) -> StoredFile:
-        """Return the version to take the index from: a local file's is cheap to keep current."""
-        return self.file if self.remote or self.carried else StoredFile.of(*self.file[:2])
+        """Return the file whose index to use. A local one is checked anew, as that is cheap."""
+        return self.file if self.remote or self.small_index else StoredFile.of(*self.file[:2])
 
     def read(self, box: Box, out: np.ndarray) -> None:
         file = self._indexed_file()
@@ -80,7 +80,7 @@ class ChunkSource(FileSource, ChunkedSource):
 
     def locate(self, box: Box) -> Iterator[Chunk]:
         grid = Grid(self.shape, self.chunks)
-        index = self.carried or _cached_index(self._indexed_file(), self.name, grid)
+        index = self.small_index or _cached_index(self._indexed_file(), self.name, grid)
         entries = np.frombuffer(index.entries, _ENTRY).reshape(grid.counts)
         fill = np.ndarray((), self.dtype, index.fill) if index.fill else None
         most_bytes = filters.stored_limit(math.prod(self.chunks) * self.dtype.itemsize)
@@ -99,7 +99,7 @@ class ChunkSource(FileSource, ChunkedSource):
 
     def overhead_bytes(self, box_bytes: int) -> int:
         chunk_bytes = math.prod(self.chunks) * self.dtype.itemsize
-        index_bytes = 0 if self.carried else LIBRARY_BYTES
+        index_bytes = 0 if self.small_index else LIBRARY_BYTES
         if self.ranged:
             itemsize = self.dtype.itemsize
             return index_bytes + read_overhead_bytes(self.file.folder, box_bytes, itemsize)

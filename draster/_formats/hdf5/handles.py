@@ -1,4 +1,4 @@
-"""Opening a file in h5py, and asking the HDF5 library what h5py does not tell."""
+"""Open a file in h5py, and ask the HDF5 library what h5py does not tell."""
 
 from __future__ import annotations
 

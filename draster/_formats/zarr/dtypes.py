@@ -41,7 +41,7 @@ def _zarr_type(dtype: np.dtype[Any], zarr_format: int) -> Any:
 
 
 def parse_dtype(name: Any, zarr_format: int) -> np.dtype[Any]:
-    """In version 3 a codec gives the byte order, so the result is native."""
+    """Return the dtype. In version 3 it is native, since a codec gives the byte order."""
     if isinstance(name, str) and name in _EXTENSIONS:
         import ml_dtypes
 
@@ -58,7 +58,7 @@ def parse_dtype(name: Any, zarr_format: int) -> np.dtype[Any]:
 
 
 def stored_dtype(dtype: np.dtype[Any], zarr_format: int) -> np.dtype[Any]:
-    """Zarr's records have no padding, and in version 3 no big-endian fields."""
+    """Return the dtype without padding and, in version 3, without big-endian fields."""
     if dtype.names is None:
         return dtype
     dtype = repack_fields(dtype, recurse=True)
@@ -115,7 +115,7 @@ def unstated_fill(dtype: np.dtype[Any]) -> Any:
 
 
 def fit_fill(value: Any, dtype: np.dtype[Any]) -> Any:
-    """`value` as a scalar of `dtype`; None if it has no such value, as after a cast."""
+    """Return `value` as a scalar of `dtype`, or None if it does not fit, as after a cast."""
     if isinstance(value, str) and not is_utf8(value):
         value = value.encode(errors="surrogateescape") if dtype.kind == "S" else None
     if value is None or dtype == TEXT:

@@ -37,7 +37,7 @@ class Sharding:
 
 
 @dataclass(frozen=True)
-class Layout:
+class ZarrLayout:
     zarr_format: int
     shape: Shape
     dtype: np.dtype[Any]
@@ -77,7 +77,7 @@ class Layout:
         """Return the name of the file at a position in the grid of files."""
         return self.separator.join([*self.key_prefix, *map(str, position)]) or "0"
 
-    def seen_as(self, dtype: np.dtype[Any]) -> Layout:
+    def seen_as(self, dtype: np.dtype[Any]) -> ZarrLayout:
         """Describe the same files with their items converted from and to `dtype`."""
         if dtype == self.dtype:
             return self
@@ -99,7 +99,7 @@ class Layout:
         return self.dtype, self.chunks, self.order, self.codecs.configs, fill, files
 
 
-def parse_layout(document: Document, label: str) -> Layout:
+def parse_layout(document: Document, label: str) -> ZarrLayout:
     try:
         if document["zarr_format"] != 2:
             check_node(document)
@@ -156,7 +156,7 @@ def _runs_here(config: Config) -> bool:
     return config["id"] in _BYTE_CODECS or (config["id"] == "shuffle" and "elementsize" in config)
 
 
-def _parse_version_2(document: Document, shape: Shape, label: str) -> Layout:
+def _parse_version_2(document: Document, shape: Shape, label: str) -> ZarrLayout:
     dtype = dtypes.parse_dtype(document["dtype"], 2)
     configs = list(document.get("filters") or [])
     if document.get("compressor"):
@@ -164,7 +164,7 @@ def _parse_version_2(document: Document, shape: Shape, label: str) -> Layout:
     if dtype.hasobject and not (configs and configs[0]["id"] == "vlen-utf8"):
         raise _unsupported(label, "Python objects")
     axes = tuple(range(len(shape)))
-    return Layout(
+    return ZarrLayout(
         zarr_format=2,
         shape=shape,
         dtype=dtype,
@@ -180,7 +180,7 @@ def _parse_version_2(document: Document, shape: Shape, label: str) -> Layout:
     )
 
 
-def _parse_version_3(document: Document, shape: Shape, label: str) -> Layout:
+def _parse_version_3(document: Document, shape: Shape, label: str) -> ZarrLayout:
     if document.get("storage_transformers"):
         raise ValueError("storage transformers are not supported")
     grid_name, grid = named(document["chunk_grid"])
@@ -220,7 +220,7 @@ def _parse_version_3(document: Document, shape: Shape, label: str) -> Layout:
     if key_style not in ("default", "v2"):
         raise ValueError(f"the chunk key encoding {key_style!r:.40} is unknown")
     key_prefix, separator = {"default": (("c",), "/"), "v2": ((), ".")}[key_style]
-    return Layout(
+    return ZarrLayout(
         zarr_format=3,
         shape=shape,
         dtype=dtype,

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from draster._formats.zarr.layout import Layout, parse_layout
+from draster._formats.zarr.layout import ZarrLayout, parse_layout
 from draster._formats.zarr.masks import MASK, decode_mask
 from draster._formats.zarr.nodes import Node, members, read_node
 from draster._formats.zarr.source import ZarrSource, measure_text
@@ -86,7 +86,7 @@ def _open_sibling(folder: Folder, name: str) -> Source | None:
     return open_array(child, node, in_group=True) if node and node.is_array else None
 
 
-def describe(layout: Layout, node: Node, *, in_group: bool = False) -> Metadata:
+def describe(layout: ZarrLayout, node: Node, *, in_group: bool = False) -> Metadata:
     attrs = dict(node.attrs)
     encoding = {"text": True} if layout.text else {}
     dims = node.document.get("dimension_names")
@@ -113,5 +113,5 @@ def describe(layout: Layout, node: Node, *, in_group: bool = False) -> Metadata:
     )
 
 
-def _fits(dims: Any, layout: Layout) -> bool:
+def _fits(dims: Any, layout: ZarrLayout) -> bool:
     return isinstance(dims, list | tuple) and len(dims) == len(layout.shape)

@@ -12,7 +12,7 @@ import zarr
 from zarr.abc.store import OffsetByteRequest, RangeByteRequest, Store, SuffixByteRequest
 from zarr.buffer.cpu import NDBuffer
 
-from draster._formats.zarr.layout import Layout
+from draster._formats.zarr.layout import ZarrLayout
 from draster._io.folder import Folder
 from draster._regions.box import Box, Grid, contiguous_cell
 from draster._storage.reference import BLOCK_BYTES, LibrarySource
@@ -21,7 +21,7 @@ from draster._storage.source import Source
 _BLOCK_CHUNKS = 256  # each takes a few KiB of Python objects
 
 
-def through_zarr_python(ours: Source, folder: Folder, layout: Layout) -> Source:
+def through_zarr_python(ours: Source, folder: Folder, layout: ZarrLayout) -> Source:
     """Return `ours` itself where zarr-python cannot read the array, or not in the same memory."""
     if layout.codecs.raw and layout.chunk_bytes > 2 * BLOCK_BYTES:
         return ours  # zarr-python would load whole chunks, where we read ranges

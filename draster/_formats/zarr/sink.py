@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from draster._errors import UnreachableError
-from draster._formats.zarr.layout import NO_CHUNK, Layout, Sharding
+from draster._formats.zarr.layout import NO_CHUNK, Sharding, ZarrLayout
 from draster._formats.zarr.source import ZarrSource
 from draster._io import ranges
 from draster._io.folder import Folder, Parts
@@ -24,7 +24,7 @@ from draster._storage.source import Traffic
 class ZarrSink(Sink):
     """In a `new` array, chunks that hold only the fill value are left out, as zarr-python does."""
 
-    def __init__(self, folder: Folder, layout: Layout, *, new: bool, name: str = "") -> None:
+    def __init__(self, folder: Folder, layout: ZarrLayout, *, new: bool, name: str = "") -> None:
         self.folder, self.layout, self.new, self.name = folder, layout, new, name
         self.shape, self.dtype, self.unit = layout.shape, layout.dtype, layout.file_shape
         self.remote = folder.remote

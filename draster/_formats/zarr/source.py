@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from draster._formats.zarr.layout import NO_CHUNK, Layout
+from draster._formats.zarr.layout import NO_CHUNK, ZarrLayout
 from draster._formats.zarr.nodes import load_document
 from draster._io import buffers, ranges
 from draster._io.folder import Folder, Span
@@ -26,7 +26,7 @@ class ZarrSource(ChunkedSource):
     def __init__(
         self,
         folder: Folder,
-        layout: Layout,
+        layout: ZarrLayout,
         metadata: Metadata,
         marker: str | None,
         text_bytes: int | None = None,  # the most that the strings of one chunk take, if known
