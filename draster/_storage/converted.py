@@ -103,10 +103,12 @@ def innermost(source: Source) -> Source:
     return source
 
 
-def fingerprints(sources: Sequence[Source]) -> list[str]:
+def fingerprints(sources: Sequence[Source], stored: dict[Source, str] | None = None) -> list[str]:
     """Return each source's fingerprint, listing or hashing what several share only once."""
     distinct = list(dict.fromkeys(map(innermost, sources)))
-    stored = dict(zip(distinct, ask_each(distinct, lambda s: s.fingerprint()), strict=True))
+    stored = stored or dict(
+        zip(distinct, ask_each(distinct, lambda s: s.fingerprint()), strict=True)
+    )
     found = []
     for source in sources:
         conversions = []

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from draster._expr import build, tree
 from draster._expr.nodes import Affine, Expr, Move
 from draster._regions.box import Box, Shape
-from draster._storage.converted import fingerprints
+from draster._storage.converted import fingerprints, innermost
 from draster._storage.source import Source
 
 
@@ -25,8 +25,11 @@ def with_shared_sources(exprs: Sequence[Expr]) -> list[Expr]:
             if source.kind == "stored" and source.locations:
                 alike[source.label, source.opened_as, source.shape, source.dtype][source] = None
     twins = [source for group in alike.values() if len(group) > 1 for source in group]
+    # Several conversions of one source need no look at its files.
+    stored = {innermost(source) for source in twins}
+    names = fingerprints(twins, dict.fromkeys(stored, "") if len(stored) == 1 else None)
     first: dict[str, Source] = {}
-    shared = {s: first.setdefault(d, s) for s, d in zip(twins, fingerprints(twins), strict=True)}
+    shared = {s: first.setdefault(d, s) for s, d in zip(twins, names, strict=True)}
     return [tree.map_sources(expr, shared.get) if twins else expr for expr in exprs]
 
 

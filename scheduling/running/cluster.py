@@ -202,12 +202,3 @@ def _deaf_to_ctrl_c() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-def active_cluster_bytes() -> int | None:
-    """The memory of all the workers of the active client, if there is one."""
-    try:
-        client = distributed.default_client()
-    except ValueError:
-        return None
-    return client.scheduler_info().get("total_memory") or None
