@@ -1,10 +1,12 @@
 """The project as it is built and installed."""
 
+import graphlib
 import shutil
 import subprocess
 import sys
 import zipfile
 
+import grimp
 import importlinter.cli
 import pytest
 
@@ -51,3 +53,11 @@ def test_importing_loads_no_heavy_library():
     loaded = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True).split()
     heavy = {"numba", "llvmlite", "dask", "distributed", "zarr", "cupy", "h5py", "xarray", "torch"}
     assert not heavy.intersection(loaded)
+
+
+def test_no_modules_import_each_other_in_a_circle(monkeypatch):
+    """Imports inside functions and under `TYPE_CHECKING` count too."""
+    monkeypatch.chdir(ROOT)
+    graph = grimp.build_graph("draster", cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(imports) > 200

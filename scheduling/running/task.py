@@ -9,7 +9,7 @@ import queue
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -22,6 +22,9 @@ from draster.scheduling.planning.budget import Budget
 from draster.scheduling.planning.passes import Pass
 from draster.scheduling.running.journal import Markers
 
+if TYPE_CHECKING:
+    from draster._expr.evaluate_cuda import GpuStream
+
 Slabs = Sequence[tuple[int, int]]  # the number of a pass, and that of one of its slabs
 
 
@@ -31,7 +34,7 @@ class Workspace:
     def __init__(self, budget: Budget, stop: threading.Event) -> None:
         self._budget, self._stop = budget, stop
         self._buffer = Buffer()
-        self._evaluating: tuple[Pass, Any] | None = None
+        self._evaluating: tuple[Pass, Evaluator | GpuStream] | None = None
 
     def write(self, parts: Sequence[tuple[Pass, Box]]) -> list[Any]:
         """Fill a box of each pass and write it to that pass's sink. Return what the sinks do."""
@@ -42,10 +45,10 @@ class Workspace:
             return [None]
         boxes = [(pass_.expr, box) for pass_, box in parts]
         edges = [0, *itertools.accumulate(box.size for _, box in parts)]
-        if self._budget.device == "cuda":
-            filled = evaluator.download(boxes)
-        else:
+        if isinstance(evaluator, Evaluator):
             evaluator.fill_all(boxes, filled := self._host_array(first, edges[-1]))
+        else:
+            filled = evaluator.download(boxes)
         return [
             pass_.sink.write(box, filled[start:stop].reshape(box.shape))
             for (pass_, box), start, stop in zip(parts, edges, edges[1:], strict=False)
@@ -66,19 +69,18 @@ class Workspace:
         return digest(pass_.reference) == digest(pass_.written)
 
     def _host_array(self, pass_: Pass, items: int) -> np.ndarray:
-        if self._budget.device == "cuda":
-            return self._evaluator(pass_).on_host(items, pass_.expr.dtype)
+        if not isinstance(evaluator := self._evaluator(pass_), Evaluator):
+            return evaluator.on_host(items, pass_.expr.dtype)
         self._buffer.trim(pass_.buffer_bytes)
         return self._buffer.array((items,), pass_.expr.dtype)
 
-    def _evaluator(self, pass_: Pass) -> Any:
-        """Return an `Evaluator`, or on the GPU a `GpuStream`, within the limits of a pass."""
+    def _evaluator(self, pass_: Pass) -> Evaluator | GpuStream:
         if self._evaluating is None or self._evaluating[0] is not pass_:
             self._evaluating = None  # first, so that the two never count together
             if self._budget.device == "cuda":
                 from draster._expr.evaluate_cuda import GpuStream
 
-                made: Any = GpuStream(
+                made: Evaluator | GpuStream = GpuStream(
                     self._budget.gpu, pass_.limits, self._stop, pass_.buffer_bytes
                 )
             else:
