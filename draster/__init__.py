@@ -153,6 +153,8 @@ from draster._api.namespace.products import (
 from draster._api.namespace.reductions import (
     all as all,
     any as any,
+    argmax as argmax,
+    argmin as argmin,
     count_nonzero as count_nonzero,
     cumulative_prod as cumulative_prod,
     cumulative_sum as cumulative_sum,
@@ -166,8 +168,6 @@ from draster._api.namespace.reductions import (
     var as var,
 )
 from draster._api.namespace.searching import (
-    argmax as argmax,
-    argmin as argmin,
     argsort as argsort,
     isin as isin,
     nonzero as nonzero,

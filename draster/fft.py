@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from draster._api.lazy.array import Array
 from draster._api.namespace import manipulation
 from draster._api.namespace.creation import asarray
-from draster._api.namespace.dispatch import delegate
+from draster._api.namespace.dispatch import delegate, published
 
 __all__ = [
     "fft",
@@ -30,88 +30,11 @@ __all__ = [
 ]
 
 _Norm = Literal["backward", "ortho", "forward"]
+_Ints = Sequence[int] | None
 
 
 def __dir__() -> list[str]:
     return __all__
-
-
-def fft(x: Any, /, *, n: int | None = None, axis: int = -1, norm: _Norm = "backward") -> Any:
-    """Return the discrete Fourier transform along an axis."""
-    return delegate("fft.fft", x, n=n, axis=axis, norm=norm)
-
-
-def ifft(x: Any, /, *, n: int | None = None, axis: int = -1, norm: _Norm = "backward") -> Any:
-    """Return the inverse of `fft`."""
-    return delegate("fft.ifft", x, n=n, axis=axis, norm=norm)
-
-
-def fftn(
-    x: Any,
-    /,
-    *,
-    s: Sequence[int] | None = None,
-    axes: Sequence[int] | None = None,
-    norm: _Norm = "backward",
-) -> Any:
-    """Return the discrete Fourier transform along several axes."""
-    return delegate("fft.fftn", x, s=s, axes=axes, norm=norm)
-
-
-def ifftn(
-    x: Any,
-    /,
-    *,
-    s: Sequence[int] | None = None,
-    axes: Sequence[int] | None = None,
-    norm: _Norm = "backward",
-) -> Any:
-    """Return the inverse of `fftn`."""
-    return delegate("fft.ifftn", x, s=s, axes=axes, norm=norm)
-
-
-def rfft(x: Any, /, *, n: int | None = None, axis: int = -1, norm: _Norm = "backward") -> Any:
-    """Return the transform of real values, without the negative frequencies."""
-    return delegate("fft.rfft", x, n=n, axis=axis, norm=norm)
-
-
-def irfft(x: Any, /, *, n: int | None = None, axis: int = -1, norm: _Norm = "backward") -> Any:
-    """Return the inverse of `rfft`."""
-    return delegate("fft.irfft", x, n=n, axis=axis, norm=norm)
-
-
-def rfftn(
-    x: Any,
-    /,
-    *,
-    s: Sequence[int] | None = None,
-    axes: Sequence[int] | None = None,
-    norm: _Norm = "backward",
-) -> Any:
-    """Return the transform of real values along several axes."""
-    return delegate("fft.rfftn", x, s=s, axes=axes, norm=norm)
-
-
-def irfftn(
-    x: Any,
-    /,
-    *,
-    s: Sequence[int] | None = None,
-    axes: Sequence[int] | None = None,
-    norm: _Norm = "backward",
-) -> Any:
-    """Return the inverse of `rfftn`."""
-    return delegate("fft.irfftn", x, s=s, axes=axes, norm=norm)
-
-
-def hfft(x: Any, /, *, n: int | None = None, axis: int = -1, norm: _Norm = "backward") -> Any:
-    """Return the transform of a signal with Hermitian symmetry."""
-    return delegate("fft.hfft", x, n=n, axis=axis, norm=norm)
-
-
-def ihfft(x: Any, /, *, n: int | None = None, axis: int = -1, norm: _Norm = "backward") -> Any:
-    """Return the inverse of `hfft`."""
-    return delegate("fft.ihfft", x, n=n, axis=axis, norm=norm)
 
 
 def fftfreq(n: int, /, *, d: float = 1.0, dtype: Any = None, device: str | None = None) -> Array:
@@ -132,3 +55,35 @@ def fftshift(x: Any, /, *, axes: int | Sequence[int] | None = None) -> Any:
 def ifftshift(x: Any, /, *, axes: int | Sequence[int] | None = None) -> Any:
     """Return the inverse of `fftshift`."""
     return manipulation.fftshift(x, axes, -1)
+
+
+def _along_one_axis(name: str, doc: str) -> Callable[..., Any]:
+    def function(
+        x: Any, /, *, n: int | None = None, axis: int = -1, norm: _Norm = "backward"
+    ) -> Any:
+        return delegate(name, x, n=n, axis=axis, norm=norm)
+
+    return published(function, name, doc)
+
+
+def _along_axes(name: str, doc: str) -> Callable[..., Any]:
+    def function(
+        x: Any, /, *, s: _Ints = None, axes: _Ints = None, norm: _Norm = "backward"
+    ) -> Any:
+        return delegate(name, x, s=s, axes=axes, norm=norm)
+
+    return published(function, name, doc)
+
+
+fft = _along_one_axis("fft.fft", "Return the discrete Fourier transform along an axis.")
+ifft = _along_one_axis("fft.ifft", "Return the inverse of `fft`.")
+rfft = _along_one_axis(
+    "fft.rfft", "Return the transform of real values, without the negative frequencies."
+)
+irfft = _along_one_axis("fft.irfft", "Return the inverse of `rfft`.")
+hfft = _along_one_axis("fft.hfft", "Return the transform of a signal with Hermitian symmetry.")
+ihfft = _along_one_axis("fft.ihfft", "Return the inverse of `hfft`.")
+fftn = _along_axes("fft.fftn", "Return the discrete Fourier transform along several axes.")
+ifftn = _along_axes("fft.ifftn", "Return the inverse of `fftn`.")
+rfftn = _along_axes("fft.rfftn", "Return the transform of real values along several axes.")
+irfftn = _along_axes("fft.irfftn", "Return the inverse of `rfftn`.")

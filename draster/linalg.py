@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Literal
 
 from draster._api.namespace import reductions
-from draster._api.namespace.dispatch import apply, delegate
+from draster._api.namespace.dispatch import apply, binary, delegate, unary
 from draster._api.namespace.manipulation import matrix_transpose
 from draster._api.namespace.products import matmul, tensordot, vecdot
 from draster._expr import ops
@@ -63,36 +63,6 @@ def cross(x1: Any, x2: Any, /, *, axis: int = -1) -> Any:
     return delegate("linalg.cross", x1, x2, axis=axis)
 
 
-def det(x: Any, /) -> Any:
-    """Return the determinant of each matrix."""
-    return delegate("linalg.det", x)
-
-
-def eig(x: Any, /) -> Any:
-    """Return the `eigenvalues` and `eigenvectors` of each matrix."""
-    return delegate("linalg.eig", x)
-
-
-def eigh(x: Any, /) -> Any:
-    """Return the `eigenvalues` and `eigenvectors` of each Hermitian matrix."""
-    return delegate("linalg.eigh", x)
-
-
-def eigvals(x: Any, /) -> Any:
-    """Return the eigenvalues of each matrix."""
-    return delegate("linalg.eigvals", x)
-
-
-def eigvalsh(x: Any, /) -> Any:
-    """Return the eigenvalues of each Hermitian matrix."""
-    return delegate("linalg.eigvalsh", x)
-
-
-def inv(x: Any, /) -> Any:
-    """Return the inverse of each matrix."""
-    return delegate("linalg.inv", x)
-
-
 def matrix_norm(
     x: Any, /, *, keepdims: bool = False, ord: float | Literal["fro", "nuc"] | None = "fro"
 ) -> Any:
@@ -110,11 +80,6 @@ def matrix_rank(x: Any, /, *, rtol: Any = None) -> Any:
     return delegate("linalg.matrix_rank", x, rtol=rtol)
 
 
-def outer(x1: Any, x2: Any, /) -> Any:
-    """Return the outer product of two vectors."""
-    return delegate("linalg.outer", x1, x2)
-
-
 def pinv(x: Any, /, *, rtol: Any = None) -> Any:
     """Return the pseudo-inverse of each matrix."""
     return delegate("linalg.pinv", x, rtol=rtol)
@@ -125,24 +90,9 @@ def qr(x: Any, /, *, mode: Literal["reduced", "complete"] = "reduced") -> Any:
     return delegate("linalg.qr", x, mode=mode)
 
 
-def slogdet(x: Any, /) -> Any:
-    """Return the `sign` and `logabsdet` of each matrix's determinant."""
-    return delegate("linalg.slogdet", x)
-
-
-def solve(x1: Any, x2: Any, /) -> Any:
-    """Return the solution of `x1 @ result = x2`."""
-    return delegate("linalg.solve", x1, x2)
-
-
 def svd(x: Any, /, *, full_matrices: bool = True) -> Any:
     """Return the singular value decomposition `U`, `S`, `Vh` of each matrix."""
     return delegate("linalg.svd", x, full_matrices=full_matrices)
-
-
-def svdvals(x: Any, /) -> Any:
-    """Return the singular values of each matrix."""
-    return delegate("linalg.svdvals", x)
 
 
 def vector_norm(
@@ -150,3 +100,15 @@ def vector_norm(
 ) -> Any:
     """Return the norm of the vectors along the axes."""
     return delegate("linalg.vector_norm", x, axis=axis, keepdims=keepdims, ord=ord)
+
+
+det = unary("linalg.det", "Return the determinant of each matrix.")
+eig = unary("linalg.eig", "Return the `eigenvalues` and `eigenvectors` of each matrix.")
+eigh = unary("linalg.eigh", "Return the `eigenvalues` and `eigenvectors` of each Hermitian matrix.")
+eigvals = unary("linalg.eigvals", "Return the eigenvalues of each matrix.")
+eigvalsh = unary("linalg.eigvalsh", "Return the eigenvalues of each Hermitian matrix.")
+inv = unary("linalg.inv", "Return the inverse of each matrix.")
+slogdet = unary("linalg.slogdet", "Return the `sign` and `logabsdet` of each matrix's determinant.")
+svdvals = unary("linalg.svdvals", "Return the singular values of each matrix.")
+outer = binary("linalg.outer", "Return the outer product of two vectors.")
+solve = binary("linalg.solve", "Return the solution of `x1 @ result = x2`.")

@@ -43,53 +43,50 @@ def pack(x: Any, lanes: int = 4, order: _Order = "block") -> Any:
     if lanes < 1:
         raise ValueError(f"lanes must be at least 1, not {lanes}")
     with on_callers_stream([x]):
-        return _pack(x, lanes, order)
+        source = to_expr(x) if is_lazy(x) else to_buffer(x)
+        if source.ndim < 2:
+            raise ValueError(f"pack needs an array of shape (N, C, ...), not {source.shape}")
+        batch, channels, *space = source.shape
+        split = (batch, -(-channels // lanes), lanes, *space)
+        axes = _packed_axes(len(split), order)
+        if isinstance(source, Expr):
+            zeros = build.full(
+                (batch, -channels % lanes, *space), None, source.dtype, beside=[source]
+            )
+            padded = ops.concat([source, zeros], 1)
+            return lazy_result(ops.permute_dims(ops.reshape(padded, split), axes), [x])
 
-
-def _pack(x: Any, lanes: int, order: _Order) -> Any:
-    source = to_expr(x) if is_lazy(x) else to_buffer(x)
-    if source.ndim < 2:
-        raise ValueError(f"pack needs an array of shape (N, C, ...), not {source.shape}")
-    batch, channels, *space = source.shape
-    split = (batch, -(-channels // lanes), lanes, *space)
-    axes = _packed_axes(len(split), order)
-    if isinstance(source, Expr):
-        zeros = build.full((batch, -channels % lanes, *space), None, source.dtype, beside=[source])
-        padded = ops.concat([source, zeros], 1)
-        return lazy_result(ops.permute_dims(ops.reshape(padded, split), axes), [x])
-
-    packed = np.empty_like(source, shape=[split[axis] for axis in axes], order="C")
-    for blocks, planes in _paired_views(packed, source, axes):
-        _copy_padded(blocks, planes)
-    return from_buffer(packed, x)
+        packed = np.empty_like(source, shape=[split[axis] for axis in axes], order="C")
+        for blocks, planes in _paired_views(packed, source, axes):
+            _copy_padded(blocks, planes)
+        return from_buffer(packed, x)
 
 
 def unpack(packed: Any, channels: int, order: _Order = "block") -> Any:
     """Undo `pack`, and return the first `channels` channels as `(N, channels, ...)`."""
+    channels = operator.index(channels)
     with on_callers_stream([packed]):
-        return _unpack(packed, operator.index(channels), order)
+        source = to_expr(packed) if is_lazy(packed) else to_buffer(packed)
+        if source.ndim < 3 or source.shape[-1] < 1:
+            raise ValueError(
+                f"a packed array has blocks, a batch and lanes; {source.shape} does not"
+            )
+        axes = _packed_axes(source.ndim, order)
+        back = _inverse(axes)
+        batch, blocks, lanes, *space = (source.shape[axis] for axis in back)
+        if channels < 0 or blocks != -(-channels // lanes):
+            raise ValueError(
+                f"{channels} channels do not make {blocks} blocks of {lanes} lanes "
+                f"(shape {source.shape}, order {order!r})"
+            )
+        if isinstance(source, Expr):
+            padded = ops.reshape(ops.permute_dims(source, back), (batch, blocks * lanes, *space))
+            return lazy_result(build.narrow(padded, 1, range(channels)), [packed])
 
-
-def _unpack(packed: Any, channels: int, order: _Order) -> Any:
-    source = to_expr(packed) if is_lazy(packed) else to_buffer(packed)
-    if source.ndim < 3 or source.shape[-1] < 1:
-        raise ValueError(f"a packed array has blocks, a batch and lanes; {source.shape} does not")
-    axes = _packed_axes(source.ndim, order)
-    back = _inverse(axes)
-    batch, blocks, lanes, *space = (source.shape[axis] for axis in back)
-    if channels < 0 or blocks != -(-channels // lanes):
-        raise ValueError(
-            f"{channels} channels do not make {blocks} blocks of {lanes} lanes "
-            f"(shape {source.shape}, order {order!r})"
-        )
-    if isinstance(source, Expr):
-        padded = ops.reshape(ops.permute_dims(source, back), (batch, blocks * lanes, *space))
-        return lazy_result(build.narrow(padded, 1, range(channels)), [packed])
-
-    plain = np.empty_like(source, shape=(batch, channels, *space), order="C")
-    for blocks, planes in _paired_views(source, plain, axes):
-        kernels_for(device_of(source)).copy(planes, blocks[..., : planes.shape[-1]])
-    return from_buffer(plain, packed)
+        plain = np.empty_like(source, shape=(batch, channels, *space), order="C")
+        for blocks, planes in _paired_views(source, plain, axes):
+            kernels_for(device_of(source)).copy(planes, blocks[..., : planes.shape[-1]])
+        return from_buffer(plain, packed)
 
 
 def reshape(x: Any, shape: Sequence[int], dim_type: Literal["NCHW", "NHWC"] = "NCHW") -> Any:

@@ -14,7 +14,13 @@ import click
 import draster
 from draster._api.datasets.copying import prepare_copy
 from draster._api.datasets.files import read_files
-from draster._cli.parsing import merged, parse_chunks, parse_selection, parse_shards, parse_sizes
+from draster._cli.parsing import (
+    merging_option,
+    parse_chunks,
+    parse_selection,
+    parse_shards,
+    parse_sizes,
+)
 from draster._cli.sources import source_options, typed_sources
 from draster._cli.target import check_not_a_source, check_suffix
 from draster._cli.terminal import printable
@@ -30,23 +36,17 @@ _PLAN_FIGURES = ("passes", "tasks", "memory_bytes", "read_bytes", "written_bytes
     metavar="DST",
     help="Name the target, so that every argument is a source. Safe after a shell glob.",
 )
-@click.option(
-    "--pattern", multiple=True, callback=merged, help='An einops pattern, such as "t y x -> y x t".'
-)
-@click.option(
+@merging_option("--pattern", help='An einops pattern, such as "t y x -> y x t".')
+@merging_option(
     "--size",
     "sizes",
     type=parse_sizes,
-    multiple=True,
-    callback=merged,
     metavar="AXIS=N",
     help="The length of an axis of the pattern.",
 )
-@click.option(
+@merging_option(
     "--select",
     type=parse_selection,
-    multiple=True,
-    callback=merged,
     metavar="SLICES",
     help='What to take, before the pattern: "0:100,::2" or "time=0:100".',
 )
@@ -63,19 +63,15 @@ _PLAN_FIGURES = ("passes", "tasks", "memory_bytes", "read_bytes", "written_bytes
     help="Leave these arrays out. May be repeated or hold wildcards.",
 )
 @source_options
-@click.option(
+@merging_option(
     "--chunks",
     type=parse_chunks,
-    multiple=True,
-    callback=merged,
     metavar="SHAPE",
     help="512,32,32 or time=-1,lat=32. -1 is a whole axis.",
 )
-@click.option(
+@merging_option(
     "--shards",
     type=parse_shards,
-    multiple=True,
-    callback=merged,
     metavar="SHAPE",
     help="Like --chunks, for Zarr 3 shards. For a *.safetensors.index.json, 2 files or 5GB each.",
 )
@@ -98,11 +94,9 @@ _PLAN_FIGURES = ("passes", "tasks", "memory_bytes", "read_bytes", "written_bytes
 )
 @click.option("--device-memory", metavar="SIZE", help="The budget on each GPU.")
 @click.option("--scratch", metavar="DIR", help="Where intermediates go.  [default: beside DST]")
-@click.option(
+@merging_option(
     "--region",
     type=parse_selection,
-    multiple=True,
-    callback=merged,
     metavar="SLICES",
     help="Write into this part of an existing Zarr array.",
 )

@@ -8,13 +8,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import click
-import numpy as np
 
 from draster._api.datasets.files import Opened, read_files
 from draster._api.datasets.picking import pick
 from draster._api.lazy.array import Array
 from draster._cli.sources import source_options, typed_sources
 from draster._cli.terminal import printable
+from draster._formats.json_values import json_value
 from draster._sizes import format_size
 
 _SHOWN_CHARACTERS = 100
@@ -61,7 +61,7 @@ def _describe(opened: Opened, names: tuple[str, ...], concat: int | str | None) 
 
 
 def _describe_file(opened: Opened) -> dict[str, Any]:
-    """Also lists the arrays that cannot be copied."""
+    """Describe one file, including the arrays that cannot be copied."""
     contents = opened.files[0].contents
     if "" in opened.names:
         return _describe(opened, (), None)
@@ -78,14 +78,14 @@ def _heading(opened: Opened) -> dict[str, Any]:
 def _group(arrays: dict[str, Any], attrs: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
     return {
         "nbytes": sum(array["nbytes"] for array in arrays.values()),
-        "attrs": _plain(attrs.get("", {})),
-        "groups": {path: _plain(found) for path, found in attrs.items() if path},
+        "attrs": json_value(attrs.get("", {})),
+        "groups": {path: json_value(found) for path, found in attrs.items() if path},
         "arrays": arrays,
     }
 
 
 def _array(array: Any, metadata: Any) -> dict[str, Any]:
-    return _plain(
+    return json_value(
         {
             "shape": array.shape,
             "dtype": str(array.dtype),
@@ -98,21 +98,6 @@ def _array(array: Any, metadata: Any) -> dict[str, Any]:
             "attrs": metadata.attrs,
         }
     )
-
-
-def _plain(value: Any) -> Any:
-    """`value` in strict JSON, which has no NaN."""
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        return json.dumps(value)
-    if isinstance(value, bytes):
-        return value.decode(errors="backslashreplace")
-    return value if value is None or isinstance(value, str | int | float) else str(value)
 
 
 def _lines(found: dict[str, Any]) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import re
 from collections import Counter
@@ -12,7 +13,7 @@ import click
 
 
 def parse_extents(text: str) -> tuple[int, ...]:
-    """Reads "512,32,32", "512x32x32", "(512, 32, 32)" and "512 32 32"."""
+    """Parse "512,32,32", "512x32x32", "(512, 32, 32)" and "512 32 32"."""
     words = re.split(r"\s*[,xX\N{MULTIPLICATION SIGN}]\s*|\s+", text.strip(" ()[]").rstrip(", "))
     try:
         return tuple(map(int, words))
@@ -21,12 +22,12 @@ def parse_extents(text: str) -> tuple[int, ...]:
 
 
 def parse_axis(text: str) -> int | str:
-    """An axis's number, or a dimension's name."""
+    """Parse an axis's number, or a dimension's name."""
     return int(text) if re.fullmatch(r"\s*[-+]?\d+\s*", text) else text.strip()
 
 
 def _pairs(text: str) -> dict[str, str]:
-    """Reads "a=1,b=2", "a = 1; b = 2" and "a=1 b=2"."""
+    """Parse "a=1,b=2", "a = 1; b = 2" and "a=1 b=2"."""
     parts = re.split(r"[,;]|(?<=[\d:])\s+(?=\w+\s*=)", text.strip(" {}"))
     pairs: dict[str, str] = {}
     for part in filter(str.strip, parts):
@@ -54,13 +55,13 @@ def parse_chunks(text: str) -> Any:
 
 
 def parse_shards(text: str) -> Any:
-    """Like chunks, or for a checkpoint the size of each file."""
+    """Parse a shape like that of chunks, or for a checkpoint the size of each file."""
     is_size = re.fullmatch(r"\s*[\d.]+\s*([kmgt]i?b?|b)\s*", text, re.IGNORECASE)
     return text if is_size else parse_chunks(text)
 
 
 def parse_storage_options(text: str) -> dict[str, Any]:
-    """Its message leaves the text out, which may hold a secret."""
+    """Parse a JSON object. The `ValueError` leaves the text out, as it may hold a secret."""
     try:
         options = json.loads(text)
     except ValueError:
@@ -89,8 +90,8 @@ def parse_selection(text: str) -> Any:
     return tuple(map(_index, text.strip(" []").rstrip(", ").split(",")))
 
 
-def merged(context: click.Context, option: click.Parameter, values: Sequence[Any]) -> Any:
-    """The callback of an option that may be repeated as NAME=VALUE. Click keeps only the last."""
+def _merged(context: click.Context, option: click.Parameter, values: Sequence[Any]) -> Any:
+    """Merge the NAME=VALUE pairs of a repeated option, of which click would keep only the last."""
     if len(values) < 2:
         return values[0] if values else None
     if not all(isinstance(value, dict) for value in values):
@@ -99,3 +100,6 @@ def merged(context: click.Context, option: click.Parameter, values: Sequence[Any
         if count > 1:
             raise click.BadParameter(f"{name!r} is given twice")
     return {name: entry for value in values for name, entry in value.items()}
+
+
+merging_option = functools.partial(click.option, multiple=True, callback=_merged)

@@ -33,6 +33,22 @@ def json_attrs(attrs: Mapping[Any, Any], owner: str) -> dict[str, Any]:
     return plain
 
 
+def json_value(value: Any) -> Any:
+    """Return `value` as JSON data, silently turning whatever JSON lacks into text."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        keys = (k if isinstance(k, str | int | float | None) else str(k) for k in value)
+        return dict(zip(keys, map(json_value, value.values()), strict=True))
+    if isinstance(value, list | tuple):
+        return list(map(json_value, value))
+    if isinstance(value, float) and not math.isfinite(value):
+        return json.dumps(value)
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    return value if isinstance(value, str | int | float | None) else str(value)
+
+
 def warn_of_attribute(key: Any, owner: str, what: str) -> None:
     warnings.warn(f"the attribute {key!r} of {owner} {what}", stacklevel=2)
 

@@ -89,8 +89,9 @@ class Source(ABC):
         """The same values, read by the format's own library if it is installed, for `verify`."""
         return self
 
-    def probe(self) -> None:  # noqa: B027
+    def probe(self) -> None:
         """Raise, quickly, if this process cannot reach the source."""
+        self.check_current()
 
     def overhead_bytes(self, box_bytes: int) -> int:
         """Return the most memory that `read` uses besides `out`, for a box of up to `box_bytes`."""

@@ -145,6 +145,3 @@ class FileSource(Source):
     def check_current(self) -> None:
         for file in (self.file, *self.other_files):
             file.check_unchanged()
-
-    def probe(self) -> None:
-        self.check_current()

@@ -6,8 +6,9 @@ xarray imports this module whoever its user is, so importing it must be quick an
 from __future__ import annotations
 
 import dataclasses
+import functools
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -134,22 +135,22 @@ class DrasterManager(ChunkManagerEntrypoint[Any]):
 
     # The rest runs arbitrary functions on chunks, which is dask's job.
 
-    def apply_gufunc(
-        self, func: Callable[..., Any], signature: str, *args: Any, **kwargs: Any
-    ) -> Any:  # type: ignore[override]
-        return _through_dask("apply_gufunc", func, signature, *args, **kwargs)
+    def _through_dask(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        from xarray.namedarray.parallelcompat import guess_chunkmanager
 
-    def map_blocks(self, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return _through_dask("map_blocks", func, *args, **kwargs)
+        def back(result: Any) -> Any:
+            if not is_dask(result):
+                return result
+            return result.compute() if result.dtype.hasobject else draster.asarray(result)
 
-    def blockwise(self, func: Callable[..., Any], out_ind: Any, *args: Any, **kwargs: Any) -> Any:
-        return _through_dask("blockwise", func, out_ind, *args, **kwargs)
+        result = getattr(guess_chunkmanager("dask"), method)(*map(_to_dask, args), **kwargs)
+        return tuple(map(back, result)) if isinstance(result, tuple) else back(result)
 
-    def reduction(self, arr: Array, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        return _through_dask("reduction", arr, func, *args, **kwargs)
-
-    def scan(self, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        return _through_dask("scan", func, *args, **kwargs)
+    apply_gufunc: Any = functools.partialmethod(_through_dask, "apply_gufunc")
+    map_blocks: Any = functools.partialmethod(_through_dask, "map_blocks")
+    blockwise: Any = functools.partialmethod(_through_dask, "blockwise")
+    reduction: Any = functools.partialmethod(_through_dask, "reduction")
+    scan: Any = functools.partialmethod(_through_dask, "scan")
 
 
 def _chunked(expr: Expr, chunk_shape: Shape) -> Array:
@@ -173,15 +174,3 @@ def _needs_lock(target: Any) -> bool:
 
 def _to_dask(array: Any) -> Any:
     return array.to_dask(array.chunks) if isinstance(array, Array) else array
-
-
-def _through_dask(method: str, *args: Any, **kwargs: Any) -> Any:
-    from xarray.namedarray.parallelcompat import guess_chunkmanager
-
-    def back(result: Any) -> Any:
-        if not is_dask(result):
-            return result
-        return result.compute() if result.dtype.hasobject else draster.asarray(result)
-
-    result = getattr(guess_chunkmanager("dask"), method)(*map(_to_dask, args), **kwargs)
-    return tuple(map(back, result)) if isinstance(result, tuple) else back(result)

@@ -31,28 +31,24 @@ def copyto(dst: Any, src: Any, casting: Any = "same_kind") -> None:
         raise TypeError(f"copyto writes into an array in memory, not a {type(dst).__name__}")
     check_writable(dst)
     with on_callers_stream([dst, src]):
-        _copy_into(dst, src, casting)
-
-
-def _copy_into(dst: Any, src: Any, casting: Any) -> None:
-    target = to_buffer(dst)
-    device = device_of(target)
-    if device == "cpu" and not target.flags.writeable:
-        raise ValueError("assignment destination is read-only")
-    if is_lazy(src):
-        src = lazy_result(to_expr(src), []).compute(device=device)
-    source: Any = src if isinstance(src, int | float | complex) else to_buffer(src)
-    if getattr(source, "dtype", None) != target.dtype:
-        np.copyto(target, source, casting=casting)  # a conversion, not a move
-        return
-    kernels = kernels_for(common_device([target, source]))
-    if np.may_share_memory(target, source):
-        source = kernels.contiguous(source)
-    if source.shape != target.shape:
-        while source.ndim > target.ndim and source.shape[0] == 1:
-            source = source[0, ...]
-        source = np.broadcast_to(source, target.shape)
-    kernels.copy(target, source)
+        target = to_buffer(dst)
+        device = device_of(target)
+        if device == "cpu" and not target.flags.writeable:
+            raise ValueError("assignment destination is read-only")
+        if is_lazy(src):
+            src = lazy_result(to_expr(src), []).compute(device=device)
+        source: Any = src if isinstance(src, int | float | complex) else to_buffer(src)
+        if getattr(source, "dtype", None) != target.dtype:
+            np.copyto(target, source, casting=casting)  # a conversion, not a move
+            return
+        kernels = kernels_for(common_device([target, source]))
+        if np.may_share_memory(target, source):
+            source = kernels.contiguous(source)
+        if source.shape != target.shape:
+            while source.ndim > target.ndim and source.shape[0] == 1:
+                source = source[0, ...]
+            source = np.broadcast_to(source, target.shape)
+        kernels.copy(target, source)
 
 
 def raster(
@@ -67,37 +63,32 @@ def raster(
         raise TypeError("`sources` must be a list of arrays")
     if not sources:
         raise ValueError("raster needs at least one source, to know the dtype")
+    shape = ops.as_shape(shape)
     with on_callers_stream(sources):
-        return _raster(sources, regions, ops.as_shape(shape), fill_value)
+        build.check_shape(shape)
+        lazy = any(map(is_lazy, sources))
+        arrays: list[Any] = list(map(to_expr if lazy else to_buffer, sources))
+        dtype = arrays[0].dtype
+        for number, array in enumerate(arrays):
+            if array.dtype != dtype:
+                raise TypeError(f"source {number} is {array.dtype} and source 0 is {dtype}")
+        copies = normalize_regions(regions, [array.size for array in arrays], math.prod(shape))
+        # Zero means zero bytes, also for strings, where assigning it would write "0".
+        value = None if type(fill_value) is int and not fill_value else fill_value
+        fill = build.full((), value, dtype, beside=arrays if lazy else ())
+        if lazy:
+            return lazy_result(ops.overlay(arrays, copies, shape, fill), sources)
 
-
-def _raster(
-    sources: Sequence[Any], regions: Sequence[Region], shape: tuple[int, ...], fill_value: Any
-) -> Any:
-    build.check_shape(shape)
-    lazy = any(map(is_lazy, sources))
-    arrays: list[Any] = list(map(to_expr if lazy else to_buffer, sources))
-    dtype = arrays[0].dtype
-    for number, array in enumerate(arrays):
-        if array.dtype != dtype:
-            raise TypeError(f"source {number} is {array.dtype} and source 0 is {dtype}")
-    copies = normalize_regions(regions, [array.size for array in arrays], math.prod(shape))
-    # Zero means zero bytes, also for strings, where assigning it would write "0".
-    value = None if type(fill_value) is int and not fill_value else fill_value
-    fill = build.full((), value, dtype, beside=arrays if lazy else ())
-    if lazy:
-        return lazy_result(ops.overlay(arrays, copies, shape, fill), sources)
-
-    device = common_device(arrays)
-    kernels = kernels_for(device)
-    if covers_output(copies, math.prod(shape)):
-        out = empty_on(device, shape, dtype)
-    else:
-        out = materialize(ops.broadcast_to(fill, shape), device)
-    if copies:
-        flat = [a if a.flags.c_contiguous else kernels.contiguous(a) for a in arrays]
-        kernels.run_table(_table(copies, flat, out, kernels), dtype.itemsize, ordered=True)
-    return from_buffer(out, sources[0])
+        device = common_device(arrays)
+        kernels = kernels_for(device)
+        if covers_output(copies, math.prod(shape)):
+            out = empty_on(device, shape, dtype)
+        else:
+            out = materialize(ops.broadcast_to(fill, shape), device)
+        if copies:
+            flat = [a if a.flags.c_contiguous else kernels.contiguous(a) for a in arrays]
+            kernels.run_table(_table(copies, flat, out, kernels), dtype.itemsize, ordered=True)
+        return from_buffer(out, sources[0])
 
 
 def _table(

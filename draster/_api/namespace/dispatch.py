@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from draster._api import delegation
 from draster._api.conversion.array_conversion import (
@@ -20,6 +20,8 @@ from draster._expr import build
 from draster._expr.materialize import materialize
 from draster._expr.nodes import Expr
 from draster._expr.replay import replayed
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def apply(operation: Callable[..., Expr], *arrays: Any, key: Any = None) -> Any:
@@ -47,3 +49,25 @@ def lazy_result(expr: Expr, arrays: Sequence[Any]) -> Any:
 def delegate(name: str, *args: Any, **options: Any) -> Any:
     """Call the array API standard's function `name` in NumPy, CuPy or dask.array."""
     return delegation.call_by_name(Array, name, args, options)
+
+
+def published(function: F, name: str, doc: str = "") -> F:
+    """Give `function` a public name, such as "linalg.det". With no `doc`, it is elementwise."""
+    function.__module__, _, function.__name__ = f"draster.{name}".rpartition(".")
+    function.__qualname__ = function.__name__
+    function.__doc__ = doc or f"Apply the array API standard's `{name}` to each element."
+    return function
+
+
+def unary(name: str, doc: str = "") -> Callable[[Any], Any]:
+    def function(x: Any, /) -> Any:
+        return delegate(name, x)
+
+    return published(function, name, doc)
+
+
+def binary(name: str, doc: str = "") -> Callable[[Any, Any], Any]:
+    def function(x1: Any, x2: Any, /) -> Any:
+        return delegate(name, x1, x2)
+
+    return published(function, name, doc)

@@ -2,32 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
-from draster._api.namespace.dispatch import delegate
-
-F = TypeVar("F", bound=Callable[..., Any])
-
-
-def _named(function: F, name: str) -> F:
-    function.__name__ = function.__qualname__ = name
-    function.__doc__ = f"`{name}` of each element, as the array API standard defines it."
-    return function
-
-
-def _unary(name: str) -> Callable[[Any], Any]:
-    def function(x: Any, /) -> Any:
-        return delegate(name, x)
-
-    return _named(function, name)
-
-
-def _binary(name: str) -> Callable[[Any, Any], Any]:
-    def function(x1: Any, x2: Any, /) -> Any:
-        return delegate(name, x1, x2)
-
-    return _named(function, name)
+from draster._api.namespace.dispatch import binary, delegate, unary
 
 
 def clip(x: Any, /, min: Any = None, max: Any = None) -> Any:
@@ -40,70 +17,70 @@ def where(condition: Any, x1: Any, x2: Any, /) -> Any:
     return delegate("where", condition, x1, x2)
 
 
-abs = _unary("abs")
-acos = _unary("acos")
-acosh = _unary("acosh")
-asin = _unary("asin")
-asinh = _unary("asinh")
-atan = _unary("atan")
-atanh = _unary("atanh")
-bitwise_invert = _unary("bitwise_invert")
-ceil = _unary("ceil")
-conj = _unary("conj")
-cos = _unary("cos")
-cosh = _unary("cosh")
-exp = _unary("exp")
-expm1 = _unary("expm1")
-floor = _unary("floor")
-imag = _unary("imag")
-isfinite = _unary("isfinite")
-isinf = _unary("isinf")
-isnan = _unary("isnan")
-log = _unary("log")
-log10 = _unary("log10")
-log1p = _unary("log1p")
-log2 = _unary("log2")
-logical_not = _unary("logical_not")
-negative = _unary("negative")
-positive = _unary("positive")
-real = _unary("real")
-reciprocal = _unary("reciprocal")
-round = _unary("round")
-sign = _unary("sign")
-signbit = _unary("signbit")
-sin = _unary("sin")
-sinh = _unary("sinh")
-sqrt = _unary("sqrt")
-square = _unary("square")
-tan = _unary("tan")
-tanh = _unary("tanh")
-trunc = _unary("trunc")
+abs = unary("abs")
+acos = unary("acos")
+acosh = unary("acosh")
+asin = unary("asin")
+asinh = unary("asinh")
+atan = unary("atan")
+atanh = unary("atanh")
+bitwise_invert = unary("bitwise_invert")
+ceil = unary("ceil")
+conj = unary("conj")
+cos = unary("cos")
+cosh = unary("cosh")
+exp = unary("exp")
+expm1 = unary("expm1")
+floor = unary("floor")
+imag = unary("imag")
+isfinite = unary("isfinite")
+isinf = unary("isinf")
+isnan = unary("isnan")
+log = unary("log")
+log10 = unary("log10")
+log1p = unary("log1p")
+log2 = unary("log2")
+logical_not = unary("logical_not")
+negative = unary("negative")
+positive = unary("positive")
+real = unary("real")
+reciprocal = unary("reciprocal")
+round = unary("round")
+sign = unary("sign")
+signbit = unary("signbit")
+sin = unary("sin")
+sinh = unary("sinh")
+sqrt = unary("sqrt")
+square = unary("square")
+tan = unary("tan")
+tanh = unary("tanh")
+trunc = unary("trunc")
 
-add = _binary("add")
-atan2 = _binary("atan2")
-bitwise_and = _binary("bitwise_and")
-bitwise_left_shift = _binary("bitwise_left_shift")
-bitwise_or = _binary("bitwise_or")
-bitwise_right_shift = _binary("bitwise_right_shift")
-bitwise_xor = _binary("bitwise_xor")
-copysign = _binary("copysign")
-divide = _binary("divide")
-equal = _binary("equal")
-floor_divide = _binary("floor_divide")
-greater = _binary("greater")
-greater_equal = _binary("greater_equal")
-hypot = _binary("hypot")
-less = _binary("less")
-less_equal = _binary("less_equal")
-logaddexp = _binary("logaddexp")
-logical_and = _binary("logical_and")
-logical_or = _binary("logical_or")
-logical_xor = _binary("logical_xor")
-maximum = _binary("maximum")
-minimum = _binary("minimum")
-multiply = _binary("multiply")
-nextafter = _binary("nextafter")
-not_equal = _binary("not_equal")
-pow = _binary("pow")
-remainder = _binary("remainder")
-subtract = _binary("subtract")
+add = binary("add")
+atan2 = binary("atan2")
+bitwise_and = binary("bitwise_and")
+bitwise_left_shift = binary("bitwise_left_shift")
+bitwise_or = binary("bitwise_or")
+bitwise_right_shift = binary("bitwise_right_shift")
+bitwise_xor = binary("bitwise_xor")
+copysign = binary("copysign")
+divide = binary("divide")
+equal = binary("equal")
+floor_divide = binary("floor_divide")
+greater = binary("greater")
+greater_equal = binary("greater_equal")
+hypot = binary("hypot")
+less = binary("less")
+less_equal = binary("less_equal")
+logaddexp = binary("logaddexp")
+logical_and = binary("logical_and")
+logical_or = binary("logical_or")
+logical_xor = binary("logical_xor")
+maximum = binary("maximum")
+minimum = binary("minimum")
+multiply = binary("multiply")
+nextafter = binary("nextafter")
+not_equal = binary("not_equal")
+pow = binary("pow")
+remainder = binary("remainder")
+subtract = binary("subtract")

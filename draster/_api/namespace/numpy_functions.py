@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.lib.stride_tricks import sliding_window_view
 
 from draster._api import numpy_protocols
 from draster._api.lazy.array import Array
@@ -18,21 +19,21 @@ from draster._expr import ops
 lazy = creation.asarray
 
 
-def _joined(join: Callable[..., Any], arrays: Any, axis: Any, dtype: Any, casting: Any) -> Any:
+def _joined(
+    join: Callable[..., Any],
+    arrays: Any,
+    axis: Any = 0,
+    *,
+    dtype: Any = None,
+    casting: Any = "same_kind",
+) -> Any:
     arrays = list(map(lazy, arrays))
     if dtype is not None:
         arrays = [x.astype(dtype, casting=casting) for x in arrays]
     return join(arrays, axis=axis)
 
 
-def concatenate(
-    arrays: Any, /, axis: Any = 0, *, dtype: Any = None, casting: Any = "same_kind"
-) -> Any:
-    return _joined(manipulation.concat, arrays, axis, dtype, casting)
-
-
-def stack(arrays: Any, axis: Any = 0, *, dtype: Any = None, casting: Any = "same_kind") -> Any:
-    return _joined(manipulation.stack, arrays, axis, dtype, casting)
+concatenate = functools.partial(_joined, manipulation.concat)
 
 
 def _at_least(rank: int, x: Any) -> Array:
@@ -115,10 +116,6 @@ def pad(array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> A
     return lazy(np.pad(np.asarray(array), pad_width, mode, **options))
 
 
-def reshape(a: Array, /, shape: Any, order: str = "C", *, copy: bool | None = None) -> Array:
-    return a.reshape(shape, order=order)
-
-
 def full_like(
     a: Array,
     fill_value: Any,
@@ -147,12 +144,6 @@ def numpy_copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = Tr
     if where is True:
         return copyto(dst, src, casting)
     return np.copyto(dst, np.asarray(src), casting, np.asarray(where))
-
-
-def sliding_window_view(
-    x: Any, window_shape: Any, axis: Any = None, *, subok: bool = False, writeable: bool = False
-) -> Any:
-    return manipulation.sliding_window_view(x, window_shape, axis)
 
 
 MOVES: dict[Any, Callable[..., Any]] = {
@@ -188,7 +179,9 @@ MOVES: dict[Any, Callable[..., Any]] = {
     np.hstack: hstack,
     np.iscomplexobj: lambda x: x.dtype.kind == "c",
     np.isrealobj: lambda x: x.dtype.kind != "c",
-    np.lib.stride_tricks.sliding_window_view: sliding_window_view,
+    sliding_window_view: lambda x, window_shape, axis=None, subok=False, writeable=False: (
+        manipulation.sliding_window_view(x, window_shape, axis)
+    ),
     np.linalg.matrix_transpose: manipulation.matrix_transpose,
     np.matrix_transpose: manipulation.matrix_transpose,
     np.moveaxis: lambda a, source, destination: manipulation.moveaxis(a, source, destination),
@@ -197,7 +190,7 @@ MOVES: dict[Any, Callable[..., Any]] = {
     np.pad: pad,
     np.ravel: lambda a, order="C": a.ravel(order),
     np.repeat: lambda a, repeats, axis=None: manipulation.repeat(a, repeats, axis=axis),
-    np.reshape: reshape,
+    np.reshape: lambda a, shape, order="C", copy=None: a.reshape(shape, order=order),
     np.result_type: dtypes.result_type,
     np.roll: lambda a, shift, axis=None: manipulation.roll(a, shift, axis=axis),
     np.rollaxis: rollaxis,
@@ -206,7 +199,7 @@ MOVES: dict[Any, Callable[..., Any]] = {
     np.size: lambda a, axis=None: a.size if axis is None else a.shape[axis],
     np.split: split,
     np.squeeze: lambda a, axis=None: a.squeeze(axis),
-    np.stack: stack,
+    np.stack: functools.partial(_joined, manipulation.stack),
     np.swapaxes: lambda a, axis1, axis2: a.swapaxes(axis1, axis2),
     np.take: take,
     np.take_along_axis: lambda arr, indices, axis=-1: manipulation.take_along_axis(

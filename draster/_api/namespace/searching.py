@@ -4,22 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
-from draster._api.namespace.dispatch import delegate
-
-
-def argmax(x: Any, /, *, axis: int | None = None, keepdims: bool = False) -> Any:
-    """Return the index of the first largest element."""
-    return delegate("argmax", x, axis=axis, keepdims=keepdims)
-
-
-def argmin(x: Any, /, *, axis: int | None = None, keepdims: bool = False) -> Any:
-    """Return the index of the first smallest element."""
-    return delegate("argmin", x, axis=axis, keepdims=keepdims)
-
-
-def nonzero(x: Any, /) -> tuple[Any, ...]:
-    """Return, for each axis, the indices of the elements that are not zero."""
-    return delegate("nonzero", x)
+from draster._api.namespace.dispatch import delegate, unary
 
 
 def searchsorted(
@@ -44,21 +29,13 @@ def isin(x1: Any, x2: Any, /, *, invert: bool = False) -> Any:
     return delegate("isin", x1, x2, invert=invert)
 
 
-def unique_all(x: Any, /) -> Any:
-    """Return the distinct `values`, with their `indices`, `inverse_indices` and `counts`."""
-    return delegate("unique_all", x)
-
-
-def unique_counts(x: Any, /) -> Any:
-    """Return the distinct `values`, with their `counts`."""
-    return delegate("unique_counts", x)
-
-
-def unique_inverse(x: Any, /) -> Any:
-    """Return the distinct `values`, with the `inverse_indices` that rebuild `x`."""
-    return delegate("unique_inverse", x)
-
-
-def unique_values(x: Any, /) -> Any:
-    """Return the distinct values."""
-    return delegate("unique_values", x)
+nonzero = unary("nonzero", "Return, for each axis, the indices of the elements that are not zero.")
+unique_all = unary(
+    "unique_all",
+    "Return the distinct `values`, with their `indices`, `inverse_indices` and `counts`.",
+)
+unique_counts = unary("unique_counts", "Return the distinct `values`, with their `counts`.")
+unique_inverse = unary(
+    "unique_inverse", "Return the distinct `values`, with the `inverse_indices` that rebuild `x`."
+)
+unique_values = unary("unique_values", "Return the distinct values.")

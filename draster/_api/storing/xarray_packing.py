@@ -80,8 +80,7 @@ def _all_fit(variable: xr.Variable) -> bool:
     keys = (*_PACKING, *(() if variable.dtype.kind in "iuf" else _TIME_UNITS))
     packing = {key: variable.encoding[key] for key in keys if key in variable.encoding}
     fits = functools.partial(_fits, packing=packing)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # xarray's, of the very faults that are looked for
+    with warnings.catch_warnings(action="ignore"):  # xarray's, of the very faults looked for
         if is_dask_collection(variable):
             from draster.scheduling.graphs.query_planning import as_graph_array
 

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
-import re
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -15,6 +13,7 @@ import numpy as np
 from draster._errors import UnreachableError
 from draster._formats.hdf5.handles import LIBRARY_ERRORS
 from draster._formats.hdf5.text import decoded, encoded, encoded_items
+from draster._formats.json_values import is_utf8, json_value
 from draster._storage.sink import made_of
 
 # What the HDF5 and NetCDF libraries keep for themselves.
@@ -31,7 +30,6 @@ _BOOKKEEPING = frozenset(
 )
 _CLASSES_WITHOUT_SCALES = ("DIMENSION_SCALE", "IMAGE", "PALETTE", "TABLE")
 _NETCDF_STAND_INS = {"?": "i1", "e": "f4", "g": "f8"}
-_ESCAPE = re.compile("[\udc80-\udcff]")
 
 
 def read_attrs(node: h5py.HLObject, *, netcdf: bool) -> dict[str, Any]:
@@ -99,10 +97,10 @@ def _is_reserved(name: str, value: Any, has_scales: bool, scale: bool) -> bool:
 
 
 def _storable(value: Any, netcdf: bool) -> Any:
-    """`value` as HDF5 can hold it; what it cannot, such as a nested mapping, becomes JSON."""
+    """Convert `value` for HDF5. What it cannot hold, such as a nested mapping, becomes JSON."""
     if isinstance(value, str):
         data = encoded(value)
-        if b"\0" in data or (netcdf and data and data.isascii()) or _ESCAPE.search(value):
+        if b"\0" in data or (netcdf and data and data.isascii()) or not is_utf8(value):
             return np.bytes_(data)  # classic NetCDF text, which every tool reads
         return str(value)
     if isinstance(value, bytes):
@@ -122,17 +120,4 @@ def _storable(value: Any, netcdf: bool) -> Any:
         return np.atleast_1d(array) if array.size else h5py.Empty(array.dtype)
     if array.dtype.kind == "V" and not netcdf and made_of(array.dtype, "biufcSV"):
         return array
-    return json.dumps(_json_value(value))
-
-
-def _json_value(value: Any) -> Any:
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    if isinstance(value, Mapping):
-        keys = (k if isinstance(k, str | int | float | None) else str(k) for k in value)
-        return dict(zip(keys, map(_json_value, value.values()), strict=True))
-    if isinstance(value, list | tuple):
-        return list(map(_json_value, value))
-    if isinstance(value, float) and not math.isfinite(value):
-        return json.dumps(value)  # JSON has no such number, so it becomes text
-    return value if isinstance(value, str | int | float | None) else str(value)
+    return json.dumps(json_value(value))

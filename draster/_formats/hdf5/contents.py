@@ -22,11 +22,12 @@ from draster._formats.hdf5.source import DatasetSource, call_boxes, check_chunks
 from draster._formats.hdf5.text import decoded, encoded, longest_text
 from draster._io.folder import local_path
 from draster._regions.box import Box, Shape
+from draster._storage.marks import DEFAULT_FILLS
 from draster._storage.metadata import Metadata
 from draster._storage.source import Contents, Source
 from draster._storage.stored_file import StoredFile
 
-_NETCDF_FLOAT_FILL = 9.969209968386869e36
+_NETCDF_FILLS = {"i1": -127, "u1": 255, **DEFAULT_FILLS}  # for items that were never written
 
 
 def open_hdf5(file: StoredFile) -> Contents:
@@ -127,7 +128,8 @@ def _source(
     )
     library = DatasetSource(file, dataset, name, shape + item_shape, dtype, metadata, reach)
     if math.prod(shape) and shape != dataset.shape:
-        tail = next(v for v in (own_fill, fill_value, _netcdf_fill(dtype)) if v is not None)
+        default = _NETCDF_FILLS.get(dtype.str[1:], np.zeros((), dtype)[()])
+        tail = next(v for v in (own_fill, fill_value, default) if v is not None)
         library.tail = decoded(tail) if text else tail
     elif math.prod(shape) and not library.other_files and _lies_as_numpy(dataset, dtype):
         if (offset := _contiguous_offset(dataset)) is not None:
@@ -174,14 +176,6 @@ def _own_fill(dataset: h5py.Dataset) -> Any:
         with contextlib.suppress(*LIBRARY_ERRORS):
             return dataset.fillvalue
     return None
-
-
-def _netcdf_fill(dtype: np.dtype[Any]) -> Any:
-    """Return what NetCDF gives for an item that was never written, if no fill value is set."""
-    if dtype.kind in "iu":
-        limits, wide = np.iinfo(dtype), dtype.itemsize == 8
-        return limits.min + 1 + wide if dtype.kind == "i" else limits.max - wide
-    return _NETCDF_FLOAT_FILL if dtype.kind == "f" else np.zeros((), dtype)[()]
 
 
 def _lies_as_numpy(dataset: h5py.Dataset, dtype: np.dtype[Any]) -> bool:

@@ -75,8 +75,7 @@ def spell_dtype(dtype: np.dtype[Any], zarr_format: int) -> Any:
     if dtype.name in _EXTENSIONS:
         raise TypeError(f"Zarr 2 has no {dtype} type: use zarr_format=3")
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # that a type's specification is not final
+        with warnings.catch_warnings(action="ignore"):  # that a specification is not final
             name = _zarr_type(dtype, zarr_format).to_json(zarr_format=zarr_format)
         name = name["name"] if zarr_format == 2 else name
         if parse_dtype(name, zarr_format).newbyteorder("<") == dtype.newbyteorder("<"):
@@ -92,8 +91,7 @@ def parse_fill(value: Any, dtype: np.dtype[Any], zarr_format: int) -> Any:
     if dtype == TEXT:
         return value if isinstance(value, str) else None
     if not _is_number(dtype):
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with warnings.catch_warnings(action="ignore"):
             return _zarr_type(dtype, zarr_format).from_json_scalar(value, zarr_format=zarr_format)
     native = dtype if dtype.isnative else dtype.newbyteorder("=")
     if dtype.kind == "c" and isinstance(value, list):
@@ -121,8 +119,7 @@ def fit_fill(value: Any, dtype: np.dtype[Any]) -> Any:
     if value is None or dtype == TEXT:
         return value if isinstance(value, str) else None
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("error")
+        with warnings.catch_warnings(action="error"):
             fill = np.asarray(value).astype(dtype).reshape(())[()]
     except (ValueError, TypeError, OverflowError, Warning):
         return None

@@ -28,8 +28,7 @@ def zarr_python_codecs(
         "chunk_key_encoding": {"name": "default"},
         "codecs": codecs,
     }
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that numcodecs' codecs are not in the specification
+    with warnings.catch_warnings(action="ignore"):  # that the codecs are not in the specification
         try:
             _open(one_chunk, {})
         except KeyError as error:

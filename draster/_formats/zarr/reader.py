@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections import UserDict
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -41,29 +42,18 @@ def open_zarr(folder: Folder) -> Contents | None:
     return Contents("zarr", _Arrays(folder, arrays), groups, unreadable, lazy=True)
 
 
-class _Arrays(Mapping[str, Source]):
+class _Arrays(UserDict[str, Any]):
     """Opens each array on first use, since one of strings takes a pass over its values."""
 
     def __init__(self, folder: Folder, nodes: Mapping[str, Node]) -> None:
-        self.folder, self.nodes = folder, nodes
-        self.opened: dict[str, Source] = {}
+        self.folder, self.data = folder, dict(nodes)
 
     def __getitem__(self, name: str) -> Source:
-        if name not in self.opened:
-            node = self.nodes[name]
+        if isinstance(node := self.data[name], Node):
             source = open_array(self.folder.child(name), node, in_group=True)
             source.locations = (self.folder.location,)
-            self.opened[name] = source
-        return self.opened[name]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.nodes
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.nodes)
-
-    def __len__(self) -> int:
-        return len(self.nodes)
+            self.data[name] = source
+        return self.data[name]
 
 
 def open_array(folder: Folder, node: Node, *, in_group: bool = False) -> ZarrSource:

@@ -26,8 +26,7 @@ def through_zarr_python(ours: Source, folder: Folder, layout: ZarrLayout) -> Sou
     if layout.codecs.raw and layout.chunk_bytes > 2 * BLOCK_BYTES:
         return ours  # zarr-python would load whole chunks, where we read ranges
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # that a codec or a type is not in the specification
+        with warnings.catch_warnings(action="ignore"):  # of codecs outside the specification
             store, version = _FolderStore(folder), layout.zarr_format
             array = zarr.open_array(store, mode="r", zarr_format=version)  # type: ignore[arg-type]
         if array.shards:
