@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 # `name as name` tells type checkers that a name is exported.
 # ruff: noqa: I001 (it would give each name a statement of its own)
-from numpy import e as e, inf as inf, nan as nan, newaxis as newaxis, pi as pi
+from numpy import dtype as _dtype, e as e, inf as inf, nan as nan, newaxis as newaxis, pi as pi
 
 from draster import fft as fft, linalg as linalg, mnn as mnn
 from draster._api.datasets.opening import open as open, open_group as open_group
@@ -28,95 +28,31 @@ from draster._api.namespace.creation import (
     zeros as zeros,
     zeros_like as zeros_like,
 )
+from draster._api.namespace.delegated import (
+    argsort as argsort,
+    clip as clip,
+    isin as isin,
+    matmul as matmul,
+    nonzero as nonzero,
+    searchsorted as searchsorted,
+    sort as sort,
+    tensordot as tensordot,
+    tril as tril,
+    triu as triu,
+    unique_all as unique_all,
+    unique_counts as unique_counts,
+    unique_inverse as unique_inverse,
+    unique_values as unique_values,
+    vecdot as vecdot,
+    where as where,
+)
+from draster._api.namespace.dispatch import binary as _binary, unary as _unary
 from draster._api.namespace.dtypes import (
-    bool as bool,
     can_cast as can_cast,
-    complex64 as complex64,
-    complex128 as complex128,
     finfo as finfo,
-    float32 as float32,
-    float64 as float64,
     iinfo as iinfo,
-    int8 as int8,
-    int16 as int16,
-    int32 as int32,
-    int64 as int64,
     isdtype as isdtype,
     result_type as result_type,
-    uint8 as uint8,
-    uint16 as uint16,
-    uint32 as uint32,
-    uint64 as uint64,
-)
-from draster._api.namespace.elementwise import (
-    abs as abs,
-    acos as acos,
-    acosh as acosh,
-    add as add,
-    asin as asin,
-    asinh as asinh,
-    atan as atan,
-    atan2 as atan2,
-    atanh as atanh,
-    bitwise_and as bitwise_and,
-    bitwise_invert as bitwise_invert,
-    bitwise_left_shift as bitwise_left_shift,
-    bitwise_or as bitwise_or,
-    bitwise_right_shift as bitwise_right_shift,
-    bitwise_xor as bitwise_xor,
-    ceil as ceil,
-    clip as clip,
-    conj as conj,
-    copysign as copysign,
-    cos as cos,
-    cosh as cosh,
-    divide as divide,
-    equal as equal,
-    exp as exp,
-    expm1 as expm1,
-    floor as floor,
-    floor_divide as floor_divide,
-    greater as greater,
-    greater_equal as greater_equal,
-    hypot as hypot,
-    imag as imag,
-    isfinite as isfinite,
-    isinf as isinf,
-    isnan as isnan,
-    less as less,
-    less_equal as less_equal,
-    log as log,
-    log1p as log1p,
-    log2 as log2,
-    log10 as log10,
-    logaddexp as logaddexp,
-    logical_and as logical_and,
-    logical_not as logical_not,
-    logical_or as logical_or,
-    logical_xor as logical_xor,
-    maximum as maximum,
-    minimum as minimum,
-    multiply as multiply,
-    negative as negative,
-    nextafter as nextafter,
-    not_equal as not_equal,
-    positive as positive,
-    pow as pow,
-    real as real,
-    reciprocal as reciprocal,
-    remainder as remainder,
-    round as round,
-    sign as sign,
-    signbit as signbit,
-    sin as sin,
-    sinh as sinh,
-    sqrt as sqrt,
-    square as square,
-    subtract as subtract,
-    tan as tan,
-    tanh as tanh,
-    trunc as trunc,
-    where as where,
 )
 from draster._api.namespace.inspection import __array_namespace_info__ as __array_namespace_info__
 from draster._api.namespace.manipulation import (
@@ -143,13 +79,6 @@ from draster._api.namespace.manipulation import (
     tile as tile,
     unstack as unstack,
 )
-from draster._api.namespace.products import (
-    matmul as matmul,
-    tensordot as tensordot,
-    tril as tril,
-    triu as triu,
-    vecdot as vecdot,
-)
 from draster._api.namespace.reductions import (
     all as all,
     any as any,
@@ -167,23 +96,94 @@ from draster._api.namespace.reductions import (
     sum as sum,
     var as var,
 )
-from draster._api.namespace.searching import (
-    argsort as argsort,
-    isin as isin,
-    nonzero as nonzero,
-    searchsorted as searchsorted,
-    sort as sort,
-    unique_all as unique_all,
-    unique_counts as unique_counts,
-    unique_inverse as unique_inverse,
-    unique_values as unique_values,
-)
 from draster._api.storing.store import plan as plan, store as store
 from draster._errors import MemoryBudgetError as MemoryBudgetError
 from draster._regions.region import Region as Region, View as View
 
 __version__ = "0.1.0"
 __array_api_version__ = "2025.12"
+
+bool = _dtype("bool")
+int8 = _dtype("int8")
+int16 = _dtype("int16")
+int32 = _dtype("int32")
+int64 = _dtype("int64")
+uint8 = _dtype("uint8")
+uint16 = _dtype("uint16")
+uint32 = _dtype("uint32")
+uint64 = _dtype("uint64")
+float32 = _dtype("float32")
+float64 = _dtype("float64")
+complex64 = _dtype("complex64")
+complex128 = _dtype("complex128")
+
+abs = _unary("abs")
+acos = _unary("acos")
+acosh = _unary("acosh")
+asin = _unary("asin")
+asinh = _unary("asinh")
+atan = _unary("atan")
+atanh = _unary("atanh")
+bitwise_invert = _unary("bitwise_invert")
+ceil = _unary("ceil")
+conj = _unary("conj")
+cos = _unary("cos")
+cosh = _unary("cosh")
+exp = _unary("exp")
+expm1 = _unary("expm1")
+floor = _unary("floor")
+imag = _unary("imag")
+isfinite = _unary("isfinite")
+isinf = _unary("isinf")
+isnan = _unary("isnan")
+log = _unary("log")
+log10 = _unary("log10")
+log1p = _unary("log1p")
+log2 = _unary("log2")
+logical_not = _unary("logical_not")
+negative = _unary("negative")
+positive = _unary("positive")
+real = _unary("real")
+reciprocal = _unary("reciprocal")
+round = _unary("round")
+sign = _unary("sign")
+signbit = _unary("signbit")
+sin = _unary("sin")
+sinh = _unary("sinh")
+sqrt = _unary("sqrt")
+square = _unary("square")
+tan = _unary("tan")
+tanh = _unary("tanh")
+trunc = _unary("trunc")
+
+add = _binary("add")
+atan2 = _binary("atan2")
+bitwise_and = _binary("bitwise_and")
+bitwise_left_shift = _binary("bitwise_left_shift")
+bitwise_or = _binary("bitwise_or")
+bitwise_right_shift = _binary("bitwise_right_shift")
+bitwise_xor = _binary("bitwise_xor")
+copysign = _binary("copysign")
+divide = _binary("divide")
+equal = _binary("equal")
+floor_divide = _binary("floor_divide")
+greater = _binary("greater")
+greater_equal = _binary("greater_equal")
+hypot = _binary("hypot")
+less = _binary("less")
+less_equal = _binary("less_equal")
+logaddexp = _binary("logaddexp")
+logical_and = _binary("logical_and")
+logical_or = _binary("logical_or")
+logical_xor = _binary("logical_xor")
+maximum = _binary("maximum")
+minimum = _binary("minimum")
+multiply = _binary("multiply")
+nextafter = _binary("nextafter")
+not_equal = _binary("not_equal")
+pow = _binary("pow")
+remainder = _binary("remainder")
+subtract = _binary("subtract")
 
 
 if not TYPE_CHECKING:  # so that a misspelt name is still an error to a type checker

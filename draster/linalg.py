@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any, Literal
 
 from draster._api.namespace import reductions
+from draster._api.namespace.delegated import matmul, tensordot, vecdot
 from draster._api.namespace.dispatch import apply, binary, delegate, unary
 from draster._api.namespace.manipulation import matrix_transpose
-from draster._api.namespace.products import matmul, tensordot, vecdot
 from draster._expr import ops
 
 __all__ = [

@@ -72,7 +72,7 @@ def unpack(packed: Any, channels: int, order: _Order = "block") -> Any:
                 f"a packed array has blocks, a batch and lanes; {source.shape} does not"
             )
         axes = _packed_axes(source.ndim, order)
-        back = _inverse(axes)
+        back = np.argsort(axes).tolist()
         batch, blocks, lanes, *space = (source.shape[axis] for axis in back)
         if channels < 0 or blocks != -(-channels // lanes):
             raise ValueError(
@@ -107,7 +107,9 @@ def reshape(x: Any, shape: Sequence[int], dim_type: Literal["NCHW", "NHWC"] = "N
     def through_channels_last(expr: Expr) -> Expr:
         resolved, axes = ops.reshape(expr, new).shape, _channels_last(len(new))
         moved = ops.permute_dims(expr, _channels_last(expr.ndim))
-        return ops.permute_dims(ops.reshape(moved, [resolved[a] for a in axes]), _inverse(axes))
+        return ops.permute_dims(
+            ops.reshape(moved, [resolved[a] for a in axes]), np.argsort(axes).tolist()
+        )
 
     return apply(through_channels_last, x)
 
@@ -121,10 +123,6 @@ def _packed_axes(rank: int, order: str) -> list[int]:
     if order not in ("block", "batch"):
         raise ValueError(f"order must be 'block' or 'batch', not {order!r}")
     return [*((1, 0) if order == "block" else (0, 1)), *range(3, rank), 2]
-
-
-def _inverse(axes: list[int]) -> list[int]:
-    return sorted(range(len(axes)), key=axes.__getitem__)
 
 
 def _paired_views(packed: Any, plain: Any, axes: list[int]) -> list[tuple[Any, Any]]:

@@ -130,7 +130,8 @@ def call(
     if fusible and (fused := _fused(array_type, find, args, options)) is not None:
         return fused
     if stored and strategy is not Strategy.LOADED:
-        whole = _working_axes(options) if strategy is Strategy.DASK_WHOLE_AXES else ()
+        axes = options.get("axes", (options.get("axis"),))  # None stands for all of them
+        whole = axes if strategy is Strategy.DASK_WHOLE_AXES else ()
 
         def chunked(result: Any) -> Any:
             if name.rpartition(".")[2] in _WIDENED_BY_DASK and "dtype" not in options:
@@ -253,11 +254,6 @@ def _read_only(array: Any) -> Any:
     return array
 
 
-def _working_axes(options: Mapping[str, Any]) -> Sequence[int] | None:
-    """Return the axes that a function works along, or None for all of them."""
-    return options["axes"] if "axes" in options else (options["axis"],)
-
-
 def _as_dask(array: Any, whole_axes: Sequence[int] | None = ()) -> Any:
     if not is_lazy(array):
         return to_buffer(array)
@@ -279,8 +275,8 @@ def _fused(
     if named or any(isinstance(arg, list | tuple) or is_dask(arg) for arg in args):
         return None
     exprs = {place: to_expr(arg) for place, arg in enumerate(args) if _is_array(arg)}
-    if not all(map(_read_by_draster, exprs.values())):
-        return None
+    if any(device_of(expr) != "cpu" or reads_dask(expr) for expr in exprs.values()):
+        return None  # blocks that dask or a GPU holds are better computed on there
     shape = np.broadcast_shapes(*[expr.shape for expr in exprs.values()])
     operands, varying = list(args), {}
     for place, expr in exprs.items():
@@ -308,8 +304,3 @@ def _fused(
 
 def _repeats_one(expr: Expr) -> bool:
     return isinstance(expr, Affine) and expr.children[0].size == 1 and expr.size > 1
-
-
-def _read_by_draster(expr: Expr) -> bool:
-    """Return False for blocks that dask or a GPU holds, which are better computed on there."""
-    return device_of(expr) == "cpu" and not reads_dask(expr)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import click
@@ -18,6 +18,7 @@ from draster._formats.json_values import json_value
 from draster._sizes import format_size
 
 _SHOWN_CHARACTERS = 100
+_Axis = int | str | None
 
 
 @click.command()
@@ -25,20 +26,13 @@ _SHOWN_CHARACTERS = 100
 @source_options
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 def info(
-    sources: tuple[str, ...],
-    names: tuple[str, ...],
-    concat: int | str | None,
-    dtype: str | None,
-    shape: tuple[int, ...] | None,
-    offset: int,
-    storage_options: Any,
-    as_json: bool,
+    sources: Sequence[str], names: Sequence[str], concat: _Axis, as_json: bool, **how: Any
 ) -> None:
     """Show the arrays in SRC, with their shapes, chunks and attributes.
 
     Several files are shown as `copy` would join them or, if they do not fit together, one by one.
     """
-    opened = read_files(typed_sources(sources), storage_options, dtype, shape, offset)
+    opened = read_files(typed_sources(sources), **how)
     try:
         found = [_describe(opened, names, concat)]
     except (ValueError, TypeError) as error:
@@ -52,7 +46,7 @@ def info(
         click.echo("\n".join(printable(line) for one in found for line in _lines(one)))
 
 
-def _describe(opened: Opened, names: tuple[str, ...], concat: int | str | None) -> dict[str, Any]:
+def _describe(opened: Opened, names: Sequence[str], concat: _Axis) -> dict[str, Any]:
     data = pick(opened, names, concat)
     if isinstance(data, Array):
         return _heading(opened) | _array(data._expr, data._expr.metadata)

@@ -83,13 +83,10 @@ def _wrap_zarr(array: Any) -> Source:
         folder = open_folder(array.store.root).child(array.path)
         if (node := read_node(folder)) and node.is_array:
             source = open_array(folder, node, in_group=bool(array.path))
-            if source.shape == array.shape and (source.dtype == array.dtype or _is_text(array)):
+            is_text = array.dtype.kind in "OT"
+            if source.shape == array.shape and (source.dtype == array.dtype or is_text):
                 return source
     return _ZarrPythonSource(array)
-
-
-def _is_text(array: Any) -> bool:
-    return array.dtype.kind in "OT"
 
 
 def _wrap_h5py(dataset: Any) -> Source:

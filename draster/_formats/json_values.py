@@ -22,14 +22,14 @@ def json_attrs(attrs: Mapping[Any, Any], owner: str) -> dict[str, Any]:
     """Return `attrs` as JSON data, with a warning for each that is changed or dropped."""
     plain: dict[str, Any] = {}
     for key, value in attrs.items():
-        changes: dict[str, None] = {}
+        changes: list[str] = []
         try:
             name = _text(key if isinstance(key, bytes) else str(key), changes)
             _add(plain, name, _plain(value, changes))
         except (TypeError, ValueError, RecursionError) as error:
-            changes = {f"is left out: {error}": None}
+            changes = [f"is left out: {error}"]
         if changes:
-            warn_of_attribute(key, owner, " and ".join(changes))
+            warn_of_attribute(key, owner, " and ".join(dict.fromkeys(changes)))
     return plain
 
 
@@ -59,12 +59,12 @@ def _add(members: dict[str, Any], name: str, value: Any) -> None:
     members[name] = value
 
 
-def _text(value: str | bytes, changes: dict[str, None]) -> str:
+def _text(value: str | bytes, changes: list[str]) -> str:
     text = (
         value.decode(errors="surrogateescape") if isinstance(value, bytes) else str.__str__(value)
     )
     if not is_utf8(text):
-        changes[r"is not UTF-8, so its other bytes are written as escapes such as \xfc"] = None
+        changes.append(r"is not UTF-8, so its other bytes are written as escapes such as \xfc")
     return _SURROGATE.sub(_escape, text)
 
 
@@ -73,7 +73,7 @@ def _escape(match: re.Match[str]) -> str:
     return f"\\x{code - 0xDC00:02x}" if 0xDC80 <= code <= 0xDCFF else f"\\u{code:04x}"
 
 
-def _plain(value: Any, changes: dict[str, None]) -> Any:
+def _plain(value: Any, changes: list[str]) -> Any:
     if isinstance(value, np.ndarray | np.generic) and value.dtype.char in "mMgG":
         value = value.astype({"g": float, "G": complex}.get(value.dtype.char, str))
     if hasattr(value, "tolist"):
@@ -82,10 +82,9 @@ def _plain(value: Any, changes: dict[str, None]) -> Any:
         case str() | bytes():
             return _text(value, changes)
         case float() if not math.isfinite(value):
-            changes[f"holds {json.dumps(value)}, which JSON lacks, so that is written as text"] = (
-                None
-            )
-            return json.dumps(value)
+            text = json.dumps(value)
+            changes.append(f"holds {text}, which JSON lacks, so that is written as text")
+            return text
         case None | int() | float():
             return json.loads(json.dumps(value))  # the number behind an enumeration's member
         case list() | tuple():
@@ -102,5 +101,5 @@ def _plain(value: Any, changes: dict[str, None]) -> Any:
     kind = type(value)
     if kind.__str__ is object.__str__ and not isinstance(value, complex):
         raise TypeError(f"JSON has no {kind.__name__}")
-    changes[f"holds a {kind.__name__}, which JSON lacks, so that is written as text"] = None
+    changes.append(f"holds a {kind.__name__}, which JSON lacks, so that is written as text")
     return _text(str(value), changes)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import ast
 import contextlib
 import copy
-import functools
 import math
 import re
 import struct
 import warnings
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -54,12 +54,9 @@ def open_npy(file: StoredFile) -> Contents:
     source = file.raw(offset, shape, dtype, Metadata())
     source.axes = axes
     if not source.remote:  # NumPy reads parts only of a file that it can map
-        source.library = functools.partial(_through_numpy, copy.copy(source))
+        ours = copy.copy(source)
+        source.library = partial(LibrarySource, ours, partial(_read_mapped, ours))
     return Contents("npy", {"": source})
-
-
-def _through_numpy(ours: Source) -> Source:
-    return LibrarySource(ours, functools.partial(_read_mapped, ours))
 
 
 def _read_mapped(ours: Source, box: Box, out: np.ndarray) -> None:
@@ -72,7 +69,7 @@ def _read_mapped(ours: Source, box: Box, out: np.ndarray) -> None:
 
 
 def _read_header(folder: Folder, key: str, size_bytes: int) -> tuple[str, int]:
-    """The header's text, and where the data starts. NumPy has no public reader for version 3."""
+    """Return the header's text and the data's offset. NumPy has no public reader for version 3."""
     label = folder.locate(key)
     head = folder.read(key, 0, _FIRST_READ_BYTES) or b""
     if len(head) < _MAGIC_BYTES + 4:

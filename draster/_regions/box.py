@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -16,11 +17,7 @@ def ceil_div(a: int, b: int) -> int:
 
 def c_strides(shape: Sequence[int], item: int = 1) -> Shape:
     """Return row-major strides: in elements, or in bytes if `item` is the item size."""
-    strides = []
-    for extent in reversed(shape):
-        strides.append(item)
-        item *= extent
-    return tuple(reversed(strides))
+    return tuple(itertools.accumulate(reversed(shape), operator.mul, initial=item))[-2::-1]
 
 
 def contiguous_cell(shape: Sequence[int], items: int) -> Shape:

@@ -20,7 +20,26 @@ def cast(values: np.ndarray, out: np.ndarray) -> None:
         np.copyto(out, values, casting="unsafe")
 
 
-class ConvertedSource(Source):
+class WrappingSource(Source):
+    """Lies where `inner` does, in the same chunks, and costs the same to read."""
+
+    def _wrap(self, inner: Source) -> None:
+        self.inner = inner
+        self.label, self.shape, self.chunks = inner.label, inner.shape, inner.chunks
+        self.ranged, self.compressed, self.remote = inner.ranged, inner.compressed, inner.remote
+        self.locations, self.device, self.kind = inner.locations, inner.device, inner.kind
+
+    def check_current(self) -> None:
+        self.inner.check_current()
+
+    def probe(self) -> None:
+        self.inner.probe()
+
+    def traffic(self, box: Box) -> Traffic:
+        return self.inner.traffic(box)
+
+
+class ConvertedSource(WrappingSource):
     """Reads a block of `inner`, and converts it with `function(values, out, *args)`.
 
     `signature` identifies the conversion in a resume journal, so its `repr` must be the same in
@@ -43,12 +62,6 @@ class ConvertedSource(Source):
         self._signature = dtype if signature is None else signature
         self._work_bytes, self._work_items = work_bytes, work_items
         self._wrap(inner)
-
-    def _wrap(self, inner: Source) -> None:
-        self.inner = inner
-        self.label, self.shape, self.chunks = inner.label, inner.shape, inner.chunks
-        self.ranged, self.compressed, self.remote = inner.ranged, inner.compressed, inner.remote
-        self.locations, self.device, self.kind = inner.locations, inner.device, inner.kind
 
     def with_inner(self, inner: Source) -> ConvertedSource:
         """Return the same conversion of another source."""
@@ -76,20 +89,11 @@ class ConvertedSource(Source):
     def reference(self) -> Source:
         return self.with_inner(self.inner.reference())
 
-    def check_current(self) -> None:
-        self.inner.check_current()
-
-    def probe(self) -> None:
-        self.inner.probe()
-
     def overhead_bytes(self, box_bytes: int) -> int:
         items = ceil_div(box_bytes, max(1, self.dtype.itemsize))
         inner_bytes = items * self.inner.dtype.itemsize
         work_bytes = min(items, self._work_items) * self._work_bytes
         return inner_bytes + self.inner.overhead_bytes(inner_bytes) + work_bytes
-
-    def traffic(self, box: Box) -> Traffic:
-        return self.inner.traffic(box)
 
 
 def is_cast(source: Source) -> TypeGuard[ConvertedSource]:

@@ -52,11 +52,8 @@ class JoinedSource(Source):
         for number in self._numbers(box):
             part = self._part(box, number)
             row = max(0, number * self.length - box.start[0])
-            yield (
-                self.members[number],
-                part,
-                row if self.stacked else slice(row, row + part.shape[0]),
-            )
+            rows = row if self.stacked else slice(row, row + part.shape[0])
+            yield self.members[number], part, rows
 
     def fingerprint(self) -> str:
         states = ask_each(self.members, lambda member: member.fingerprint())

@@ -8,12 +8,13 @@ from collections.abc import Callable
 import numpy as np
 
 from draster._regions.box import Box, Grid, Shape, contiguous_cell
-from draster._storage.source import Source, Traffic
+from draster._storage.converted import WrappingSource
+from draster._storage.source import Source
 
 BLOCK_BYTES = 2**22
 
 
-class LibrarySource(Source):
+class LibrarySource(WrappingSource):
     """The values of `ours`, as `read_part(box, view)` gets them from a library.
 
     The library is asked for one `block` at a time, or with `whole_boxes` for all that a read wants.
@@ -30,10 +31,8 @@ class LibrarySource(Source):
         library_bytes: int = 2 * BLOCK_BYTES,
         copies: int = 0,
     ) -> None:
-        self.ours, self.label, self.locations = ours, ours.label, ours.locations
-        self.shape, self.dtype, self.chunks = ours.shape, ours.dtype, ours.chunks
-        self.metadata, self.axes = ours.metadata, ours.axes
-        self.ranged, self.compressed, self.remote = ours.ranged, ours.compressed, ours.remote
+        self._wrap(ours)
+        self.dtype, self.metadata, self.axes = ours.dtype, ours.metadata, ours.axes
         self.read_part, self.library_bytes, self.copies = read_part, library_bytes, copies
         # Blocks are small by default because the pages of a mapped file count as memory.
         items = math.prod(self.shape) if whole_boxes else BLOCK_BYTES // max(self.dtype.itemsize, 1)
@@ -53,17 +52,8 @@ class LibrarySource(Source):
                 ) from error
 
     def fingerprint(self) -> str:
-        return self.ours.fingerprint()
-
-    def check_current(self) -> None:
-        self.ours.check_current()
-
-    def probe(self) -> None:
-        self.ours.probe()
+        return self.inner.fingerprint()
 
     def overhead_bytes(self, box_bytes: int) -> int:
         part_bytes = min(box_bytes, math.prod(self.block) * self.dtype.itemsize)
-        return self.ours.overhead_bytes(box_bytes) + self.library_bytes + self.copies * part_bytes
-
-    def traffic(self, box: Box) -> Traffic:
-        return self.ours.traffic(box)
+        return self.inner.overhead_bytes(box_bytes) + self.library_bytes + self.copies * part_bytes

@@ -83,10 +83,8 @@ class DrasterManager(ChunkManagerEntrypoint[Any]):
     def persist(self, *data: Any, **kwargs: Any) -> tuple[Any, ...]:
         pairs = zip(data, self.compute(*data, **kwargs), strict=True)
         return tuple(
-            [
-                self.from_array(new, old.chunks) if isinstance(old, Array) else old
-                for old, new in pairs
-            ]
+            self.from_array(new, old.chunks) if isinstance(old, Array) else old
+            for old, new in pairs
         )
 
     def store(self, sources: Any, targets: Any, **kwargs: Any) -> Any:
@@ -111,7 +109,9 @@ class DrasterManager(ChunkManagerEntrypoint[Any]):
                 draster.store(bare, target, region=region or (slice(None),) * bare.ndim, **kwargs)
             elif source.size:
                 blocks = as_graph_array(_to_dask(source))
-                blocks.store(target, regions=region or None, lock=lock or _needs_lock(target))
+                # For Zarr, xarray has checked that no two blocks share a chunk.
+                needs_lock = not is_instance(target, "zarr", "Array")
+                blocks.store(target, regions=region or None, lock=lock or needs_lock)
         return None
 
     @property
@@ -165,11 +165,6 @@ def _is_local_zarr(target: Any) -> bool:
         and is_instance(target.store, "zarr.storage", "LocalStore")
         and not target.dtype.hasobject
     )
-
-
-def _needs_lock(target: Any) -> bool:
-    """Return False for Zarr, where xarray has checked that no two blocks share a chunk."""
-    return not is_instance(target, "zarr", "Array")
 
 
 def _to_dask(array: Any) -> Any:

@@ -16,7 +16,7 @@ Variables = Mapping[str, Metadata]
 
 
 def resolve(variables: Container[str], user: str, name: str) -> str | None:
-    """The variable that `user` means by `name`: the one in its own group, else in a parent's."""
+    """Find the variable that `user` means by `name`: in its own group, or else in a parent's."""
     group = posixpath.dirname(user)
     while (path := posixpath.normpath(posixpath.join(group, name)).lstrip("/")) not in variables:
         if not group:
@@ -57,7 +57,7 @@ def coordinates(variables: Variables, user: str) -> list[str]:
 
 
 def dimension_of(variables: Variables, name: str) -> str:
-    """`name` or, if no dimension has it, the one whose coordinate has it as a standard name."""
+    """Return the dimension called `name`, or else the one with that `standard_name`."""
     if any(name in (metadata.dims or ()) for metadata in variables.values()) or name in variables:
         return name
     lines = (metadata for metadata in variables.values() if len(metadata.dims or ()) == 1)
@@ -66,8 +66,8 @@ def dimension_of(variables: Variables, name: str) -> str:
 
 
 def with_coordinates(variables: Variables, names: Iterable[str]) -> list[str]:
-    """`names` and all that describes them, in the order of `variables`."""
-    found, waiting = set(), list(names)
+    """Return those of `variables` that are in `names` or describe one that is, in their order."""
+    found, waiting = set(), [name for name in names if name in variables]
     while waiting:
         if (name := waiting.pop()) not in found:
             found.add(name)
@@ -81,9 +81,9 @@ def data_variables(variables: Variables) -> list[str]:
 
 
 def main_dims(variables: Variables, ranks: Mapping[str, int], option: str) -> list[str] | None:
-    """The dimensions that an option means by position: those of the data of the highest rank.
+    """Return the dimensions that an option means by position: those of the highest-rank data.
 
-    `ranks` has the variables that the option can mean. None if an axis of theirs has no name.
+    `ranks` has the variables that the option can mean. Returns None if one has an unnamed axis.
     """
     data = [name for name in data_variables(variables) if name in ranks]
     rank = max((ranks[name] for name in data), default=0)
@@ -100,5 +100,5 @@ def main_dims(variables: Variables, ranks: Mapping[str, int], option: str) -> li
 
 
 def bounded_by(variables: Variables) -> dict[str, str]:
-    """For each variable of cell bounds, the coordinate whose units it shares."""
+    """Map each variable of cell bounds to the coordinate whose units it shares."""
     return {name: user for user in variables for name in _referred(variables, user, _BOUNDS)}

@@ -82,10 +82,9 @@ def _note(numbers: Sequence[str], numeric: bool) -> str:
 
 def _read(numbers: set[str], before: str, alike: bool) -> _Reading:
     """Decide how to read `numbers`, which follow `before`, in names otherwise `alike` or not."""
-    if len(numbers) < 2 or any(number.count(".") > 1 for number in numbers):
-        return _Reading(False, True)
     apart = not before[-1:].isalnum()  # as in "z_-1"
-    if not (apart or alike):  # hashes and the like hold every pattern by chance
+    hashed = not (apart or alike)  # hashes and the like hold every pattern by chance
+    if hashed or len(numbers) < 2 or any(number.count(".") > 1 for number in numbers):
         return _Reading(False, True)
     doubled = any(number.startswith(("--", "-+")) for number in numbers)  # as in "z--1"
     if not doubled and (signs := _read_signs(numbers, before, apart)):

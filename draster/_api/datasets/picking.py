@@ -34,18 +34,13 @@ def pick(
     if not names:
         return whole_group(opened, concat)
     _check_readable(files, chosen)
-    picked = [file.only(_with_coordinates(file, chosen)) for file in files]
+    picked = [file.only(conventions.with_coordinates(file.variables, chosen)) for file in files]
     parts = joining.parts_of(picked, chosen[0])
     stacks = concat is None and len(parts) > 1
     if len(chosen) == 1 and (stacks or parts[0].metadata.dims is None):
         array = opened.protect(one_array(opened, chosen[0], concat))
         return Group({chosen[0]: array}, joining.merged_group_attrs(picked))
     return whole_group(opened._replace(files=picked), concat)
-
-
-def _with_coordinates(file: File, names: Sequence[str]) -> list[str]:
-    held = [name for name in names if name in file.contents.arrays]
-    return conventions.with_coordinates(file.variables, held)
 
 
 def _check_readable(files: Sequence[File], names: Sequence[str] | None = None) -> None:

@@ -36,6 +36,10 @@ class Part(NamedTuple):
         shape, axes = self.source.shape, self.source.axes
         return shape if axes is None else tuple(shape[axis] for axis in axes)
 
+    @property
+    def packing(self) -> Packing:
+        return Packing.of(self.metadata.attrs, self.source.dtype)
+
     def attr(self, key: str) -> Any:
         return self.metadata.attrs.get(key, self.inherited.get(key))
 
@@ -104,16 +108,14 @@ def _restated(part: Part, source: Source, **changes: Any) -> Part:
 
 
 def _one_packing(of: str, parts: Sequence[Part]) -> Sequence[Part]:
-    packings = [Packing.of(part.metadata.attrs, part.source.dtype) for part in parts]
+    packings = [part.packing for part in parts]
     signs = {part.source.dtype.itemsize for part in parts if packings[0].kind}
     if len(set(packings)) == 1 and len(signs) <= 1:
         return parts
     wide = [part.source.dtype.kind != "f" and part.source.dtype.itemsize == 8 for part in parts]
     if any(wide) and not time_units.is_date(_units(parts[0])):
         # Floats cannot hold every 64-bit integer.
-        require_same(
-            parts, f"the packing{of}", lambda p: Packing.of(p.metadata.attrs, p.source.dtype)
-        )
+        require_same(parts, f"the packing{of}", lambda part: part.packing)
     return _unpacked(parts)
 
 
@@ -128,12 +130,7 @@ def _unpacked(parts: Sequence[Part]) -> list[Part]:
     return [
         _restated(
             part,
-            unpacked(
-                part.source,
-                dtype,
-                Packing.of(part.metadata.attrs, part.source.dtype),
-                Marks.of(part.metadata, part.source.dtype),
-            ),
+            unpacked(part.source, dtype, part.packing, Marks.of(part.metadata, part.source.dtype)),
             attrs=_without(part.metadata.attrs, _PACKING_ATTRS + _RANGE_ATTRS)
             | {"_FillValue": nan},
             fill_value=nan,
@@ -157,7 +154,7 @@ def _one_time_unit(of: str, parts: Sequence[Part]) -> Sequence[Part]:
     common = time_units.common_units(units, calendars[0])
     if common is None:
         return parts
-    if any(Packing.of(p.metadata.attrs, p.source.dtype) != (1, 0, (), "") for p in parts):
+    if any(p.packing != (1, 0, (), "") for p in parts):
         parts = _unpacked(parts)
 
     text, conversions = common

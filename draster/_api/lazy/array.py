@@ -16,7 +16,7 @@ from draster._api.conversion.array_conversion import key_on_host
 from draster._api.handle import Handle
 from draster._api.lazy import assignment, display, xarray_patches
 from draster._api.lazy.casting import astype, cast
-from draster._api.lazy.operators import arithmetic, binary, unary
+from draster._api.lazy.operators import arithmetic, binary, reduction, unary
 from draster._api.numpy_protocols import array_function, array_ufunc
 from draster._expr import build, indexing, ops
 from draster._expr.materialize import device_of
@@ -205,6 +205,14 @@ class Array(Handle):
 
     # NumPy's methods that compute. They take NumPy's arguments.
 
+    all = reduction(np.all)
+    any = reduction(np.any)
+    max = reduction(np.max)
+    mean = reduction(np.mean)
+    min = reduction(np.min)
+    std = reduction(np.std)
+    sum = reduction(np.sum)
+
     @property
     def real(self) -> Array:
         return np.real(self) if self.dtype.kind == "c" else self.copy()  # type: ignore[return-value]
@@ -213,35 +221,14 @@ class Array(Handle):
     def imag(self) -> Array:
         return np.imag(self)  # type: ignore[return-value]
 
-    def all(self, axis: Any = None, **options: Any) -> Array:
-        return np.all(self, axis, **options)
-
-    def any(self, axis: Any = None, **options: Any) -> Array:
-        return np.any(self, axis, **options)
-
     def argsort(self, axis: Any = -1, **options: Any) -> Array:
         return np.argsort(self, axis, **options)  # type: ignore[return-value]
 
     def conj(self) -> Array:
         return np.conjugate(self)  # type: ignore[return-value]
 
-    def max(self, axis: Any = None, **options: Any) -> Array:
-        return np.max(self, axis, **options)
-
-    def mean(self, axis: Any = None, **options: Any) -> Array:
-        return np.mean(self, axis, **options)
-
-    def min(self, axis: Any = None, **options: Any) -> Array:
-        return np.min(self, axis, **options)
-
     def round(self, decimals: int = 0, **options: Any) -> Array:
         return np.round(self, decimals, **options)  # type: ignore[return-value]
-
-    def std(self, axis: Any = None, **options: Any) -> Array:
-        return np.std(self, axis, **options)
-
-    def sum(self, axis: Any = None, **options: Any) -> Array:
-        return np.sum(self, axis, **options)
 
     # Getting the values
 
@@ -341,11 +328,8 @@ class Array(Handle):
             if copy is False:
                 raise BufferError("this lazy array cannot be exported without a copy")
             array = values.load_copy(self._expr, "exporting this array")
-        options = {
-            "max_version": max_version,
-            "dl_device": dl_device,
-            "copy": None if copy else copy,
-        }
+        copy = None if copy else copy  # one that was asked for has been made
+        options = {"max_version": max_version, "dl_device": dl_device, "copy": copy}
         given = {name: value for name, value in options.items() if value is not None}
         return dlpack.capsule(array, stream=stream, **given)
 

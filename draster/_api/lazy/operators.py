@@ -44,3 +44,10 @@ def arithmetic(
         return NotImplemented if _defers_to(other) else self._become(self._call(name, self, other))
 
     return binary(name), reflected, in_place
+
+
+def reduction(function: Callable[..., Any]) -> Callable[..., Any]:
+    def method(self: Any, axis: Any = None, **options: Any) -> Any:
+        return function(self, axis, **options)
+
+    return method

@@ -2,31 +2,15 @@
 
 from __future__ import annotations
 
-import builtins
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from draster._api.conversion.array_conversion import is_lazy, to_buffer, to_expr
 
-bool = np.dtype("bool")
-int8 = np.dtype("int8")
-int16 = np.dtype("int16")
-int32 = np.dtype("int32")
-int64 = np.dtype("int64")
-uint8 = np.dtype("uint8")
-uint16 = np.dtype("uint16")
-uint32 = np.dtype("uint32")
-uint64 = np.dtype("uint64")
-float32 = np.dtype("float32")
-float64 = np.dtype("float64")
-complex64 = np.dtype("complex64")
-complex128 = np.dtype("complex128")
-
-STANDARD: tuple[np.dtype[Any], ...] = (
-    *(bool, int8, int16, int32, int64, uint8, uint16, uint32, uint64),
-    *(float32, float64, complex64, complex128),
-)
+_NAMES = """
+    bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float32 float64 complex64 complex128"""
+STANDARD = tuple(map(np.dtype, _NAMES.split()))
 
 
 class FloatInfo(NamedTuple):
@@ -48,7 +32,7 @@ def _dtype_of(item: Any) -> Any:
     return to_buffer(item).dtype if foreign else item
 
 
-def can_cast(from_: Any, to: Any, /) -> builtins.bool:
+def can_cast(from_: Any, to: Any, /) -> bool:
     """Return whether every value of one dtype is also a value of the other."""
     return np.can_cast(_dtype_of(from_), to)
 
@@ -67,11 +51,11 @@ def iinfo(type: Any, /) -> np.iinfo[Any]:
     return np.iinfo(_dtype_of(type))
 
 
-def isdtype(dtype: Any, kind: Any) -> builtins.bool:
+def isdtype(dtype: Any, kind: Any) -> bool:
     """Return whether `dtype` matches a dtype, a kind such as "integral", or a tuple of them."""
     if isinstance(dtype, np.dtype) and dtype.name.startswith(("bfloat16", "float8")):
         kinds = kind if isinstance(kind, tuple) else (kind,)
-        return any(np.isdtype(float32, k) if isinstance(k, str) else dtype == k for k in kinds)
+        return any(np.isdtype(np.float32, k) if isinstance(k, str) else dtype == k for k in kinds)
     return np.isdtype(dtype, kind)
 
 

@@ -21,10 +21,10 @@ class Info:
     def default_dtypes(self, *, device: str | None = None) -> dict[str, np.dtype[Any]]:
         checked_device(device)
         return {
-            "real floating": dtypes.float64,
-            "complex floating": dtypes.complex128,
-            "integral": dtypes.int64,
-            "indexing": dtypes.int64,
+            "real floating": np.dtype("float64"),
+            "complex floating": np.dtype("complex128"),
+            "integral": np.dtype("int64"),
+            "indexing": np.dtype("int64"),
         }
 
     def devices(self) -> tuple[str, ...]:

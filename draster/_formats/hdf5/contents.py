@@ -11,7 +11,6 @@ import h5py
 import numpy as np
 
 from draster._errors import UnreachableError
-from draster._formats.fill_values import fitting_fill
 from draster._formats.hdf5 import filters
 from draster._formats.hdf5.attributes import read_attrs
 from draster._formats.hdf5.chunks import ChunkSource, reads_by_chunk
@@ -22,7 +21,7 @@ from draster._formats.hdf5.source import DatasetSource, call_boxes, check_chunks
 from draster._formats.hdf5.text import decoded, encoded, longest_text
 from draster._io.folder import local_path
 from draster._regions.box import Box, Shape
-from draster._storage.marks import DEFAULT_FILLS
+from draster._storage.marks import DEFAULT_FILLS, fitting_fill
 from draster._storage.metadata import Metadata
 from draster._storage.source import Contents, Source
 from draster._storage.stored_file import StoredFile
@@ -54,14 +53,13 @@ def open_hdf5(file: StoredFile) -> Contents:
 
 
 def dataset_source(dataset: h5py.Dataset, file: StoredFile) -> Source:
-    """An open dataset of `file`, as a source that outlives the handle."""
+    """Return an open dataset of `file` as a source that outlives the handle."""
     name, reach = decoded(dataset.name), Reach(remote=False)
     with file.naming_errors(OSError):
         reach.check_storage(dataset)
         dims = Dimensions({name: dataset}).names(name)
-        return _source(
-            file, dataset, name, None, dims, "_NCProperties" in dataset.file.attrs, reach
-        )
+        netcdf = "_NCProperties" in dataset.file.attrs
+        return _source(file, dataset, name, None, dims, netcdf, reach)
 
 
 class _Tree:
@@ -77,10 +75,10 @@ class _Tree:
     def _walk(self, group: h5py.Group, path: str, parents: tuple[Any, ...]) -> None:
         names = list(group)
         self.groups[path] = group
-        parents += (group.id,)
+        parents, above = (*parents, group.id), self.reaches[path]
         for name in names:
             child_path = posixpath.join(path, decoded(name))
-            reach = self.reaches[child_path] = self.reaches[path].branch()
+            reach = self.reaches[child_path] = Reach(above.remote, above.found)
             try:
                 child = reach.follow(group, encoded(name))
                 if isinstance(child, h5py.Dataset):

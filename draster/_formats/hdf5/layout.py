@@ -12,7 +12,8 @@ import numpy as np
 
 from draster._formats.hdf5.attributes import write_attrs
 from draster._formats.hdf5.dimensions import BARE_DIMENSION, NOT_A_COORDINATE
-from draster._formats.hdf5.text import encoded
+from draster._formats.hdf5.text import decoded, encoded
+from draster._formats.json_values import is_utf8
 from draster._regions.box import Shape
 
 # Readable since 2008, and the first version in which an attribute can exceed 64 KiB.
@@ -125,10 +126,7 @@ def _group(hdf5: h5py.File, path: str) -> h5py.Group:
 
 
 def _link_name(name: bytes) -> str | bytes:
-    try:
-        return name.decode()
-    except UnicodeDecodeError:
-        return name
+    return decoded(name) if is_utf8(decoded(name)) else name
 
 
 def _create(hdf5: h5py.File, path: str, dataset: Dataset, netcdf: bool) -> h5py.Dataset:

@@ -58,9 +58,6 @@ class Reach:
         self.filters: set[int] = set()  # those that the parts of a virtual dataset need
         self._extents: dict[tuple[str, bytes, bytes], Any] = {}
 
-    def branch(self) -> Reach:
-        return Reach(self.remote, self.found)
-
     def _locate(self, variable: str, holder: Any, name: bytes) -> str:
         if self.remote:
             raise OSError(

@@ -14,7 +14,6 @@ from typing import Any
 import h5py
 import numpy as np
 
-from draster._formats.fill_values import fitting_fill
 from draster._formats.hdf5.attributes import warn_dropped
 from draster._formats.hdf5.layout import LIBVER, Dataset, clashing_dimension, lay_out
 from draster._formats.hdf5.staged import StagedSink, StagedSource
@@ -22,6 +21,7 @@ from draster._formats.hdf5.text import encoded, encoded_items
 from draster._io.folder import Folder, checked_key
 from draster._io.local import flush, naming
 from draster._regions.box import Box, Shape, contiguous_cell
+from draster._storage.marks import fitting_fill
 from draster._storage.raw import RawSink, RawSource, allocate
 from draster._storage.sink import LONE_NAME, ArraySpec, Sink, Writer, WriteRequest, made_of
 from draster._storage.source import Source, digest

@@ -14,10 +14,10 @@ from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
 
-from draster._formats.fill_values import fitting_fill
 from draster._formats.netcdf3.reference import library_source
 from draster._limits import MAX_HEADER_BYTES
 from draster._regions.box import ceil_div
+from draster._storage.marks import fitting_fill
 from draster._storage.metadata import Metadata
 from draster._storage.planes import PlanesSource
 from draster._storage.source import Contents

@@ -66,7 +66,8 @@ def find_images(tiff: tifffile.TiffFile, label: str) -> list[Image]:
         return by_page()  # pages were added that the description does not count
     if kind == "shaped" and len(images) > 1 and not any(image.problem for image in images):
         first = images[0]
-        if all(_alike(first, image) and not _lacks_pages(image) for image in images):
+        layouts = {(image.shape, image.axes, image.pages[0].dtype) for image in images}
+        if len(layouts) == 1 and not any(map(_lacks_pages, images)):
             # Written one call a plane, which makes each plane an image of its own.
             pages: list[Any] = [page for one in series for page in one]
             images = [Image((len(images), *first.shape), "I" + first.axes, pages, None, kind, 0)]
@@ -153,16 +154,9 @@ def _is_batch(series: tifffile.TiffPageSeries) -> bool:
     )
 
 
-def _spread(series: tifffile.TiffPageSeries) -> bool:
-    return any(page is None or page.parent is not series.parent for page in series)
-
-
-def _alike(a: Image, b: Image) -> bool:
-    return (a.shape, a.axes, a.pages[0].dtype) == (b.shape, b.axes, b.pages[0].dtype)
-
-
 def _image_of(series: tifffile.TiffPageSeries, number: int) -> Image:
-    offset = None if series.is_multifile and _spread(series) else series.dataoffset or None
+    elsewhere = (page is None or page.parent is not series.parent for page in series)
+    offset = None if series.is_multifile and any(elsewhere) else series.dataoffset or None
     pages = [series[0]] if offset is not None else list(series)
     problem = why_undecodable(series.keyframe)
     if series.transform is not None:

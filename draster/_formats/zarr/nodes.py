@@ -37,15 +37,12 @@ def load_document(folder: Folder, key: str) -> dict[str, Any] | None:
         )
     data = folder.read(key) or b""
     try:
-        return _mapping(json.loads(data.decode(json.detect_encoding(data), "surrogateescape")))
+        document = json.loads(data.decode(json.detect_encoding(data), "surrogateescape"))
+        if not isinstance(document, dict):
+            raise ValueError(f"{document!r:.40} is not a JSON object")
+        return document
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{folder.locate(key)} is truncated or corrupt: {error}") from None
-
-
-def _mapping(value: Any) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise ValueError(f"{value!r:.40} is not a JSON object")
-    return value
 
 
 def read_node(folder: Folder) -> Node | None:
@@ -106,16 +103,11 @@ def members(folder: Folder, root: Node) -> Iterator[tuple[str, Node | str]]:
 def _consolidated_names(folder: Folder, root: Node) -> dict[str, list[str]]:
     """Return the names in each group, by its path."""
     version_3 = root.marker == "zarr.json"
+    inline = root.document.get("consolidated_metadata")
     paths: list[str] = []
-    match (
-        root.document.get("consolidated_metadata")
-        if version_3
-        else load_document(folder, ".zmetadata")
-    ):
-        case {"metadata": dict(documents)} if version_3:
-            paths = list(documents)
+    match inline if version_3 else load_document(folder, ".zmetadata"):
         case {"metadata": dict(documents)}:
-            paths = [key.rpartition("/")[0] for key in documents]
+            paths = [key if version_3 else key.rpartition("/")[0] for key in documents]
     names: dict[str, dict[str, None]] = {}
     for path in filter(None, paths):
         parts = checked_key(path).split("/")

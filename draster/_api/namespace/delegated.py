@@ -1,10 +1,41 @@
-"""The standard's searching, sorting and set functions."""
+"""Delegate the standard's searching, sorting, set and product functions, and `clip`."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
-from draster._api.namespace.dispatch import delegate, unary
+from draster._api.namespace.dispatch import binary, delegate, unary
+
+
+def clip(x: Any, /, min: Any = None, max: Any = None) -> Any:
+    """Limit each element to the range from `min` to `max`."""
+    return delegate("clip", x, min, max)
+
+
+def where(condition: Any, x1: Any, x2: Any, /) -> Any:
+    """Choose `x1` where `condition` holds, and `x2` elsewhere."""
+    return delegate("where", condition, x1, x2)
+
+
+def tensordot(x1: Any, x2: Any, /, *, axes: int | tuple[Sequence[int], Sequence[int]] = 2) -> Any:
+    """Return the sum of products over pairs of axes."""
+    return delegate("tensordot", x1, x2, axes=axes)
+
+
+def vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> Any:
+    """Return the dot product of the vectors along an axis, the first conjugated."""
+    return delegate("vecdot", x1, x2, axis=axis)
+
+
+def tril(x: Any, /, *, k: int = 0) -> Any:
+    """Return the matrices with zeros above diagonal `k`."""
+    return delegate("tril", x, k=k)
+
+
+def triu(x: Any, /, *, k: int = 0) -> Any:
+    """Return the matrices with zeros below diagonal `k`."""
+    return delegate("triu", x, k=k)
 
 
 def searchsorted(
@@ -29,10 +60,11 @@ def isin(x1: Any, x2: Any, /, *, invert: bool = False) -> Any:
     return delegate("isin", x1, x2, invert=invert)
 
 
+matmul = binary("matmul", "Return the matrix product.")
 nonzero = unary("nonzero", "Return, for each axis, the indices of the elements that are not zero.")
 unique_all = unary(
     "unique_all",
-    "Return the distinct `values`, with their `indices`, `inverse_indices` and `counts`.",
+    "Return the distinct `values`, `indices`, `inverse_indices` and `counts`.",
 )
 unique_counts = unary("unique_counts", "Return the distinct `values`, with their `counts`.")
 unique_inverse = unary(
