@@ -10,7 +10,6 @@ import operator
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 from draster._expr import build
 from draster._expr.nodes import STILL, Expr, Move
@@ -22,25 +21,20 @@ Factor = str | int  # a name, the ellipsis, or the length of an anonymous axis
 Side = tuple[tuple[Factor, ...] | str, ...]  # groups of factors, or a bare ellipsis
 
 
-class Pattern(NamedTuple):
-    left: Side
-    right: Side
-
-
 def rearrange(x: Expr, pattern: str, sizes: Mapping[str, int]) -> Expr:
     if not isinstance(pattern, str):
         raise TypeError(f"the pattern must be a string, not {type(pattern).__name__}")
     if len(pattern) > MAX_PATTERN_LENGTH:
         raise ValueError(f"a pattern has at most {MAX_PATTERN_LENGTH} characters")
     try:
-        return _apply(x, parse(pattern), sizes)
+        return _apply(x, *parse(pattern), sizes)
     except ValueError as error:
         hint = "; to read a file, use draster.open" * (not x.ndim and x.dtype.kind == "U")
         raise ValueError(f"pattern {pattern!r} on shape {x.shape}: {error}{hint}") from None
 
 
 @functools.lru_cache(maxsize=256)
-def parse(pattern: str) -> Pattern:
+def parse(pattern: str) -> tuple[Side, Side]:
     sides = pattern.replace("…", ELLIPSIS).split("->")
     if len(sides) != 2:
         raise ValueError("it needs exactly one '->'")
@@ -53,7 +47,7 @@ def parse(pattern: str) -> Pattern:
     for group in left:
         if group != ELLIPSIS and any(f == ELLIPSIS or isinstance(f, int) for f in group):
             raise ValueError("on the left, '...' cannot be in parentheses and only 1 is a number")
-    return Pattern(left, right)
+    return left, right
 
 
 def _parse_side(text: str) -> Side:
@@ -102,15 +96,15 @@ def _expanded(side: Side, hidden: list[str]) -> list[list[Factor]]:
     return groups
 
 
-def _apply(x: Expr, pattern: Pattern, sizes: Mapping[str, int]) -> Expr:
-    named = len(pattern.left) - (ELLIPSIS in pattern.left)
-    if named > x.ndim or (named < x.ndim and ELLIPSIS not in pattern.left):
+def _apply(x: Expr, before: Side, after: Side, sizes: Mapping[str, int]) -> Expr:
+    named = len(before) - (ELLIPSIS in before)
+    if named > x.ndim or (named < x.ndim and ELLIPSIS not in before):
         raise ValueError(f"the left side has {named} axes and the array has {x.ndim}")
     hidden = [f"{ELLIPSIS}{number}" for number in range(x.ndim - named)]
-    left, right = _expanded(pattern.left, hidden), _expanded(pattern.right, hidden)
+    left, right = _expanded(before, hidden), _expanded(after, hidden)
     lengths: dict[Factor, int] = {name: operator.index(size) for name, size in sizes.items()}
     for name, length in lengths.items():
-        if name not in _names(pattern.right):
+        if name not in _names(after):
             raise ValueError(f"a size is given for {name!r}, which the pattern does not use")
         if length < 0:
             raise ValueError(f"the size of {name!r} is negative")

@@ -7,9 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from draster._storage.converted import ConvertedSource
 from draster._storage.marks import Marks
-from draster._storage.source import Source
 
 _NOT_A_TIME = np.iinfo(np.int64).min
 
@@ -37,14 +35,8 @@ class Packing(NamedTuple):
         )
 
 
-def unpacked(inner: Source, dtype: np.dtype[Any], packing: Packing, marks: Marks) -> Source:
-    """Return the physical values as floats, with NaN where one is missing."""
-    return ConvertedSource(
-        inner, dtype, unpack, (packing, marks), signature=(dtype, packing), work_bytes=3
-    )
-
-
 def unpack(values: np.ndarray, out: np.ndarray, packing: Packing, marks: Marks) -> None:
+    """Compute the physical values as floats, with NaN where one is missing."""
     np.copyto(out, marks.numbers(values), casting="unsafe")
     np.copyto(out, np.nan, where=marks.missing(values))
     if packing.scale != 1:
@@ -53,13 +45,8 @@ def unpack(values: np.ndarray, out: np.ndarray, packing: Packing, marks: Marks) 
         out += packing.offset
 
 
-def retimed(inner: Source, dtype: np.dtype[Any], factor: int, shift: int) -> Source:
-    """Return the times in a finer unit or from another epoch: `values * factor + shift`."""
-    args = factor, shift, inner.label
-    return ConvertedSource(inner, dtype, retime, args, signature=(dtype, factor, shift))
-
-
 def retime(values: np.ndarray, out: np.ndarray, factor: int, shift: int, label: str) -> None:
+    """Convert times to a finer unit or another epoch: `values * factor + shift`."""
     known = values != _NOT_A_TIME
     if out.dtype.kind == "i":
         largest = max(-int(values.min(initial=0, where=known)), int(values.max(initial=0)))

@@ -11,7 +11,7 @@ from draster._storage import converted
 from draster._storage.marks import Marks
 from draster._storage.source import Source
 
-# The flags of `surveyed`: the value is missing; the cast makes it valid; the cast makes it missing;
+# The flags of `survey`: the value is missing; the cast makes it valid; the cast makes it missing;
 # `_Unsigned` changes its sign. `TAKEN << i` says that a valid value equals candidate fill `i`.
 MISSING, UNMASKED, MASKED, RESIGNED, TAKEN = (1 << bit for bit in range(5))
 
@@ -31,7 +31,7 @@ class Cast(NamedTuple):
         return values
 
 
-def _converted(
+def cast_by(
     inner: Source, dtype: Any, function: Any, cast: Cast, *args: Any, signature: Any = None
 ) -> Source:
     work_bytes = 4 + sum([step.itemsize for step in cast.dtypes[1:]])  # masks, and each cast
@@ -42,7 +42,7 @@ def _converted(
 
 def refilled(inner: Source, cast: Cast, fill: Any) -> Source:
     """Cast, and write `fill` wherever a value is missing."""
-    return _converted(inner, cast.dtypes[-1], _refill, cast, fill, signature=(cast, fill))
+    return cast_by(inner, cast.dtypes[-1], _refill, cast, fill, signature=(cast, fill))
 
 
 def _refill(values: np.ndarray, out: np.ndarray, cast: Cast, fill: Any) -> None:
@@ -51,12 +51,8 @@ def _refill(values: np.ndarray, out: np.ndarray, cast: Cast, fill: Any) -> None:
         out[cast.marks.missing(values)] = fill
 
 
-def rounded(inner: Source, cast: Cast, marks: Marks) -> Source:
+def round_apart(values: np.ndarray, out: np.ndarray, cast: Cast, marks: Marks) -> None:
     """Cast, rounding the other way where the nearest float would change whether it is missing."""
-    return _converted(inner, cast.dtypes[-1], _round, cast, marks)
-
-
-def _round(values: np.ndarray, out: np.ndarray, cast: Cast, marks: Marks) -> None:
     converted.cast(values, out)
     wrong = cast.marks.missing(values) != marks.missing(out)
     if wrong.any():
@@ -64,14 +60,10 @@ def _round(values: np.ndarray, out: np.ndarray, cast: Cast, marks: Marks) -> Non
         out[wrong] = np.nextafter(out[wrong], towards)
 
 
-def surveyed(inner: Source, cast: Cast, marks: Marks, candidates: Sequence[Any]) -> Source:
-    """Return flags that say what the cast would do to each value, if read under `marks`."""
-    return _converted(inner, np.dtype(np.uint16), _survey, cast, marks, candidates)
-
-
-def _survey(
+def survey(
     values: np.ndarray, out: np.ndarray, cast: Cast, marks: Marks, candidates: Sequence[Any]
 ) -> None:
+    """Set flags that say what the cast would do to each value, if read under `marks`."""
     result = cast(values)
     before, after = cast.marks.missing(values), marks.missing(result)
     findings = {MISSING: before, UNMASKED: before & ~after, MASKED: after & ~before}

@@ -18,7 +18,6 @@ from draster._formats.binary import open_binary
 from draster._formats.registry import open_contents
 from draster._io.folder import Location, StorageOptions, public_location
 from draster._io.opening import open_parent
-from draster._storage.source import Contents
 from draster._storage.stored_file import StoredFile
 
 
@@ -38,13 +37,11 @@ class Opened(NamedTuple):
     def without(self, patterns: Sequence[str]) -> Opened:
         """Return the same files without the arrays that these names or globs match."""
         dropped = set(matching(self.names, patterns, self.files[0].label))
-
-        def kept(contents: Contents) -> Contents:
+        files = []
+        for label, contents in self.files:
             arrays = {n: contents.arrays[n] for n in contents.arrays if n not in dropped}
             unreadable = {n: why for n, why in contents.unreadable.items() if n not in dropped}
-            return replace(contents, arrays=arrays, unreadable=unreadable)
-
-        files = [File(label, kept(contents)) for label, contents in self.files]
+            files.append(File(label, replace(contents, arrays=arrays, unreadable=unreadable)))
         return self._replace(files=files) if dropped else self
 
 

@@ -12,7 +12,7 @@ from draster._api.datasets import time_units
 from draster._storage.converted import ConvertedSource
 from draster._storage.marks import Marks
 from draster._storage.metadata import Metadata
-from draster._storage.recoded import Packing, retimed, unpacked
+from draster._storage.recoded import Packing, retime, unpack
 from draster._storage.source import Source
 
 BY_HAND = "open them one by one, make them agree, and join them with dr.concat or dr.stack"
@@ -127,16 +127,14 @@ def _unpacked(parts: Sequence[Part]) -> list[Part]:
         dtypes |= {np.asarray(value).dtype for value in stated if value is not None}
     dtype = np.result_type(*dtypes)
     nan = dtype.type("nan")
-    return [
-        _restated(
-            part,
-            unpacked(part.source, dtype, part.packing, Marks.of(part.metadata, part.source.dtype)),
-            attrs=_without(part.metadata.attrs, _PACKING_ATTRS + _RANGE_ATTRS)
-            | {"_FillValue": nan},
-            fill_value=nan,
-        )
-        for part in parts
-    ]
+    restated = []
+    for part in parts:
+        inner, signature = part.source, (dtype, part.packing)
+        args = part.packing, Marks.of(part.metadata, inner.dtype)
+        source = ConvertedSource(inner, dtype, unpack, args, signature=signature, work_bytes=3)
+        attrs = _without(part.metadata.attrs, _PACKING_ATTRS + _RANGE_ATTRS) | {"_FillValue": nan}
+        restated.append(_restated(part, source, attrs=attrs, fill_value=nan))
+    return restated
 
 
 def _one_time_unit(of: str, parts: Sequence[Part]) -> Sequence[Part]:
@@ -165,7 +163,8 @@ def _one_time_unit(of: str, parts: Sequence[Part]) -> Sequence[Part]:
         attrs = _without(part.metadata.attrs, (*_RANGE_ATTRS, "time_origin"))
         if "units" in attrs:
             attrs["units"] = text
-        source = retimed(part.source, dtype, *conversion)
+        args = *conversion, part.source.label
+        source = ConvertedSource(part.source, dtype, retime, args, signature=(dtype, *conversion))
         restated.append(_restated(part, source, attrs=attrs)._replace(inherited={"units": text}))
     return restated
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import datetime
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from draster._extras import require
 
@@ -31,11 +31,6 @@ _FIRST_GREGORIAN_YEAR = 1583
 _SINCE = re.compile(r"\s+since\s+", re.IGNORECASE)
 
 
-class Conversion(NamedTuple):
-    factor: int
-    shift: int
-
-
 def is_date(units: Any) -> bool:
     return isinstance(units, str) and _SINCE.search(units) is not None
 
@@ -53,10 +48,10 @@ def calendars_agree(units: Sequence[Any], calendars: Sequence[str]) -> bool:
     return all(year and int(year[0]) >= _FIRST_GREGORIAN_YEAR for year in years)
 
 
-def common_units(units: Sequence[Any], calendar: str) -> tuple[str, list[Conversion]] | None:
-    """Return the coarsest units, from the first epoch, into which each converts by whole numbers.
+def common_units(units: Sequence[Any], calendar: str) -> tuple[str, list[tuple[int, int]]] | None:
+    """Return the coarsest units, from the first epoch, and a whole factor and shift for each.
 
-    None unless all are dates, or all durations, in units of a fixed length.
+    Returns None unless all are dates, or all durations, in units of a fixed length.
     """
     parts = {text: _SINCE.split(str(text).strip(), maxsplit=1) for text in dict.fromkeys(units)}
     names = {text: _SPELLINGS.get(part[0].lower(), "") for text, part in parts.items()}
@@ -82,5 +77,5 @@ def common_units(units: Sequence[Any], calendar: str) -> tuple[str, list[Convers
         for name, step in _UNIT_NANOSECONDS.items()
         if not any(n % step for n in lengths)
     )
-    conversions = [Conversion(steps[text] // step, shifts[text] // step) for text in units]
+    conversions = [(steps[text] // step, shifts[text] // step) for text in units]
     return " since ".join([name, *epoch]), conversions

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -20,7 +20,7 @@ from draster._api.conversion.array_conversion import (
 from draster._api.formulas import layout_of
 from draster._api.lazy import casting
 from draster._api.lazy.array import Array
-from draster._api.namespace.dispatch import apply
+from draster._api.namespace.dispatch import apply, published
 from draster._expr import build, ops
 from draster._expr.materialize import device_of
 from draster._expr.nodes import Expr
@@ -85,21 +85,6 @@ def _constant(shape: Extents, value: Any, dtype: Any, device: Any) -> Array:
     return Array(ops.broadcast_to(asarray(item, device=device)._expr, shape))
 
 
-def zeros(shape: Extents, *, dtype: Any = None, device: str | None = None) -> Array:
-    """Return zeros. Like every constant array, it takes no memory."""
-    return _constant(shape, None, dtype, device)
-
-
-def ones(shape: Extents, *, dtype: Any = None, device: str | None = None) -> Array:
-    """Return ones. Like every constant array, it takes no memory."""
-    return _constant(shape, 1, dtype, device)
-
-
-def empty(shape: Extents, *, dtype: Any = None, device: str | None = None) -> Array:
-    """Return an array whose values are not to be relied on."""
-    return _constant(shape, None, dtype, device)
-
-
 def full(shape: Extents, fill_value: Any, *, dtype: Any = None, device: str | None = None) -> Array:
     """Return one value, repeated. Like every constant array, it takes no memory."""
     dtype = np.asarray(fill_value).dtype if dtype is None else dtype
@@ -113,21 +98,6 @@ def _constant_like(x: Any, value: Any, dtype: Any, device: Any) -> Any:
         return constant.with_metadata(layout_of(expr))
 
     return apply(operation, x)
-
-
-def zeros_like(x: Any, /, *, dtype: Any = None, device: str | None = None) -> Any:
-    """Return zeros, with the shape, dtype and kind of `x`."""
-    return _constant_like(x, None, dtype, device)
-
-
-def ones_like(x: Any, /, *, dtype: Any = None, device: str | None = None) -> Any:
-    """Return ones, with the shape, dtype and kind of `x`."""
-    return _constant_like(x, 1, dtype, device)
-
-
-def empty_like(x: Any, /, *, dtype: Any = None, device: str | None = None) -> Any:
-    """Return an array with the shape, dtype and kind of `x`, and arbitrary values."""
-    return _constant_like(x, None, dtype, device)
 
 
 def full_like(x: Any, /, fill_value: Any, *, dtype: Any = None, device: str | None = None) -> Any:
@@ -189,3 +159,27 @@ def meshgrid(*arrays: Any, indexing: Literal["xy", "ij"] = "xy") -> tuple[Any, .
         return apply(lambda e: ops.broadcast_to(ops.reshape(e, upright), shape), array)
 
     return tuple(map(spread, arrays, axes))
+
+
+def _filled(name: str, value: Any, doc: str) -> Callable[..., Array]:
+    def function(shape: Extents, *, dtype: Any = None, device: str | None = None) -> Array:
+        return _constant(shape, value, dtype, device)
+
+    return published(function, name, doc)
+
+
+def _filled_like(name: str, value: Any, doc: str) -> Callable[..., Any]:
+    def function(x: Any, /, *, dtype: Any = None, device: str | None = None) -> Any:
+        return _constant_like(x, value, dtype, device)
+
+    return published(function, name, doc)
+
+
+zeros = _filled("zeros", None, "Return zeros. Like every constant array, it takes no memory.")
+ones = _filled("ones", 1, "Return ones. Like every constant array, it takes no memory.")
+empty = _filled("empty", None, "Return an array whose values are not to be relied on.")
+zeros_like = _filled_like(
+    "zeros_like", None, "Return zeros, with the shape, dtype and kind of `x`."
+)
+ones_like = _filled_like("ones_like", 1, "Return ones, with the shape, dtype and kind of `x`.")
+empty_like = _filled_like("empty_like", None, "Return arbitrary values, in an array like `x`.")

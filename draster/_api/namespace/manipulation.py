@@ -160,12 +160,15 @@ def _joined(arrays: Sequence[Any], axis: int | None, *, stack: bool) -> Any:
             if joined is not None:
                 return from_buffer(joined, arrays[0])
     join: Callable[[Sequence[Expr], Any], Expr] = ops.stack if stack else ops.concat
+    return _apply_join(lambda exprs: join(exprs, axis), arrays, ("join", axis, stack))
 
+
+def _apply_join(join: Callable[[Sequence[Expr]], Expr], arrays: Sequence[Any], key: Any) -> Any:
     def operation(*exprs: Expr) -> Expr:
         check_joinable(exprs)
-        return join(exprs, axis)
+        return join(exprs)
 
-    return apply(operation, *arrays, key=("join", axis, stack))
+    return apply(operation, *arrays, key=key)
 
 
 def concat(arrays: Sequence[Any], /, *, axis: int | None = 0) -> Any:
@@ -192,13 +195,8 @@ def unstack(x: Any, /, *, axis: int = 0) -> tuple[Any, ...]:
 
 def block(arrays: Any) -> Any:
     """Assemble an array from nested lists of blocks, as `numpy.block` does."""
-
-    def operation(*exprs: Expr) -> Expr:
-        check_joinable(exprs)
-        return ops.block(_nested(iter(exprs), arrays))
-
     key = "block", _nested(itertools.count(), arrays)
-    return apply(operation, *ops.flattened(arrays), key=key)
+    return _apply_join(lambda es: ops.block(_nested(iter(es), arrays)), ops.flattened(arrays), key)
 
 
 def _nested(items: Iterator[Any], like: Any) -> Any:
@@ -288,11 +286,7 @@ def rearrange(x: Any, pattern: str, /, **sizes: int) -> Any:
     `sizes` gives the lengths that the shape does not determine. A list of arrays is stacked first.
     """
     if isinstance(x, list | tuple) and x and all(hasattr(item, "shape") for item in x):
-
-        def operation(*exprs: Expr) -> Expr:
-            check_joinable(exprs)
-            return patterns.rearrange(ops.stack(exprs), pattern, sizes)
-
-        return apply(operation, *x, key=("stack and rearrange", pattern, sizes))
+        key = "stack and rearrange", pattern, sizes
+        return _apply_join(lambda es: patterns.rearrange(ops.stack(es), pattern, sizes), x, key)
     key = "rearrange", pattern, sizes
     return apply(lambda e: patterns.rearrange(e, pattern, sizes), x, key=key)

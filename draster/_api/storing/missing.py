@@ -34,7 +34,7 @@ from draster._storage.marks import (
     numbers_in,
 )
 from draster._storage.metadata import Metadata
-from draster._storage.remarked import Cast, refilled, rounded, surveyed
+from draster._storage.remarked import Cast, cast_by, refilled, round_apart, survey
 from draster._storage.source import Source
 
 Casts = dict[tuple[Source, tuple[np.dtype[Any], ...]], Cast]
@@ -300,13 +300,15 @@ def _rounded(top: Source, casts: Casts, marks: Marks) -> Source:
     while isinstance(first, JoinedSource):
         first = first.members[0]
     cast = casts.get((first, later))
-    return top if cast is None or _agrees(cast, marks) else rounded(source, cast, marks)
+    if cast is None or _agrees(cast, marks):
+        return top
+    return cast_by(source, cast.dtypes[-1], round_apart, cast, marks)
 
 
 def _survey(expr: Expr, casts: Casts, marks: Marks, candidates: list[Any]) -> int:
     _check_not_cast_earlier(expr, marks, casts)
-    flags = _rebuilt(expr, casts, lambda s, cast: surveyed(s, cast, marks, candidates))
-    found = 0
+    dtype, found = np.dtype(np.uint16), 0
+    flags = _rebuilt(expr, casts, lambda s, c: cast_by(s, dtype, survey, c, marks, candidates))
     for batch in held_values(flags):
         found |= int(np.bitwise_or.reduce(batch))
     return found

@@ -26,7 +26,7 @@ from draster._storage.metadata import Metadata
 from draster._storage.source import Contents, Source
 from draster._storage.stored_file import StoredFile
 
-_NETCDF_FILLS = {"i1": -127, "u1": 255, **DEFAULT_FILLS}  # for items that were never written
+_NETCDF_FILLS: dict[str, Any] = {"i1": -127, "u1": 255, **DEFAULT_FILLS}  # of unwritten items
 
 
 def open_hdf5(file: StoredFile) -> Contents:
@@ -126,7 +126,7 @@ def _source(
     )
     library = DatasetSource(file, dataset, name, shape + item_shape, dtype, metadata, reach)
     if math.prod(shape) and shape != dataset.shape:
-        default = _NETCDF_FILLS.get(dtype.str[1:], np.zeros((), dtype)[()])
+        default: Any = _NETCDF_FILLS.get(dtype.str[1:], np.zeros((), dtype)[()])
         tail = next(v for v in (own_fill, fill_value, default) if v is not None)
         library.tail = decoded(tail) if text else tail
     elif math.prod(shape) and not library.other_files and _lies_as_numpy(dataset, dtype):

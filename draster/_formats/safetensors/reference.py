@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import numpy as np
 
@@ -14,19 +13,16 @@ from draster._storage.source import Source
 
 def through_safetensors(ours: Source, name: str) -> Source:
     """Return `ours` itself if the library is absent, or cannot give the tensor to NumPy."""
+    read, corner = functools.partial(_read, ours.label, name), Box.whole((1,) * len(ours.shape))
     try:
-        _values(ours.label, name, Box.whole((1,) * len(ours.shape)))
+        read(corner, np.empty(corner.shape, ours.dtype))
     except Exception:  # the library's own errors have no narrower base
         return ours
-    return LibrarySource(ours, functools.partial(_read, ours.label, name))
-
-
-def _values(path: str, name: str, box: Box) -> Any:
-    import safetensors
-
-    with safetensors.safe_open(path, "numpy") as file:
-        return file.get_slice(name)[box.slices] if box.shape else file.get_tensor(name)
+    return LibrarySource(ours, read)
 
 
 def _read(path: str, name: str, box: Box, out: np.ndarray) -> None:
-    out[...] = _values(path, name, box)
+    import safetensors
+
+    with safetensors.safe_open(path, "numpy") as file:
+        out[...] = file.get_slice(name)[box.slices] if box.shape else file.get_tensor(name)

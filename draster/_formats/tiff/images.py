@@ -149,9 +149,8 @@ def _lower_levels(series: Iterable[tifffile.TiffPageSeries]) -> set[tuple[Any, i
 
 
 def _is_batch(series: tifffile.TiffPageSeries) -> bool:
-    return series.axes in (series.keyframe.axes, f"Q{series.keyframe.axes}") and not (
-        series.is_truncated
-    )
+    page_axes = series.keyframe.axes
+    return series.axes in (page_axes, f"Q{page_axes}") and not series.is_truncated
 
 
 def _image_of(series: tifffile.TiffPageSeries, number: int) -> Image:
