@@ -16,7 +16,10 @@ from draster._api.datasets.copying import prepare_copy
 from draster._api.datasets.files import read_files
 from draster._cli.parsing import (
     merging_option,
+    parse_by_name,
     parse_chunks,
+    parse_dtypes,
+    parse_keepbits,
     parse_selection,
     parse_shards,
     parse_sizes,
@@ -75,8 +78,29 @@ _PLAN_FIGURES = ("passes", "tasks", "memory_bytes", "read_bytes", "written_bytes
     metavar="SHAPE",
     help="Like --chunks, for Zarr 3 shards. For a *.safetensors.index.json, 2 files or 5GB each.",
 )
+@merging_option(
+    "--compressor",
+    type=parse_by_name,
+    metavar="[NAME=]CODEC",
+    help="zstd, blosc, gzip or none, with settings as in zstd:9, gzip:6:shuffle or "
+    "blosc:lz4:7:bitshuffle.  [default: the source's]",
+)
 @click.option(
-    "--compressor", metavar="NAME", help="zstd, blosc, gzip or none.  [default: the source's]"
+    "--checksum/--no-checksum",
+    default=None,
+    help="crc32c in Zarr, Fletcher-32 in HDF5.  [default: as the source]",
+)
+@merging_option(
+    "--keepbits",
+    type=parse_keepbits,
+    metavar="[NAME=]N",
+    help="Round floating-point data to N mantissa bits, so that it compresses better.",
+)
+@merging_option(
+    "--astype",
+    type=parse_dtypes,
+    metavar="[NAME=]TYPE",
+    help="Cast the data: float32, or '*.weight=bfloat16'. A bare float type is for floats.",
 )
 @click.option("--zarr-format", type=int, metavar="2|3", help="[default: the source's, else 3]")
 @click.option("--memory", metavar="SIZE", help="The budget of each process, such as 512MiB.")

@@ -16,6 +16,8 @@ from draster._cli.sources import source_options, typed_sources
 from draster._cli.terminal import printable
 from draster._formats.json_values import json_value
 from draster._sizes import format_size
+from draster._storage.chains import compressor_in
+from draster._storage.metadata import Metadata
 
 _SHOWN_CHARACTERS = 100
 _Axis = int | str | None
@@ -87,7 +89,7 @@ def _array(array: Any, metadata: Any) -> dict[str, Any]:
             "dims": metadata.dims,
             "chunks": metadata.chunks,
             "shards": metadata.shards,
-            "compressor": metadata.compressor and metadata.compressor.name,
+            "compressor": _compressor_name(metadata),
             "fill_value": metadata.fill_value,
             "attrs": metadata.attrs,
         }
@@ -129,3 +131,10 @@ def _attr_lines(attrs: Mapping[str, Any]) -> Iterator[str]:
     for key, value in attrs.items():
         text = str(value)
         yield f"      {key} = {text[:_SHOWN_CHARACTERS]}{'...' * (len(text) > _SHOWN_CHARACTERS)}"
+
+
+def _compressor_name(metadata: Metadata) -> str | None:
+    config = compressor_in(metadata.compressor.configs) if metadata.compressor else None
+    if metadata.zarr_format:
+        return config["id"] if config else "none"
+    return config and {"zlib": "gzip"}.get(config["id"], config["id"])  # as h5py calls deflate

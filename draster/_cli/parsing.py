@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import re
@@ -10,6 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import click
+import numpy as np
 
 
 def parse_extents(text: str) -> tuple[int, ...]:
@@ -60,6 +62,43 @@ def parse_shards(text: str) -> Any:
     return text if is_size else parse_chunks(text)
 
 
+def parse_by_name(text: str) -> dict[str | None, str]:
+    """Reads "12", "t=12" and "t=8, u,v=6". The value with no name has the key None."""
+    text = re.sub(r"\s*([=:])\s*", r"\1", text.strip(" {}"))
+    values: dict[str | None, str] = {}
+    # A list of values is cut after each one, since the names before it may hold commas or spaces.
+    while text := text.lstrip(",; "):
+        found = re.match(r"(?:([^=]+)=)?([^=,; ]+)(?=$|[,; ])", text)
+        if not found:
+            raise ValueError(f"{text!r} is not of the form VALUE or NAME=VALUE")
+        if (name := found[1]) in values:
+            raise ValueError(f"{name!r} is given twice" if name else "it is given twice")
+        values[name], text = found[2], text[found.end() :]
+    if not values:
+        raise ValueError("it needs a value")
+    return values
+
+
+def parse_keepbits(text: str) -> dict[str | None, int]:
+    values = parse_by_name(text)
+    try:
+        return {name: int(value) for name, value in values.items()}
+    except ValueError:
+        raise ValueError(f"{text!r} must give whole numbers, such as 12 or t2m=12") from None
+
+
+def parse_dtypes(text: str) -> dict[str | None, np.dtype[Any]]:
+    import ml_dtypes  # noqa: F401  (tells NumPy of bfloat16 and the float8 types)
+
+    def parse(word: str) -> np.dtype[Any]:
+        for spelling in (word, word.lower()):
+            with contextlib.suppress(TypeError, ValueError, SyntaxError):
+                return np.dtype(spelling)
+        raise ValueError(f"{word!r} is not a dtype, such as float32, int16 or bfloat16")
+
+    return {name: parse(value) for name, value in parse_by_name(text).items()}
+
+
 def parse_storage_options(text: str) -> dict[str, Any]:
     """Parse a JSON object. The `ValueError` leaves the text out, as it may hold a secret."""
     try:
@@ -98,7 +137,7 @@ def _merged(context: click.Context, option: click.Parameter, values: Sequence[An
         raise click.BadParameter("it is given twice")
     for name, count in Counter(name for value in values for name in value).items():
         if count > 1:
-            raise click.BadParameter(f"{name!r} is given twice")
+            raise click.BadParameter(f"{'it' if name is None else repr(name)} is given twice")
     return {name: entry for value in values for name, entry in value.items()}
 
 

@@ -48,10 +48,12 @@ class Format:
             )
         if not self.folder_rules:
             check_byte_writes(request.folder, request.name)
+        specs = request.arrays.values()
         given = {
             "chunks": request.chunks_given,
             "shards": request.shards_given,
-            "compressor": request.compressor not in (None, "none"),
+            "compressor": any(spec.compressor and spec.compressor.configs for spec in specs),
+            "checksum": any(spec.checksum for spec in specs),
             "zarr_format": request.zarr_format is not None,
         }
         if lacking := [option for option in given if given[option] and option not in self.options]:

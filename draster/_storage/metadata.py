@@ -4,15 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from draster._regions.box import Shape
 
-
-@dataclass(frozen=True)
-class Compressor:
-    name: str  # "none", "zstd", "blosc", "gzip", or another numcodecs id
-    settings: Mapping[str, Any] = field(default_factory=dict)  # as numcodecs spells them
+if TYPE_CHECKING:
+    from draster._storage.codecs import Codecs
 
 
 @dataclass(frozen=True)
@@ -26,7 +23,7 @@ class Metadata:
 
     attrs: Mapping[str, Any] = field(default_factory=dict)
     fill_value: Any = None
-    compressor: Compressor | None = None
+    compressor: Codecs | None = None  # the whole chain, with codecs that we cannot run
     zarr_format: int | None = None
     # Facts that only the formats' own readers and writers interpret.
     encoding: Mapping[str, Any] = field(default_factory=dict)

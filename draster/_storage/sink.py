@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,9 @@ from draster._io.folder import Folder
 from draster._regions.box import Box, Grid, Shape
 from draster._storage.metadata import Metadata
 from draster._storage.source import Source, Traffic
+
+if TYPE_CHECKING:
+    from draster._storage.chains import Chain, Compressor
 
 LONE_NAME = "data"  # of an array that has no name, in a format that needs one
 
@@ -66,6 +69,18 @@ class ArraySpec:
     metadata: Metadata  # carried over from the sources
     chunks: Shape  # asked for, or else chosen for the result
     shards: Shape | None
+    # What the user has asked for. None leaves it as in `metadata.compressor`.
+    compressor: Compressor | None = None
+    checksum: bool | None = None
+    same_chunks: bool = False  # its sources hold the same values in chunks of the same shape
+
+
+class Encoding(NamedTuple):
+    """How a writer stores an array. `chunks` is None if it is contiguous."""
+
+    chunks: Shape | None
+    shards: Shape | None
+    codecs: Chain
 
 
 @dataclass(frozen=True)
@@ -79,7 +94,6 @@ class WriteRequest:
     # The options that the user gave.
     chunks_given: bool = False
     shards_given: bool = False
-    compressor: str | None = None
     zarr_format: int | None = None
     shard_files: int | str | None = None  # a checkpoint's number of files, or the size of each
 
@@ -104,6 +118,10 @@ class Writer(ABC):
     @abstractmethod
     def signature(self) -> Any:
         """Return JSON data that differs whenever the sinks would write different bytes."""
+
+    def encodings(self) -> Mapping[str, Encoding]:
+        """Return how each array is stored, if the format has a choice."""
+        return {}
 
     def create(self) -> None:  # noqa: B027
         """Make the files that the sinks need, keeping what an earlier run wrote in them."""

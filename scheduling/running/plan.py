@@ -5,8 +5,11 @@ from __future__ import annotations
 import collections
 
 from draster._sizes import format_size
+from draster._storage.chains import spelled
 from draster.scheduling.planning.disk import scratch_bytes
 from draster.scheduling.running.job import Job, Report
+
+_MOST_SHOWN = 3  # of the values in a row, and of the arrays that have each
 
 
 class Plan:
@@ -51,9 +54,21 @@ class Plan:
         if budget.device_memory is not None:
             each_gpu = format_size(budget.device_memory * budget.device_sharers)
             rows.insert(3, ("device", f"cuda, within {each_gpu} of each GPU"))
+        rows += self._encoding_rows()
         if len(self._job.outputs) != 1:
             return [("arrays", str(len(self._job.outputs))), *rows]
         return [*rows, ("slabs", ", then ".join(str(p.slab) for p in passes))]
+
+    def _encoding_rows(self) -> list[tuple[str, str]]:
+        if not (encodings := self._job.writer.encodings()):
+            return []
+        largest_first = sorted(self._job.outputs, key=lambda output: -output.expr.nbytes)
+        found = {output.name: encodings[output.name] for output in largest_first}
+        return [
+            ("chunks", _summary({name: str(e.chunks or "none") for name, e in found.items()})),
+            ("shards", _summary({name: str(e.shards or "none") for name, e in found.items()})),
+            ("codecs", _summary({name: spelled(e.codecs) for name, e in found.items()})),
+        ]
 
     def __repr__(self) -> str:
         return "\n".join(f"{name:<9}{value}" for name, value in self._rows())
@@ -62,3 +77,19 @@ class Plan:
         from draster.scheduling.planning.drawing import plan_html
 
         return plan_html(self._schedule.passes, self._rows())
+
+
+def _summary(values: dict[str, str]) -> str:
+    """Return the value that all arrays have, or else the first few with the arrays' names."""
+    groups: dict[str, list[str]] = collections.defaultdict(list)
+    for name, value in values.items():
+        groups[value].append(name if name.isprintable() else repr(name))
+    if len(groups) == 1:
+        return next(iter(groups))
+    parts = [f"{value} for {_first_few(names, ', ')}" for value, names in groups.items()]
+    return _first_few(parts, "; ")
+
+
+def _first_few(words: list[str], separator: str) -> str:
+    more = [f"{len(words) - _MOST_SHOWN:,} more"] if len(words) > _MOST_SHOWN else []
+    return separator.join([*words[:_MOST_SHOWN], *more])

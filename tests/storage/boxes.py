@@ -4,6 +4,8 @@ import pickle
 
 import numpy as np
 
+from draster._api.storing.compressors import with_codecs
+from draster._expr.build import from_array
 from draster._formats.registry import target_format
 from draster._io.opening import open_folder
 from draster._regions.box import Box, Grid
@@ -46,11 +48,12 @@ def fill(sink, data):
         sink.write(box, data[(*box.slices, ...)].copy())
 
 
-def make_writer(path, data, *, chunks=None, shards=None, metadata=None, **options):
+def make_writer(path, data, *, chunks=None, shards=None, metadata=None, compressor=None, **options):
     chunks = chunks or tuple(max(n // 2, 1) for n in data.shape)
     spec = ArraySpec(data.shape, data.dtype, metadata or Metadata(), chunks, shards)
+    specs = with_codecs({"": spec}, {"": from_array(data)}, compressor, None)
     where = open_folder(path, sync=False).split()
-    request = WriteRequest(*where, {"": spec}, {}, shards_given=shards is not None, **options)
+    request = WriteRequest(*where, specs, {}, shards_given=shards is not None, **options)
     return target_format(path).writer(request)
 
 

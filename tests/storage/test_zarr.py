@@ -16,7 +16,8 @@ from draster._formats.registry import open_contents
 from draster._formats.zarr.region import open_region
 from draster._io.opening import open_folder
 from draster._regions.box import Box
-from draster._storage.metadata import Compressor, Metadata
+from draster._storage.codecs import Codecs
+from draster._storage.metadata import Metadata
 from tests.storage.boxes import assert_reads, make_writer, read, write
 from tests.support import arange, assert_same
 
@@ -105,7 +106,8 @@ def test_others_read_what_we_write(tmp_path, compressor, options):
     assert not (path / "c/0/0/0").exists() and not (path / "0.0.0").exists()
     spec = {"driver": "zarr" if options is V2 else "zarr3", "kvstore": f"file://{path}"}
     assert_same(tensorstore.open(spec).result().read().result(), data)
-    assert opened(path).metadata.compressor.name == compressor
+    names = [config["id"] for config in opened(path).metadata.compressor.configs]
+    assert names == [compressor] * (compressor != "none")
 
 
 @pytest.mark.parametrize("zarr_format", [2, 3])
@@ -235,7 +237,7 @@ def test_metadata_carries_over(tmp_path, source_format, target_format):
 
 
 def test_a_compressor_without_a_version_3_name_carries_over(tmp_path):
-    metadata = Metadata(compressor=Compressor("zlib", {"level": 3}))
+    metadata = Metadata(compressor=Codecs(({"id": "zlib", "level": 3},)), zarr_format=3)
     path = write(tmp_path / "a.zarr", arange(9), metadata=metadata)
     assert_same(zarr.open_array(path)[...], arange(9))
     assert opened(path).metadata.compressor == metadata.compressor

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from draster._api.datasets.editing import edited
 from draster._api.datasets.files import Opened
 from draster._api.datasets.group import Group
 from draster._api.datasets.picking import pick
 from draster._api.lazy.array import Array
+from draster._api.storing.by_name import by_name, data_arrays
 from draster._formats.registry import target_format
+from draster._storage.marks import is_float, is_real
 
 
 def prepare_copy(
@@ -25,6 +29,7 @@ def prepare_copy(
     select: Any,
     pattern: str | None,
     sizes: dict[str, int] | None,
+    astype: Mapping[str | None, np.dtype[Any]] | None,
     **options: Any,
 ) -> tuple[Array | Group, dict[str, Any]]:
     """Pick, join, select and rearrange the arrays. Return them, and the options for `plan`."""
@@ -39,9 +44,35 @@ def prepare_copy(
         if not all(only._expr.metadata.dims or [None]):
             x = only
     asked = [options[key] for key in ("chunks", "shards") if isinstance(options[key], dict)]
-    by_name = any(isinstance(axis, str) for option in asked for axis in option)
-    if pattern and isinstance(x, Array) and x._expr.metadata.dims is None and by_name:
+    by_dim = any(isinstance(axis, str) for option in asked for axis in option)
+    if pattern and isinstance(x, Array) and x._expr.metadata.dims is None and by_dim:
         # With `dims` set, the pattern names the axes, so that the options can refer to them.
         metadata = dataclasses.replace(x._expr.metadata, dims=(None,) * x.ndim)
         x = Array(x._expr.with_metadata(metadata))
-    return edited(x, apply_to, select, pattern, sizes or {}), options
+    x = edited(x, apply_to, select, pattern, sizes or {})
+    if isinstance(x, Group):
+        return _cast(x, astype) if astype else x, options
+    # A lone array goes by the name that picked it.
+    own = [names[0] if len(names) == 1 else ""]
+    for key in ("compressor", "keepbits"):
+        options[key] = by_name(options[key], own, own, f"--{key}").get(own[0])
+    dtype = by_name(astype, own, own, "--astype").get(own[0])
+    return x if dtype is None else x.astype(dtype), options
+
+
+def _cast(group: Group, astype: Mapping[str | None, np.dtype[Any]]) -> Group:
+    """Cast arrays of a group. A coordinate is cast only if it is named in full."""
+    exprs = {name: array._expr for name, array in group.items()}
+    data = data_arrays(exprs, group._group_attrs)
+    usual = []
+    if (dtype := astype.get(None)) is not None:
+        fits, kind = (is_float, "floating-point") if is_float(dtype) else (is_real, "numeric")
+        if not (usual := [name for name in data if fits(exprs[name].dtype)]):
+            raise ValueError(
+                f"--astype {dtype} is for {kind} data, and there is none; "
+                f"name the arrays to cast, as in --astype NAME={dtype}"
+            )
+    named = {word.strip(" /") for key in astype if key for word in [key, *key.split(",")]}
+    allowed = named.union(data)
+    dtypes = by_name(astype, list(exprs), usual, "--astype")
+    return group | {name: group[name].astype(dtypes[name]) for name in dtypes if name in allowed}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import posixpath
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,18 +22,34 @@ Asked = list[int | None]  # for each axis; -1 is the whole axis, None is left to
 
 
 def array_specs(
-    exprs: Mapping[str, Expr], chunks: Any, shards: Any, memory: int | None
+    exprs: Mapping[str, Expr],
+    chunks: Any,
+    shards: Any,
+    memory: int | None,
+    *,
+    first_defaults: bool = False,
 ) -> dict[str, ArraySpec]:
-    """Choose each array's chunks. `memory` is None unless given, so a rerun chooses the same."""
+    """Choose each array's chunks. `memory` is None unless given, so a rerun chooses the same.
+
+    With `first_defaults`, choose as release 0.1 did: either option set both of the source's aside,
+    and coordinates were chunked like data.
+    """
     asked_chunks, asked_shards = (
         _by_array(exprs, chunks, "chunks"),
         _by_array(exprs, shards, "shards"),
     )
     most_bytes = _LARGEST_CARRIED_BYTES if memory is None else memory // _CHUNKS_IN_BUDGET
-    return {
-        name: _spec(expr, asked_chunks[name], asked_shards[name], most_bytes)
-        for name, expr in exprs.items()
-    }
+    indexes = {name for name, x in exprs.items() if x.metadata.dims == (posixpath.basename(name),)}
+    specs = {}
+    for name, expr in exprs.items():
+        asked = asked_chunks[name], asked_shards[name]
+        if name in indexes and len(indexes) < len(exprs) and not first_defaults:
+            # Readers load these whole, whenever they open the group.
+            cell = max(1, min(expr.size, most_bytes // max(1, expr.dtype.itemsize)))
+            specs[name] = ArraySpec(expr.shape, expr.dtype, expr.metadata, (cell,), None)
+        else:
+            specs[name] = _spec(expr, *asked, most_bytes, keep=not first_defaults)
+    return specs
 
 
 def _by_array(exprs: Mapping[str, Expr], option: Any, what: str) -> dict[str, Asked | None]:
@@ -88,19 +105,40 @@ def _extent(value: Any, what: str) -> int | None:
     return extent
 
 
-def _spec(expr: Expr, chunks: Asked | None, shards: Asked | None, most_bytes: int) -> ArraySpec:
+def _spec(
+    expr: Expr, chunks: Asked | None, shards: Asked | None, most_bytes: int, *, keep: bool
+) -> ArraySpec:
+    """With `keep`, the source's chunks or shards are kept where only the others are asked for."""
     lengths = [length or 1 for length in expr.shape]
-    itemsize = max(1, expr.dtype.itemsize)
-    wanted_items = max(1, min(_CHUNK_BYTES, most_bytes) // itemsize)
     carried = _carried(expr, most_bytes)
-    if chunks is None and shards is None and carried:
-        outer = expr.metadata.shards
-        whole = outer and not any(map(operator.mod, outer, carried))
-        fits = outer and math.prod(outer) * itemsize <= 4 * most_bytes
-        return ArraySpec(
-            expr.shape, expr.dtype, expr.metadata, carried, outer if whole and fits else None
-        )
+    kept = carried is not None and chunks is None and (keep or shards is None)
+    if carried and kept:
+        pairs = zip(carried, shards or [None] * expr.ndim, strict=True)
+        cell = tuple([_divisor_near(s, c) if s and s > 0 else c for c, s in pairs])
+    else:
+        cell = _chosen(expr, chunks, shards, carried, most_bytes)
+    outer = expr.metadata.shards if kept or (keep and chunks) else None
+    if shards is not None:
+        outer = _shards(shards, cell, lengths)
+    elif outer and (
+        any(map(operator.mod, outer, cell))
+        or math.prod(outer) * max(1, expr.dtype.itemsize) > 4 * most_bytes
+    ):
+        outer = None
+    return ArraySpec(expr.shape, expr.dtype, expr.metadata, cell, outer)
 
+
+def _divisor_near(number: int, wanted: int) -> int:
+    small = [n for n in range(1, math.isqrt(number) + 1) if not number % n]
+    return min([*small, *[number // n for n in small]], key=lambda n: max(n / wanted, wanted / n))
+
+
+def _chosen(
+    expr: Expr, chunks: Asked | None, shards: Asked | None, carried: Shape | None, most_bytes: int
+) -> Shape:
+    """Return chunks of a good size, with the lengths that are asked for."""
+    lengths = [length or 1 for length in expr.shape]
+    wanted_items = max(1, min(_CHUNK_BYTES, most_bytes) // max(1, expr.dtype.itemsize))
     fixed = [
         n if c == -1 else c for c, n in zip(chunks or [None] * expr.ndim, lengths, strict=True)
     ]
@@ -115,8 +153,7 @@ def _spec(expr: Expr, chunks: Asked | None, shards: Asked | None, most_bytes: in
             break
         axis = max(halvable, key=cell.__getitem__)
         cell[axis] = ceil_div(cell[axis], 2)
-    outer = None if shards is None else _shards(shards, tuple(cell), lengths)
-    return ArraySpec(expr.shape, expr.dtype, expr.metadata, tuple(cell), outer)
+    return tuple(cell)
 
 
 def _carried(expr: Expr, most_bytes: int) -> Shape | None:
@@ -126,7 +163,8 @@ def _carried(expr: Expr, most_bytes: int) -> Shape | None:
         return None
     nbytes = math.prod(chunks) * expr.dtype.itemsize
     plain_zarr_copy = isinstance(expr, Leaf) and expr.metadata.zarr_format is not None
-    if nbytes > 2 * most_bytes or (nbytes < _SMALLEST_CARRIED_BYTES and not plain_zarr_copy):
+    meant = plain_zarr_copy or expr.metadata.encoding.get("stated_chunks")
+    if nbytes > 2 * most_bytes or (nbytes < _SMALLEST_CARRIED_BYTES and not meant):
         return None
     return chunks
 

@@ -2,25 +2,34 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
+import re
+import warnings
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from draster._api.storing.chunking import array_specs
+from draster._api.storing.compressors import with_codecs
 from draster._api.storing.contents import contents_of
+from draster._api.storing.first_defaults import unfinished_writer
+from draster._api.storing.infinite_marks import with_finite_marks
 from draster._api.storing.missing import for_new_target
 from draster._api.storing.region import region_array, region_target
+from draster._api.storing.rounding import with_kept_bits
+from draster._errors import MemoryBudgetError
+from draster._expr.nodes import Expr
 from draster._extras import is_instance
 from draster._io.folder import Location, StorageOptions
 from draster._io.opening import open_folder
 from draster._regions.box import Box
 from draster._sizes import parse_size
-from draster._storage.sink import WriteRequest
+from draster._storage.sink import ArraySpec, Writer, WriteRequest
 
 if TYPE_CHECKING:
+    from draster.scheduling.planning.passes import Output
     from draster.scheduling.running.job import Report
     from draster.scheduling.running.plan import Plan
-
-_COMPRESSORS = ("zstd", "blosc", "gzip", "none")
 
 
 def store(
@@ -29,7 +38,9 @@ def store(
     *,
     chunks: Any = None,
     shards: Any = None,
-    compressor: str | None = None,
+    compressor: Any = None,
+    checksum: bool | Mapping[str, bool] | None = None,
+    keepbits: int | Mapping[str, int] | None = None,
     zarr_format: int | None = None,
     memory: int | str | None = None,
     scheduler: Any = None,
@@ -51,7 +62,13 @@ def store(
     chunks, shards
         A tuple, or a dict by axis or dimension name; -1 is the whole axis.
     compressor
-        "zstd", "blosc", "gzip" or "none". By default the source's, else "zstd" for Zarr.
+        "zstd", "blosc", "gzip" or "none", with settings as in "blosc:lz4:7:bitshuffle"; or codec
+        objects; or a dict of these by array name or glob. By default the source's codecs, or the
+        nearest that the target has, else "zstd" for Zarr.
+    checksum
+        Add crc32c in Zarr, or Fletcher-32 in HDF5. By default as in the source.
+    keepbits
+        The mantissa bits to keep in floating-point data, or a dict of them by name or glob.
     zarr_format
         2 or 3. By default the source's, else 3.
     memory
@@ -84,7 +101,9 @@ def plan(
     *,
     chunks: Any = None,
     shards: Any = None,
-    compressor: str | None = None,
+    compressor: Any = None,
+    checksum: bool | Mapping[str, bool] | None = None,
+    keepbits: int | Mapping[str, int] | None = None,
     zarr_format: int | None = None,
     memory: int | str | None = None,
     scheduler: Any = None,
@@ -102,7 +121,6 @@ def plan(
     from draster._expr.dask_source import without_round_trips
     from draster._formats.registry import open_staging, target_format
     from draster.scheduling.planning.budget import choose_device
-    from draster.scheduling.planning.passes import Output
     from draster.scheduling.running.gpu import gpu_budget
     from draster.scheduling.running.job import Job, scratch_folder
     from draster.scheduling.running.plan import Plan
@@ -117,6 +135,8 @@ def plan(
         "chunks": chunks,
         "shards": shards,
         "compressor": compressor,
+        "checksum": checksum,
+        "keepbits": keepbits,
         "zarr_format": zarr_format,
     }
     # A region's array must exist, so there `overwrite` speaks only of an unfinished job.
@@ -129,22 +149,35 @@ def plan(
     if region is None:
         kind = target_format(target)
         exprs = {name: for_new_target(e, typed_attrs=kind.typed_attrs) for name, e in exprs.items()}
+        if not kind.typed_attrs:
+            exprs = {name: with_finite_marks(name, expr) for name, expr in exprs.items()}
+        exprs = with_kept_bits(exprs, group_attrs, keepbits)
         # An index takes as `shards` a number of files, or the size of each.
         files = shards if kind.find_shards and isinstance(shards, int | str) else None
         shards = shards if files is None else None
-        request = WriteRequest(
-            staging.folder,
-            staging.name,
-            array_specs(exprs, chunks, shards, memory),
-            group_attrs,
-            chunks_given=chunks is not None,
-            shards_given=shards is not None,
-            compressor=_checked_compressor(compressor),
-            zarr_format=zarr_format,
-            shard_files=files,
-        )
-        writer = kind.writer(request)
-        outputs = [Output(n, e, writer.sinks[n], Box.whole(e.shape)) for n, e in exprs.items()]
+
+        def specs_for(memory: int | None) -> dict[str, ArraySpec]:
+            specs = array_specs(exprs, chunks, shards, memory)
+            return with_codecs(specs, exprs, compressor, checksum)
+
+        def writer_of(specs: Mapping[str, ArraySpec]) -> Writer:
+            request = WriteRequest(
+                staging.folder,
+                staging.name,
+                specs,
+                group_attrs,
+                chunks_given=chunks is not None,
+                shards_given=shards is not None,
+                zarr_format=zarr_format,
+                shard_files=files,
+            )
+            return kind.writer(request)
+
+        writer = writer_of(specs := specs_for(memory))
+        if writer.encodings():
+            asked = chunks, shards, memory
+            writer = unfinished_writer(staging.work, exprs, specs, asked, writer_of) or writer
+        outputs = _outputs(exprs, writer)
     elif given := [name for name, value in layout.items() if value is not None]:
         raise ValueError(f"{given[0]} cannot be given with region: the existing array decides it")
     else:
@@ -159,20 +192,57 @@ def plan(
     shared = None
     if scratch is not None:
         shared = open_folder(scratch, sync=sync, storage_options=storage_options)
-    return Plan(
-        Job(
-            inputs=list(exprs.values()),
-            outputs=outputs,
-            writer=writer,
-            staging=staging,
-            scratch=scratch_folder(staging, shared),
-            budget=budget,
-            scheduler=scheduler,
-            overwrite=overwrite,
-            verify=verify,
-            progress=progress,
-        )
+    job = Job(
+        inputs=list(exprs.values()),
+        outputs=outputs,
+        writer=writer,
+        staging=staging,
+        scratch=scratch_folder(staging, shared),
+        budget=budget,
+        scheduler=scheduler,
+        overwrite=overwrite,
+        verify=verify,
+        progress=progress,
     )
+
+    def plan_chunks_of(memory: int) -> None:
+        other = writer_of(specs_for(memory))
+        Plan(dataclasses.replace(job, writer=other, outputs=_outputs(exprs, other)))
+
+    try:
+        return Plan(job)
+    except MemoryBudgetError as error:
+        if region is not None or not writer.encodings():
+            raise
+        raise _lasting_advice(error, plan_chunks_of) from None
+
+
+def _outputs(exprs: Mapping[str, Expr], writer: Writer) -> list[Output]:
+    from draster.scheduling.planning.passes import Output
+
+    return [Output(n, e, writer.sinks[n], Box.whole(e.shape)) for n, e in exprs.items()]
+
+
+def _lasting_advice(
+    error: MemoryBudgetError, plan_chunks_of: Callable[[int], None]
+) -> MemoryBudgetError:
+    """Return an error that names a budget which also holds the default chunks of that budget."""
+
+    def named_bytes(error: MemoryBudgetError) -> int:
+        found = re.match(r"a memory budget.* smallest that works is ([\d.]+ ?\w+)", str(error))
+        return parse_size(found[1], "memory") if found else 0
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # they have been given once
+        while memory := named_bytes(error):
+            try:
+                plan_chunks_of(memory)
+            except MemoryBudgetError as later:
+                if named_bytes(later) > memory:
+                    error = later
+                    continue
+            break
+    return error
 
 
 def _location_of(target: Any, region: Any) -> Location:
@@ -183,10 +253,3 @@ def _location_of(target: Any, region: Any) -> Location:
     if not isinstance(target, str | os.PathLike):
         raise TypeError(f"the target must be a path or a URL, not {type(target).__name__}")
     return target
-
-
-def _checked_compressor(compressor: Any) -> str | None:
-    name = None if compressor is None else str(compressor).strip().lower()
-    if name not in (None, *_COMPRESSORS):
-        raise ValueError(f"compressor must be one of {', '.join(_COMPRESSORS)}, not {name!r}")
-    return name

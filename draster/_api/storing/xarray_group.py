@@ -20,12 +20,14 @@ from xarray import conventions
 from draster._api.datasets.group import Group
 from draster._api.lazy.array import Array
 from draster._api.namespace.creation import asarray
+from draster._api.storing.xarray_encoding import with_encoding
 from draster._api.storing.xarray_packing import with_fitting_encoding, wrapped_array
 from draster._expr import build
 from draster._extras import is_instance
 from draster._formats.foreign import ForeignSource
 from draster._regions.box import Box
-from draster._storage.metadata import Compressor, Metadata
+from draster._storage.codecs import Codecs
+from draster._storage.metadata import Metadata
 from draster._storage.stored_file import StoredFile
 
 _LONE_NAME = "__xarray_dataarray_variable__"  # what xarray calls a DataArray with no name
@@ -108,6 +110,9 @@ def _array(name: str, variable: xr.Variable, encoded: xr.Variable | None) -> Arr
         fill_value=attrs.get("_FillValue"),
         encoding={"text": True} if text else {"encoded": True},
     )
+    # Release 0.1 went no further, and its jobs are finished as they were begun.
+    facts = {**metadata.encoding, "before_encoding": metadata}
+    metadata = with_encoding(variable, dataclasses.replace(metadata, encoding=facts))
     return Array(expr.with_metadata(metadata))
 
 
@@ -123,7 +128,7 @@ def _unchanged(variable: xr.Variable, encoded: xr.Variable) -> bool:
 def _stored_as(variable: xr.Variable, metadata: Metadata) -> Metadata:
     encoding = variable.encoding
     if encoding.get("zlib"):
-        compressor = Compressor("gzip", {"level": encoding.get("complevel", 4)})
+        compressor = Codecs(({"id": "zlib", "level": encoding.get("complevel", 4)},))
         metadata = dataclasses.replace(metadata, compressor=compressor)
     preferred = encoding.get("preferred_chunks")
     if metadata.chunks is None and preferred:

@@ -23,7 +23,7 @@ FORMAT = Format(
     starts_with(rb"(|.{512}|.{1024}|.{2048}|.{4096})" + _SIGNATURE),
     lazy("hdf5.contents:open_hdf5", "hdf5", "HDF5"),
     _create,
-    options=("chunks", "compressor"),
+    options=("chunks", "compressor", "checksum"),
     family="NetCDF",  # a NetCDF 4 file with no suffix starts like any HDF5 file
 )
 NETCDF4 = replace(

@@ -121,7 +121,7 @@ def _source(
         chunks=chunks and chunks + item_shape,
         attrs=attrs,
         fill_value=fill_value,
-        compressor=filters.compressor_of(filters.pipeline_of(dataset)),
+        compressor=filters.chain_of(filters.pipeline_of(dataset)),
         encoding={"text": True} if text else {},
     )
     library = DatasetSource(file, dataset, name, shape + item_shape, dtype, metadata, reach)

@@ -12,11 +12,11 @@ import h5py
 from draster._formats.hdf5.handles import has_unfiltered_edges
 from draster._storage import decompress
 from draster._storage.codecs import Codecs
-from draster._storage.metadata import Compressor
 
 DEFLATE, SHUFFLE, FLETCHER32, LZF, BLOSC, ZSTD = 1, 2, 3, 32000, 32001, 32015
 TEXT_ITEM_BYTES = 16  # a chunk holds only where in the file's heap each string lies
 _COMPRESSORS = {DEFLATE: "zlib", LZF: decompress.LZF, BLOSC: "blosc", ZSTD: "zstd"}
+_INSIDE_BLOSC = {0: "blosclz", 1: "lz4", 2: "lz4hc", 4: "zlib", 5: "zstd"}
 
 
 class Filter(NamedTuple):
@@ -84,6 +84,13 @@ def _config(code: int, settings: tuple[int, ...]) -> decompress.Config:
         return {"id": "shuffle", "elementsize": max(settings, default=1)}
     if code == DEFLATE and settings:
         return {"id": "zlib", "level": settings[0]}
+    if code == ZSTD:
+        level = settings[0] if settings else 0
+        return {"id": "zstd", "level": level - 2**32 * (level >= 2**31), "checksum": False}
+    if code == BLOSC and len(settings) >= 7:
+        level, shuffle, inner = settings[4:7]
+        name = _INSIDE_BLOSC.get(inner, "zstd")
+        return {"id": "blosc", "cname": name, "clevel": level, "shuffle": shuffle, "blocksize": 0}
     return {"id": "fletcher32" if code == FLETCHER32 else _COMPRESSORS[code]}
 
 
@@ -99,10 +106,8 @@ def check_inflation(data: Any, filters: Sequence[Filter], skipped: int, nbytes: 
         data = codecs_of([applied.pop()]).undo(0, data, stored_limit(nbytes))
 
 
-def compressor_of(filters: Sequence[Filter]) -> Compressor | None:
-    for code, settings in filters:
-        if code == DEFLATE:
-            return Compressor("gzip", {"level": settings[0]} if settings else {})
-        if code in (BLOSC, ZSTD):
-            return Compressor("blosc" if code == BLOSC else "zstd")
-    return None
+def chain_of(filters: Sequence[Filter]) -> Codecs | None:
+    """Translate every filter, for a target to carry over. None stands for no filters."""
+    known = (*_COMPRESSORS, FLETCHER32, SHUFFLE)
+    configs = [_config(*f) if f.code in known else {"id": f"filter {f.code}"} for f in filters]
+    return Codecs(tuple(configs)) if configs else None

@@ -15,6 +15,7 @@ from draster._formats.hdf5.dimensions import BARE_DIMENSION, NOT_A_COORDINATE
 from draster._formats.hdf5.text import decoded, encoded
 from draster._formats.json_values import is_utf8
 from draster._regions.box import Shape
+from draster._storage.chains import Chain
 
 # Readable since 2008, and the first version in which an attribute can exceed 64 KiB.
 LIBVER = ("v108", "v108")
@@ -27,7 +28,7 @@ class Dataset(NamedTuple):
     attrs: Mapping[str, Any]
     fill_value: Any
     chunks: Shape | None
-    level: int | None  # of deflate
+    filters: Chain  # of shuffle, zlib and fletcher32
 
 
 class Layout(NamedTuple):
@@ -137,9 +138,13 @@ def _create(hdf5: h5py.File, path: str, dataset: Dataset, netcdf: bool) -> h5py.
     creation.set_attr_creation_order(h5py.h5p.CRT_ORDER_TRACKED | h5py.h5p.CRT_ORDER_INDEXED)
     if dataset.chunks is not None:
         creation.set_chunk(dataset.chunks)
-        if dataset.level is not None:
-            creation.set_shuffle()
-            creation.set_deflate(dataset.level)
+        for config in dataset.filters:
+            if config["id"] == "zlib":
+                creation.set_deflate(config["level"])
+            elif config["id"] == "shuffle":
+                creation.set_shuffle()
+            else:
+                creation.set_fletcher32()
     elif not text:
         creation.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
         creation.set_fill_time(h5py.h5d.FILL_TIME_NEVER)

@@ -31,13 +31,9 @@ def _key(box: Box) -> str:
 
 class StagedSink(Sink):
     def __init__(
-        self, folder: Folder, shape: Shape, dtype: np.dtype[Any], chunks: Shape, level: int | None
+        self, folder: Folder, shape: Shape, dtype: np.dtype[Any], chunks: Shape, codecs: Codecs
     ) -> None:
-        self.folder, self.codecs = folder, Codecs()
-        if level is not None:
-            shuffle = {"id": "shuffle", "elementsize": dtype.itemsize}
-            self.codecs = Codecs((shuffle, {"id": "zlib", "level": level}))
-        self.takes_full_size = level is None
+        self.folder, self.codecs, self.takes_full_size = folder, codecs, codecs.raw
         self.shape, self.dtype, self.unit = shape, dtype, chunks
 
     def write(self, box: Box, data: np.ndarray) -> None:

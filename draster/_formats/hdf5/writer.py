@@ -21,12 +21,25 @@ from draster._formats.hdf5.text import encoded, encoded_items
 from draster._io.folder import Folder, checked_key
 from draster._io.local import flush, naming
 from draster._regions.box import Box, Shape, contiguous_cell
+from draster._storage import chains
+from draster._storage.chains import Chain
+from draster._storage.codecs import CHECKSUMS, Codecs
+from draster._storage.decompress import Config
 from draster._storage.marks import fitting_fill
 from draster._storage.raw import RawSink, RawSource, allocate
-from draster._storage.sink import LONE_NAME, ArraySpec, Sink, Writer, WriteRequest, made_of
+from draster._storage.sink import (
+    LONE_NAME,
+    ArraySpec,
+    Encoding,
+    Sink,
+    Writer,
+    WriteRequest,
+    made_of,
+)
 from draster._storage.source import Source, digest
 
 _DEFAULT_LEVEL = 4
+_DEFLATES = ("gzip", "zlib")
 _MAX_CHUNK_BYTES = 2**32 - 1
 _TEXT_CHUNK_ITEMS = 4096
 _TEXT_CHUNK_BYTES = 2**20
@@ -36,11 +49,6 @@ _NETCDF_DTYPES = {"S1", "f4", "f8", *(f"{kind}{n}" for kind in "iu" for n in (1,
 class Hdf5Writer(Writer):
     def __init__(self, request: WriteRequest, *, netcdf: bool = False) -> None:
         folder, name, arrays = request.folder, request.name, request.arrays
-        if request.compressor not in (None, "none", "gzip"):
-            raise ValueError(
-                f"HDF5 readers need a plugin for {request.compressor}; "
-                f"give {name} the compressor 'gzip' or 'none'"
-            )
         self.folder, self.name, self.entries = folder, name, (name,)
         self.chunk_folder = folder.child(f"{name}.chunks")
         self.datasets = datasets = {
@@ -59,18 +67,26 @@ class Hdf5Writer(Writer):
         self.sinks = {key: self._sink(key or LONE_NAME, i) for i, key in enumerate(arrays)}
 
     def _sink(self, name: str, number: int) -> Sink:
-        shape, dtype, *_, chunks, level = self.datasets[name]
+        shape, dtype, *_, chunks, filters = self.datasets[name]
         if dtype.kind == "U":
             chunks = _text_chunks(self.chunk_folder.child(str(number)), shape, dtype.itemsize)
         if chunks is not None:
-            return StagedSink(self.chunk_folder.child(str(number)), shape, dtype, chunks, level)
+            staged = self.chunk_folder.child(str(number))
+            return StagedSink(staged, shape, dtype, chunks, Codecs(filters))
         offset = self.layout.offsets[name]
         assert offset or 0 in shape, f"HDF5 set no room aside for {name}"
         return RawSink(self.folder, self.name, offset or 0, shape, dtype)
 
     def signature(self) -> Any:
-        facts = [(name, d.shape, d.dtype, d.chunks, d.level) for name, d in self.datasets.items()]
+        facts = [
+            (name, d.shape, d.dtype, d.chunks, _stated(d.filters))
+            for name, d in self.datasets.items()
+        ]
         return {"format": "hdf5", "layout": digest(facts, self.layout.offsets)}
+
+    def encodings(self) -> Mapping[str, Encoding]:
+        datasets = zip(self.sinks, self.datasets.values(), strict=True)
+        return {name: Encoding(d.chunks, None, d.filters) for name, d in datasets}
 
     def create(self) -> None:
         allocate(self.folder, self.name, self.layout.size_bytes)
@@ -106,6 +122,12 @@ class Hdf5Writer(Writer):
                 file.write(data)
 
 
+def _stated(filters: Chain) -> Any:
+    """Return what stands for filters in a signature. Release 0.1 gave the level of deflate."""
+    usual = [config["id"] for config in filters] == ["shuffle", "zlib"]
+    return filters[1]["level"] if usual else filters or None
+
+
 def _text_chunks(staged: Folder, shape: Shape, itemsize: int) -> Shape:
     """Return the unit in which text is staged, which is smaller for wide strings.
 
@@ -138,19 +160,44 @@ def _dataset(name: str, spec: ArraySpec, request: WriteRequest, netcdf: bool) ->
     if netcdf:
         dims = _named_dims(name.rpartition("/")[2], dims)
 
-    # Whatever compressed the source, deflate is the one method that every reader has.
-    carried = metadata.compressor
-    level = None
-    if carried and carried.name == "gzip" and request.compressor != "none":
-        level = min(max(carried.settings.get("level", _DEFAULT_LEVEL), 1), 9)
-    elif (request.compressor or (carried.name if carried else "none")) != "none":
-        level = _DEFAULT_LEVEL
-    chunks = None
-    if (level or request.chunks_given) and spec.shape and all(spec.shape) and dtype.kind != "U":
+    filters, chunks = _filters(spec, request.name), None
+    stated = metadata.encoding.get("stated_chunks") and spec.chunks != spec.shape
+    chunked = filters or request.chunks_given or stated
+    if chunked and spec.shape and all(spec.shape) and dtype.kind != "U":
         chunks = tuple(map(min, spec.chunks, spec.shape))
         if math.prod(chunks) * dtype.itemsize > _MAX_CHUNK_BYTES:
             raise ValueError(f"chunks of {chunks} for {name!r} exceed HDF5's limit of 4 GiB")
-    return Dataset(spec.shape, dtype, dims, attrs, fill_value, chunks, (chunks and level) or None)
+    return Dataset(spec.shape, dtype, dims, attrs, fill_value, chunks, filters if chunks else ())
+
+
+def _filters(spec: ArraySpec, target: str) -> Chain:
+    """Choose among the filters that every reader has: shuffle, deflate and Fletcher-32."""
+    metadata, asked = spec.metadata, spec.compressor
+    carried = metadata.compressor.configs if metadata.compressor else ()
+    checked = chains.is_checked(carried + (asked.configs if asked else ()))
+    checked = checked if spec.checksum is None else spec.checksum
+    as_they_are = spec.same_chunks and asked is None and not metadata.zarr_format
+    if as_they_are and not chains.without(carried, ["shuffle", "zlib", "fletcher32"]):
+        return chains.with_checksum(carried, checked, "fletcher32")
+
+    chain = carried if asked is None else asked.configs
+    deflate = chains.among(carried if asked and asked.bare_name else chain, _DEFLATES)
+    others = chains.without(chain, ["shuffle", *_DEFLATES, *CHECKSUMS])
+    if asked and others:
+        raise ValueError(
+            f"HDF5 readers need a plugin for {others[-1]['id']}; "
+            f"give {target} the compressor 'gzip' or 'none'"
+        )
+    filters: list[Config] = []
+    if others or chains.among(chain, _DEFLATES):
+        # Deflate needs the shuffle to come near what another compressor did.
+        shuffle = asked.shuffle_open if asked else others or metadata.encoding.get("always_shuffle")
+        if shuffle or chains.among(chain, ["shuffle"]):
+            filters.append({"id": "shuffle", "elementsize": spec.dtype.itemsize})
+        level = deflate[-1].get("level", _DEFAULT_LEVEL) if deflate else _DEFAULT_LEVEL
+        least = 0 if asked and not asked.bare_name else 1
+        filters.append({"id": "zlib", "level": min(max(level, least), 9)})
+    return chains.with_checksum(tuple(filters), checked, "fletcher32")
 
 
 def _named_dims(name: str, dims: tuple[str | None, ...]) -> tuple[str, ...]:

@@ -16,15 +16,17 @@ from draster._formats.tiff.images import Image, find_images, named_files, reopen
 from draster._formats.tiff.segments import segment_grid
 from draster._formats.tiff.source import Page, PagesSource, PlainSource, opened
 from draster._regions.box import Shape
-from draster._storage.metadata import Compressor, Metadata
+from draster._storage.chains import SHUFFLE
+from draster._storage.codecs import Codecs
+from draster._storage.metadata import Metadata
 from draster._storage.source import Contents, Source
 from draster._storage.stored_file import FileSource, StoredFile
 
 _UNNAMED_AXES = "IQ"  # tifffile's "sequence" and "other"
 _COMPRESSORS = {
-    tifffile.COMPRESSION.ADOBE_DEFLATE: Compressor("gzip"),
-    tifffile.COMPRESSION.DEFLATE: Compressor("gzip"),
-    tifffile.COMPRESSION.ZSTD: Compressor("zstd"),
+    tifffile.COMPRESSION.ADOBE_DEFLATE: "gzip",
+    tifffile.COMPRESSION.DEFLATE: "gzip",
+    tifffile.COMPRESSION.ZSTD: "zstd",
 }
 
 
@@ -82,8 +84,16 @@ def _metadata(tiff: tifffile.TiffFile, image: Image, label: str) -> Metadata:
     return Metadata(
         dims=dims if any(dims) else None,
         attrs=image_attrs(tiff, first, image.kind, image.number, label),
-        compressor=_COMPRESSORS.get(first.compression),
+        compressor=_chain(first),
     )
+
+
+def _chain(page: tifffile.TiffPage) -> Codecs | None:
+    """Return the nearest codecs. A shuffle stands for a predictor, which other formats lack."""
+    if page.compression == tifffile.COMPRESSION.NONE:
+        return None
+    name = _COMPRESSORS.get(page.compression, f"TIFF compression {int(page.compression)}")
+    return Codecs((SHUFFLE, {"id": name}) if page.predictor > 1 else ({"id": name},))
 
 
 def _pixels(

@@ -22,7 +22,7 @@ FORMAT = Format(
     lambda folder, name, head: any(map(folder.child(name).stat, MARKERS)),
     lazy("zarr.reader:open_zarr"),
     lazy("zarr.writer:ZarrWriter"),
-    options=("chunks", "shards", "compressor", "zarr_format"),
+    options=("chunks", "shards", "compressor", "checksum", "zarr_format"),
     needs_names=False,
     typed_attrs=False,
     folder_rules=FolderRules(MARKERS, _OPENERS, _rank, lazy("zarr.stray:why_not_replaceable")),

@@ -4,40 +4,20 @@ from __future__ import annotations
 
 import json
 import warnings
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from draster._formats.json_values import is_utf8, json_attrs, warn_of_attribute
 from draster._formats.zarr import dtypes
-from draster._formats.zarr.extensions import BLOSC_SHUFFLES
+from draster._formats.zarr.chain import choose_chain, named, version_2_fields, version_3_codecs
 from draster._formats.zarr.masks import MASK, encode_mask, json_lacks, restate_masks
 from draster._formats.zarr.nodes import Node
 from draster._formats.zarr.reader import DIMS_ATTRIBUTE
 from draster._regions.box import Shape
-from draster._storage.decompress import COMPRESSORS
-from draster._storage.metadata import Compressor
 from draster._storage.sink import ArraySpec
 
-DEFAULT_SETTINGS: Mapping[str, Mapping[str, Any]] = {
-    "zstd": {"level": 0, "checksum": False},
-    "blosc": {"cname": "zstd", "clevel": 5, "shuffle": 1, "blocksize": 0},
-    "gzip": {"level": 5},
-    "none": {},
-}
 _LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
-
-
-def choose_compressor(carried: Compressor | None, asked: str | None) -> Compressor:
-    """Return the one asked for, else the source's, else zstd. The source's keeps its settings."""
-    if asked is not None and asked not in DEFAULT_SETTINGS:
-        raise ValueError(f"compressor must be one of {', '.join(DEFAULT_SETTINGS)}, not {asked!r}")
-    if carried and carried.name in (*COMPRESSORS, "none") and asked in (None, carried.name):
-        defaults = DEFAULT_SETTINGS.get(carried.name, {})
-        return Compressor(carried.name, {**defaults, **carried.settings})
-    name = asked or "zstd"
-    return Compressor(name, DEFAULT_SETTINGS[name])
 
 
 def _array_attrs(attrs: dict[str, Any], owner: str) -> dict[str, Any]:
@@ -56,7 +36,7 @@ def _utf8_dims(dims: Any, owner: str) -> Any:
     return None
 
 
-def array_node(name: str, spec: ArraySpec, zarr_format: int, compressor: Compressor) -> Node:
+def array_node(name: str, spec: ArraySpec, zarr_format: int) -> Node:
     """`name` is empty for a lone array."""
     metadata, owner = spec.metadata, name or "the array"
     text = spec.dtype.kind == "U" and metadata.encoding.get("text")
@@ -74,6 +54,7 @@ def array_node(name: str, spec: ArraySpec, zarr_format: int, compressor: Compres
         fill = mask
     if dims is None and name and not spec.shape:
         dims = ()
+    chain = choose_chain(spec, dtype)
     common = {"zarr_format": zarr_format, "shape": list(map(int, spec.shape))}
 
     if zarr_format == 2:
@@ -91,9 +72,8 @@ def array_node(name: str, spec: ArraySpec, zarr_format: int, compressor: Compres
             "dtype": data_type,
             "fill_value": dtypes.spell_fill(fill, dtype, 2),
             "order": "C",
-            "filters": [{"id": "vlen-utf8"}] if text else None,
             "dimension_separator": ".",
-            "compressor": _version_2_compressor(compressor),
+            **version_2_fields(chain, dtype),
         }
         return Node(".zarray", document, _array_attrs(attrs, owner))
 
@@ -105,10 +85,10 @@ def array_node(name: str, spec: ArraySpec, zarr_format: int, compressor: Compres
         **common,
         "node_type": "array",
         "data_type": data_type,
-        "chunk_grid": _named("regular", chunk_shape=list(map(int, spec.shards or spec.chunks))),
-        "chunk_key_encoding": _named("default", separator="/"),
+        "chunk_grid": named("regular", chunk_shape=list(map(int, spec.shards or spec.chunks))),
+        "chunk_key_encoding": named("default", separator="/"),
         "fill_value": dtypes.spell_fill(fill, dtype, 3),
-        "codecs": _version_3_codecs(dtype, compressor, spec.chunks, spec.shards),
+        "codecs": _sharded(version_3_codecs(chain, dtype), spec.chunks, spec.shards),
         "attributes": _array_attrs(attrs, owner),
     }
     if dims and any(dim is not None for dim in dims):
@@ -116,38 +96,12 @@ def array_node(name: str, spec: ArraySpec, zarr_format: int, compressor: Compres
     return Node("zarr.json", document, document["attributes"])
 
 
-def _named(name: str, **configuration: Any) -> dict[str, Any]:
-    return {"name": name, "configuration": configuration}
-
-
-def _version_2_compressor(compressor: Compressor) -> dict[str, Any] | None:
-    if compressor.name == "none":
-        return None
-    config = {"id": compressor.name, **json_attrs(compressor.settings, "the compressor")}
-    if config.get("checksum") is False:
-        del config["checksum"]  # older readers do not know the setting
-    return config
-
-
-def _version_3_codecs(
-    dtype: np.dtype[Any], compressor: Compressor, chunks: Shape, shards: Shape | None
-) -> list[Any]:
-    codecs: list[Any] = [_named("bytes", endian="big" if dtype.str[0] == ">" else "little")]
-    if dtype == dtypes.TEXT:
-        codecs = [_named("vlen-utf8")]
-    name, settings = compressor.name, json_attrs(compressor.settings, "the compressor")
-    if name == "blosc":
-        settings["typesize"] = size = 1 if dtype == dtypes.TEXT else min(dtype.itemsize, 255)
-        automatic = 2 if size == 1 else 1
-        shuffle = settings["shuffle"]
-        settings["shuffle"] = BLOSC_SHUFFLES[automatic if shuffle < 0 else shuffle]
-    if name != "none":
-        codecs.append(_named(name if name in DEFAULT_SETTINGS else f"numcodecs.{name}", **settings))
+def _sharded(codecs: list[Any], chunks: Shape, shards: Shape | None) -> list[Any]:
     if shards is None:
         return codecs
     if any(shard % chunk for shard, chunk in zip(shards, chunks, strict=True)):
         raise ValueError(f"the shards {shards} are not whole multiples of the chunks {chunks}")
-    sharding = _named(
+    sharding = named(
         "sharding_indexed",
         chunk_shape=list(map(int, chunks)),
         codecs=codecs,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any
 
-BLOSC_SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")
+from draster._storage.chains import BLOSC_SHUFFLES
 
 _NODE_FIELDS = ("zarr_format", "node_type", "attributes")
 _FIELDS = {

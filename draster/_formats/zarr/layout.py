@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,10 +14,11 @@ from draster._formats.zarr import dtypes
 from draster._formats.zarr.extensions import check_node, named, numcodecs_config
 from draster._formats.zarr.foreign import zarr_python_codecs
 from draster._regions.box import Grid, Shape
+from draster._storage.chains import DEFAULT_SETTINGS
 from draster._storage.codecs import Codecs
 from draster._storage.decompress import COMPRESSORS, Config
-from draster._storage.metadata import Compressor
 from draster._storage.raw import checked_shape
+from draster._storage.sink import Encoding
 
 Document = Mapping[str, Any]
 
@@ -48,12 +49,17 @@ class ZarrLayout:
     key_prefix: tuple[str, ...]
     separator: str
     fill_value: Any
-    compressor: Compressor
+    compressor: Codecs  # as the metadata states them, less those that only lay out the items
     text: bool  # its strings vary in length, whatever `dtype` they are seen as
 
     @property
     def chunk_bytes(self) -> int:
         return math.prod(self.chunks) * self.dtype.itemsize
+
+    @property
+    def encoding(self) -> Encoding:
+        shards = self.file_shape if self.sharding else None
+        return Encoding(self.chunks, shards, self.compressor.configs)
 
     @functools.cached_property
     def file_shape(self) -> Shape:
@@ -137,16 +143,34 @@ def _separator(value: Any) -> str:
     return str(value)
 
 
-def _compressor(configs: Sequence[Config]) -> Compressor:
-    for config in reversed(configs):
-        if config["id"] in COMPRESSORS:
-            settings = {k: v for k, v in config.items() if k not in ("id", "typesize")}
-            return Compressor(config["id"], settings)
-    return Compressor("none")
+def _stated_configs(codecs: Any) -> Iterator[Config]:
+    """Yield the codecs of version 3 that change bytes, those inside shards included."""
+    for name, settings in map(named, codecs):
+        if name == "sharding_indexed":
+            yield from _stated_configs(settings["codecs"])
+        elif name not in ("transpose", "bytes", "vlen-utf8"):
+            yield numcodecs_config(name, settings)
+
+
+def _comparable(config: Config, itemsize: int | None) -> Config:
+    """Spell a codec so that its defaults, stated or not, compare equal in both versions."""
+    config = {key: value for key, value in config.items() if (key, value) != ("typesize", None)}
+    if config["id"] == "zstd":
+        return {**DEFAULT_SETTINGS["zstd"], **config}
+    if config["id"] == "blosc" and itemsize:
+        if config.get("typesize") == itemsize:
+            del config["typesize"]
+        if config.get("shuffle") == -1:
+            config["shuffle"] = 2 if itemsize == 1 else 1
+    return config
 
 
 def _checked_codecs(configs: Sequence[Config], dtype: np.dtype[Any]) -> Codecs:
-    codecs = Codecs(tuple(configs), dtypes.TEXT if dtype.hasobject else None)
+    # Only the first codec is given whole items.
+    sizes = [None if step else dtype.itemsize for step in range(len(configs))]
+    codecs = Codecs(
+        tuple(map(_comparable, configs, sizes)), dtypes.TEXT if dtype.hasobject else None
+    )
     codecs.check()
     return codecs
 
@@ -175,7 +199,7 @@ def _parse_version_2(document: Document, shape: Shape, label: str) -> ZarrLayout
         key_prefix=(),
         separator=_separator(document.get("dimension_separator") or "."),
         fill_value=dtypes.parse_fill(document.get("fill_value"), dtype, 2),
-        compressor=_compressor(configs),
+        compressor=Codecs(tuple(configs[dtype.hasobject :])),
         text=dtype == dtypes.TEXT,
     )
 
@@ -231,7 +255,7 @@ def _parse_version_3(document: Document, shape: Shape, label: str) -> ZarrLayout
         key_prefix=key_prefix,
         separator=_separator(key_settings.get("separator", separator)),
         fill_value=fill_value,
-        compressor=_compressor(configs),
+        compressor=Codecs(tuple(_stated_configs(codecs))),
         text=dtype == dtypes.TEXT,
     )
 

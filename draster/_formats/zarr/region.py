@@ -15,7 +15,7 @@ from draster._formats.zarr.source import ZarrSource
 from draster._io.folder import Folder, not_found
 from draster._io.local import LocalFolder
 from draster._regions.box import Box, Grid, ceil_div
-from draster._storage.sink import Sink, Writer
+from draster._storage.sink import Encoding, Sink, Writer
 from draster._storage.source import Source, Traffic
 
 
@@ -66,6 +66,9 @@ class RegionWriter(Writer):
         # An array that was made anew lacks the slabs that an earlier run wrote.
         made = source.marker and source.folder.require(source.marker)
         return {"region": self.region, "shape": source.shape, "chunks": source.chunks, "made": made}
+
+    def encodings(self) -> Mapping[str, Encoding]:
+        return {"": self._source.layout.encoding}
 
     def written(self) -> Mapping[str, Source]:
         return {"": self._source}

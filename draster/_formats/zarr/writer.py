@@ -9,15 +9,16 @@ from typing import Any
 
 from draster._formats.json_values import is_utf8, json_attrs
 from draster._formats.zarr import METADATA_NAMES
-from draster._formats.zarr.documents import array_node, choose_compressor
+from draster._formats.zarr.documents import array_node
 from draster._formats.zarr.layout import parse_layout
 from draster._formats.zarr.nodes import Node
 from draster._formats.zarr.sink import ZarrSink
 from draster._formats.zarr.source import ZarrSource
 from draster._io.folder import checked_key
 from draster._io.ranges import MAX_IN_FLIGHT
+from draster._storage.chains import among
 from draster._storage.metadata import Metadata
-from draster._storage.sink import ArraySpec, Writer, WriteRequest
+from draster._storage.sink import ArraySpec, Encoding, Writer, WriteRequest
 from draster._storage.source import Source, digest
 
 _MAX_BLOSC_BYTES = 0x7E000000  # LZ4's limit, which is a little below Blosc's
@@ -41,11 +42,11 @@ class ZarrWriter(Writer):
         for path, spec in arrays.items():
             if self.zarr_format == 2 and not request.shards_given:
                 spec = replace(spec, shards=None)
-            compressor = choose_compressor(spec.metadata.compressor, request.compressor)
-            self.nodes[path] = node = array_node(path, spec, self.zarr_format, compressor)
+            self.nodes[path] = node = array_node(path, spec, self.zarr_format)
             layout = parse_layout(node.document, path or name).seen_as(spec.dtype)
-            if compressor.name in ("blosc", "lz4") and layout.chunk_bytes > _MAX_BLOSC_BYTES:
-                raise ValueError(f"chunks of {spec.chunks} are too large for {compressor.name}")
+            limited = among(layout.compressor.configs, ("blosc", "lz4"))
+            if limited and layout.chunk_bytes > _MAX_BLOSC_BYTES:
+                raise ValueError(f"chunks of {spec.chunks} are too large for {limited[0]['id']}")
             self.sinks[path] = ZarrSink(self.root.child(path), layout, new=True, name=path or name)
 
     def signature(self) -> Any:
@@ -53,6 +54,9 @@ class ZarrWriter(Writer):
         # On an object store, `overwrite` decides where the chunks go.
         place = self.root.location if self.root.remote else None
         return {"format": "zarr", "metadata": metadata, "place": place}
+
+    def encodings(self) -> Mapping[str, Encoding]:
+        return {path: sink.layout.encoding for path, sink in self.sinks.items()}
 
     def written(self) -> Mapping[str, Source]:
         return {
