@@ -85,12 +85,17 @@ def is_lossless(config: Config) -> bool:
     """Tell whether a filter gives back any values of the dtype that it is meant for."""
     if config["id"] != "delta":
         return config["id"] == "packbits"
-    dtype = np.dtype(config["dtype"])
+    dtype = np.dtype(config.get("dtype"))
     return dtype.kind in "iu" and np.dtype(config.get("astype") or dtype) == dtype
 
 
 def _is_repeatable(config: Config) -> bool:
     """Tell whether a filter gives back the values that have been through it before."""
+    if config["id"] not in ("bitround", "packbits") and not config.keys() & {
+        "dtype",
+        "decode_dtype",
+    }:
+        return False  # only zarr-python knows what it would be
     if config["id"] == "fixedscaleoffset":
         dtype, packed = np.dtype(config["dtype"]), np.dtype(config.get("astype") or "f8")
         if dtype.kind != "f" or packed.kind not in "iu":

@@ -387,3 +387,20 @@ def test_infinite_missing_values_stay_missing(marks, zarr_format):
         variable.missing_value = np.array(marks["missing_value"], "f4")
     store(dr.open_group("a.nc"), zarr_format=zarr_format)
     np.testing.assert_array_equal(xr.open_zarr("o.zarr").t, [1, np.nan, np.nan, np.nan])
+
+
+@pytest.mark.parametrize("target", ["o.h5", "o.zarr"])
+def test_a_shuffle_follows_the_size_of_the_items(target):
+    x = np.arange(60, dtype="i2").reshape(20, 3)
+    with h5py.File("a.h5", "w") as file:
+        options = {"chunks": (5,), "shuffle": True, "compression": "gzip"}
+        file.create_dataset("x", (20,), np.dtype(("i2", (3,))), **options)[...] = x
+    store(dr.open("a.h5"), target, chunks=(5, 3))
+    assert (filters()[3] if target == "o.h5" else values().tolist()) == x.tolist()
+
+
+def test_coordinates_get_the_codecs_of_rechunked_data():
+    (ds := dataset()).to_netcdf("a.nc", encoding={name: {"zlib": True} for name in ("t", "time")})
+    store(dr.open_group("a.nc"), chunks={"time": 2})
+    assert list(chain("o.zarr/time")) == list(chain("o.zarr/t")) == ["blosc"]
+    np.testing.assert_array_equal(values("o.zarr/time"), ds.time)

@@ -7,12 +7,13 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from draster._api.storing.by_name import by_name
+from draster._api.storing.by_name import by_name, data_arrays
 from draster._expr.nodes import Expr
 from draster._expr.tree import sources
 from draster._storage import chains
 from draster._storage.chains import BLOSC_SHUFFLES, FILTERS, Chain, Compressor
 from draster._storage.codecs import CHECKSUMS, Codecs
+from draster._storage.converted import ConvertedSource
 from draster._storage.decompress import COMPRESSORS, Config
 from draster._storage.joined import JoinedSource
 from draster._storage.sink import ArraySpec
@@ -58,6 +59,10 @@ def with_codecs(
             checksum=bool(checked[name]) if name in checked else None,
             same_chunks=bool(stored) and all(s.metadata.chunks == spec.chunks for s in stored),
         )
+    same = {name for name, spec in found.items() if spec.same_chunks}
+    if same and len(same) < len(found) and same.isdisjoint(data_arrays(exprs, {})):
+        # Coordinates alone are not worth codecs that some readers lack.
+        found |= {name: dataclasses.replace(found[name], same_chunks=False) for name in same}
     return found
 
 
@@ -74,6 +79,8 @@ def _unchanged_sources(expr: Expr) -> list[Source]:
     if (codecs := expr.metadata.compressor) is None:
         return []
     stored = [member for source in sources(expr) for member in _members(source)]
+    if any(isinstance(source, ConvertedSource) for source in stored):
+        return []
     return stored if all(source.metadata.compressor == codecs for source in stored) else []
 
 

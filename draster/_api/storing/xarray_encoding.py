@@ -106,10 +106,10 @@ def _netcdf_chain(encoding: Mapping[Any, Any]) -> Chain | None:
     blosc = encoding.get("blosc") or {}  # netCDF4 reports its settings as a dict
     name = encoding.get("compression") or next(iter(flags), None) or blosc.get("compressor")
     chain: list[Config] = []
-    if name:
+    levels = encoding.get("compression_opts"), encoding.get("complevel"), 4
+    level = next(int(level) for level in levels if isinstance(level, int | np.integer))
+    if name and level:  # as in netCDF4, level 0 turns compression off
         name = _NETCDF_NAMES.get(str(name), str(name))
-        options = encoding.get("compression_opts")
-        level = int(options if isinstance(options, int) else encoding.get("complevel", 4))
         if name.startswith("blosc_"):
             shuffle = encoding.get("blosc_shuffle", blosc.get("shuffle", 1))
             chain = [{"id": "blosc", "cname": name[6:], "clevel": level, "shuffle": shuffle}]

@@ -128,7 +128,7 @@ def _unchanged(variable: xr.Variable, encoded: xr.Variable) -> bool:
 def _stored_as(variable: xr.Variable, metadata: Metadata) -> Metadata:
     encoding = variable.encoding
     if encoding.get("zlib"):
-        compressor = Codecs(({"id": "zlib", "level": encoding.get("complevel", 4)},))
+        compressor = Codecs(({"id": "gzip", "level": encoding.get("complevel", 4)},))
         metadata = dataclasses.replace(metadata, compressor=compressor)
     preferred = encoding.get("preferred_chunks")
     if metadata.chunks is None and preferred:

@@ -176,8 +176,10 @@ def _filters(spec: ArraySpec, target: str) -> Chain:
     carried = metadata.compressor.configs if metadata.compressor else ()
     checked = chains.is_checked(carried + (asked.configs if asked else ()))
     checked = checked if spec.checksum is None else spec.checksum
+    shuffle = {"id": "shuffle", "elementsize": spec.dtype.itemsize}
+    native = [shuffle, {"id": "fletcher32"}, *[{"id": "zlib", "level": n} for n in range(10)]]
     as_they_are = spec.same_chunks and asked is None and not metadata.zarr_format
-    if as_they_are and not chains.without(carried, ["shuffle", "zlib", "fletcher32"]):
+    if as_they_are and all(config in native for config in carried):
         return chains.with_checksum(carried, checked, "fletcher32")
 
     chain = carried if asked is None else asked.configs
@@ -191,9 +193,11 @@ def _filters(spec: ArraySpec, target: str) -> Chain:
     filters: list[Config] = []
     if others or chains.among(chain, _DEFLATES):
         # Deflate needs the shuffle to come near what another compressor did.
-        shuffle = asked.shuffle_open if asked else others or metadata.encoding.get("always_shuffle")
-        if shuffle or chains.among(chain, ["shuffle"]):
-            filters.append({"id": "shuffle", "elementsize": spec.dtype.itemsize})
+        shuffled = (
+            asked.shuffle_open if asked else others or metadata.encoding.get("always_shuffle")
+        )
+        if shuffled or chains.among(chain, ["shuffle"]):
+            filters.append(shuffle)
         level = deflate[-1].get("level", _DEFAULT_LEVEL) if deflate else _DEFAULT_LEVEL
         least = 0 if asked and not asked.bare_name else 1
         filters.append({"id": "zlib", "level": min(max(level, least), 9)})

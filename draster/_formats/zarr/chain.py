@@ -55,7 +55,7 @@ def _in_specification(chain: Chain) -> Chain:
     name = compressor["id"]
     if chains.among(chain, ["shuffle"]) and name in ("gzip", "zstd"):
         level = compressor.get("level", 4)
-        level = _BLOSC_LEVELS[level] if name == "gzip" else min(max(level // 2 + 1, 2), 9)
+        level = _BLOSC_LEVELS[min(level, 9)] if name == "gzip" else min(max(level // 2 + 1, 2), 9)
         compressor = {"id": "blosc", "clevel": level, "blocksize": _BLOSC_BLOCK_BYTES}
     return (compressor, *checksum)
 
@@ -75,8 +75,9 @@ def _fitted(chain: Chain, dtype: np.dtype[Any], *, keep_sizes: bool) -> Chain:
 
     def fit(config: Config) -> Config:
         config = {**DEFAULT_SETTINGS.get(config["id"], {}), **config}
-        if config["id"] == "shuffle" and not (keep_sizes and config.get("elementsize")):
-            config["elementsize"] = itemsize
+        if config["id"] == "shuffle":
+            own = config.get("elementsize")
+            config["elementsize"] = own if keep_sizes and own and not itemsize % own else itemsize
         if not (keep_sizes and config.get("typesize")):
             config.pop("typesize", None)
         return config
