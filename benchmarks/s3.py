@@ -1,7 +1,8 @@
 """A corner turn with source, scratch and target on S3: requests and bytes beside dask and cubed.
 
 It starts SeaweedFS (`weed` must be on PATH: see .ci/install-s3) and counts at a relay in front
-of it. Each tool runs in a new process.
+of it. Each tool runs in a new process. The least possible is to read the source once and to write
+the target once.
 
     python -m benchmarks.s3 [WORKLOAD] [--tools draster,dask,cubed]
 """
@@ -106,10 +107,14 @@ def main():
     ):
         workload.make(bucket(port, "source.zarr"))
         files = server.reference_store(port)
-        stored_bytes = sum(file["size"] for file in files.list("source.zarr").collect())
+
+        def size_of(prefix):
+            return sum(file["size"] for file in files.list(prefix).collect())
+
+        stored_bytes = size_of("source.zarr")
         print(f"{workload.nbytes // MiB} MiB, stored in {stored_bytes // MiB} MiB.\n")
-        print("| Tool | Requests | Read, MiB | Written, MiB | Seconds | Peak growth, MiB |")
-        print("|---" * 6 + "|")
+        print("| Tool | Requests | Read, MiB | Written, MiB | Of the least | Seconds | Peak, MiB |")
+        print("|---" * 7 + "|")
         for tool in options.tools.split(","):
             relay.reset()
             command = ["-m", __spec__.name, "--child", options.workload, tool, str(relay.port)]
@@ -117,7 +122,10 @@ def main():
             run = json.loads(done.stdout)
             check(workload, port)
             traffic = relay.requests, relay.received_bytes // MiB, relay.sent_bytes // MiB
-            row = [tool, *map("{:,}".format, traffic), f"{run['seconds']:.0f}", int(run["peak"])]
+            least_bytes = stored_bytes + size_of("out/result.zarr")
+            ratio = (relay.received_bytes + relay.sent_bytes) / least_bytes
+            row = [tool, *map("{:,}".format, traffic), f"{ratio:.2f}"]
+            row += [f"{run['seconds']:.0f}", int(run["peak"])]
             print("| " + " | ".join(map(str, row)) + " |", flush=True)
             files.delete([file["path"] for file in files.list("out").collect()])
 

@@ -1,4 +1,4 @@
-"""Memory: what a job may use, and what one task needs.
+"""Count the memory that a job may use, and the memory that one task needs.
 
 A task holds one slab and streams source blocks through one capped buffer, so its memory is
 bounded by construction, and a poor estimate elsewhere in the planner costs only time.
@@ -12,16 +12,18 @@ import math
 import resource
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from draster._errors import MemoryBudgetError
 from draster._expr.blocks import Limits, largest_block_bytes
 from draster._expr.materialize import device_of
-from draster._expr.nodes import Expr
-from draster._expr.tree import summary
+from draster._expr.nodes import Expr, Leaf
+from draster._expr.tree import sources, summary
 from draster._kernels import Device, checked_device
 from draster._kernels.cgroups import memory_limits
 from draster._regions.box import Shape, ceil_div
 from draster._sizes import format_size
+from draster._storage.converted import innermost
 from draster._storage.memory import MemorySource
 from draster._storage.sink import Sink
 
@@ -32,12 +34,17 @@ _THREAD_BYTES = 32 * MiB  # with less for each, more threads only make the reque
 _BLOCK_BYTES = (4096, 32 * MiB)  # the range of a task's block buffer
 _PINNED_BLOCK_BYTES = 8 * MiB  # larger ones cost more to pin than they save
 _ROWS = (32, 2**21)  # the range of its shift tables
+_LEAST_LIMITS = Limits(_BLOCK_BYTES[0], _ROWS[0])
 _ROW_BYTES = 48  # for each coordinate of a row, in all the copies that clipping makes
+# Slabs of M bytes turn N bytes in parts of M * M / N. A task wants room for parts of this size,
+_ROOMY_PART_BYTES = 16 * 2**10
+_ROOMY_SLAB_BYTES = 16 * MiB  # up to slabs of this size,
+_ROOMY_SLABS = 16  # and need not cut an array into fewer slabs than this.
 _COLD_REQUEST_COST = 256 * 2**10  # a read that misses the page cache
 
 
 def default_memory() -> int:
-    """Half of what the machine, or the cgroup, has left."""
+    """Return half of what the machine, or the cgroup, has left."""
     import psutil
 
     allowed = _memory_limit() - psutil.Process().memory_info().rss
@@ -52,19 +59,30 @@ def _memory_limit() -> int:
 
 
 def choose_device(device: str | None, exprs: Iterable[Expr]) -> Device:
-    """The device that the user names, else where the data is."""
+    """Return the device that the user names, or else the one where the data is."""
     return checked_device(device) or ("cuda" if "cuda" in map(device_of, exprs) else "cpu")
 
 
 @functools.cache
 def page_cache_bytes() -> int:
-    """How much of what a job reads stays in the page cache, beside what it writes."""
+    """Return how much of what a job reads stays in the page cache, beside what it writes."""
     return _memory_limit() // 2
 
 
 def request_cost(nbytes: int) -> int:
-    """The price of a local request in a job of this size: low if the page cache can hold it."""
+    """Return the price of a local request, which is low if the page cache holds the job."""
     return Limits().request_cost if nbytes < page_cache_bytes() else _COLD_REQUEST_COST
+
+
+class Need(NamedTuple):
+    """Says how much memory a task needs to run at all, and to run at a reasonable speed."""
+
+    least_bytes: int
+    roomy_bytes: int
+
+    @classmethod
+    def of_all(cls, needs: Iterable[Need]) -> Need:
+        return cls(*map(max, zip((0, 0), *needs, strict=True)))
 
 
 @dataclass(frozen=True)
@@ -84,26 +102,36 @@ class Budget:
     def reserve_bytes(self) -> int:
         return min(_RESERVE_BYTES, int((self.memory - self.held_bytes) * _RESERVE_SHARE))
 
-    def share(self, least_bytes: int, cause: str) -> tuple[int, int]:
-        """How many tasks a process runs at once, and the bytes for each."""
-        smallest = self.held_bytes + least_bytes
-        if self.memory < smallest:
-            raise MemoryBudgetError(
-                f"a memory budget of {format_size(self.memory)}{self.origin} is too small {cause}; "
-                f"the smallest that works is {_rounded_up(smallest)}"
+    def share(self, need: Need, cause: str, library_bytes: int = 0) -> tuple[int, int]:
+        """Return how many tasks a process runs at once, and the bytes for each.
+
+        Each task takes `library_bytes` besides. Raises `MemoryBudgetError` if not one task fits.
+        """
+        least, roomy = need
+        free = self.memory - self.held_bytes
+        if free < least:
+            advised = self.held_bytes + library_bytes + least + 2 * (roomy - least)
+            raise _too_small(
+                f"memory budget of {format_size(self.memory)}{self.origin}", cause, advised
             )
-        usable = self.memory - self.held_bytes - self.reserve_bytes
+        usable = free - self.reserve_bytes
+        # A lone task that is short of room takes from the reserve, up to half of what is spare.
+        lone = max(least, min(roomy, (least + free - library_bytes) // 2))
         if self.device_memory is not None:  # a task holds no more on the GPU than on the host
-            if self.device_memory < least_bytes:
-                raise MemoryBudgetError(
-                    f"a device_memory of {format_size(self.device_memory * self.device_sharers)} "
-                    f"is too small {cause}; the smallest that works is "
-                    f"{_rounded_up(least_bytes * self.device_sharers)}"
-                )
-            usable = min(usable, self.device_memory)
-        wanted = max(1, least_bytes, min(_THREAD_BYTES, usable // 2))
+            if self.device_memory < least:
+                total = format_size(self.device_memory * self.device_sharers)
+                raise _too_small(f"device_memory of {total}", cause, roomy * self.device_sharers)
+            usable, lone = min(usable, self.device_memory), min(lone, self.device_memory)
+        wanted = max(1, roomy + library_bytes, min(_THREAD_BYTES, usable // 2))
         slots = max(1, min(self.threads, usable // wanted))
-        return slots, max(least_bytes, usable // slots)
+        return slots, max(lone, usable // slots - library_bytes)
+
+
+def _too_small(budget: str, cause: str, advised_bytes: int) -> MemoryBudgetError:
+    return MemoryBudgetError(
+        f"a {budget} is too small {cause}; at a reasonable speed, the smallest that works is "
+        f"{_rounded_up(advised_bytes)}"
+    )
 
 
 def _rounded_up(nbytes: int) -> str:
@@ -112,7 +140,7 @@ def _rounded_up(nbytes: int) -> str:
 
 
 class TaskMemory:
-    """What a task of one pass needs. Without a sink, it fills a view of the result in place.
+    """Counts what a task of one pass needs. Without a sink, it fills the result in place.
 
     It holds `copies` times the bytes of its slab, if it fills other passes' slabs too.
     """
@@ -125,11 +153,12 @@ class TaskMemory:
         verify: bool = False,
         device: Device = "cpu",
         copies: float = 1,
+        spills: bool = False,
     ) -> None:
-        sources, rank, gathers = summary(expr)
+        found, rank, gathers = summary(expr)
         self._sources = [
             source
-            for source in sources
+            for source in found
             if not (isinstance(source, MemorySource) and source.device == device)
         ]
         self._sink, self._verify, self._copies = sink, verify, copies
@@ -141,12 +170,34 @@ class TaskMemory:
         self._table_share = 4 if gathers else 32
         self._size = expr.size
         self._read_side: dict[int, tuple[int, int]] = {}
-        self.unit = unit_of(expr, sink)
+        self.unit = unit_of(expr, None if spills else sink)
+        self._spills = spills
+        # A slab that is one chunk of its source is decoded in place, with no block buffer.
+        self.chunk: Shape | None = None
+        if isinstance(expr, Leaf) and spills and device == "cpu" and copies == 1 and expr.size:
+            decoded = expr.source.kind == "stored" and not expr.source.ranged
+            self.chunk = tuple(map(min, expr.source.chunks, expr.shape)) if decoded else None
 
     def least_bytes(self, slab: Shape | None = None) -> int:
-        return self.task_bytes(math.prod(slab or self.unit), Limits(_BLOCK_BYTES[0], _ROWS[0]))
+        return self.bytes_for(slab or self.unit, _LEAST_LIMITS)
 
-    def task_bytes(self, items: int, limits: Limits) -> int:
+    def need(self, slab: Shape | None = None) -> Need:
+        """Return what a task needs for `slab`, or for slabs that are yet to be chosen."""
+        nbytes = self._size * self._itemsize
+        chunk_bytes = max([largest_block_bytes(s, _LEAST_LIMITS) for s in self._sources], default=0)
+        slab_bytes = min(math.isqrt(nbytes * _ROOMY_PART_BYTES), _ROOMY_SLAB_BYTES)
+        slab_bytes = min(max(slab_bytes, chunk_bytes // 4), nbytes // _ROOMY_SLABS)
+        rows = slab_bytes // self._table_share // self._row_bytes
+        limits = Limits(max(slab_bytes // 4, _BLOCK_BYTES[0]), max(rows, _ROWS[0]))
+        if slab:
+            return Need(self.least_bytes(slab), self.bytes_for(slab, limits))
+        items = max(math.prod(self.unit), slab_bytes // max(1, self._itemsize))
+        return Need(self.least_bytes(), self.task_bytes(items, limits))
+
+    def bytes_for(self, slab: Shape, limits: Limits) -> int:
+        return self.task_bytes(math.prod(slab), limits, in_place=slab == self.chunk)
+
+    def task_bytes(self, items: int, limits: Limits, *, in_place: bool = False) -> int:
         if limits.block_bytes not in self._read_side:
             sizes = [(source, largest_block_bytes(source, limits)) for source in self._sources]
             self._read_side[limits.block_bytes] = (
@@ -154,12 +205,13 @@ class TaskMemory:
                 max([source.overhead_bytes(nbytes) for source, nbytes in sizes], default=0),
             )
         block_bytes, overhead_bytes = self._read_side[limits.block_bytes]
+        block_bytes = 0 if in_place else block_bytes
         slab_bytes = writing = 0
         if self._sink is not None:
             slab_bytes = items * self._itemsize
             writing = self._sink.overhead_bytes(slab_bytes)
             if self._verify:  # reading back takes a block, and besides no more than writing twice
-                unit_bytes = math.prod(self._sink.unit) * self._itemsize
+                unit_bytes = 0 if self._spills else math.prod(self._sink.unit) * self._itemsize
                 writing = 2 * writing + max(limits.block_bytes, min(unit_bytes, slab_bytes))
         slab_bytes = math.ceil(slab_bytes * self._copies)
         table_bytes = limits.max_rows * self._row_bytes
@@ -167,7 +219,7 @@ class TaskMemory:
         return total + total // 32  # rounding up to pages, huge ones too
 
     def limits(self, allowed_bytes: int, request_cost: int, slab: Shape | None = None) -> Limits:
-        """The roomiest limits that fit beside `slab`, or else leave half for a slab to grow."""
+        """Return the largest limits that fit beside `slab`, or that leave half for it to grow."""
         least = self.least_bytes(slab)
         room = allowed_bytes if slab else (allowed_bytes + least) // 2
         share = allowed_bytes
@@ -177,18 +229,32 @@ class TaskMemory:
             limits = Limits(block_bytes, max(rows, _ROWS[0]), request_cost)
             if self._device == "cuda":
                 limits = limits._replace(cached_bytes=block_bytes)
-            if not share or self.task_bytes(math.prod(slab or self.unit), limits) <= room:
+            if not share or self.bytes_for(slab or self.unit, limits) <= room:
                 return limits
             share //= 2
 
     def max_items(self, allowed_bytes: int, limits: Limits) -> int:
-        """The size of the largest slab that fits."""
+        """Return the size of the largest slab that fits."""
         sizes = range(1, self._size + 1)
         fitting = bisect.bisect(sizes, allowed_bytes, key=lambda n: self.task_bytes(n, limits))
         return max(fitting, math.prod(self.unit))
 
 
+def library_bytes(exprs: Iterable[Expr], budget: Budget) -> int:
+    """Return how much more memory the formats' own libraries take than we do, for `verify`."""
+    limits = Limits(min(max(budget.memory // 8, MiB), _BLOCK_BYTES[1]))
+    most = 0
+    for source in {innermost(source) for expr in exprs for source in sources(expr)}:
+        while source.members:  # they are all alike
+            source = innermost(source.members[0])
+        if source.kind == "stored":
+            nbytes = largest_block_bytes(source, limits)
+            theirs = source.reference().overhead_bytes(nbytes)
+            most = max(most, theirs - source.overhead_bytes(nbytes))
+    return most
+
+
 def unit_of(expr: Expr, sink: Sink | None) -> Shape:
-    """The smallest slab."""
+    """Return the smallest slab."""
     unit = (1,) * expr.ndim if sink is None else sink.unit
     return tuple([max(1, min(u, n)) for u, n in zip(unit, expr.shape, strict=True)])

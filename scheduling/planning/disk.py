@@ -1,4 +1,4 @@
-"""The room that a job needs for its files: enough of it, and in the right place."""
+"""Check that a job has enough room for its files, and in the right place."""
 
 from __future__ import annotations
 
@@ -11,19 +11,18 @@ from draster._sizes import format_size
 from draster.scheduling.planning.passes import Pass
 
 
-def scratch_bytes(passes: Sequence[Pass]) -> int:
-    """The most at one time: an intermediate lives from its own pass to its last reader's."""
+def scratch_bytes(passes: Sequence[Pass], *, raw_only: bool = False) -> int:
+    """Return the most that is spilled at once. A spill lives until its last reader ends."""
     held = [0] * len(passes)
     for number, pass_ in enumerate(passes):
-        for during in (
-            range(number - pass_.early, number + pass_.reader + 1) if pass_.intermediate else ()
-        ):
-            held[during] += pass_.expr.nbytes
+        if pass_.intermediate and not (raw_only and pass_.intermediate.compressed):
+            for during in range(number - pass_.early, number + pass_.reader + 1):
+                held[during] += pass_.expr.nbytes
     return max(held, default=0)
 
 
 def check_outside(scratch: Folder, locations: Collection[str]) -> None:
-    """Refuse scratch files that would become part of a source or of the target."""
+    """Raise `ValueError` if scratch files would become part of a source or of the target."""
     real = str if scratch.remote else os.path.realpath
     inner = real(scratch.location)
     for location in locations:
@@ -37,8 +36,8 @@ def check_outside(scratch: Folder, locations: Collection[str]) -> None:
 def check_space(
     passes: Sequence[Pass], done: Mapping[int, Collection[int]], target: Folder, scratch: Folder
 ) -> None:
-    """Refuse a job that is sure to fill a disk. How well a target compresses cannot be known."""
-    for_target, for_scratch = 0, scratch_bytes(passes)
+    """Raise `OSError` if a job is sure to fill a disk. How well data compresses is not known."""
+    for_target, for_scratch = 0, scratch_bytes(passes, raw_only=True)
     for number, pass_ in enumerate(passes):
         written = pass_.bytes_in(done.get(number, ()))
         if pass_.intermediate:

@@ -1,4 +1,4 @@
-"""Passes: routes made concrete, with their intermediates in place and their memory counted."""
+"""Turn routes into passes, with their scratch files in place and their memory counted."""
 
 from __future__ import annotations
 
@@ -20,17 +20,25 @@ from draster._regions.box import Box, Grid, Shape, c_strides
 from draster._storage.scratch import Intermediate
 from draster._storage.sink import Sink
 from draster._storage.source import Source
-from draster.scheduling.planning.budget import Budget, TaskMemory, page_cache_bytes, request_cost
+from draster.scheduling.planning.budget import (
+    Budget,
+    Need,
+    TaskMemory,
+    library_bytes,
+    page_cache_bytes,
+    request_cost,
+)
 from draster.scheduling.planning.route import Route, Router, UntiledIntermediate, footprint
 from draster.scheduling.planning.sharing import Family, families, with_shared_sources
 
 _SAMPLED_SLABS = 16
+_LEAST_COMPRESSED_BYTES = 2**14  # of a part: smaller ones shrink little, and swell the index
 # This many tasks at once saturate storage: smaller slabs for more would only add requests.
 _MAX_WORKERS = 1024
 
 
 class Output(NamedTuple):
-    """One array of a job."""
+    """Describes one array of a job."""
 
     name: str
     expr: Expr
@@ -60,7 +68,7 @@ class Pass:
 
     @functools.cached_property
     def reference(self) -> Expr:
-        """The same expression, with each source read by its format's own library."""
+        """Return the same expression, with each source read by its format's own library."""
         return through_libraries(self.expr)
 
     @property
@@ -78,7 +86,7 @@ class Pass:
         return sum([self.box(slab).size for slab in slabs]) * self.expr.dtype.itemsize
 
     def read_bytes(self) -> int:
-        """Uncompressed. Judged by a sample if there are many slabs."""
+        """Return the uncompressed bytes read, judged by a sample if there are many slabs."""
         count = self.grid.size
         numbers: Any = range(count)
         if count > _SAMPLED_SLABS:  # multiples of the golden ratio spread over every axis
@@ -89,7 +97,7 @@ class Pass:
 
 
 class Sweep(NamedTuple):
-    """One read of the data, for one pass or for several that are views of one array."""
+    """Reads the data once, for one pass or for several that are views of one array."""
 
     numbers: tuple[int, ...]  # of the passes
     reading: Pass  # what is read: the one pass, or the hull of the family
@@ -131,18 +139,18 @@ def schedule(
     device, exprs = budget.device, with_shared_sources([output.expr for output in outputs])
     outputs = [output._replace(expr=expr) for output, expr in zip(outputs, exprs, strict=True)]
     cause = "for the slabs that this job was begun with"
+    verify_bytes = library_bytes(exprs, budget) if verify else 0
+    slots = task_bytes = 0
     if routes is None:
         cause = "to hold a source chunk and a target chunk or shard"
-        needs = [
-            TaskMemory(o.expr, o.sink, verify=verify, device=device).least_bytes() for o in outputs
-        ]
-        slots, task_bytes = budget.share(max(needs, default=0), cause)
+        needs = [TaskMemory(o.expr, o.sink, verify=verify, device=device).need() for o in outputs]
+        slots, task_bytes = budget.share(Need.of_all(needs), cause, verify_bytes)
         workers = min(slots * budget.processes, _MAX_WORKERS)
         cache_bytes = page_cache_bytes() if budget.local else 0
         router = Router(scratch, task_bytes, workers, cost, verify, device, cache_bytes)
         routes = [router.route(output.expr, output.sink) for output in outputs]
         for numbers, count in itertools.product(families(exprs), (0, 1)):
-            if len(numbers := [n for n in numbers if len(routes[n].stops) == count]) > 1:
+            if len(numbers := [n for n in numbers if len(routes[n].spills) == count]) > 1:
                 family, sinks = (
                     Family([exprs[n] for n in numbers]),
                     [outputs[n].sink for n in numbers],
@@ -155,17 +163,26 @@ def schedule(
     tiled = []
     for output, route in zip(outputs, routes, strict=True):
         own = _passes(output, route, scratch, len(passes))
-        tiles = [p.intermediate.tile for p in own if p.intermediate]
-        stops = [stop._replace(tile=tile) for stop, tile in zip(route.stops, tiles, strict=True)]
-        tiled.append(Route(tuple(stops), route.slab))
+        files = [p.intermediate for p in own if p.intermediate]
+        spills = [
+            spill._replace(tile=made.tile, compressed=made.compressed)
+            for spill, made in zip(route.spills, files, strict=True)
+        ]
+        tiled.append(Route(tuple(spills), route.slab))
         passes += own
 
     def memory(pass_: Pass, copies: float = 1) -> TaskMemory:
-        return TaskMemory(pass_.expr, pass_.sink, verify=verify, device=device, copies=copies)
+        spills = pass_.intermediate is not None
+        return TaskMemory(
+            pass_.expr, pass_.sink, verify=verify, device=device, copies=copies, spills=spills
+        )
 
     memories = list(map(memory, passes))
-    needs = [each.least_bytes(p.slab) for each, p in zip(memories, passes, strict=True)]
-    slots, task_bytes = budget.share(max(needs, default=0), cause)
+    if not slots or any(
+        m.least_bytes(p.slab) > task_bytes for m, p in zip(memories, passes, strict=True)
+    ):
+        needs = [each.need(p.slab) for each, p in zip(memories, passes, strict=True)]
+        slots, task_bytes = budget.share(Need.of_all(needs), cause, verify_bytes)
     sweeps = {number: Sweep((number,), pass_) for number, pass_ in enumerate(passes)}
     for sweep in _shared_sweeps(passes):
         assert sweep.family is not None
@@ -183,7 +200,7 @@ def schedule(
         for number in sweep.numbers:
             pass_ = passes[number]
             pass_.limits, pass_.buffer_bytes = limits, buffer_bytes
-            pass_.task_bytes = memories[number].task_bytes(math.prod(pass_.slab), limits)
+            pass_.task_bytes = memories[number].bytes_for(pass_.slab, limits) + verify_bytes
     return Schedule(tiled, passes, [sweeps[number] for number in sorted(sweeps)], slots)
 
 
@@ -208,13 +225,13 @@ def _passes(output: Output, route: Route, scratch: Folder, first: int) -> list[P
     expr = output.expr
     exprs: list[Expr] = []
     stand_ins: list[Source] = []
-    for stop in route.stops:
-        node = node_at(expr, stop.path)
+    for spill in route.spills:
+        node = node_at(expr, spill.path)
         exprs.append(node)
-        stand_ins.append(UntiledIntermediate(scratch, node, stop.slab))
+        stand_ins.append(UntiledIntermediate(scratch, node, spill.slab))
         expr = replace(expr, node, Leaf(stand_ins[-1], node.metadata))
     exprs.append(expr)
-    slabs = [*(stop.slab for stop in route.stops), route.slab]
+    slabs = [*(spill.slab for spill in route.spills), route.slab]
     readers = {id(s): n for n, expr in enumerate(exprs) for s in sources(expr)} if stand_ins else {}
 
     passes = []
@@ -226,9 +243,12 @@ def _passes(output: Output, route: Route, scratch: Folder, first: int) -> list[P
             break
         stand_in = stand_ins[number]
         reader = readers[id(stand_in)]
-        tile = route.stops[number].tile or footprint(exprs[reader], slabs[reader], stand_in)
+        spill = route.spills[number]
+        tile = spill.tile or footprint(exprs[reader], slabs[reader], stand_in)
+        part_bytes = math.prod(map(min, slab, tile)) * expr.dtype.itemsize
+        compressed = spill.compressed and bool(spill.tile or part_bytes >= _LEAST_COMPRESSED_BYTES)
         folder = scratch.child(str(first + number))
-        files = Intermediate(folder, expr.shape, expr.dtype, slab, tile)
+        files = Intermediate(folder, expr.shape, expr.dtype, slab, tile, compressed=compressed)
         real[stand_in] = files.source
         passes.append(Pass(output.name, nodes, files.sink, slab, files, reader - number))
     return passes

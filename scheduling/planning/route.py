@@ -1,9 +1,9 @@
-"""Choosing a route for one array: its slabs, and the intermediates on the way, if any.
+"""Choose a route for one array: its slabs, and what it spills to scratch on the way.
 
 One pass reads a source chunk once for every slab that needs a part of it. Where that is too
-often, a node of the expression is first written to scratch in slabs that suit the source, and
+often, a node of the expression is first spilled to scratch in slabs that suit the source, and
 read back in slabs that suit the target. With slabs of M bytes, a corner turn of N bytes then
-moves in parcels of M * M / N; where even those are too small, further intermediates go between.
+moves in parts of M * M / N; where even those are too small, further spills go between.
 """
 
 from __future__ import annotations
@@ -34,24 +34,28 @@ from draster.scheduling.planning.sharing import Family
 from draster.scheduling.planning.slabs import WRITE_COST, SlabSearch, samples
 
 _LEAST_PASS_COST = 1 + WRITE_COST + 1  # for each byte: a read, a write and overheads
-_STAGING_GAIN = 0.8  # an intermediate takes disk space, so it must win clearly
+_SPILL_GAIN = 0.8  # a spill takes disk space, so it must win clearly
 _DISK_COST = 6  # for each byte that goes to or from a disk; set by benchmarks/out_of_core.py
+_NETWORK_COST = 16  # likewise for an object store, at about 400 MB/s for each task
+_COMPRESSED_SHARE = 0.6  # what is left of measurements in float32; most other data shrinks more
+_COMPRESS_COST = 4  # for each byte of compressed scratch
 _MAX_CANDIDATES = 3
-_MAX_INTERMEDIATES = 6
+_MAX_SPILLS = 6
 
 
 class Spill(NamedTuple):
-    """The node at `path` is written to scratch in slabs of `slab`."""
+    """Says that the node at `path` is written to scratch in slabs of `slab`."""
 
     path: tuple[int, ...]
     slab: Shape
     tile: Shape | None = None  # what a slab of the reading pass takes, once that is known
+    compressed: bool = False
 
 
 class Route(NamedTuple):
-    """Plain data. The stops are in the order in which they run; each sees the earlier ones."""
+    """Lists the spills in the order in which they run; each sees the earlier ones."""
 
-    stops: tuple[Spill, ...]
+    spills: tuple[Spill, ...]
     slab: Shape
 
 
@@ -69,31 +73,46 @@ class Router:
     verify: bool
     device: Device = "cpu"
     cache_bytes: int = 0  # of page cache that consecutive slabs share
+    compress: bool = False  # whether the routes that it prices compress their spills
 
     def route(self, expr: Expr, sink: Sink) -> Route:
-        if expr.size and not self._can_stage(expr, sink):
+        compressing = dataclasses.replace(self, compress=True)
+        if self._compressing_pays(expr) and compressing._can_spill(expr, sink):
+            return compressing._route(expr, sink)
+        if expr.size and not self._can_spill(expr, sink):
             return Route((), self._search(expr, sink).best().slab)
-        stops: list[Spill] = []
+        return self._route(expr, sink)
 
-        def settle(node: Expr, path: tuple[int, ...]) -> Expr:
+    def _compressing_pays(self, expr: Expr) -> bool:
+        """Tell whether scratch is on a network, or on a disk with data that is known to shrink."""
+        if self.scratch.remote or not expr.nbytes:
+            return bool(expr.nbytes)
+        beyond_cache = self.request_cost > Limits().request_cost
+        return beyond_cache and all(s.compressed for s in sources(expr))
+
+    def _route(self, expr: Expr, sink: Sink) -> Route:
+        spills: list[Spill] = []
+
+        def spill_node(node: Expr, path: tuple[int, ...]) -> Expr:
             inner = self._cheapest(node, None).route
-            stops.extend(Spill(path + stop.path, stop.slab) for stop in inner.stops)
-            stops.append(Spill(path, inner.slab))
+            spills.extend(spill._replace(path=path + spill.path) for spill in inner.spills)
+            spills.append(Spill(path, inner.slab, None, self.compress))
             return self._stand_in(node, inner.slab)
 
         items = self.task_bytes // 2 // max(1, expr.dtype.itemsize)
-        last = self._cheapest(untangled(expr, settle, items=items), sink).route
-        return Route((*stops, *last.stops), last.slab)
+        last = self._cheapest(untangled(expr, spill_node, items=items), sink).route
+        return Route((*spills, *last.spills), last.slab)
 
     def shared(self, family: Family, sinks: Sequence[Sink], routes: Sequence[Route]) -> list[Route]:
         """Return the routes with first passes that share their reads, if that costs less."""
         apart, searches = 0.0, []
         for number, (expr, sink, route) in enumerate(zip(family.exprs, sinks, routes, strict=True)):
-            path, slab, _ = route.stops[0] if route.stops else Spill((), route.slab)
-            into, tile = (None, route.slab) if route.stops else (sink, None)
+            path, slab, *_ = route.spills[0] if route.spills else Spill((), route.slab)
+            into, tile = (None, route.slab) if route.spills else (sink, None)
             node = node_at(expr, path)
-            apart += self._search(node, into, tile if node is expr else None).cost(slab)
-            searches.append(self._search(expr, into, tile, copies=family.copies(number)))
+            own = dataclasses.replace(self, compress=any(s.compressed for s in route.spills))
+            apart += own._search(node, into, tile if node is expr else None).cost(slab)
+            searches.append(own._search(expr, into, tile, copies=family.copies(number)))
 
         def write_cost(box: Box) -> float:
             return sum([s.write_cost(family.box_of(n, box)) for n, s in enumerate(searches)])
@@ -103,40 +122,42 @@ class Router:
         if most < math.prod(unit):
             return list(routes)
         limits = min([search.limits for search in searches])
-        cost, slab = SlabSearch(hull, unit, most, limits, self.workers, write_cost).best()
+        transfer = searches[0].transfer_cost
+        cost, slab = SlabSearch(hull, unit, most, limits, self.workers, write_cost, transfer).best()
         if cost >= apart:
             return list(routes)
         return [
-            Route((Spill((), own),), route.slab) if route.stops else Route((), own)
-            for route, own in zip(routes, family.slabs_in(slab), strict=True)
+            Route((route.spills[0]._replace(path=(), slab=cut),), route.slab)
+            if route.spills
+            else Route((), cut)
+            for route, cut in zip(routes, family.slabs_in(slab), strict=True)
         ]
 
-    def _can_stage(self, expr: Expr, sink: Sink) -> bool:
-        """Whether the budget has room for the buffers that scratch files are streamed through."""
-        staged = self._stand_in(expr, expr.shape)
-        ends = [
-            (expr, self._scratch_sink(expr)),
-            (staged, self._scratch_sink(expr)),
-            (staged, sink),
-        ]
-        needs = [
-            TaskMemory(*end, verify=self.verify, device=self.device).least_bytes() for end in ends
-        ]
-        return max(needs) <= self.task_bytes
+    def _can_spill(self, expr: Expr, sink: Sink) -> bool:
+        """Tell whether a task has room for the buffers that scratch files pass through."""
+        spilled = self._stand_in(expr, expr.shape)
+        ends = [self._memory(expr, None), self._memory(spilled, None), self._memory(spilled, sink)]
+        if self.compress:  # its buffers are larger, and must not crowd out the slabs
+            return max([end.need().roomy_bytes for end in ends]) <= self.task_bytes
+        return max([end.least_bytes() for end in ends]) <= self.task_bytes
 
-    def _scratch_sink(self, expr: Expr) -> Sink:
+    def _memory(self, expr: Expr, sink: Sink | None, copies: float = 1) -> TaskMemory:
         ones = (1,) * expr.ndim
-        return Intermediate(self.scratch, expr.shape, expr.dtype, ones, ones).sink
+        layout = expr.shape, expr.dtype, ones, ones
+        into = sink or Intermediate(self.scratch, *layout, compressed=self.compress).sink
+        return TaskMemory(
+            expr, into, verify=self.verify, device=self.device, copies=copies, spills=sink is None
+        )
 
     def _cheapest(self, expr: Expr, sink: Sink | None) -> _Priced:
-        """Into `sink`, or else into an intermediate."""
+        """Return the cheapest route into `sink`, or else into scratch."""
         cost, slab = self._search(expr, sink).best()
         best = direct = _Priced(cost, Route((), slab))
         nodes = _candidates(expr) if math.prod(slab) < expr.size else []
-        for count in range(1, _MAX_INTERMEDIATES + 1):
-            bar = best.cost * _STAGING_GAIN
+        for count in range(1, _MAX_SPILLS + 1):
+            bar = best.cost * _SPILL_GAIN
             routes = [
-                self._staged(expr, node, sink, count)
+                self._spilling(expr, node, sink, count)
                 for node in nodes
                 if bar > _LEAST_PASS_COST * (expr.nbytes + count * node.nbytes)
             ]
@@ -145,15 +166,15 @@ class Router:
             elif count > 1:
                 break
         if best is not direct and 0 < self.cache_bytes <= expr.nbytes:
-            staged_bytes = len(best.route.stops) * expr.nbytes
-            if self._through_cache(expr, sink, direct) < best.cost + 2 * _DISK_COST * staged_bytes:
+            spilled_bytes = len(best.route.spills) * expr.nbytes * _stored_share(self.compress)
+            if self._through_cache(expr, sink, direct) < best.cost + 2 * _DISK_COST * spilled_bytes:
                 return direct
         return best
 
     def _through_cache(self, expr: Expr, sink: Sink | None, direct: _Priced) -> float:
-        """The cost of one pass over more than the page cache holds, but for the first read.
+        """Price one pass over more than the page cache holds, but for the first read.
 
-        An intermediate would go to the disk and back. Reading again what the last slab has just
+        A spill would go to the disk and back. Reading again what the last slab has just
         read costs far less, so only the reads that miss the cache are priced as the disk's.
         """
         if reads_dask(expr) or any(source.remote for source in sources(expr)):
@@ -172,8 +193,8 @@ class Router:
         again = max(0, cold - read_bytes(expr.shape))
         return warm.cost(slab) + (direct.cost - warm.cost(slab)) * cold / read + _DISK_COST * again
 
-    def _staged(self, expr: Expr, node: Expr, sink: Sink | None, count: int) -> _Priced:
-        """The best route with `count` intermediates at `node`. Each end is fitted to the other."""
+    def _spilling(self, expr: Expr, node: Expr, sink: Sink | None, count: int) -> _Priced:
+        """Return the best route with `count` spills at `node`, each end fitted to the other."""
 
         def reader(written: Shape, count: int) -> tuple[SlabSearch, Callable[[Shape], Shape]]:
             leaf = self._stand_in(node, written, count)
@@ -198,7 +219,8 @@ class Router:
             source = self._stand_in(node, slab)
         cost += reader(slabs[-1], 1)[0].cost(last)
         path = path_to(expr, node)
-        return _Priced(cost, Route(tuple(Spill(path, slab) for slab in slabs), last))
+        spills = [Spill(path, slab, None, self.compress) for slab in slabs]
+        return _Priced(cost, Route(tuple(spills), last))
 
     def _search(
         self,
@@ -209,44 +231,56 @@ class Router:
         *,
         copies: float = 1,
     ) -> SlabSearch:
-        """For a pass into `sink`, or else into scratch that is read in tiles `count` passes on."""
-        into = sink or self._scratch_sink(expr)
-        memory = TaskMemory(expr, into, verify=self.verify, device=self.device, copies=copies)
+        """Search for a pass into `sink`, or else into scratch that is tiled `count` passes on."""
+        memory, remote = self._memory(expr, sink, copies), (sink or self.scratch).remote
+        byte_cost = WRITE_COST - 1
+        if sink is None:
+            byte_cost += self.compress * _COMPRESS_COST + _network_cost(remote, self.compress)
         limits = memory.limits(self.task_bytes, self.request_cost)
 
         def write_cost(box: Box) -> float:
-            parcels = 0
+            parts = 0
             if sink is not None:
                 traffic = sink.traffic(box)
-            else:  # each parcel is a request of the next pass, so the slab should grow
-                parcels = _fan(math.prod(map(ceil_div, box.shape, tile or box.shape)), count)
-                traffic = Traffic(box.size * expr.dtype.itemsize, parcels)
-            price = limits.price(traffic, remote=into.remote)
-            return price + (WRITE_COST - 1) * traffic.nbytes + parcels * blocks.PART_COST
+            else:  # each part is a request of the next pass, so the slab should grow
+                parts = _fan(math.prod(map(ceil_div, box.shape, tile or box.shape)), count)
+                traffic = Traffic(box.size * expr.dtype.itemsize, parts)
+            price = limits.price(traffic, remote=remote)
+            return price + byte_cost * traffic.nbytes + parts * blocks.PART_COST
 
         max_items = memory.max_items(self.task_bytes, limits)
-        return SlabSearch(expr, memory.unit, max_items, limits, self.workers, write_cost)
+        transfer = max([_network_cost(s.remote, s.compressed) for s in sources(expr)], default=0)
+        fits = memory.chunk and memory.least_bytes(memory.chunk) <= self.task_bytes
+        chunk = memory.chunk if fits else None
+        return SlabSearch(
+            expr, memory.unit, max_items, limits, self.workers, write_cost, transfer, chunk
+        )
 
     def _stand_in(self, node: Expr, slab: Shape, count: int = 1) -> Leaf:
-        return Leaf(UntiledIntermediate(self.scratch, node, slab, count), node.metadata)
+        source = UntiledIntermediate(self.scratch, node, slab, count, compressed=self.compress)
+        return Leaf(source, node.metadata)
 
 
 class UntiledIntermediate(Source):
-    """An intermediate whose tiles are yet to be cut to fit its reader. Only for planning."""
+    """Stands in, while planning, for a spill whose tiles are yet to be cut to fit its reader."""
 
     ranged = True
 
-    def __init__(self, scratch: Folder, node: Expr, slab: Shape, count: int = 1) -> None:
-        self._count = count  # of the intermediates that it stands for
+    def __init__(
+        self, scratch: Folder, node: Expr, slab: Shape, count: int = 1, *, compressed: bool = False
+    ) -> None:
+        self._count = count  # of the spills that it stands for
         self.shape, self.dtype, self.chunks = node.shape, node.dtype, slab
-        self.remote = scratch.remote
-        self._real = Intermediate(scratch, node.shape, node.dtype, slab, node.shape).source
+        self.remote, self.compressed = scratch.remote, compressed
+        layout = node.shape, node.dtype, slab, node.shape
+        self._real = Intermediate(scratch, *layout, compressed=compressed).source
 
     def overhead_bytes(self, box_bytes: int) -> int:
         return self._real.overhead_bytes(box_bytes)
 
     def traffic(self, box: Box) -> Traffic:
-        return Traffic(box.size * self.dtype.itemsize, self.parts(box))
+        requests = self.parts(box) * (2 if self.compressed else 1)  # an index comes first
+        return Traffic(box.size * self.dtype.itemsize, requests)
 
     def parts(self, box: Box) -> int:
         return _fan(super().parts(box), self._count)
@@ -258,8 +292,17 @@ class UntiledIntermediate(Source):
         raise TypeError("a stand-in holds no values")
 
 
+def _stored_share(compressed: bool) -> float:
+    return _COMPRESSED_SHARE if compressed else 1
+
+
+def _network_cost(remote: bool, compressed: bool) -> float:
+    """Return what the network adds to the cost of each uncompressed byte."""
+    return _NETWORK_COST * _stored_share(compressed) if remote else 0
+
+
 def footprint(expr: Expr, slab: Shape, source: Source) -> Shape:
-    """The shape of the part of `source` that a typical slab of `expr` reads."""
+    """Return the shape of the part of `source` that a typical slab of `expr` reads."""
     for box in samples(Grid(expr.shape, slab)):
         if found := estimate(expr, box, Limits()).footprints.get(id(source)):
             return found.shape
@@ -267,7 +310,7 @@ def footprint(expr: Expr, slab: Shape, source: Source) -> Shape:
 
 
 def _candidates(expr: Expr) -> list[Expr]:
-    """Nodes worth staging: where the chain of views from the root ends, and around reshapes.
+    """Return the nodes worth spilling: the ends of the chain of views, and around reshapes.
 
     The root's tiles fit the target's slabs exactly; further down, source chunks are still boxes.
     """
@@ -280,13 +323,13 @@ def _candidates(expr: Expr) -> list[Expr]:
     return [node for node in nodes.values() if 1 < node.size <= 4 * expr.size][:_MAX_CANDIDATES]
 
 
-def _fan(parcels: int, count: int) -> int:
-    """The parcels in each of `count` exchanges that do the work of one: 900 in one, 30 in two."""
-    return math.ceil(parcels ** (1 / count))
+def _fan(parts: int, count: int) -> int:
+    """Return the parts in each of `count` spills that do the work of one: 30 in two for 900."""
+    return math.ceil(parts ** (1 / count))
 
 
 def _between(first: Shape, last: Shape, share: float, max_items: int) -> Shape:
-    """Geometrically between two shapes: from (4, 900) to (400, 9), half way is (40, 90)."""
+    """Interpolate geometrically: from (4, 900) to (400, 9), half way is (40, 90)."""
     slab = [max(1, int(a * (b / a) ** share)) for a, b in zip(first, last, strict=True)]
     while (items := math.prod(slab)) > max_items:
         longest = slab.index(max(slab))

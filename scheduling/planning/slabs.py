@@ -1,4 +1,4 @@
-"""Choosing the shape of one pass's slabs. Costs count bytes, as in `_expr/blocks.py`."""
+"""Choose the shape of one pass's slabs. Costs count bytes, as in `_expr/blocks.py`."""
 
 from __future__ import annotations
 
@@ -36,6 +36,8 @@ class SlabSearch:
     limits: Limits
     workers: int  # tasks that run at once, in all processes
     write_cost: Callable[[Box], float]
+    transfer_cost: float = 0  # for each byte read, besides what `estimate` counts
+    in_place: Shape | None = None  # a slab that fits, even if it is larger than `max_items`
 
     def __post_init__(self) -> None:
         self._costs: dict[Shape, float] = {}
@@ -57,16 +59,20 @@ class SlabSearch:
         for cell in (self._contiguous(_CACHE_BYTES), self._contiguous(math.inf)):
             if math.prod(cell) <= self.max_items:
                 choices.append(Choice(self.cost(cell), cell))
-        return self._grown(min(choices).slab)
+        best = self._grown(min(choices).slab)
+        if self.in_place and math.prod(self.in_place) > self.max_items:
+            return min(best, Choice(self.cost(self.in_place), self.in_place))
+        return best
 
     def cost(self, slab: Shape) -> float:
-        """Of the whole pass, judged by sample slabs."""
+        """Return the cost of the whole pass, judged by sample slabs."""
         if slab not in self._costs:
             grid = Grid(self.expr.shape, slab)
             boxes = samples(grid)
-            each = sum(
-                [estimate(self.expr, b, self.limits).cost + self.write_cost(b) for b in boxes]
-            )
+            each = 0.0
+            for box in boxes:
+                found = estimate(self.expr, box, self.limits)
+                each += found.cost + self.transfer_cost * found.read_bytes + self.write_cost(box)
             work = grid.size * each / max(1, len(boxes))
             cache_bytes = max(_CACHE_BYTES, 4 * self.limits.cached_bytes)  # more on a GPU
             if math.prod(slab) * self.expr.dtype.itemsize > cache_bytes:
@@ -79,7 +85,7 @@ class SlabSearch:
 
     @functools.cached_property
     def _aligned(self) -> Shape:
-        """The smallest slab that is whole in both the target's chunks and the source's."""
+        """Return the smallest slab that is whole in both the target's chunks and the source's."""
         chunks = self.expr.metadata.chunks or self.unit
         return tuple(map(min, map(math.lcm, self.unit, chunks), self.expr.shape))
 
@@ -103,7 +109,7 @@ class SlabSearch:
         return math.log(self.cost(larger) / self.cost(slab)) / math.log(growth)
 
     def _larger(self, slab: Shape) -> Iterator[Shape]:
-        """For each axis, a next extent that cuts it evenly and one that follows its chunks."""
+        """Yield for each axis a next extent that cuts it evenly, and one that follows chunks."""
         items = math.prod(slab)
         room = self.max_items / items
         factor = 16 if room > 2**14 else 4 if room > 2**6 else 2
@@ -123,7 +129,7 @@ class SlabSearch:
 
 
 def samples(grid: Grid) -> list[Box]:
-    """One or two slabs from inside the grid, away from its ragged edges."""
+    """Return one or two slabs from inside the grid, away from its ragged edges."""
     if not grid.size:
         return []
     middle = tuple([(count - 1) // 2 for count in grid.counts])

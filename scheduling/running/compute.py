@@ -27,6 +27,7 @@ from draster._storage.memory import MemorySource
 from draster._storage.memory_sink import MemorySink
 from draster.scheduling.planning.budget import (
     Budget,
+    Need,
     TaskMemory,
     choose_device,
     default_memory,
@@ -81,12 +82,12 @@ def _fill(expr: Expr, scheduler: Any, allowed: int, held_bytes: int, device: Dev
             budget = gpu_budget(budget, None, runner.client)
         memory = TaskMemory(expr, None, device=budget.device)
         cause = "to hold a source chunk" if runner.remote else _CAUSE
-        slots, task_bytes = budget.share(memory.least_bytes(), cause)
+        slots, task_bytes = budget.share(memory.need(), cause)
         workers = slots * budget.processes
         fed = [math.prod(source.chunks) for source in sources(expr) if source.kind == "dask"]
         items = max([_SLAB_BYTES // max(1, expr.dtype.itemsize), *fed]) if fed else expr.size
         if runner.remote:
-            _, spare_bytes = Budget(allowed, 1, held_bytes=held_bytes).share(1, _CAUSE)
+            _, spare_bytes = Budget(allowed, 1, held_bytes=held_bytes).share(Need(1, 1), _CAUSE)
             sent_bytes = min(task_bytes, max(_COPIES * 2**20, spare_bytes // workers)) // _COPIES
             items = max(1, min(sent_bytes, _SLAB_BYTES) // max(1, expr.dtype.itemsize))
             runner.max_tasks = 2 * workers  # more would pile up on the workers, and be spilled

@@ -45,7 +45,7 @@ class Journal:
 
     def save(self, work: Folder) -> None:
         routes = [
-            {"stops": [stop._asdict() for stop in route.stops], "slab": route.slab}
+            {"stops": [stop._asdict() for stop in route.spills], "slab": route.slab}
             for route in self.routes
         ]
         fields = {"version": VERSION, **asdict(self), "routes": routes}
@@ -53,7 +53,10 @@ class Journal:
 
 
 def _route(fields: dict[str, Any]) -> Route:
-    stops = [Spill(*[tuple(stop[name]) for name in Spill._fields]) for stop in fields["stops"]]
+    stops = [
+        Spill(**{name: tuple(v) if isinstance(v, list) else v for name, v in stop.items()})
+        for stop in fields["stops"]
+    ]
     return Route(tuple(stops), tuple(fields["slab"]))
 
 

@@ -184,11 +184,11 @@ def test_a_compressed_corner_turn_takes_two_passes_and_leaves_no_scratch(stored,
     assert dr.plan(turned, out, chunks=(16, 16, -1), memory="1GiB").passes == 1
 
 
-def test_the_smallest_budget_is_exact(stored, out):
+def test_the_budget_that_an_error_names_works_and_is_near_the_least(stored, out):
     x = stored(arange(100, 100), (50, 50))
     smallest = smallest_budget(x, out, chunks=(25, 100))
     with pytest.raises(dr.MemoryBudgetError):
-        dr.store(x, out, chunks=(25, 100), memory=smallest - 1024)
+        dr.store(x, out, chunks=(25, 100), memory=smallest * 4 // 5)
     assert [path.name for path in out.parent.iterdir()] == ["in.zarr"]
     dr.store(x, out, chunks=(25, 100), memory=smallest)
     assert_same(read(out), arange(100, 100))

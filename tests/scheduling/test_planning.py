@@ -8,6 +8,7 @@ import pytest
 import zarr
 
 import draster as dr
+from draster._formats.zarr.sink import ZarrSink
 from draster.scheduling.planning.route import Route, Router, Spill
 from draster.scheduling.running.journal import Markers
 from tests.support import arange, assert_same
@@ -92,13 +93,49 @@ def test_a_tangled_reshape_takes_one_more_pass(tmp_path):
     assert_same(zarr.open_array(tmp_path / "out.zarr")[...], x.T.reshape(x.shape).T)
 
 
-def test_a_route_of_three_passes_runs_right(tmp_path, monkeypatch):
-    stops = (Spill((), (3, 50, 40)), Spill((), (11, 17, 13)))
-    monkeypatch.setattr(Router, "route", lambda *_: Route(stops, (60, 4, 8)))
+@pytest.mark.parametrize("compressed", [False, True])
+def test_a_route_of_three_passes_runs_right(tmp_path, monkeypatch, compressed):
+    spills = (Spill((), (3, 50, 40), (11, 17, 13), compressed), Spill((), (11, 17, 13)))
+    monkeypatch.setattr(Router, "route", lambda *_: Route(spills, (60, 4, 8)))
     x = arange(60, 50, 40)
     zarr.create_array(tmp_path / "in.zarr", data=x, chunks=(1, 50, 40))
     options = {"chunks": (60, 4, 4), "sync": False, "verify": True}
     found = dr.plan(dr.open(tmp_path / "in.zarr"), tmp_path / "out.zarr", **options)
     assert (found.passes, found.scratch_bytes) == (3, 2 * x.nbytes)
     found.run()
+    assert_same(zarr.open_array(tmp_path / "out.zarr")[...], x)
+
+
+def test_scratch_is_compressed_beyond_the_page_cache_if_the_source_is(plan, monkeypatch):
+    def compressed(**options):
+        found = plan((5120, 1024, 1024), (1, 1024, 1024), (5120, 32, 32), "352MiB", **options)
+        return [spill.compressed for spill in found._schedule.routes[0].spills]
+
+    for cache_bytes, expected in [(2**40, False), (2**30, True)]:
+        for module in ("budget", "passes"):
+            name = f"draster.scheduling.planning.{module}.page_cache_bytes"
+            monkeypatch.setattr(name, lambda nbytes=cache_bytes: nbytes)
+        assert compressed() == [expected]
+    assert compressed(compressors=None) == [False]
+
+
+def test_a_resumed_job_writes_again_a_compressed_spill_that_was_cut_short(tmp_path, monkeypatch):
+    route = Route((Spill((), (10, 50, 40), (60, 10, 40), compressed=True),), (60, 10, 40))
+    x = arange(60, 50, 40)
+    zarr.create_array(tmp_path / "in.zarr", data=x, chunks=(1, 50, 40))
+
+    def store():
+        source, target = dr.open(tmp_path / "in.zarr"), tmp_path / "out.zarr"
+        return dr.store(source, target, chunks=(60, 5, 5), scheduler="synchronous")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Router, "route", lambda *_: route)
+        patch.setattr(ZarrSink, "write", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            store()
+    (file,) = tmp_path.glob("out.zarr.draster-work/scratch/*/2.0.0")
+    assert file.stat().st_size < x.nbytes / 6 / 2
+    file.write_bytes(file.read_bytes()[:-1])
+    report = store()
+    assert (report.tasks_skipped, report.tasks_run) == (5, 6)
     assert_same(zarr.open_array(tmp_path / "out.zarr")[...], x)
