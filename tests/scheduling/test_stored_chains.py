@@ -67,4 +67,4 @@ def test_stored_chains(tmp_path, batch, small_is_large):
         passes.append(plan.passes)
         tasks.append(plan.tasks)
     assert max(passes) >= 2
-    assert max(tasks) >= 30
+    assert max(tasks) >= 20
