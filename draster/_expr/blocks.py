@@ -12,9 +12,12 @@ from typing import NamedTuple
 from draster._regions.box import Box, Grid, Shape, c_strides, ceil_div
 from draster._regions.clip import clip
 from draster._regions.piece import Loop, Piece, bounds
+from draster._storage.chunked import ChunkedSource
+from draster._storage.codecs import ZSTD_DECODE_COST
+from draster._storage.converted import innermost
 from draster._storage.source import Source, Traffic
 
-DECODE_COST = 6  # decompressing a byte with zstd, against reading it
+DECODE_COST = ZSTD_DECODE_COST  # the costs of other codecs are scaled with this one
 BLOCK_COST = 256 * 2**10  # Python's overhead for one block
 PART_COST = 96 * 2**10  # Python's overhead for one chunk or file of a block
 REMOTE_REQUEST_COST = 2**20  # with many requests in flight
@@ -31,14 +34,29 @@ class Limits(NamedTuple):
     request_cost: int = 16 * 2**10  # one read or write of a local file
     cached_bytes: int = _CACHED_BYTES  # larger blocks must pay for themselves
 
-    def price(self, traffic: Traffic, *, remote: bool, compressed: bool = False) -> float:
+    def price(self, traffic: Traffic, *, remote: bool, byte_cost: float = 1) -> float:
         request = REMOTE_REQUEST_COST if remote else self.request_cost
-        return traffic.nbytes * (DECODE_COST if compressed else 1) + traffic.requests * request
+        return traffic.nbytes * byte_cost + traffic.requests * request
 
 
 class Reading(NamedTuple):
     cost: float
     nbytes: float
+
+
+def decode_cost(source: Source) -> float:
+    """Return the cost of each byte of a source's traffic: 1, unless it is compressed."""
+    if not source.compressed:
+        return 1
+    chunked = _chunked(source)
+    return DECODE_COST * (chunked.codecs.decode_cost / ZSTD_DECODE_COST if chunked else 1)
+
+
+def _chunked(source: Source) -> ChunkedSource | None:
+    """Return the chunked source that `source` converts, or the first of those that it joins."""
+    while (source := innermost(source)).members:
+        source = source.members[0]
+    return source if isinstance(source, ChunkedSource) else None
 
 
 def largest_block_bytes(source: Source, limits: Limits) -> int:
@@ -96,7 +114,7 @@ def scatter_cost(piece: Piece, cell: Shape, source: Source) -> float:
 
 def _read_box(source: Source, box: Box, limits: Limits) -> Reading:
     traffic = source.traffic(box)
-    cost = limits.price(traffic, remote=source.remote, compressed=source.compressed)
+    cost = limits.price(traffic, remote=source.remote, byte_cost=decode_cost(source))
     return Reading(cost + source.parts(box) * PART_COST + BLOCK_COST, traffic.nbytes)
 
 

@@ -16,7 +16,21 @@ from draster._storage.decompress import COMPRESSORS, LZF, Config, check_blosc_fr
 
 CHECKSUMS = ("crc32c", "crc32", "adler32", "fletcher32", "jenkins_lookup3")
 SLACK_BYTES = 2**18  # for what a stream may hold besides data, such as skippable frames
+ZSTD_DECODE_COST = 6  # decompressing a byte, against reading it from the page cache
 
+# The costs of decoding a byte, and of encoding it at level 1. Other codecs cost a copy or so.
+_COSTS: dict[str, tuple[float, float]] = {
+    "lz4": (2, 3),
+    "blosclz": (3, 5),
+    "snappy": (3, 5),
+    "lz4hc": (2, 40),
+    LZF: (6, 15),
+    "zstd": (ZSTD_DECODE_COST, 15),
+    "zlib": (6, 35),
+    "gzip": (6, 35),
+    "bz2": (150, 400),
+    "lzma": (100, 1000),
+}
 _SAME_SIZE = ("shuffle", "bitround", "packbits", "transpose", "bytes")
 _CONVERTERS = ("astype", "categorize", "delta", "fixedscaleoffset", "quantize")
 _UNKNOWN_GROWTH = 32  # enough for numbers written out as JSON
@@ -45,6 +59,16 @@ class Codecs:
     def text(self) -> bool:
         """Tell whether the items are strings of varying length, decoded as Python objects."""
         return self.stored is not None and self.stored.hasobject
+
+    @functools.cached_property
+    def decode_cost(self) -> float:
+        """Return the time to read and decode a byte, where reading a raw one takes 1."""
+        return max(1, sum([_costs(config)[0] for config in self.configs]))
+
+    @functools.cached_property
+    def encode_cost(self) -> float:
+        """Return the time to encode a byte, without writing it, in the unit of `decode_cost`."""
+        return sum([_costs(config)[1] for config in self.configs])
 
     @functools.cached_property
     def _numcodecs(self) -> list[Any]:
@@ -150,6 +174,9 @@ class LibraryCodecs(Codecs):
     encoder: Callable[[np.ndarray], memoryview | None] | None = None
     limit_bytes: int | None = None  # of a stored chunk
 
+    decode_cost = ZSTD_DECODE_COST
+    encode_cost = _COSTS["zstd"][1]
+
     def encode(self, chunk: np.ndarray) -> memoryview | None:
         assert self.encoder is not None, "the format is only read"
         return self.encoder(chunk)
@@ -172,6 +199,15 @@ def _get_codec(config: Config) -> Any:
     if config["id"] == "pickle":
         raise ValueError("the pickle codec would run code from the file")
     return numcodecs.get_codec(dict(config))
+
+
+def _costs(config: Config) -> tuple[float, float]:
+    name = config.get("cname", "lz4") if config["id"] == "blosc" else config["id"]
+    decode, encode = _COSTS.get(name, (0.5, 0.5))
+    level = config.get("level", config.get("clevel"))
+    if name in ("zstd", "zlib", "gzip", "lz4hc") and isinstance(level, int):
+        encode *= 1.25 ** (min(max(level or 3, 1), 22) - 1)
+    return decode, encode
 
 
 def most_encoded_bytes(config: Config, nbytes: int) -> int:
