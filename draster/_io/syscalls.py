@@ -1,4 +1,4 @@
-"""Loops over system calls that run without the GIL.
+"""Loops over system calls and other C functions that run without the GIL.
 
 Threads that hand the GIL over at every short `pread` run slower than one thread alone. The loops
 are LLVM's text: they compile in milliseconds, where Numba would take 100 MiB of the budget.
@@ -8,9 +8,13 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import os
+from collections.abc import Sequence
 from typing import Any
 
-from draster._kernels import jit
+import numpy as np
+
+from draster._kernels import Int64s, jit, kernels_for
 
 _SOURCE = """
 declare i64 @pread(i32, i8*, i64, i64)
@@ -80,6 +84,98 @@ read:
 end:
   ret i64 %i
 }
+
+; Read one run for each row: the path, the offset, the size and the memory. The size is replaced
+; by how many bytes were read, or by minus `errno` if the file did not open, or else by -1.
+; Neighbours with the same path share a descriptor.
+%Run = type {i8*, i64, i64, i8*}
+define i64 @read_runs(%Run* %rows, i64 %count, i64 %flags, i32* ()* %find_errno) {
+start:
+  %mode = trunc i64 %flags to i32
+  %errno = call i32* %find_errno()
+  br label %loop
+loop:
+  %i = phi i64 [0, %start], [%next, %done]
+  %held = phi i32 [-1, %start], [%kept, %done]
+  %held_path = phi i8* [null, %start], [%path, %done]
+  %more = icmp slt i64 %i, %count
+  %holding = icmp sge i32 %held, 0
+  br i1 %more, label %load, label %leave
+load:
+  %place = getelementptr %Run, %Run* %rows, i64 %i
+  %row = load %Run, %Run* %place
+  %path = extractvalue %Run %row, 0
+  %same = icmp eq i8* %path, %held_path
+  br i1 %holding, label %compare, label %open
+compare:
+  br i1 %same, label %read, label %close
+close:
+  %closed = call i32 @close(i32 %held)
+  br label %open
+open:
+  %new = call i32 (i8*, i32, ...) @open(i8* %path, i32 %mode)
+  %opened = icmp sge i32 %new, 0
+  br i1 %opened, label %read, label %refused
+refused:
+  %code = load i32, i32* %errno
+  %wide = sext i32 %code to i64
+  %negative = sub i64 0, %wide
+  br label %done
+read:
+  %fd = phi i32 [%held, %compare], [%new, %open]
+  %offset = extractvalue %Run %row, 1
+  %size = extractvalue %Run %row, 2
+  %memory = extractvalue %Run %row, 3
+  %moved = call i64 @pread(i32 %fd, i8* %memory, i64 %size, i64 %offset)
+  br label %done
+done:
+  %kept = phi i32 [-1, %refused], [%fd, %read]
+  %result = phi i64 [%negative, %refused], [%moved, %read]
+  %answer = getelementptr %Run, %Run* %rows, i64 %i, i32 2
+  store i64 %result, i64* %answer
+  %next = add i64 %i, 1
+  br label %loop
+leave:
+  br i1 %holding, label %release, label %end
+release:
+  %released = call i32 @close(i32 %held)
+  br label %end
+end:
+  ret i64 %i
+}
+
+; Call a function of up to ten integers or pointers for each row of ten, whose first item is
+; replaced by the result. On 64-bit systems a function ignores the arguments that it does not take.
+define i64 @call_rows([10 x i64]* %rows, i64 %count,
+                      i64 (i64, i64, i64, i64, i64, i64, i64, i64, i64, i64)* %function) {
+start:
+  br label %loop
+loop:
+  %i = phi i64 [0, %start], [%next, %run]
+  %more = icmp slt i64 %i, %count
+  br i1 %more, label %run, label %end
+run:
+  %place = getelementptr [10 x i64], [10 x i64]* %rows, i64 %i
+  %row = load [10 x i64], [10 x i64]* %place
+  %a = extractvalue [10 x i64] %row, 0
+  %b = extractvalue [10 x i64] %row, 1
+  %c = extractvalue [10 x i64] %row, 2
+  %d = extractvalue [10 x i64] %row, 3
+  %e = extractvalue [10 x i64] %row, 4
+  %f = extractvalue [10 x i64] %row, 5
+  %g = extractvalue [10 x i64] %row, 6
+  %h = extractvalue [10 x i64] %row, 7
+  %j = extractvalue [10 x i64] %row, 8
+  %k = extractvalue [10 x i64] %row, 9
+  %result = call i64 %function(i64 %a, i64 %b, i64 %c, i64 %d, i64 %e, i64 %f, i64 %g, i64 %h,
+                               i64 %j, i64 %k)
+  %answer = getelementptr [10 x i64], [10 x i64]* %rows, i64 %i, i64 0
+  store i64 %result, i64* %answer
+  %next = add i64 %i, 1
+  br label %loop
+end:
+  ret i64 %i
+}
 """
 
 
@@ -96,3 +192,41 @@ def _bind(name: str, arguments: int) -> Any:
 _engine = functools.cache(lambda: jit.load(_SOURCE))
 transfer = _bind("transfer", 7)
 read_files = _bind("read_files", 3)
+_read_runs = _bind("read_runs", 4)
+_call_rows = _bind("call_rows", 3)
+
+libc = ctypes.CDLL(None)
+_find_errno = getattr(libc, "__errno_location", None) or getattr(libc, "__error", None)
+
+
+def call_each(function: Any, count: int, *arguments: Int64s | int) -> Int64s:
+    """Call a C function `count` times, and return its results. Arguments are integers or arrays.
+
+    Only the low half of a result counts if the function returns an `int`. Raises `OSError` if
+    compiled code cannot run.
+    """
+    return _run(_call_rows, count, 10, arguments, _pointer(function))[:, 0]
+
+
+def read_runs(paths: Int64s, starts: Int64s, sizes: Int64s | int, memory: Int64s) -> Int64s:
+    """Read a run of each file, whose path is at an address. Return how many bytes each gave.
+
+    That is negative after an error, and `-errno.ENOENT` only if there is no such file.
+    """
+    columns, flags = (paths, starts, sizes, memory), os.O_RDONLY | os.O_CLOEXEC
+    return _run(_read_runs, len(paths), 4, columns, flags, _pointer(_find_errno))[:, 2]
+
+
+def _run(loop: Any, count: int, width: int, columns: Sequence[Any], *arguments: int) -> Int64s:
+    table = np.empty((count, width), np.int64)
+    for number, column in enumerate(columns):
+        table[:, number] = column
+    if loop(kernels_for("cpu").address(table), count, *arguments) != count:
+        raise OSError("compiled code cannot run")
+    return table
+
+
+def _pointer(function: Any) -> int:
+    if function is None:
+        raise OSError("the C library is of an unknown kind")
+    return ctypes.c_int64.from_address(ctypes.addressof(function)).value

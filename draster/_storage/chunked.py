@@ -1,4 +1,8 @@
-"""Read and write the chunks of a box: the loops that every chunked format shares."""
+"""Read and write the chunks of a box: the loops that every chunked format shares.
+
+Chunks go in batches where their codecs allow it. The others, and any that fail in a batch, go one
+at a time, which is where errors are raised.
+"""
 
 from __future__ import annotations
 
@@ -6,18 +10,23 @@ import itertools
 import math
 import operator
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from draster._io import buffers, ranges
 from draster._io.folder import Folder, Parts, Span, not_found
-from draster._regions.box import Box, Shape, c_strides, contiguous_boxes
+from draster._regions.box import Box, Grid, Shape, c_strides, contiguous_boxes
+from draster._storage import bands, batch_reading, batch_writing
+from draster._storage.batch_codecs import BatchCodecs, batch_codecs
+from draster._storage.chunk_tables import ChunkTable, joined, table_rows
 from draster._storage.codecs import Codecs
 from draster._storage.source import Source, Traffic
 
 _LISTED_CELLS = 64  # along one axis at a time, which bounds the memory that the lists take
+_FEW_CHUNKS = 4  # fewer are quicker one at a time, unless they are large
+_LARGE_CHUNK_BYTES = 2**17
 
 
 class Cell(NamedTuple):
@@ -44,13 +53,63 @@ class ChunkedSource(Source):
     folder: Folder
     codecs: Codecs
     order: Shape | None = None  # the axes by which a chunk is transposed before it is encoded
+    has_tables = False  # the format writes `tables` too
 
     @abstractmethod
     def locate(self, box: Box) -> Iterator[Chunk]:
         """Yield the chunks that a non-empty `box` touches, reading only indexes."""
 
+    def tables(self, box: Box, rows: int) -> Iterator[ChunkTable]:
+        """Do as `locate`, in tables of up to `rows` chunks."""
+        raise NotImplementedError
+
     def read(self, box: Box, out: np.ndarray) -> None:
-        self.read_chunks(self.locate(box), out)
+        self.read_box(box, out)
+
+    def read_box(self, box: Box, out: np.ndarray) -> bool:
+        """Do as `read`. Return whether any chunk was not stored."""
+        if (codecs := self._batch_codecs_for(box)) is None:
+            return self.read_chunks(self.locate(box), out)
+        missing, rows = False, table_rows(out.nbytes)
+        reader = batch_reading.Reader(
+            self.folder, codecs, self.chunks, self.order, self.requests(out.nbytes), box, out
+        )
+        for table in joined(self.tables(box, rows), rows):
+            absent, failed = reader.read(table)
+            missing |= absent
+            if len(failed):
+                missing |= self._read_singly(failed, box, out)
+        return missing
+
+    @property
+    def batched(self) -> BatchCodecs | None:
+        """Return the codecs that decode many chunks at once, if this source has any."""
+        chunk_bytes = math.prod(self.chunks) * self.dtype.itemsize
+        if not (self.has_tables and self.chunks):
+            return None
+        if self.codecs.raw and (self.remote or chunk_bytes >= _LARGE_CHUNK_BYTES):
+            return None
+        return batch_codecs(self.codecs, chunk_bytes, self.dtype.itemsize)
+
+    def _batch_codecs_for(self, box: Box) -> BatchCodecs | None:
+        count, items = self.parts(box), math.prod(self.chunks)
+        if count < _FEW_CHUNKS and items * self.dtype.itemsize < _LARGE_CHUNK_BYTES:
+            return None
+        if self.codecs.raw and 2 * box.size < count * items:
+            return None  # a batch reads whole chunks
+        return codecs if (codecs := self.batched) and codecs.works() else None
+
+    def _read_singly(self, positions: np.ndarray, box: Box, out: np.ndarray) -> bool:
+        wanted, grid = set(map(tuple, positions.tolist())), Grid(self.shape, self.chunks)
+        first, last = (grid.box(tuple(at.tolist())) for at in (positions.min(0), positions.max(0)))
+        part = Box(first.start, last.stop).intersect(box)
+        chunks = (chunk for chunk in self.locate(part) if chunk.cell.position in wanted)
+        return self.read_chunks(chunks, part.relative_to(box.start).of(out))
+
+    def batch_overhead_bytes(self, box_bytes: int) -> int:
+        """Return the most that batches take, besides indexes and requests that are in flight."""
+        codecs = self.batched
+        return batch_reading.overhead_bytes(codecs, box_bytes, len(self.shape)) if codecs else 0
 
     def encoded_chunks(self, box: Box) -> Iterator[tuple[Chunk, memoryview]]:
         """Yield each stored chunk that `box` touches with its bytes, just as they are stored."""
@@ -163,10 +222,14 @@ class ChunkedSource(Source):
         )
 
     def traffic(self, box: Box) -> Traffic:
-        if not self.codecs.raw:
-            return super().traffic(box)
-        box, chunks = Box(*map(self._stored, box)), self._stored(self.chunks)
-        return ranges.grid_traffic(self.folder, box, chunks, self.dtype.itemsize)
+        stored, chunks = Box(*map(self._stored, box)), self._stored(self.chunks)
+        if self.codecs.raw:
+            return ranges.grid_traffic(self.folder, stored, chunks, self.dtype.itemsize)
+        whole, codecs = super().traffic(box), self.batched
+        if codecs and codecs.block_bytes and not self.remote and box.size and codecs.works():
+            share = bands.share(stored, chunks, self.dtype.itemsize, codecs.block_bytes)
+            return Traffic(round(whole.nbytes * share), whole.requests)
+        return whole
 
 
 def encode_chunks(
@@ -176,12 +239,59 @@ def encode_chunks(
     codecs: Codecs,
     fill: np.ndarray,
     order: Shape | None = None,
-    leave_out: Callable[[np.ndarray], bool] | None = None,
+    sparse: bool = False,
 ) -> Iterator[tuple[Cell, Parts | None]]:
     """Cut `data`, a box of whole chunks, and yield each chunk's bytes, or None to leave it out.
 
-    Chunks at the array's edge are padded with `fill`. Each part reuses the last one's memory.
+    Chunks at the array's edge are padded with `fill`. If `sparse`, those that hold nothing else
+    are left out. Each part reuses the last one's memory.
     """
+    places = cells(box, chunks)
+    for lengths, parts in encode_batches(data, chunks, codecs, fill, order, sparse):
+        if lengths is None:
+            yield next(places), parts
+            continue
+        (packed,), start = parts or (), 0
+        for length in lengths.tolist():
+            yield next(places), [packed[start : start + length]] if length else None
+            start += length
+
+
+def encode_batches(
+    data: np.ndarray,
+    chunks: Shape,
+    codecs: Codecs,
+    fill: np.ndarray,
+    order: Shape | None = None,
+    sparse: bool = False,
+) -> Iterator[tuple[np.ndarray | None, Parts | None]]:
+    """Do as `encode_chunks`, but yield the lengths of several chunks with their bytes end to end.
+
+    A chunk that is left out has no length. In place of the lengths, None stands for one chunk.
+    """
+    batched = _batch_encoder(chunks, data.itemsize, codecs)
+    few = data.size < _FEW_CHUNKS * math.prod(chunks) and data.nbytes < _LARGE_CHUNK_BYTES
+    if batched and not few and batched.works():
+        batches = batch_writing.encode(data, chunks, batched, fill, order, sparse)
+        return ((lengths, [packed]) for lengths, packed in batches)
+    return ((None, parts) for parts in _encode_singly(data, chunks, codecs, fill, order, sparse))
+
+
+def _batch_encoder(chunks: Shape, itemsize: int, codecs: Codecs) -> BatchCodecs | None:
+    chunk_bytes = math.prod(chunks) * itemsize
+    if not chunks or (codecs.raw and chunk_bytes >= _LARGE_CHUNK_BYTES):
+        return None
+    return batch_codecs(codecs, chunk_bytes, itemsize)
+
+
+def _encode_singly(
+    data: np.ndarray,
+    chunks: Shape,
+    codecs: Codecs,
+    fill: np.ndarray,
+    order: Shape | None,
+    sparse: bool,
+) -> Iterator[Parts | None]:
     shape = tuple([chunks[axis] for axis in order]) if order else chunks
     buffer = np.empty(encoding_buffer_bytes(chunks, data.itemsize, codecs), np.uint8)
 
@@ -204,12 +314,29 @@ def encode_chunks(
         encoded = codecs.encode(src)
         return None if encoded is None else [encoded]
 
-    for cell in cells(box, chunks):
+    for cell in cells(Box.whole(data.shape), chunks):
         src = data[cell.in_box]
-        if leave_out and leave_out(src):
-            yield cell, None
+        if sparse and holds_only(src, fill):
+            yield None
         else:
-            yield cell, encode(src.transpose(order) if order else src)
+            yield encode(src.transpose(order) if order else src)
+
+
+def holds_only(src: np.ndarray, value: np.ndarray) -> bool:
+    """Tell whether every item of a non-empty array has the bits of `value`."""
+    bits = value.tobytes()
+    if any(src[(corner,) * src.ndim + (...,)].tobytes() != bits for corner in (0, -1)):
+        return False
+    word = np.dtype(f"u{math.gcd(src.itemsize, 8)}")
+    words, value_words = src[..., None].view(word), np.frombuffer(bits, word)
+    blocks = contiguous_boxes(src.shape, max(2**16 // src.itemsize, 1))
+    return all((words[block.slices] == value_words).all() for block in blocks)
+
+
+def batch_encoding_bytes(chunks: Shape, itemsize: int, codecs: Codecs, box_bytes: int) -> int:
+    """Return the most that `encode_chunks` takes for a box if it works in batches."""
+    batched = _batch_encoder(chunks, itemsize, codecs)
+    return batch_writing.overhead_bytes(batched, box_bytes, len(chunks)) if batched else 0
 
 
 def encoding_buffer_bytes(chunks: Shape, itemsize: int, codecs: Codecs) -> int:

@@ -162,7 +162,7 @@ class Codecs:
         for config in self.configs:
             in_place = config is self.configs[0] and config["id"] in ("zstd", "blosc")
             total += (2 if in_place else 4) * chunk_bytes
-            total += _context_bytes(config, chunk_bytes, encoding)
+            total += context_bytes(config, chunk_bytes, encoding)
         return total
 
 
@@ -248,7 +248,7 @@ def _check_fletcher32(codec: Any, data: Any) -> Any:
         return codec.decode(b"".join([data[:-4], checksum[1::-1], checksum[:1:-1]]))
 
 
-def _context_bytes(config: Config, chunk_bytes: int, encoding: bool) -> int:
+def context_bytes(config: Config, chunk_bytes: int, encoding: bool) -> int:
     """Return the size of a compressor's tables, which grow with its input up to a cap."""
     name, level = config["id"], config.get("level", config.get("clevel", 0))
     if name == "lzma":

@@ -18,6 +18,7 @@ from draster._formats.hdf5.text import encoded
 from draster._io.folder import Span
 from draster._io.ranges import MERGED_READ_BYTES, read_overhead_bytes
 from draster._regions.box import Box, Grid
+from draster._storage.chunk_tables import NOT_STORED, ChunkTable, grid_parts
 from draster._storage.chunked import Chunk, ChunkedSource, cells
 from draster._storage.source import Source
 from draster._storage.stored_file import FileSource, StoredFile
@@ -51,6 +52,8 @@ def reads_by_chunk(dataset: h5py.Dataset, source: DatasetSource) -> bool:
 class ChunkSource(FileSource, ChunkedSource):
     """A chunked dataset whose chunks we fetch and decode ourselves, on any number of threads."""
 
+    has_tables = True
+
     def __init__(self, dataset: h5py.Dataset, library: DatasetSource) -> None:
         super().__init__(library.file, library.name, library.shape, library.dtype, library.metadata)
         self.library, self.chunks, self.pipeline = library, library.chunks, library.pipeline
@@ -78,11 +81,25 @@ class ChunkSource(FileSource, ChunkedSource):
         if file is not self.file:
             file.check_unchanged()
 
-    def locate(self, box: Box) -> Iterator[Chunk]:
+    def _index(self) -> tuple[np.ndarray, np.ndarray | None]:
+        """Return the entry of each chunk, and what one holds that was never written."""
         grid = Grid(self.shape, self.chunks)
         index = self.small_index or _cached_index(self._indexed_file(), self.name, grid)
         entries = np.frombuffer(index.entries, _ENTRY).reshape(grid.counts)
-        fill = np.ndarray((), self.dtype, index.fill) if index.fill else None
+        return entries, np.ndarray((), self.dtype, index.fill) if index.fill else None
+
+    def tables(self, box: Box, rows: int) -> Iterator[ChunkTable]:
+        index, fill = self._index()
+        for part in grid_parts(box, self.chunks, rows):
+            entries = index[part.slices].reshape(-1)
+            starts, lengths = entries["offset"].copy(), entries["nbytes"].astype(np.int64)
+            unwritten = lengths == 0
+            lengths[entries["skipped"] != 0] = 0  # their codecs are not the source's
+            starts[unwritten] = lengths[unwritten] = NOT_STORED
+            yield ChunkTable.in_file(part, self.file.key, starts, lengths, fill)
+
+    def locate(self, box: Box) -> Iterator[Chunk]:
+        entries, fill = self._index()
         most_bytes = filters.stored_limit(math.prod(self.chunks) * self.dtype.itemsize)
         for cell in cells(box, self.chunks):
             offset, nbytes, skipped = entries.item(cell.position)
@@ -101,9 +118,11 @@ class ChunkSource(FileSource, ChunkedSource):
         chunk_bytes = math.prod(self.chunks) * self.dtype.itemsize
         index_bytes = 0 if self.small_index else LIBRARY_BYTES
         if self.ranged:
-            itemsize = self.dtype.itemsize
-            return index_bytes + read_overhead_bytes(self.file.folder, box_bytes, itemsize)
-        return index_bytes + MERGED_READ_BYTES + (1 + len(self.pipeline)) * chunk_bytes
+            one_bytes = read_overhead_bytes(self.file.folder, box_bytes, self.dtype.itemsize)
+        else:
+            one_bytes = MERGED_READ_BYTES + (1 + len(self.pipeline)) * chunk_bytes
+        batch_bytes = self.batch_overhead_bytes(box_bytes) + self.remote * MERGED_READ_BYTES
+        return index_bytes + max(one_bytes, batch_bytes)
 
 
 def _index_of(dataset: h5py.Dataset, grid: Grid) -> _Index:

@@ -16,7 +16,13 @@ import numpy as np
 from draster._io.folder import Folder, Span
 from draster._io.ranges import MERGED_READ_BYTES
 from draster._regions.box import Box, Grid, Shape, c_strides
-from draster._storage.chunked import Chunk, ChunkedSource, cells, encode_chunks
+from draster._storage.chunked import (
+    Chunk,
+    ChunkedSource,
+    batch_encoding_bytes,
+    cells,
+    encode_batches,
+)
 from draster._storage.codecs import Codecs
 from draster._storage.sink import Sink
 from draster._storage.source import Traffic, digest
@@ -37,7 +43,7 @@ class StagedSink(Sink):
         self.shape, self.dtype, self.unit = shape, dtype, chunks
 
     def write(self, box: Box, data: np.ndarray) -> None:
-        self.folder.write(_key(box), self._encoded(box, data))
+        self.folder.write(_key(box), self._encoded(data))
 
     def lost(self, slabs: Grid, written: Mapping[int, int | None]) -> set[int]:
         boxes = ((n, slabs.box(slabs.position(n))) for n in written)
@@ -52,18 +58,20 @@ class StagedSink(Sink):
         ends = np.frombuffer(self.folder.read(_key(box), -table_bytes) or b"", _LENGTH).cumsum()
         return ends if int(ends[-1]) + table_bytes == stat.size_bytes else None
 
-    def _encoded(self, box: Box, data: np.ndarray) -> Iterator[bytes | memoryview]:
+    def _encoded(self, data: np.ndarray) -> Iterator[bytes | memoryview]:
         lengths = []
-        for _, parts in encode_chunks(box, data, self.unit, self.codecs, np.zeros((), self.dtype)):
-            lengths.append(0)
+        for batch, parts in encode_batches(data, self.unit, self.codecs, np.zeros((), self.dtype)):
+            nbytes = 0
             for part in parts or ():
-                lengths[-1] += len(part)
+                nbytes += len(part)
                 yield part
+            lengths += [nbytes] if batch is None else batch.tolist()
         yield np.array(lengths, _LENGTH).tobytes()
 
     def overhead_bytes(self, box_bytes: int) -> int:
         chunk_bytes = math.prod(self.unit) * self.dtype.itemsize
-        return 5 * chunk_bytes + 48 * (box_bytes // chunk_bytes) + 2**20
+        batch_bytes = batch_encoding_bytes(self.unit, self.dtype.itemsize, self.codecs, box_bytes)
+        return max(5 * chunk_bytes + 2**20, batch_bytes) + 48 * (box_bytes // chunk_bytes)
 
     def traffic(self, box: Box) -> Traffic:
         return Traffic(box.size * self.dtype.itemsize, 1)

@@ -14,8 +14,17 @@ from draster._formats.zarr.layout import NO_CHUNK, Sharding, ZarrLayout
 from draster._formats.zarr.source import ZarrSource
 from draster._io import ranges
 from draster._io.folder import Folder, Parts
-from draster._regions.box import Box, Grid, c_strides, contiguous_boxes
-from draster._storage.chunked import Cell, cells, encode_chunks, encoding_buffer_bytes
+from draster._regions.box import Box, Grid, Shape, c_strides
+from draster._storage.chunked import (
+    Cell,
+    batch_encoding_bytes,
+    cells,
+    encode_batches,
+    encode_chunks,
+    encoding_buffer_bytes,
+    holds_only,
+)
+from draster._storage.codecs import Codecs
 from draster._storage.metadata import Metadata
 from draster._storage.sink import Sink
 from draster._storage.source import Traffic
@@ -103,49 +112,50 @@ class ZarrSink(Sink):
     def _files(self, box: Box, data: np.ndarray) -> Iterator[tuple[Cell, Parts | None]]:
         """Yield the bytes of each chunk or shard, or None to leave it out."""
         if (sharding := self.layout.sharding) is None:
-            yield from self._chunks(box, data)
+            yield from encode_chunks(box, data, *self._encoding)
             return
         for cell in cells(box, self.unit):
             src = data[cell.in_box]
-            yield cell, None if self._left_out(src) else self._shard(src, sharding)
-
-    def _chunks(self, box: Box, data: np.ndarray) -> Iterator[tuple[Cell, Parts | None]]:
-        layout = self.layout
-        return encode_chunks(
-            box, data, layout.chunks, layout.codecs, layout.fill, layout.order, self._left_out
-        )
+            left_out = self._sparse and holds_only(src, self.layout.fill)
+            yield cell, None if left_out else self._shard(src, sharding)
 
     def _shard(self, src: np.ndarray, sharding: Sharding) -> Parts:
-        index = np.full((*sharding.counts, 2), NO_CHUNK, "<u8")
+        counts = Grid(src.shape, self.layout.chunks).counts
+        lengths = np.zeros(math.prod(counts), np.int64)
 
-        def chunks(offset: int) -> Iterator[bytes | memoryview]:
-            for cell, parts in self._chunks(Box.whole(src.shape), src):
-                start = offset
+        def chunks() -> Iterator[bytes | memoryview]:
+            done = 0
+            for batch, parts in encode_batches(src, *self._encoding):
                 for part in parts or ():
-                    offset += len(part)
+                    lengths[done] += len(part)
                     yield part
-                if offset > start:
-                    index[cell.position] = start, offset - start
+                if batch is not None:
+                    lengths[done : done + len(batch)] = batch
+                done += 1 if batch is None else len(batch)
 
-        held = list(map(bytes, chunks(sharding.index_bytes))) if sharding.index_first else []
+        held = list(map(bytes, chunks())) if sharding.index_first else []
         if not sharding.index_first:
-            yield from chunks(0)
+            yield from chunks()
+        index = np.full((*sharding.counts, 2), NO_CHUNK, "<u8")
+        entries, stored = Box.whole(counts).slices, lengths.reshape(counts) > 0
+        starts = lengths.cumsum() - lengths + sharding.index_first * sharding.index_bytes
+        for column, values in enumerate([starts, lengths]):
+            np.copyto(index[(*entries, column)], values.reshape(counts), "unsafe", stored)
         yield sharding.index_codecs.encode(index) or b""
         yield from held
 
-    def _left_out(self, src: np.ndarray) -> bool:
-        """Tell whether `src` holds only the fill value, and so need not be stored."""
-        if not self.new or self.layout.fill_value is None:
+    @property
+    def _encoding(self) -> tuple[Shape, Codecs, np.ndarray, Shape, bool]:
+        layout = self.layout
+        return layout.chunks, layout.codecs, layout.fill, layout.order, self._sparse
+
+    @property
+    def _sparse(self) -> bool:
+        """Tell whether chunks that hold only the fill value need not be stored."""
+        layout = self.layout
+        if not self.new or layout.fill_value is None:
             return False
-        if self.layout.text and self.layout.fill[()] != self.layout.fill_value:
-            return False  # the fill value is wider than these strings
-        fill = self.layout.fill.tobytes()
-        if any(src[(corner,) * src.ndim + (...,)].tobytes() != fill for corner in (0, -1)):
-            return False
-        word = np.dtype(f"u{math.gcd(src.itemsize, 8)}")
-        words, fill_words = src[..., None].view(word), np.frombuffer(fill, word)
-        blocks = contiguous_boxes(src.shape, max(2**16 // src.itemsize, 1))
-        return all((words[block.slices] == fill_words).all() for block in blocks)
+        return not layout.text or layout.fill[()] == layout.fill_value  # or it is too wide
 
     def _ahead(self, box_bytes: int) -> int:
         return ranges.requests_ahead(box_bytes, self._file_bytes)
@@ -155,8 +165,13 @@ class ZarrSink(Sink):
         items = math.prod(layout.chunks)
         total = encoding_buffer_bytes(layout.chunks, self.dtype.itemsize, layout.codecs)
         total += layout.codecs.overhead_bytes(layout.chunk_bytes, items, encoding=True)
+        cut_bytes = box_bytes if sharding is None else min(box_bytes, self._file_bytes)
+        total = max(
+            total,
+            batch_encoding_bytes(layout.chunks, self.dtype.itemsize, layout.codecs, cut_bytes),
+        )
         if sharding is not None:
-            total += 3 * sharding.index_bytes + sharding.index_first * self._file_bytes
+            total += 4 * sharding.index_bytes + sharding.index_first * self._file_bytes
         return total + self._ahead(box_bytes) * self.folder.write_overhead_bytes(self._file_bytes)
 
     def traffic(self, box: Box) -> Traffic:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterator
 
 import numpy as np
 
-from draster._formats.zarr.layout import NO_CHUNK, ZarrLayout
+from draster._formats.zarr.layout import NO_CHUNK, Sharding, ZarrLayout
 from draster._formats.zarr.nodes import load_document
 from draster._io import buffers, ranges
 from draster._io.folder import Folder, Span
 from draster._regions.box import Box, Grid
+from draster._storage.chunk_tables import ChunkTable, grid_parts
 from draster._storage.chunked import Chunk, ChunkedSource, cells
 from draster._storage.metadata import Metadata
 from draster._storage.source import Source, StaleSourceError, digest
@@ -22,6 +24,8 @@ _WIDE_TEXT_BYTES = 2**24  # a chunk of strings that would widen past this is tak
 
 class ZarrSource(ChunkedSource):
     """A Zarr array. Its metadata file, `marker`, is None while the array is being written."""
+
+    has_tables = True
 
     def __init__(
         self,
@@ -41,18 +45,33 @@ class ZarrSource(ChunkedSource):
         self._decoded_bytes = layout.chunk_bytes if text_bytes is None else text_bytes
 
     def read(self, box: Box, out: np.ndarray) -> None:
-        if self.read_chunks(self.locate(box), out):
+        if self.read_box(box, out):
             self.probe()  # chunks are also missing if the whole array has been deleted
 
-    def locate(self, box: Box) -> Iterator[Chunk]:
+    def tables(self, box: Box, rows: int) -> Iterator[ChunkTable]:
         layout, sharding = self.layout, self.layout.sharding
-        fill = np.array(layout.fill_value or "", object) if layout.text else layout.fill
         if sharding is None:
-            for cell in cells(box, layout.chunks):
-                yield Chunk(cell, Span(layout.key(cell.position)), self.codecs, fill)
+            for part in grid_parts(box, self.chunks, rows):
+                names = [list(map(str, range(*ends))) for ends in zip(*part, strict=True)]
+                words = itertools.product(*[[word] for word in layout.key_prefix], *names)
+                yield ChunkTable.of_files(
+                    part, list(map(layout.separator.join, words)), layout.fill
+                )
             return
+        for key, inside, index in self._indexes(box, sharding):
+            corner = [
+                a // c // n * n
+                for a, c, n in zip(inside.start, self.chunks, sharding.counts, strict=True)
+            ]
+            for part in grid_parts(inside, self.chunks, rows):
+                # As a signed number, NO_CHUNK is the table's mark for a chunk that is not stored.
+                entries = index[part.relative_to(tuple(corner)).slices].reshape(-1, 2).view("<i8")
+                yield ChunkTable.in_file(part, key, entries[:, 0], entries[:, 1], layout.fill)
+
+    def _indexes(self, box: Box, sharding: Sharding) -> Iterator[tuple[str, Box, np.ndarray]]:
+        """Yield the key and index of each shard that `box` touches, with its part of `box`."""
+        layout = self.layout
         files, size = Grid(layout.shape, layout.file_shape), sharding.index_bytes
-        most_bytes = self.codecs.most_stored_bytes(math.prod(self.chunks), self.dtype.itemsize)
         bounds = (0, size) if sharding.index_first else (-size, None)
         spans = (Span(layout.key(position), *bounds) for position in files.touching(box))
         indexes = self.folder.read_many(
@@ -65,7 +84,18 @@ class ZarrSource(ChunkedSource):
                 index = index if data is None else sharding.index_codecs.decode(data, index)
             except Exception as error:  # each codec has errors of its own
                 raise ranges.corrupt(self.folder.locate(key), error) from error
-            for cell in cells(files.box(position).intersect(box), layout.chunks, box.start):
+            yield key, files.box(position).intersect(box), index
+
+    def locate(self, box: Box) -> Iterator[Chunk]:
+        layout, sharding = self.layout, self.layout.sharding
+        fill = np.array(layout.fill_value or "", object) if layout.text else layout.fill
+        if sharding is None:
+            for cell in cells(box, layout.chunks):
+                yield Chunk(cell, Span(layout.key(cell.position)), self.codecs, fill)
+            return
+        most_bytes = self.codecs.most_stored_bytes(math.prod(self.chunks), self.dtype.itemsize)
+        for key, inside, index in self._indexes(box, sharding):
+            for cell in cells(inside, layout.chunks, box.start):
                 place = tuple(map(int.__mod__, cell.position, sharding.counts))
                 start, length = index[place].tolist()
                 if start == length == NO_CHUNK:
@@ -125,14 +155,18 @@ class ZarrSource(ChunkedSource):
     def overhead_bytes(self, box_bytes: int) -> int:
         layout = self.layout
         total = 0 if layout.sharding is None else 4 * layout.sharding.index_bytes
+        batch_bytes = self.batch_overhead_bytes(box_bytes)
         if not self.compressed:
-            return total + ranges.read_overhead_bytes(self.folder, box_bytes, self.dtype.itemsize)
+            ranged_bytes = ranges.read_overhead_bytes(self.folder, box_bytes, self.dtype.itemsize)
+            return total + max(ranged_bytes, batch_bytes)
         items, chunk_bytes = math.prod(layout.chunks), self._decoded_bytes
-        total += chunk_bytes + layout.codecs.overhead_bytes(chunk_bytes, items, encoding=False)
+        one_bytes = chunk_bytes + layout.codecs.overhead_bytes(chunk_bytes, items, encoding=False)
         request_bytes, ahead = self.requests(box_bytes)
         if self.remote:
-            return total + ranges.REMOTE_COPIES * ahead * request_bytes
-        return total + 2 * (request_bytes - chunk_bytes)
+            return (
+                total + max(one_bytes, batch_bytes) + ranges.REMOTE_COPIES * ahead * request_bytes
+            )
+        return total + max(one_bytes + 2 * (request_bytes - chunk_bytes), batch_bytes)
 
 
 def measure_text(source: ZarrSource) -> tuple[int, int]:
