@@ -21,6 +21,8 @@ DECODE_COST = ZSTD_DECODE_COST  # the costs of other codecs are scaled with this
 BLOCK_COST = 256 * 2**10  # Python's overhead for one block
 PART_COST = 96 * 2**10  # Python's overhead for one chunk or file of a block
 REMOTE_REQUEST_COST = 2**20  # with many requests in flight
+_TABLE_BLOCKS = 8  # listing a block's chunks in a table takes as long as this many blocks
+_PARTS_IN_ONE = 24  # this many chunks in a batch take as long as one on its own
 _SCATTER_COST = 32  # starting a run in the destination
 _CACHED_BYTES = 2**20  # a block of this size is still in cache when the kernel reads it
 _GAP_BYTES = 64 * 2**10  # a gap that is cheaper to read through than to skip
@@ -115,7 +117,11 @@ def scatter_cost(piece: Piece, cell: Shape, source: Source) -> float:
 def _read_box(source: Source, box: Box, limits: Limits) -> Reading:
     traffic = source.traffic(box)
     cost = limits.price(traffic, remote=source.remote, byte_cost=decode_cost(source))
-    return Reading(cost + source.parts(box) * PART_COST + BLOCK_COST, traffic.nbytes)
+    if isinstance(stored := innermost(source), ChunkedSource) and stored.goes_in_batches(box):
+        cost += (_TABLE_BLOCKS - 1) * BLOCK_COST + source.parts(box) * PART_COST / _PARTS_IN_ONE
+    else:
+        cost += source.parts(box) * PART_COST
+    return Reading(cost + BLOCK_COST, traffic.nbytes)
 
 
 def _unit_cost(source: Source, anchor: Shape, cell: Shape, limits: Limits) -> float:

@@ -10,6 +10,7 @@ import sys
 import threading
 from collections.abc import Sequence
 from concurrent.futures import CancelledError
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from draster._io.buffers import as_bytes
 from draster._kernels import Device, kernels_for
 from draster._regions.box import Box, Shape, c_strides
 from draster._regions.piece import Piece
+from draster._storage.chunked import ChunkedSource
 from draster._storage.memory import MemorySource
 from draster._storage.source import Source
 
@@ -133,6 +135,11 @@ class Evaluator:
             flat = as_bytes(out)
             source.read(box, np.ndarray(box.shape, source.dtype, flat, pieces[0].origin[0]))
             return
+        batched = isinstance(source, ChunkedSource) and source.goes_in_batches(box)
+        if batched and (strides := _strides_in_out(pieces, box, out.itemsize)):
+            start = self.kernels.address(out) + pieces[0].origin[0]
+            source.read(box, _view_at(start, box.shape, strides, source.dtype))
+            return
         block = self._block.array(box.shape, source.dtype)
         source.read(box, block)
         self.copy_pieces([(block, box.start, pieces)], out)
@@ -182,3 +189,22 @@ def _is_one_run(pieces: list[Piece], box: Box, itemsize: int) -> bool:
         return False
     strides = c_strides(box.shape, itemsize)
     return all(min(step) >= 0 and step[0] == _dot(step[1:], strides) for _, step in pieces[0].loops)
+
+
+def _strides_in_out(pieces: list[Piece], box: Box, itemsize: int) -> Shape | None:
+    """Return the block's strides in the destination, if it lands there whole, row by row."""
+    if len(pieces) > 1 or pieces[0].shifts is not None or pieces[0].volume != box.size:
+        return None
+    strides = [itemsize] * len(box.shape)
+    for size, (stride, *steps) in pieces[0].loops:
+        if size > 1:
+            if sum(map(abs, steps)) != 1 or 1 not in steps or box.shape[steps.index(1)] != size:
+                return None
+            strides[steps.index(1)] = stride
+    return tuple(strides) if strides[-1] == itemsize else None
+
+
+def _view_at(address: int, shape: Shape, strides: Shape, dtype: np.dtype[Any]) -> np.ndarray:
+    layout = {"shape": shape, "strides": strides, "typestr": f"|V{dtype.itemsize}"}
+    interface = {**layout, "data": (address, False), "version": 3}
+    return np.asarray(SimpleNamespace(__array_interface__=interface)).view(dtype)

@@ -11,8 +11,9 @@ import contextlib
 import ctypes
 import functools
 import importlib
+import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -95,7 +96,7 @@ class BatchCodecs:
 
     def works(self) -> bool:
         """Tell whether the C functions can be called, and agree with `Codecs`."""
-        return _works(replace(self, nbytes=_sample_bytes(self)))
+        return _works(self.itemsize, self.shuffle, self.compressor, self.checksum)
 
     @contextlib.contextmanager
     def decoder(self, count: int) -> Iterator[Decode]:
@@ -291,15 +292,12 @@ def _context(stack: contextlib.ExitStack, create: str, free: str, *arguments: in
     return context
 
 
-def _sample_bytes(codecs: BatchCodecs) -> int:
-    unit = codecs.itemsize * max(codecs.shuffle, 1)
-    return unit * max(2**10 // unit, 1)
-
-
 @functools.lru_cache(maxsize=256)
-def _works(batched: BatchCodecs) -> bool:
+def _works(itemsize: int, shuffle: int, compressor: _Compressor | None, checksum: bool) -> bool:
     from draster._io import syscalls
 
+    unit = math.lcm(itemsize, shuffle or 1)
+    batched = BatchCodecs(unit * max(2**10 // unit, 1), itemsize, shuffle, compressor, checksum)
     configs: list[Any] = [{"id": "shuffle", "elementsize": batched.shuffle}] * bool(batched.shuffle)
     configs += [batched.compressor.config] if batched.compressor else []
     plain = Codecs((*configs, *[{"id": "crc32c"}] * batched.checksum))

@@ -68,7 +68,8 @@ class ChunkedSource(Source):
 
     def read_box(self, box: Box, out: np.ndarray) -> bool:
         """Do as `read`. Return whether any chunk was not stored."""
-        if (codecs := self._batch_codecs_for(box)) is None:
+        codecs = self.batched if self.goes_in_batches(box) else None
+        if codecs is None or not codecs.works():
             return self.read_chunks(self.locate(box), out)
         missing, rows = False, table_rows(out.nbytes)
         reader = batch_reading.Reader(
@@ -91,13 +92,14 @@ class ChunkedSource(Source):
             return None
         return batch_codecs(self.codecs, chunk_bytes, self.dtype.itemsize)
 
-    def _batch_codecs_for(self, box: Box) -> BatchCodecs | None:
+    def goes_in_batches(self, box: Box) -> bool:
+        """Tell whether `box` is read in batches. `out` may then be any view, at no extra cost."""
+        if not self.batched:
+            return False
         count, items = self.parts(box), math.prod(self.chunks)
-        if count < _FEW_CHUNKS and items * self.dtype.itemsize < _LARGE_CHUNK_BYTES:
-            return None
         if self.codecs.raw and 2 * box.size < count * items:
-            return None  # a batch reads whole chunks
-        return codecs if (codecs := self.batched) and codecs.works() else None
+            return False  # a batch reads whole chunks
+        return count >= _FEW_CHUNKS or items * self.dtype.itemsize >= _LARGE_CHUNK_BYTES
 
     def _read_singly(self, positions: np.ndarray, box: Box, out: np.ndarray) -> bool:
         wanted, grid = set(map(tuple, positions.tolist())), Grid(self.shape, self.chunks)
