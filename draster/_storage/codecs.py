@@ -255,8 +255,10 @@ def context_bytes(config: Config, chunk_bytes: int, encoding: bool) -> int:
         return min(16 * chunk_bytes + 2**20, 2**26 * (11 if encoding else 1))
     if name == "bz2":
         return min(8 * chunk_bytes, 2**23)
+    if name == "blosc" and not encoding:  # it holds a few blocks, of 1 MiB unless it is told
+        return min(2 * chunk_bytes, 3 * max(config.get("blocksize") or 0, 2**20))
     if name == "blosc":
-        return min(2 * chunk_bytes, 2**25 if encoding and level > 5 else 2**23)
+        return min(2 * chunk_bytes, 2**25 if level > 5 else 2**23)
     if name != "zstd" or not encoding:
         return min(chunk_bytes, 2**19)
     if level <= 3:
