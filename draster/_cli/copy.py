@@ -171,7 +171,7 @@ def copy(
     in_place = options["region"] is not None
     # Without either flag nothing is replaced, so a job that was killed as it published may end.
     guessed &= in_place or options["overwrite"] or not os.path.exists(target + WORK_SUFFIX)
-    if guessed:
+    if guessed and (in_place or not options["overwrite"]):
         check_not_a_source(paths)
     if not in_place:
         check_suffix(paths)
