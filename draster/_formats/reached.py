@@ -28,6 +28,12 @@ _OTHER_DEPTH = 2
 _SUFFIXES = (".npz", ".grib", ".grib2", ".bin", ".raw")
 
 
+class _Mention(str):
+    """A path in a user's own settings, which may as well name the result as an input."""
+
+    __slots__ = ()
+
+
 @functools.cache
 def _suffixes() -> tuple[str, ...]:
     return *_SUFFIXES, *(suffix for one in formats() for suffix in one.suffixes)
@@ -36,25 +42,35 @@ def _suffixes() -> tuple[str, ...]:
 def files_behind(root: Any) -> tuple[str, ...]:
     """Return the paths and URLs of the arrays that `root` refers to, open or by name."""
     found: set[str] = set()
-    seen, pending = {}, [(root, _OTHER_DEPTH)]
+    mentioned: set[str] = set()
+    seen, pending = {}, [(root, _OTHER_DEPTH, False)]
     while pending:
-        obj, depth = pending.pop()
-        if isinstance(obj, _SKIPPED) or id(obj) in seen:
+        obj, depth, settings = pending.pop()
+        if isinstance(obj, _SKIPPED) or (id(obj), settings) in seen:
             continue
         if isinstance(obj, str) and not obj.lower().rstrip("/").endswith(_suffixes()):
             continue
-        seen[id(obj)] = obj
+        seen[id(obj), settings] = obj
         if (locations := _locations(obj)) is not None:
-            found.update(locations)
+            named = isinstance(obj, str | os.PathLike)
+            (mentioned if settings and named else found).update(locations)
             continue
         if isinstance(obj, types.FunctionType):
             held = [obj.__closure__, obj.__defaults__, obj.__kwdefaults__]
         elif isinstance(obj, _CONTAINERS) or type(obj).__module__.split(".")[0] in _LIBRARIES:
             held = gc.get_referents(obj)
+            settings |= isinstance(obj, types.CellType) and any(type(x) is dict for x in held)
         else:
+            settings |= not hasattr(type(obj), "__getitem__")  # an array's own path is read
             held, depth = gc.get_referents(obj) if depth else [], depth - 1
-        pending += [(item, depth) for item in held]
-    return tuple(sorted(found))
+        pending += [(item, depth, settings) for item in held]
+    return tuple(sorted([*found, *map(_Mention, mentioned - found)]))
+
+
+def protected(source: Source, replaced: str | None) -> list[str]:
+    """Return the files of a source. The target to be `replaced` is none if it is only mentioned."""
+    reached = (p for p in source.reached() if p != replaced or not isinstance(p, _Mention))
+    return [*source.locations, *reached]
 
 
 def stamp(location: str) -> str:

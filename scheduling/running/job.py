@@ -14,7 +14,7 @@ from typing import Any
 from draster._errors import MemoryBudgetError
 from draster._expr import build, tree
 from draster._expr.nodes import Expr
-from draster._formats.reached import stamp
+from draster._formats.reached import protected, stamp
 from draster._io.folder import Folder
 from draster._io.opening import open_folder
 from draster._io.ownership import check_scratch_folder
@@ -105,7 +105,8 @@ class Job:
     def _locations(self) -> set[str]:
         stored = {innermost(source) for expr in self.inputs for source in tree.sources(expr)}
         opened = {node.metadata.opened_files for expr in self.inputs for node in tree.walk(expr)}
-        return set().union(*opened, *[(*s.locations, *s.reached()) for s in stored])
+        replaced = self.staging.target if self.writer.entries else None
+        return set().union(*opened, *[protected(source, replaced) for source in stored])
 
     def _check(self) -> None:
         self.check_apart()

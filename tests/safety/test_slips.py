@@ -213,6 +213,38 @@ def test_a_rerun_may_overwrite_its_own_result(names, flags):
     assert np.load(target).size == 2 * DATA.size
 
 
+def save_days(path, start, count):
+    days = np.arange(start, start + count)
+    xr.Dataset({"v": (("time", "x"), days[:, None] * DATA[0])}, {"time": days}).to_netcdf(path)
+
+
+@pytest.mark.parametrize(
+    ("names", "counts"),
+    [
+        ("a b c out", (2, 2, 3)),
+        ("tas_2020 tas_2021 tas_2022 tas_all", (1, 2, 3)),
+        ("d_20200101 d_20200102 d_20200103 d_202001", (2, 2, 3)),
+    ],
+)
+def test_a_rerun_with_more_sources_may_overwrite_its_own_result(names, counts):
+    *sources, target = [f"{name}.nc" for name in names.split()]
+    for number, path in enumerate(sources):
+        save_days(path, 2 * number, 2)
+    for count in counts:
+        result = copy(*sources[:count], target, "--concat", "time", "--overwrite", "--no-sync")
+        assert result.exit_code == 0, result.stderr
+    assert xr.load_dataset(target).time.values.tolist() == list(range(6))
+
+
+@pytest.mark.parametrize("lengths", [{"apr": 30, "aug": 31, "feb": 28}, dict(a=2, b=2, c=2, d=4)])
+def test_a_last_source_of_another_length_is_no_target(lengths):
+    for number, (name, count) in enumerate(lengths.items()):
+        save_days(f"{name}.nc", 40 * number, count)
+    before = snapshot()
+    assert "--target" in copy(*sorted(glob.glob("*.nc")), "--concat", "time", "--overwrite").stderr
+    assert snapshot() == before
+
+
 def test_a_target_that_looks_like_a_source_can_be_named():
     paths = [save(f"p{n}.npy", DATA + n) for n in range(3)]
     assert "--target p2.npy" in copy(*paths, "--overwrite").stderr
@@ -273,6 +305,28 @@ def test_a_file_behind_a_lazy_array_is_no_target(reader):
     with pytest.raises(ValueError, match="is the source"):
         dr.store(x, path, overwrite=True)
     assert snapshot() == before
+
+
+class Pipeline:
+    def __init__(self, target):
+        self.target, self.scale = target, 2
+
+    def step(self, block):
+        return block * self.scale
+
+
+def with_settings(target):
+    settings = {"target": target, "scale": 2}
+    return lambda block: block * settings["scale"]
+
+
+@pytest.mark.parametrize("make_step", [lambda path: Pipeline(path).step, with_settings])
+def test_a_target_in_the_settings_of_a_task_may_be_replaced(make_step):
+    x = da.from_array(DATA, 2).map_blocks(make_step(path := save("out.zarr")))
+    with pytest.raises(ValueError, match="is the source"):  # the task might read it
+        dr.store(x, path, region=())
+    dr.store(x, path, overwrite=True)
+    assert_same(zarr.open_array(path)[...], DATA * 2)
 
 
 def test_one_variable_of_a_store_may_be_computed_into_another():
