@@ -9,6 +9,7 @@ import math
 import mmap
 import os
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,17 @@ def wrap_stored(obj: Any) -> Source | None:
         return _wrap_tensorstore(obj)
     if is_instance(obj, "h5py", "Dataset"):
         return _wrap_h5py(obj)
+    return None
+
+
+def wrap_group(obj: Any) -> tuple[Mapping[Any, Any], Mapping[str, Any]] | None:
+    """Return the members and attributes of a Zarr or h5py group, or None for anything else."""
+    if is_instance(obj, "zarr", "Group"):
+        return dict(obj.members()), dict(obj.attrs)
+    if is_instance(obj, "h5py", "Group"):
+        from draster._formats.hdf5.attributes import read_attrs
+
+        return obj, read_attrs(obj, netcdf="_NCProperties" in obj.file.attrs)
     return None
 
 

@@ -10,6 +10,7 @@ from draster._api.conversion.array_conversion import to_expr
 from draster._api.datasets.group import Group
 from draster._expr.nodes import Expr
 from draster._extras import is_instance
+from draster._formats.foreign import wrap_group
 
 GroupAttrs = Mapping[str, Mapping[str, Any]]
 
@@ -45,10 +46,6 @@ def _as_group(x: Any) -> tuple[Mapping[Any, Any] | None, GroupAttrs]:
         x = group_from_dataset(x)
     if isinstance(x, Group):
         return x, x._group_attrs
-    if is_instance(x, "zarr", "Group"):
-        return dict(x.members()), {"": dict(x.attrs)}
-    if is_instance(x, "h5py", "Group"):
-        from draster._formats.hdf5.attributes import read_attrs
-
-        return x, {"": read_attrs(x, netcdf="_NCProperties" in x.file.attrs)}
+    if group := wrap_group(x):
+        return group[0], {"": group[1]}
     return (x if isinstance(x, Mapping) else None), {}
