@@ -29,10 +29,13 @@ def template(path: str) -> tuple[str, ...]:
 
 def natural_order(paths: Iterable[str]) -> tuple[list[str], str | None]:
     """Sort `paths`, and say which order was taken if their numbers can be read in two ways."""
-    from natsort import natsorted, ns
-
     paths = sorted(paths)
     pieces = [_NUMBER.split(path) for path in paths]  # text and numbers by turns
+    if (counters := _counters(pieces)) is not None:
+        return [path for *_, path in sorted(zip(*counters, paths, strict=True))], None
+
+    from natsort import natsorted, ns
+
     templates = list(map(template, paths))
     # Numbers are compared with those that follow the same text in other names.
     places: dict[tuple[str, ...], list[int]] = {}
@@ -67,6 +70,15 @@ def natural_order(paths: Iterable[str]) -> tuple[list[str], str | None]:
             found = dict(zip((paths[row] for row in places[place]), numbers[place], strict=True))
             return taken, _note([found[path] for path in taken if path in found], reading.numeric)
     return taken, None
+
+
+def _counters(pieces: list[list[str]]) -> list[list[int]] | None:
+    """Return the numbers that vary, if names differ in plain digits alone, as most do."""
+    if len(set(map(len, pieces))) != 1:
+        return None
+    varying = [column for column in zip(*pieces, strict=True) if len(set(column)) > 1]
+    plain = all(all(map(str.isdecimal, column)) for column in varying)
+    return [list(map(int, column)) for column in varying] if plain else None
 
 
 def _note(numbers: Sequence[str], numeric: bool) -> str:
