@@ -28,11 +28,19 @@ class Packing(NamedTuple):
             stored = [dtype.type(v) if dtype.kind == "f" else v for v in numbers]
         flag = str(attrs.get("_Unsigned", "")).lower()
         return cls(
-            float(np.ravel(attrs.get("scale_factor", 1))[0]),
-            float(np.ravel(attrs.get("add_offset", 0))[0]),
+            _first_number(attrs.get("scale_factor", 1), 1.0),
+            _first_number(attrs.get("add_offset", 0), 0.0),
             tuple(sorted({value.item() for value in stored if value == value})),
             {"true": "u", "false": "i"}.get(flag, "") if dtype.kind in "iu" else "",
         )
+
+
+def _first_number(value: Any, default: float) -> float:
+    """Return the number in an attribute, or `default` if it holds none, as with "n/a"."""
+    try:
+        return float(np.ravel(value)[0])
+    except (ValueError, TypeError, IndexError):
+        return default
 
 
 def unpack(values: np.ndarray, out: np.ndarray, packing: Packing, marks: Marks) -> None:
