@@ -12,7 +12,7 @@ import numpy as np
 
 from draster._io.buffers import as_bytes, copy
 from draster._regions.box import ceil_div
-from draster._storage.decompress import COMPRESSORS, LZF, Config, check_blosc_frame, decompress
+from draster._storage.decompress import COMPRESSORS, LZF, Config, decompress
 
 CHECKSUMS = ("crc32c", "crc32", "adler32", "fletcher32", "jenkins_lookup3")
 SLACK_BYTES = 2**18  # for what a stream may hold besides data, such as skippable frames
@@ -117,15 +117,14 @@ class Codecs:
         return np.ndarray(out.shape, stored, data).astype(out.dtype, copy=False)
 
     def _decode_text(self, data: Any, out: np.ndarray) -> np.ndarray:
-        """Decode strings, whose size has no bound."""
-        for codec in reversed(self._numcodecs):
-            if codec.codec_id == "blosc":
-                check_blosc_frame(data)
-            elif codec.codec_id == "vlen-utf8":  # it would allocate as many as the header states
+        """Decode strings. No metadata states their size, so the limit on it is generous."""
+        limit_bytes = 2**26 + 2**10 * out.size + 64 * len(data)
+        for step, codec in reversed(list(enumerate(self._numcodecs))):
+            if codec.codec_id == "vlen-utf8":  # it would allocate as many as the header states
                 count = int.from_bytes(_memory(data)[:4], "little")
                 if count != out.size:
                     raise ValueError(f"it holds {count:,} strings, not {out.size:,}")
-            data = codec.decode(data)
+            data = self.undo(step, data, limit_bytes)
         return np.reshape(data, out.shape)
 
     def undo(self, step: int, data: Any, limit_bytes: int, out: np.ndarray | None = None) -> Any:
