@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -41,6 +42,19 @@ def narrow_result(
 
 def widened(array: Any) -> Any:
     return array.astype(np.float32) if is_narrow(array.dtype) else array
+
+
+def rounded(array: Any, dtype: np.dtype[Any]) -> Any:
+    """Return `array` as `dtype`. Warn if it overflows, which float8's own cast keeps quiet."""
+    if dtype.itemsize > 1:
+        return array.astype(dtype)
+    if hasattr(array, "map_blocks"):
+        return array.map_blocks(rounded, dtype, dtype=dtype)
+    result = array.astype(dtype)
+    if (np.isfinite(array) & ~np.isfinite(result)).any():
+        message = f"the result overflows {dtype}: cast the values to float32 first"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return result
 
 
 def _bare(name: str) -> str:

@@ -214,7 +214,7 @@ def _accumulated(
     if wide.get("dtype") is not None:
         wide["dtype"] = np.float32
     found = function(*_each_array(accumulation.widened, args), **wide)
-    return _each_result(lambda result: result.astype(dtype), found)
+    return _each_result(lambda result: accumulation.rounded(result, dtype), found)
 
 
 def _each_array(function: Callable[[Any], Any], value: Any) -> Any:
