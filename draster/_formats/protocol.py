@@ -31,6 +31,7 @@ class Format:
     one_array: bool = False  # it cannot hold a group
     needs_names: bool = True  # False if it can hold an array outside any group
     typed_attrs: bool = True  # its attributes have dtypes, which JSON's do not
+    utf8_only: bool = False  # its variable-length strings cannot hold other bytes
     family: str | None = None  # the name of another format whose files may be joined with its own
     folder_rules: FolderRules | None = None  # set if it is a folder and not a file
     find_shards: FindShards | None = None  # set if it is an index of other files

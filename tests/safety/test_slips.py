@@ -236,7 +236,9 @@ def test_a_rerun_with_more_sources_may_overwrite_its_own_result(names, counts):
     assert xr.load_dataset(target).time.values.tolist() == list(range(6))
 
 
-@pytest.mark.parametrize("lengths", [{"apr": 30, "aug": 31, "feb": 28}, dict(a=2, b=2, c=2, d=4)])
+@pytest.mark.parametrize(
+    "lengths", [{"apr": 30, "aug": 31, "feb": 28}, {"a": 2, "b": 2, "c": 2, "d": 4}]
+)
 def test_a_last_source_of_another_length_is_no_target(lengths):
     for number, (name, count) in enumerate(lengths.items()):
         save_days(f"{name}.nc", 40 * number, count)

@@ -17,6 +17,7 @@ from draster._api.storing.infinite_marks import with_finite_marks
 from draster._api.storing.missing import for_new_target
 from draster._api.storing.region import region_array, region_target
 from draster._api.storing.rounding import with_kept_bits
+from draster._api.storing.text import check_text
 from draster._errors import MemoryBudgetError
 from draster._expr.nodes import Expr
 from draster._extras import is_instance
@@ -148,6 +149,7 @@ def plan(
     )
     if region is None:
         kind = target_format(target)
+        check_text(exprs, kind)
         exprs = {name: for_new_target(e, typed_attrs=kind.typed_attrs) for name, e in exprs.items()}
         if not kind.typed_attrs:
             exprs = {name: with_finite_marks(name, expr) for name, expr in exprs.items()}

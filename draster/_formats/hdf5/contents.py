@@ -18,7 +18,7 @@ from draster._formats.hdf5.dimensions import NOT_A_COORDINATE, Dimensions
 from draster._formats.hdf5.handles import LIBRARY_ERRORS, opened
 from draster._formats.hdf5.reach import DanglingError, Reach
 from draster._formats.hdf5.source import DatasetSource, call_boxes, check_chunks
-from draster._formats.hdf5.text import decoded, encoded, longest_text
+from draster._formats.hdf5.text import decoded, encoded, measure_text
 from draster._io.folder import local_path
 from draster._regions.box import Box, Shape
 from draster._storage.marks import DEFAULT_FILLS, fitting_fill
@@ -109,8 +109,12 @@ def _source(
 ) -> Source:
     if shape is None:
         shape = (0,) if dataset.shape is None else dataset.shape
-    dtype, item_shape = _item_type(file, name, dataset)
-    text = dtype.kind == "U"
+    dtype, item_shape = _item_type(dataset)
+    encoding = {}
+    if text := dtype.kind == "U":
+        width, utf8 = _measured(file, name, dataset)
+        dtype = np.dtype((np.str_, width))
+        encoding = {"text": True} if utf8 else {"text": True, "not_utf8": True}
     attrs = read_attrs(dataset, netcdf=netcdf)
     fill_value, own_fill = fitting_fill(attrs.get("_FillValue"), dtype), _own_fill(dataset)
     if own_fill is not None and not netcdf:
@@ -122,7 +126,7 @@ def _source(
         attrs=attrs,
         fill_value=fill_value,
         compressor=filters.chain_of(filters.pipeline_of(dataset)),
-        encoding={"text": True} if text else {},
+        encoding=encoding,
     )
     library = DatasetSource(file, dataset, name, shape + item_shape, dtype, metadata, reach)
     if math.prod(shape) and shape != dataset.shape:
@@ -140,13 +144,13 @@ def _source(
     return library
 
 
-def _item_type(file: StoredFile, name: str, dataset: h5py.Dataset) -> tuple[np.dtype[Any], Shape]:
+def _item_type(dataset: h5py.Dataset) -> tuple[np.dtype[Any], Shape]:
     """Return the dtype, and the shape of items that are arrays. Raise if NumPy has no such type."""
     dtype, item_shape = dataset.dtype, ()
     while dtype.subdtype:
         dtype, item_shape = dtype.subdtype[0], item_shape + dtype.subdtype[1]
     if dtype.kind == "O" and h5py.check_string_dtype(dtype):
-        return np.dtype((np.str_, _text_width(file, name, dataset))), item_shape
+        return np.dtype(np.str_), item_shape
     if dtype.hasobject:
         raise TypeError("it holds references or lists of varying length, which draster cannot move")
     if h5py.h5t.find(dataset.id.get_type(), h5py.h5t.py_create(dataset.dtype)) is None:
@@ -156,15 +160,16 @@ def _item_type(file: StoredFile, name: str, dataset: h5py.Dataset) -> tuple[np.d
     return dtype, item_shape
 
 
-def _text_width(file: StoredFile, name: str, dataset: h5py.Dataset) -> int:
-    width = max(1, len(_own_fill(dataset) or b""))
+def _measured(file: StoredFile, name: str, dataset: h5py.Dataset) -> tuple[int, bool]:
+    """Return the width that holds every string, and whether all are UTF-8."""
+    longest, utf8 = 0, True
     if dataset.size:
         whole = Box.whole(dataset.shape)
         filters.require_in_h5py(dataset)
         check_chunks(file, name, dataset, whole)
         boxes = call_boxes(dataset.shape, dataset.chunks or dataset.shape, whole)
-        width = max(width, longest_text(dataset, boxes))
-    return width
+        longest, utf8 = measure_text(dataset, boxes)
+    return max(1, longest, len(_own_fill(dataset) or b"")), utf8
 
 
 def _own_fill(dataset: h5py.Dataset) -> Any:

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 import h5py
 import numpy as np
 
+from draster._formats.json_values import is_utf8
 from draster._regions.box import Box, Grid
 
 _FIRST_BATCH_ITEMS = 16
@@ -46,9 +47,12 @@ def encoded_items(values: np.ndarray) -> np.ndarray:
     return np.asarray(items, object).view(h5py.string_dtype())
 
 
-def longest_text(dataset: h5py.Dataset, boxes: Iterable[Box]) -> int:
-    """Count the characters of the longest string, in batches sized by the strings seen so far."""
-    longest, batch_items = 0, _FIRST_BATCH_ITEMS
+def measure_text(dataset: h5py.Dataset, boxes: Iterable[Box]) -> tuple[int, bool]:
+    """Return the length of the longest string, and whether all are UTF-8.
+
+    It reads in batches that are sized by the strings seen so far.
+    """
+    longest, utf8, batch_items = 0, True, _FIRST_BATCH_ITEMS
     for whole in boxes:
         pending = [whole]
         while pending:
@@ -56,11 +60,12 @@ def longest_text(dataset: h5py.Dataset, boxes: Iterable[Box]) -> int:
             if box.size > batch_items:
                 pending += reversed(_halves(box))
                 continue
-            lengths = list(map(len, read_text(dataset, box).flat))
-            longest = max(longest, *lengths)
+            strings = read_text(dataset, box)
+            lengths = list(map(len, strings.flat))
+            longest, utf8 = max(longest, *lengths), utf8 and is_utf8("".join(strings.flat))
             fitting = math.ceil(_BATCH_BYTES * box.size / (sum(lengths) + 1))
             batch_items = min(2 * batch_items, fitting, _MAX_BATCH_ITEMS)
-    return longest
+    return longest, utf8
 
 
 def _halves(box: Box) -> tuple[Box, Box]:

@@ -25,6 +25,7 @@ FORMAT = Format(
     options=("chunks", "shards", "compressor", "checksum", "zarr_format"),
     needs_names=False,
     typed_attrs=False,
+    utf8_only=True,
     folder_rules=FolderRules(MARKERS, _OPENERS, _rank, lazy("zarr.stray:why_not_replaceable")),
     open_region=lazy("zarr.region:region_writers"),
 )
