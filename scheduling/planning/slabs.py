@@ -56,6 +56,8 @@ class SlabSearch:
         choices = [self._grown(self.unit)]
         if math.prod(self._aligned) <= self.max_items:
             choices.append(self._grown(self._aligned))
+        elif (balanced := self._balanced()) != self.unit:
+            choices.append(self._grown(balanced))
         for cell in (self._contiguous(_CACHE_BYTES), self._contiguous(math.inf)):
             if math.prod(cell) <= self.max_items:
                 choices.append(Choice(self.cost(cell), cell))
@@ -88,6 +90,19 @@ class SlabSearch:
         """Return the smallest slab that is whole in both the target's chunks and the source's."""
         chunks = self.expr.metadata.chunks or self.unit
         return tuple(map(min, map(math.lcm, self.unit, chunks), self.expr.shape))
+
+    def _balanced(self) -> Shape:
+        """Return a large slab that takes a like share of `_aligned` along each axis.
+
+        Growing can spend all the room on one axis, where a chunk has blocks along another.
+        """
+        slab = list(self.unit)
+        while slab and 2 * math.prod(slab) <= self.max_items:
+            axis = min(reversed(range(len(slab))), key=lambda a: slab[a] / self._aligned[a])
+            if 2 * slab[axis] > self._aligned[axis]:
+                break
+            slab[axis] *= 2
+        return tuple(slab)
 
     def _contiguous(self, nbytes: float) -> Shape:
         items = int(min(self.max_items, nbytes / max(1, self.expr.dtype.itemsize)))
