@@ -117,7 +117,7 @@ def scatter_cost(piece: Piece, cell: Shape, source: Source) -> float:
 def _read_box(source: Source, box: Box, limits: Limits) -> Reading:
     traffic = source.traffic(box)
     cost = limits.price(traffic, remote=source.remote, byte_cost=decode_cost(source))
-    if isinstance(stored := innermost(source), ChunkedSource) and stored.goes_in_batches(box):
+    if isinstance(stored := innermost(source), ChunkedSource) and stored.batched(box):
         cost += (_TABLE_BLOCKS - 1) * BLOCK_COST + source.parts(box) * PART_COST / _PARTS_IN_ONE
     else:
         cost += source.parts(box) * PART_COST
@@ -140,7 +140,9 @@ def _anchor(source: Source, box: Box) -> Shape:
 def _block_shape(source: Source, box: Box, pieces: Sequence[Piece], limits: Limits) -> Shape:
     """Halve the box, always along the cheapest axis, until it fits and smaller is no faster."""
     itemsize = source.dtype.itemsize
-    wanted_bytes = min(limits.block_bytes, math.inf if source.remote else limits.cached_bytes)
+    # A batch stays in the cache by itself, however large its block is.
+    any_size = source.remote or (isinstance(source, ChunkedSource) and source.batched(box))
+    wanted_bytes = min(limits.block_bytes, math.inf if any_size else limits.cached_bytes)
     anchor = _anchor(source, box)
     extents, cell = box.shape, Box(anchor, box.stop).shape
     if box.size * itemsize <= wanted_bytes:

@@ -135,7 +135,7 @@ class Evaluator:
             flat = as_bytes(out)
             source.read(box, np.ndarray(box.shape, source.dtype, flat, pieces[0].origin[0]))
             return
-        batched = isinstance(source, ChunkedSource) and source.goes_in_batches(box)
+        batched = isinstance(source, ChunkedSource) and source.batched(box)
         if batched and (strides := _strides_in_out(pieces, box, out.itemsize)):
             start = self.kernels.address(out) + pieces[0].origin[0]
             source.read(box, _view_at(start, box.shape, strides, source.dtype))

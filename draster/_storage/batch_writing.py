@@ -59,7 +59,7 @@ def encode(
                 chunk_tables.positions_in(part), chunks, strides, box, data
             )
             for start in range(0, part.size, count):
-                src = gather(table._make([column[start : start + count] for column in table]))
+                src = gather(chunk_tables.Regions(*[each[start : start + count] for each in table]))
                 kept = differs(src) if sparse else np.ones(len(src), bool)
                 lengths, dst = np.zeros_like(src), targets[: np.count_nonzero(kept)]
                 lengths[kept] = stored = encode_batch(src[kept], dst)

@@ -13,7 +13,7 @@ from draster._regions.box import Box, Shape, c_strides, contiguous_boxes
 
 NOT_STORED = -1  # as both the start and the length of a chunk
 
-_BATCH_BYTES = (2**15, 2**20)  # the least and the most that are coded in one call
+_BATCH_BYTES = 2**20  # the most that is coded in one call, and then placed from the cache
 _ROWS = (32, 2048)
 
 
@@ -44,13 +44,13 @@ class ChunkTable(NamedTuple):
 
 def batch_count(chunk_bytes: int, box_bytes: int) -> int:
     """Return how many chunks to code at once for a box."""
-    nbytes = min(max(box_bytes, _BATCH_BYTES[0]), _BATCH_BYTES[1])
+    nbytes = min(box_bytes // 4, _BATCH_BYTES)
     return min(max(nbytes // chunk_bytes, 1), table_rows(box_bytes))
 
 
 def table_rows(box_bytes: int) -> int:
     """Return how many chunks to list at once for a box."""
-    return min(max(box_bytes // 2**11, _ROWS[0]), _ROWS[1])
+    return min(max(box_bytes // 2**13, _ROWS[0]), _ROWS[1])
 
 
 def table_bytes(box_bytes: int, rank: int) -> int:

@@ -25,8 +25,8 @@ from draster._storage.codecs import Codecs
 from draster._storage.source import Source, Traffic
 
 _LISTED_CELLS = 64  # along one axis at a time, which bounds the memory that the lists take
-_FEW_CHUNKS = 4  # fewer are quicker one at a time, unless they are large
-_LARGE_CHUNK_BYTES = 2**17
+_LEAST_BATCHED_BYTES = 2**18  # of a box or a chunk; the smallest budgets have no room for batches
+_MOST_BATCHED_RAW_BYTES = 2**16  # a larger raw chunk is quicker with no buffer in between
 
 
 class Cell(NamedTuple):
@@ -68,7 +68,7 @@ class ChunkedSource(Source):
 
     def read_box(self, box: Box, out: np.ndarray) -> bool:
         """Do as `read`. Return whether any chunk was not stored."""
-        codecs = self.batched if self.goes_in_batches(box) else None
+        codecs = self.batched(box)
         if codecs is None or not codecs.works():
             return self.read_chunks(self.locate(box), out)
         missing, rows = False, table_rows(out.nbytes)
@@ -82,24 +82,17 @@ class ChunkedSource(Source):
                 missing |= self._read_singly(failed, box, out)
         return missing
 
-    @property
-    def batched(self) -> BatchCodecs | None:
-        """Return the codecs that decode many chunks at once, if this source has any."""
-        chunk_bytes = math.prod(self.chunks) * self.dtype.itemsize
-        if not (self.has_tables and self.chunks):
+    def _batch_codecs(self, box_bytes: int) -> BatchCodecs | None:
+        if not self.has_tables or (self.remote and self.codecs.raw):
             return None
-        if self.codecs.raw and (self.remote or chunk_bytes >= _LARGE_CHUNK_BYTES):
-            return None
-        return batch_codecs(self.codecs, chunk_bytes, self.dtype.itemsize)
+        return _batch_codecs(self.chunks, self.dtype.itemsize, self.codecs, box_bytes)
 
-    def goes_in_batches(self, box: Box) -> bool:
-        """Tell whether `box` is read in batches. `out` may then be any view, at no extra cost."""
-        if not self.batched:
-            return False
-        count, items = self.parts(box), math.prod(self.chunks)
-        if self.codecs.raw and 2 * box.size < count * items:
-            return False  # a batch reads whole chunks
-        return count >= _FEW_CHUNKS or items * self.dtype.itemsize >= _LARGE_CHUNK_BYTES
+    def batched(self, box: Box) -> BatchCodecs | None:
+        """Return the codecs by which `box` is read in batches, if it is. `out` may be any view."""
+        codecs = self._batch_codecs(box_bytes := box.size * self.dtype.itemsize)
+        if codecs and self.codecs.raw and 2 * box_bytes < self.parts(box) * codecs.nbytes:
+            return None  # a batch reads whole chunks
+        return codecs
 
     def _read_singly(self, positions: np.ndarray, box: Box, out: np.ndarray) -> bool:
         wanted, grid = set(map(tuple, positions.tolist())), Grid(self.shape, self.chunks)
@@ -110,7 +103,7 @@ class ChunkedSource(Source):
 
     def batch_overhead_bytes(self, box_bytes: int) -> int:
         """Return the most that batches take, besides indexes and requests that are in flight."""
-        codecs = self.batched
+        codecs = self._batch_codecs(box_bytes)
         return batch_reading.overhead_bytes(codecs, box_bytes, len(self.shape)) if codecs else 0
 
     def encoded_chunks(self, box: Box) -> Iterator[tuple[Chunk, memoryview]]:
@@ -224,10 +217,11 @@ class ChunkedSource(Source):
         )
 
     def traffic(self, box: Box) -> Traffic:
-        stored, chunks = Box(*map(self._stored, box)), self._stored(self.chunks)
+        stored = Box(*map(self._stored, box)) if self.order else box
+        chunks = self._stored(self.chunks)
         if self.codecs.raw:
             return ranges.grid_traffic(self.folder, stored, chunks, self.dtype.itemsize)
-        whole, codecs = super().traffic(box), self.batched
+        whole, codecs = super().traffic(box), self.batched(box)
         if codecs and codecs.block_bytes and not self.remote and box.size and codecs.works():
             share = bands.share(stored, chunks, self.dtype.itemsize, codecs.block_bytes)
             return Traffic(round(whole.nbytes * share), whole.requests)
@@ -271,17 +265,20 @@ def encode_batches(
 
     A chunk that is left out has no length. In place of the lengths, None stands for one chunk.
     """
-    batched = _batch_encoder(chunks, data.itemsize, codecs)
-    few = data.size < _FEW_CHUNKS * math.prod(chunks) and data.nbytes < _LARGE_CHUNK_BYTES
-    if batched and not few and batched.works():
+    batched = _batch_codecs(chunks, data.itemsize, codecs, data.nbytes)
+    if batched and batched.works():
         batches = batch_writing.encode(data, chunks, batched, fill, order, sparse)
         return ((lengths, [packed]) for lengths, packed in batches)
     return ((None, parts) for parts in _encode_singly(data, chunks, codecs, fill, order, sparse))
 
 
-def _batch_encoder(chunks: Shape, itemsize: int, codecs: Codecs) -> BatchCodecs | None:
+def _batch_codecs(
+    chunks: Shape, itemsize: int, codecs: Codecs, box_bytes: int
+) -> BatchCodecs | None:
     chunk_bytes = math.prod(chunks) * itemsize
-    if not chunks or (codecs.raw and chunk_bytes >= _LARGE_CHUNK_BYTES):
+    if not chunks or max(box_bytes, chunk_bytes) < _LEAST_BATCHED_BYTES:
+        return None
+    if codecs.raw and chunk_bytes > _MOST_BATCHED_RAW_BYTES:
         return None
     return batch_codecs(codecs, chunk_bytes, itemsize)
 
@@ -337,7 +334,7 @@ def holds_only(src: np.ndarray, value: np.ndarray) -> bool:
 
 def batch_encoding_bytes(chunks: Shape, itemsize: int, codecs: Codecs, box_bytes: int) -> int:
     """Return the most that `encode_chunks` takes for a box if it works in batches."""
-    batched = _batch_encoder(chunks, itemsize, codecs)
+    batched = _batch_codecs(chunks, itemsize, codecs, box_bytes)
     return batch_writing.overhead_bytes(batched, box_bytes, len(chunks)) if batched else 0
 
 

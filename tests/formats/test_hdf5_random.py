@@ -18,6 +18,7 @@ from tests.formats.hdf5_cases import (
     random_box,
     random_values,
 )
+from tests.storage.boxes import batch_any_box
 
 NETCDF_FORMATS = [
     "NETCDF4",
@@ -45,7 +46,8 @@ def random_file(rng, path):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_hdf5_reads_as_in_h5py(tmp_path, seed):
+def test_hdf5_reads_as_in_h5py(tmp_path, seed, monkeypatch):
+    batch_any_box(monkeypatch, seed % 3)
     rng = np.random.default_rng(seed)
     with (
         random_file(rng, tmp_path / "part.h5") as part,
@@ -137,7 +139,8 @@ def test_netcdf_reads_as_in_netcdf4(tmp_path, seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_targets_read_back_in_their_libraries(tmp_path, seed):
+def test_targets_read_back_in_their_libraries(tmp_path, seed, monkeypatch):
+    batch_any_box(monkeypatch, seed % 3)
     rng, netcdf = np.random.default_rng(seed), seed % 2
     dtypes = WIDER_TYPES if netcdf else [*NUMBERS, "?", "c8", "S4", "V3", "u1,>f8"]
     shape = tuple(int(n) for n in rng.integers(1, 7, rng.integers(4)))

@@ -64,3 +64,9 @@ def write(path, data, **options):
     assert_reads(writer.written()[""], data, boxes=0)
     writer.seal()
     return path
+
+
+def batch_any_box(monkeypatch, on=True):
+    """Let even the smallest boxes take the path of large ones."""
+    if on:
+        monkeypatch.setattr("draster._storage.chunked._LEAST_BATCHED_BYTES", 0)

@@ -16,7 +16,7 @@ from draster._io import syscalls
 from draster._regions.box import Box
 from draster._storage import batch_codecs, chunk_tables, chunked
 from draster._storage.codecs import Codecs
-from tests.storage.boxes import read
+from tests.storage.boxes import batch_any_box, read
 from tests.storage.seeded import pick, served
 from tests.storage.test_zarr_chunks import peak_bytes
 from tests.support import assert_same
@@ -56,15 +56,19 @@ def one_at_a_time():
 @contextlib.contextmanager
 def only_batches():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(chunked, "_FEW_CHUNKS", 0)
         patch.setattr(chunked, "_encode_singly", None)
         patch.setattr(chunked.ChunkedSource, "_decode", None)
         yield
 
 
+@pytest.fixture(autouse=True)
+def any_box_in_batches(monkeypatch):
+    batch_any_box(monkeypatch)
+
+
 @pytest.fixture
 def small_batches(monkeypatch):
-    monkeypatch.setattr(chunk_tables, "_BATCH_BYTES", (300, 300))
+    monkeypatch.setattr(chunk_tables, "_BATCH_BYTES", 300)
     monkeypatch.setattr(chunk_tables, "_ROWS", (7, 7))
 
 
@@ -186,7 +190,7 @@ def test_chunks_go_one_at_a_time_without_the_c_functions(tmp_path, monkeypatch):
     source = stored(tmp_path, CHAINS["zstd"], values(400), chunks=(50,))
     monkeypatch.setattr(batch_codecs, "_works", batch_codecs._works.__wrapped__)
     monkeypatch.setattr(syscalls, "_call_rows", lambda *arguments: 0)
-    assert not source.batched.works()
+    assert not source.batched(Box.whole(source.shape)).works()
     assert_same(read(source), values(400))
 
 

@@ -16,7 +16,7 @@ from draster._formats.registry import open_contents
 from draster._regions.box import Box
 from draster._storage.metadata import Metadata
 from draster._storage.source import StaleSourceError
-from tests.storage.boxes import assert_reads, read, write
+from tests.storage.boxes import assert_reads, batch_any_box, read, write
 from tests.storage.seeded import served
 from tests.support import arange, assert_same
 
@@ -26,6 +26,12 @@ DATA = arange(100)
 DELTA = {"name": "numcodecs.delta", "configuration": {"dtype": "<i4"}}
 SKIPPABLE = struct.pack("<II", 0x184D2A50, 3) + b"abc"
 sized = numcodecs.Zstd().encode
+
+
+@pytest.fixture(autouse=True)
+def in_batches(monkeypatch):
+    """A chunk that fails in a batch is read again on its own, so this covers both ways."""
+    batch_any_box(monkeypatch)
 
 
 def opened(path):

@@ -11,7 +11,7 @@ import zarr
 import draster as dr
 from draster._formats.registry import open_contents
 from draster._regions.box import Box
-from tests.storage.boxes import random_box, read
+from tests.storage.boxes import batch_any_box, random_box, read
 from tests.storage.seeded import SEEDS, pick, random_values
 from tests.support import assert_same
 
@@ -167,7 +167,8 @@ def assert_equal(actual, expected):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_random_stores_agree_with_zarr_python(tmp_path, seed):
+def test_random_stores_agree_with_zarr_python(tmp_path, seed, monkeypatch):
+    batch_any_box(monkeypatch, seed % 3)
     rng, path = np.random.default_rng(seed), tmp_path / "a.zarr"
     expected = written_by_zarr_python(rng, path)
     source = open_contents(path).arrays[""]

@@ -59,7 +59,7 @@ class StagedSink(Sink):
         return ends if int(ends[-1]) + table_bytes == stat.size_bytes else None
 
     def _encoded(self, data: np.ndarray) -> Iterator[bytes | memoryview]:
-        lengths = []
+        lengths: list[int] = []
         for batch, parts in encode_batches(data, self.unit, self.codecs, np.zeros((), self.dtype)):
             nbytes = 0
             for part in parts or ():

@@ -140,7 +140,7 @@ class ZarrSink(Sink):
         entries, stored = Box.whole(counts).slices, lengths.reshape(counts) > 0
         starts = lengths.cumsum() - lengths + sharding.index_first * sharding.index_bytes
         for column, values in enumerate([starts, lengths]):
-            np.copyto(index[(*entries, column)], values.reshape(counts), "unsafe", stored)
+            np.copyto(index[entries][..., column], values.reshape(counts), "unsafe", stored)
         yield sharding.index_codecs.encode(index) or b""
         yield from held
 
