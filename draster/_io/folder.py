@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import re
@@ -43,7 +44,7 @@ class Folder(ABC):
 
     location: str  # an absolute path or a URL, with no secret in it
     remote: bool
-    sync: bool  # writes are on disk when they return
+    sync: bool  # writes are on disk when they return, unless `flushing.postponed` says otherwise
 
     @abstractmethod
     def child(self, name: str) -> Folder: ...
@@ -135,6 +136,17 @@ class Folder(ABC):
 
     def __repr__(self) -> str:
         return f"<folder {self.location}>"
+
+
+@contextlib.contextmanager
+def naming(path: str) -> Iterator[None]:
+    """Add `path` to an `OSError` that names no file, such as one from `read` or `write`."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and error.filename is None:
+            error.filename = path
+        raise
 
 
 def not_found(location: str) -> FileNotFoundError:

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import errno
-import functools
 import itertools
 import os
 import shutil
 import stat
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
-from draster._io.folder import Folder, Parts, Span, Stat, checked_key
+from draster._io import flushing
+from draster._io.flushing import flush
+from draster._io.folder import Folder, Parts, Span, Stat, checked_key, naming
 
 ABSENT = (FileNotFoundError, NotADirectoryError)
 _BATCH_FILES = 1024  # files that are flushed together, then renamed together
-_SYNCFS_FILES = 16  # from here on, flushing the file system beats flushing file by file
 
 
 class LocalFolder(Folder):
@@ -70,8 +69,8 @@ class LocalFolder(Folder):
                 temp = f"{self.temp or os.path.dirname(path)}/.{token}-{number}.draster-temp"
                 moves.append((temp, path))
                 self._write_file(temp, parts, path)
-            if self.sync:
-                flush([temp for temp, _ in moves])
+            due = [temp for temp, path in moves if self.sync and flushing.is_due(path)]
+            flush(due)
             changed = set()
             for temp, path in moves:
                 changed.add(parent := os.path.dirname(path))
@@ -80,8 +79,8 @@ class LocalFolder(Folder):
                 except FileNotFoundError:
                     changed.update(make_folders(parent))
                     os.replace(temp, path)
-            if self.sync:
-                flush(list(changed))
+            if due:
+                flush(changed)
         except BaseException:
             for temp, _ in moves:
                 with contextlib.suppress(OSError):
@@ -102,6 +101,8 @@ class LocalFolder(Folder):
                     rest = memoryview(part).cast("B")
                     while rest:
                         rest = rest[os.write(fd, rest) :]
+                if self.sync and flushing.is_needed(path):
+                    flushing.start_writing(fd)
             finally:
                 os.close(fd)
 
@@ -159,17 +160,6 @@ class LocalFolder(Folder):
         return os.stat(nearest_existing(self.location)).st_dev
 
 
-@contextlib.contextmanager
-def naming(path: str) -> Iterator[None]:
-    """Add `path` to an `OSError` that names no file, such as one from `read` or `write`."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno and error.filename is None:
-            error.filename = path
-        raise
-
-
 def _stat(status: os.stat_result) -> Stat:
     return Stat(status.st_size, str(status.st_mtime_ns))
 
@@ -215,24 +205,3 @@ def remove_path(path: str) -> None:
             shutil.rmtree(path)
         else:
             os.unlink(path)
-
-
-@functools.cache
-def libc_function(name: str) -> Callable[..., int] | None:
-    """Return a system call that `os` does not offer; None where the system has none."""
-    return getattr(ctypes.CDLL(None, use_errno=True), name, None)
-
-
-def flush(paths: list[str]) -> None:
-    """Put files or folders of one file system on disk."""
-    syncfs = libc_function("syncfs") if len(paths) >= _SYNCFS_FILES else None
-    for path in paths[:1] if syncfs else paths:
-        fd = os.open(path, os.O_RDONLY)
-        try:
-            with naming(path):
-                if not syncfs:
-                    os.fsync(fd)
-                elif syncfs(fd):
-                    raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        finally:
-            os.close(fd)

@@ -13,7 +13,7 @@ LITTER = (
     r"|[^/]*\.(draster-temp|__lock|[0-9a-f]{32}\.partial))"
 )
 _SCRATCH = r"(\d+/[\d.]+|probe/[0-9a-f]+)"
-_RECORDS = r"lock|claimed|(journal|sealed)\.json|done/\d+\.\d+|probe/[0-9a-f]+"
+_RECORDS = r"lock|claimed|(journal|sealed)\.json|done/\d+\.\d+(\.shared)?|probe/[0-9a-f]+"
 
 
 def check_work_folder(work: Folder, name: str) -> None:

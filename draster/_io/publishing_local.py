@@ -14,12 +14,11 @@ import os
 import socket
 from collections.abc import Iterable, Iterator, Sequence
 
+from draster._io.flushing import flush, libc_function
 from draster._io.folder import checked_key
 from draster._io.links import hops, links_below
 from draster._io.local import (
     LocalFolder,
-    flush,
-    libc_function,
     make_folders,
     nearest_existing,
     remove_path,

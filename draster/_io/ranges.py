@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from draster._io.buffers import MIN_BUFFER_BYTES, as_bytes, buffer_bytes, copy
-from draster._io.folder import Folder, Span, Traffic, not_found
-from draster._io.local import ABSENT, naming
+from draster._io.folder import Folder, Span, Traffic, naming, not_found
+from draster._io.local import ABSENT
 from draster._io.runs import FEW_RUNS, Runs, byte_offset, find_runs, transfer
 from draster._kernels import kernels_for
 from draster._regions.box import Box, Grid, Shape, c_strides

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from draster._io import ranges
+from draster._io import flushing, ranges
 from draster._io.buffers import as_bytes
-from draster._io.folder import Folder, Stat
-from draster._io.local import flush, make_folders, naming
+from draster._io.folder import Folder, Stat, naming
+from draster._io.local import make_folders
 from draster._io.runs import Runs, byte_offset, find_runs, transfer
 from draster._limits import MAX_ELEMENTS, MAX_RANK
 from draster._regions.box import Box, Grid, Shape, c_strides
@@ -24,6 +24,7 @@ from draster._storage.source import Source, StaleSourceError, Traffic, digest
 # A short run gets small pages in the page cache, which costs as much as writing this many more
 # bytes. Set by W2 of benchmarks/out_of_core.py.
 _RUN_COST_BYTES = 48 * 2**10
+_LONG_RUN_BYTES = 2**20
 
 
 def checked_shape(shape: Any, label: str) -> Shape:
@@ -177,7 +178,7 @@ def allocate(folder: Folder, key: str, size_bytes: int) -> None:
     finally:
         os.close(fd)
     if folder.sync:
-        flush([path, os.path.dirname(path), *changed])
+        flushing.flush([path, os.path.dirname(path), *changed])
 
 
 def write_at(folder: Folder, key: str, offset: int, data: bytes) -> None:
@@ -192,7 +193,11 @@ def _write_runs(path: str, runs: Runs, data: np.ndarray, sync: bool) -> None:
         with naming(path):
             if not transfer(fd, runs, data, write=True):
                 raise OSError(f"{path} takes no more data")
-            if sync:
+            # Scattered runs share their pages with other slabs, which would write them again.
+            if sync and (runs.number == 1 or runs.run_bytes >= _LONG_RUN_BYTES):
+                for offset in runs.offsets():
+                    flushing.start_writing(fd, offset, runs.run_bytes)
+            if sync and flushing.is_due(path):
                 os.fsync(fd)
     finally:
         os.close(fd)

@@ -15,6 +15,7 @@ from draster._errors import MemoryBudgetError
 from draster._expr import build, tree
 from draster._expr.nodes import Expr
 from draster._formats.reached import protected, stamp
+from draster._io.flushing import flush_tree
 from draster._io.folder import Folder
 from draster._io.opening import open_folder
 from draster._io.ownership import check_scratch_folder
@@ -25,14 +26,14 @@ from draster._storage.source import Source, StaleSourceError, digest
 from draster.scheduling.planning.budget import Budget
 from draster.scheduling.planning.disk import check_outside, check_space
 from draster.scheduling.planning.passes import Output, Pass, Schedule, schedule
-from draster.scheduling.running.journal import Journal, Markers
+from draster.scheduling.running.checkpoints import Checkpoints
+from draster.scheduling.running.journal import Journal, Markers, Slab
 from draster.scheduling.running.runners import Runner
 from draster.scheduling.running.schedulers import runner_for
 from draster.scheduling.running.sweeps import run_sweeps
 from draster.scheduling.running.task import TaskContext
 
 _SCRATCH = "scratch"
-_BOOT_TIME_JITTER = 5  # seconds by which clock corrections may move the reported boot time
 
 
 @dataclass
@@ -82,10 +83,11 @@ class Job:
         states, stamps = fingerprints(sources), _stamps(sources)
         with runner_for(self.scheduler) as runner, self.staging.lock():
             journal, planned = self._begin(planned, states, stamps)
+            self._settle(journal, runner)
             report = Report(tasks_skipped=sum([p.grid.size for p in planned.passes]))
             if not journal.sealed:
                 try:
-                    self._write(runner, planned, sources, report)
+                    self._write(runner, journal, planned, sources, report)
                     self._check_unchanged(sources, states, stamps)
                 except BaseException as error:
                     self._abandon(error)
@@ -116,8 +118,6 @@ class Job:
         self, planned: Schedule, states: list[str], stamps: dict[str, str]
     ) -> tuple[Journal, Schedule]:
         """Take up the unfinished job in the work folder if it is this one, or else start anew."""
-        import psutil
-
         work, markers = self.staging.work, Markers(self.staging.work)
         layout = json.dumps(self.writer.signature(), sort_keys=True)
         identity = digest(
@@ -125,14 +125,14 @@ class Job:
         )
         state = digest(states, stamps) if stamps else digest(states)
         journal = Journal(identity, state, planned.routes, self.scratch.location)
-        earlier, boot = None, psutil.boot_time()
+        earlier = None
         try:
             earlier = Journal.load(work)
             if earlier is not None and (earlier.sealed or markers.done()):
                 if earlier.sources == digest(states):  # written by a release that took no stamps
                     earlier.sources = state
                 self._check_same(earlier, journal)
-                if abs((earlier.unsynced_since_boot or boot) - boot) <= _BOOT_TIME_JITTER:
+                if earlier.flushed is not None or not earlier.cache_is_lost():
                     planned, journal = self.schedule(earlier), earlier
         except (FileExistsError, MemoryBudgetError, ValueError) as error:
             if not self.overwrite:
@@ -157,14 +157,36 @@ class Job:
             self.scratch.remove()  # no journal vouches for what may lie there
         if journal is not earlier:
             self.staging.discard()
-        elif work.sync and journal.unsynced_since_boot:
-            os.sync()  # what the earlier run wrote is published with the rest
-            journal.unsynced_since_boot = None
-        if not work.sync and not work.remote:
-            journal.unsynced_since_boot = boot
         journal.scratch = self.scratch.location
-        journal.save(work)
         return journal, planned
+
+    def _settle(self, journal: Journal, runner: Runner) -> None:
+        """Deal with what an earlier run left unflushed, and record how this one will flush."""
+        work, markers = self.staging.work, Markers(self.staging.work)
+        # Only this process's page cache is sure to live as long as the job, and be ours to flush.
+        postpones = not work.remote and not (work.sync and runner.remote)
+        if journal.cache_is_lost():
+            markers.keep_only(journal.flushed or {})
+        elif work.sync and journal.unsynced_since_boot:
+            paths = [self.staging.folder.location, markers.folder.location]
+            if not postpones and not self.scratch.remote:
+                paths.append(self.scratch.location)
+            if journal.flushed is None and (journal.sealed or not self.writer.entries):
+                parent = os.path.dirname(self.staging.target)  # some of it may be in place
+                paths += [f"{parent}/{e}" for e in self.writer.entries or [self.staging.name]]
+            try:
+                for path in paths:
+                    flush_tree(path)
+            except OSError:
+                markers.keep_only(journal.flushed or {})
+                journal.sealed = False
+                journal.save(work)
+                raise
+        if postpones:
+            journal.rely_on_cache(sync=work.sync)
+        else:
+            journal.unsynced_since_boot = journal.flushed = journal.host = None
+        journal.save(work)
 
     def _check_same(self, earlier: Journal, journal: Journal) -> None:
         if earlier.job != journal.job:
@@ -186,12 +208,24 @@ class Job:
             (folder or self.scratch).remove()
 
     def _write(
-        self, runner: Runner, planned: Schedule, sources: Sequence[Source], report: Report
+        self,
+        runner: Runner,
+        journal: Journal,
+        planned: Schedule,
+        sources: Sequence[Source],
+        report: Report,
     ) -> None:
         from tqdm.auto import tqdm
 
         passes, markers = planned.passes, Markers(self.staging.work)
         done = self._still_done(passes, markers)
+        checkpoints = None
+        if journal.flushed is not None:
+            checkpoints = Checkpoints(self.staging, self.scratch, journal, markers)
+            flushed = {n: set(slabs) for n, slabs in done.items() if not passes[n].intermediate}
+            if flushed != journal.flushed:  # before a forgotten slab can be marked again
+                journal.flushed = flushed
+                journal.save(self.staging.work)
         check_space(passes, done, self.staging.folder, self.scratch)
         scratch = (
             {"the scratch folder": self.scratch} if any(p.intermediate for p in passes) else {}
@@ -226,28 +260,40 @@ class Job:
                 report.tasks_skipped -= ran
                 bar.update(passes[number].bytes_in([slab]))
 
-            context = TaskContext(passes, markers, self.budget, planned.slots)
-            run_sweeps(runner, context, planned.sweeps, finished, skipped)
+            context = TaskContext(passes, markers, self.budget, planned.slots, (), checkpoints)
+            with checkpoints.running() if checkpoints else contextlib.nullcontext():
+                run_sweeps(runner, context, planned.sweeps, finished, skipped)
+        if runner.remote:
+            markers.done()
         # A long job can outlast a file system's purge of old files.
-        for number, pass_ in enumerate(passes) if self.writer.entries else ():
-            if not pass_.intermediate and _forget_lost(
-                pass_, number, range(pass_.grid.size), markers
-            ):
-                raise OSError(
-                    f"files in {self.staging.folder.location} were deleted or cut short while the "
-                    "job ran; nothing was published"
-                )
+        lost = [
+            slab
+            for number, pass_ in enumerate(passes)
+            if self.writer.entries and not pass_.intermediate
+            for slab in _lost(pass_, number, range(pass_.grid.size), markers)
+        ]
+        if lost:
+            markers.forget(lost)
+            raise OSError(
+                f"files in {self.staging.folder.location} were deleted or cut short while the "
+                "job ran; nothing was published"
+            )
 
     def _still_done(self, passes: Sequence[Pass], markers: Markers) -> dict[int, set[int]]:
         """The finished slabs, less those whose files are needed and are gone or cut short."""
         done = markers.done()
-        for number in sorted(done, reverse=True):
+        needless: dict[int, set[int]] = {}
+        for number in reversed(range(len(passes) if done else 0)):
             pass_ = passes[number]
             reader = number + pass_.reader
-            unread = len(done.get(reader, ())) < passes[reader].grid.size
-            if not pass_.intermediate or unread or self.verify:
-                done[number] -= _forget_lost(pass_, number, done[number], markers)
-        return done
+            read = reader in needless or len(done.get(reader, ())) == passes[reader].grid.size
+            if pass_.intermediate and read and not self.verify:
+                needless[number] = set(range(pass_.grid.size))  # a restart takes its markers
+            elif number in done and (lost := _lost(pass_, number, done[number], markers)):
+                done[number].difference_update(slab for _, slab in lost)
+                markers.forget(lost)
+        markers.keep_only(done)
+        return markers.done() | needless
 
     def _check_unchanged(
         self, sources: Sequence[Source], states: Sequence[str], stamps: dict[str, str]
@@ -275,10 +321,8 @@ class Job:
             self.staging.finish()
 
 
-def _forget_lost(pass_: Pass, number: int, slabs: Collection[int], markers: Markers) -> set[int]:
-    lost = pass_.sink.lost(pass_.grid, markers.sizes(number, slabs))
-    markers.forget(number, lost)
-    return lost
+def _lost(pass_: Pass, number: int, slabs: Collection[int], markers: Markers) -> list[Slab]:
+    return [(number, slab) for slab in pass_.sink.lost(pass_.grid, markers.sizes(number, slabs))]
 
 
 def _stamps(sources: Sequence[Source]) -> dict[str, str]:

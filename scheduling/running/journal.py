@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Collection
-from dataclasses import asdict, dataclass
+import socket
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
+from draster._io.flushing import flush
 from draster._io.folder import Folder, Span
-from draster._io.local import flush
 from draster._io.ranges import MAX_IN_FLIGHT
 from draster.scheduling.planning.route import Route, Spill
 
-VERSION = 1
+VERSION = 2
 _JOURNAL = "journal.json"
+_SHARED = ".shared"
+_BOOT_TIME_JITTER = 5  # seconds by which clock corrections may move the reported boot time
+
+Slab = tuple[int, int]  # the number of a pass, and that of one of its slabs
 
 
 @dataclass
@@ -22,9 +27,12 @@ class Journal:
     sources: str  # a digest of their state
     routes: list[Route]  # kept, since another budget or release would choose others
     scratch: str
-    # Without `sync`, a marker may reach the disk before its data. It then holds until a restart.
+    # Set if a marker may reach the disk before its data. It then holds until a restart.
     unsynced_since_boot: float | None = None
     sealed: bool = False  # the target is whole, and only publishing remains
+    # The slabs of each pass that hold after a restart even so. None without `sync`.
+    flushed: dict[int, set[int]] | None = None
+    host: str | None = None  # whose page cache holds the others
 
     @classmethod
     def load(cls, work: Folder) -> Journal | None:
@@ -34,13 +42,15 @@ class Journal:
         try:
             fields = json.loads(text)
             version = fields.pop("version")
-            if version == VERSION:
+            if version in (1, VERSION):  # the defaults say what version 1 meant
+                if (flushed := fields.get("flushed")) is not None:
+                    fields["flushed"] = {int(n): set(slabs) for n, slabs in flushed.items()}
                 return cls(**{**fields, "routes": list(map(_route, fields["routes"]))})
         except (ValueError, TypeError, KeyError, AttributeError):
             raise ValueError(f"the journal {work.locate(_JOURNAL)} is damaged") from None
         raise ValueError(
             f"the journal {work.locate(_JOURNAL)} has format version {version!r}, and this "
-            f"draster reads {VERSION}: upgrade it to finish that job"
+            f"draster reads 1 to {VERSION}: upgrade it to finish that job"
         )
 
     def save(self, work: Folder) -> None:
@@ -48,8 +58,26 @@ class Journal:
             {"stops": [stop._asdict() for stop in route.spills], "slab": route.slab}
             for route in self.routes
         ]
-        fields = {"version": VERSION, **asdict(self), "routes": routes}
-        work.write(_JOURNAL, [json.dumps(fields).encode()])
+        fields = {"version": VERSION, **vars(self), "routes": routes}
+        work.write(_JOURNAL, [json.dumps(fields, default=sorted).encode()])
+
+    def rely_on_cache(self, *, sync: bool) -> None:
+        """Note that markers will be ahead of this machine's disk."""
+        import psutil
+
+        self.unsynced_since_boot = psutil.boot_time()
+        self.flushed, self.host = (
+            (self.flushed or {}, socket.gethostname()) if sync else (None, None)
+        )
+
+    def cache_is_lost(self) -> bool:
+        """Tell whether the job relied on a page cache other than the one that we see."""
+        import psutil
+
+        if self.unsynced_since_boot is None:
+            return False
+        restarted = abs(self.unsynced_since_boot - psutil.boot_time()) > _BOOT_TIME_JITTER
+        return restarted or self.host not in (None, socket.gethostname())
 
 
 def _route(fields: dict[str, Any]) -> Route:
@@ -61,36 +89,91 @@ def _route(fields: dict[str, Any]) -> Route:
 
 
 class Markers:
-    """One file for each finished slab, written after it. It may hold the slab's stored size."""
+    """One file for each finished slab, written after it. It may hold the slab's stored size.
+
+    Small arrays share a file, which lists them. Those that others write are seen after `done`.
+    """
 
     def __init__(self, work: Folder) -> None:
-        self._folder = work.child("done")
+        self.folder = work.child("done")
+        self._shared: dict[Slab, tuple[str, int | None]] = {}  # the file, and the stored size
 
     def has(self, number: int, slab: int) -> bool:
-        return self._folder.stat(f"{number}.{slab}") is not None
+        return self.shares(number, slab) or self.folder.stat(f"{number}.{slab}") is not None
+
+    def shares(self, number: int, slab: int) -> bool:
+        """Tell whether a shared marker is known to list a slab."""
+        return (number, slab) in self._shared
 
     def add(self, number: int, slab: int, stored_bytes: int | None) -> None:
-        self._folder.write(
+        self.folder.write(
             f"{number}.{slab}", [] if stored_bytes is None else [b"%d" % stored_bytes]
         )
 
-    def sizes(self, number: int, slabs: Collection[int]) -> dict[int, int | None]:
-        texts = self._folder.read_many([Span(f"{number}.{slab}") for slab in slabs], MAX_IN_FLIGHT)
-        return {s: int(t) if t and t.isdigit() else None for s, t in zip(slabs, texts, strict=True)}
+    def add_shared(self, stored_bytes: Mapping[Slab, int | None]) -> None:
+        rows = [(*slab, nbytes) for slab, nbytes in stored_bytes.items()]
+        key = f"{rows[0][0]}.{rows[0][1]}{_SHARED}"
+        self.folder.write(key, [json.dumps(rows).encode()])
+        self._shared.update({slab: (key, nbytes) for slab, nbytes in stored_bytes.items()})
 
-    def forget(self, number: int, slabs: Collection[int]) -> None:
-        self._folder.delete([f"{number}.{slab}" for slab in slabs])
-        if slabs and self._folder.sync and not self._folder.remote and self._folder.exists():
-            flush([self._folder.location])
+    def _keys(self, slabs: Iterable[Slab]) -> set[str]:
+        shared = self._shared
+        return {shared[s][0] if s in shared else f"{s[0]}.{s[1]}" for s in slabs}
+
+    def paths(self, slabs: Iterable[Slab]) -> list[str]:
+        return list(map(self.folder.locate, self._keys(slabs)))
+
+    def sizes(self, number: int, slabs: Collection[int]) -> dict[int, int | None]:
+        sizes = {s: self._shared[number, s][1] for s in slabs if (number, s) in self._shared}
+        if own := [slab for slab in slabs if slab not in sizes]:
+            texts = self.folder.read_many([Span(f"{number}.{s}") for s in own], MAX_IN_FLIGHT)
+            for slab, text in zip(own, texts, strict=True):
+                sizes[slab] = int(text) if text and text.isdigit() else None
+        return sizes
+
+    def forget(self, slabs: Collection[Slab]) -> None:
+        """Delete the markers of these slabs, and so forget any others that share them."""
+        if not slabs:
+            return
+        keys = self._keys(slabs)
+        self.folder.delete(keys | {f"{number}.{slab}" for number, slab in slabs})
+        if self.folder.sync and not self.folder.remote and self.folder.exists():
+            flush([self.folder.location])
+
+    def keep_only(self, kept: Mapping[int, Collection[int]]) -> None:
+        # A slab that was written twice may be listed twice, so look again.
+        while others := [
+            (number, slab)
+            for number, slabs in self.done().items()
+            for slab in slabs.difference(kept.get(number, ()))
+        ]:
+            self.forget(others)
 
     def clear(self) -> None:
-        self._folder.remove()
+        self.folder.remove()
 
     def done(self) -> dict[int, set[int]]:
         """The finished slabs of each pass that has any."""
         done: dict[int, set[int]] = {}
-        for key, _ in self._folder.scan():
+        keys = [key for key, _ in self.folder.scan()]
+        for key in keys:
             number, _, slab = key.partition(".")
             if number.isdecimal() and slab.isdecimal():
                 done.setdefault(int(number), set()).add(int(slab))
+        keys = [key for key in keys if key.endswith(_SHARED)]
+        texts = self.folder.read_many(map(Span, keys), MAX_IN_FLIGHT)
+        self._shared = {
+            slab: (key, nbytes)
+            for key, text in zip(keys, texts, strict=True)
+            for slab, nbytes in _listed(text).items()
+        }
+        for shared_number, shared_slab in self._shared:
+            done.setdefault(shared_number, set()).add(shared_slab)
         return done
+
+
+def _listed(text: bytes | None) -> dict[Slab, int | None]:
+    try:
+        return {(number, slab): nbytes for number, slab, nbytes in json.loads(text or b"")}
+    except (ValueError, TypeError):  # a power cut can leave anything in an unflushed file
+        return {}

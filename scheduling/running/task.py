@@ -20,6 +20,7 @@ from draster._kernels import reference_kernels
 from draster._regions.box import Box
 from draster.scheduling.planning.budget import Budget
 from draster.scheduling.planning.passes import Pass
+from draster.scheduling.running.checkpoints import Checkpoints
 from draster.scheduling.running.journal import Markers
 
 if TYPE_CHECKING:
@@ -99,6 +100,7 @@ class TaskContext:
     budget: Budget
     slots: int
     placeholders: Sequence[Any] = ()  # for the sources whose blocks dask hands to the tasks
+    checkpoints: Checkpoints | None = None  # not pickled: another process flushes for itself
 
     def __post_init__(self) -> None:
         self.stop = threading.Event()
@@ -128,6 +130,13 @@ def run_slabs(context: TaskContext, slabs: Slabs) -> list[Any]:
 
     Safe to run again, even while the first run is under way.
     """
+    if context.checkpoints is None:
+        return _run_slabs(context, slabs)
+    with context.checkpoints.task([s for s in slabs if not context.passes[s[0]].intermediate]):
+        return _run_slabs(context, slabs)
+
+
+def _run_slabs(context: TaskContext, slabs: Slabs) -> list[Any]:
     markers = context.markers
     parts = {(n, slab): (context.passes[n], context.passes[n].box(slab)) for n, slab in slabs}
     needed = [slab for slab in parts if not (markers and markers.has(*slab))]
@@ -135,7 +144,7 @@ def run_slabs(context: TaskContext, slabs: Slabs) -> list[Any]:
         written = workspace.write([parts[slab] for slab in needed]) if needed else []
         for (number, slab), (pass_, box) in parts.items():
             if markers and pass_.written is not None and not workspace.matches(pass_, box):
-                markers.forget(number, [slab])
+                markers.forget([(number, slab)])
                 where = ", ".join(f"{a}:{b}" for a, b in zip(*box, strict=True))
                 raise OSError(
                     f"verification failed: [{where}] of {pass_.name or 'the result'} differs from "

@@ -18,8 +18,8 @@ from draster._formats.hdf5.attributes import warn_dropped
 from draster._formats.hdf5.layout import LIBVER, Dataset, clashing_dimension, lay_out
 from draster._formats.hdf5.staged import StagedSink, StagedSource
 from draster._formats.hdf5.text import encoded, encoded_items
-from draster._io.folder import Folder, checked_key
-from draster._io.local import flush, naming
+from draster._io.flushing import flush
+from draster._io.folder import Folder, checked_key, naming
 from draster._regions.box import Box, Shape, contiguous_cell
 from draster._storage import chains
 from draster._storage.chains import Chain

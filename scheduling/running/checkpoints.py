@@ -1,0 +1,92 @@
+"""Flush a running job's files every so often, and record which slabs would survive a power cut."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterable, Iterator
+
+from draster._io import flushing
+from draster._io.folder import Folder
+from draster._io.publishing import Staging
+from draster.scheduling.running.journal import Journal, Markers
+
+INTERVAL_SECONDS = 10.0
+
+
+class Checkpoints:
+    """Lets the tasks of this process go on without waiting for the disk.
+
+    They mark their slabs at once, which holds against a kill. A slab enters the journal's
+    `flushed`, which holds against a restart, only after its files and its marker are on disk.
+    """
+
+    def __init__(
+        self, staging: Staging, scratch: Folder, journal: Journal, markers: Markers
+    ) -> None:
+        self._staging, self._scratch = staging, scratch
+        self._journal, self._markers = journal, markers
+        self._lock = threading.Lock()
+        self._paths: set[str] = set()
+        self._slabs: list[tuple[int, int]] = []
+        self._error: OSError | None = None
+
+    @contextlib.contextmanager
+    def task(self, slabs: Iterable[tuple[int, int]]) -> Iterator[None]:
+        """Take over the flushing for a task that writes and marks these slabs of the target."""
+        if self._error is not None:
+            raise self._error
+        never = [self._scratch, self._markers.folder]
+        with flushing.postponed(self._staging.folder, never) as paths:
+            yield
+        with self._lock:
+            self._slabs += slabs
+            self._paths.update(paths)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Take checkpoints meanwhile, and flush the rest at the end. Raise `OSError` on failure."""
+        ended = threading.Event()
+
+        def repeat() -> None:
+            try:
+                while not ended.wait(INTERVAL_SECONDS):
+                    if self._flush():
+                        self._journal.save(self._staging.work)
+            except OSError as error:
+                self._error = error
+
+        thread = threading.Thread(target=repeat, name="draster-checkpoints")
+        thread.start()
+        try:
+            try:
+                yield
+            finally:
+                ended.set()
+                thread.join()
+            if self._error is not None:
+                raise self._error
+            self._flush()
+        finally:
+            if self._error is not None:
+                # A failure is reported once, and the page cache may still show what was lost.
+                self._markers.keep_only(self._journal.flushed or {})
+
+    def _flush(self) -> bool:
+        """Flush what the finished tasks wrote. Return whether there was anything."""
+        with self._lock:
+            paths, self._paths = self._paths, set()
+            slabs, self._slabs = self._slabs, []
+        paths.update(self._markers.paths(slabs))
+        try:
+            # The job looks for lost files itself, and says more than "not found".
+            present = filter(os.path.exists, paths)
+            flushing.flush(flushing.with_folders(present, self._staging.work.location))
+        except OSError as error:
+            self._error = error
+            raise
+        assert self._journal.flushed is not None
+        for number, slab in slabs:
+            self._journal.flushed.setdefault(number, set()).add(slab)
+        return bool(slabs)
