@@ -169,3 +169,29 @@ def test_an_upload_stays_within_the_parts_that_s3_allows(monkeypatch, file_bytes
     folder, held = open_folder("s3://bucket/a"), []
     folder.write_many([("key", [bytes(2**23)])], file_bytes=file_bytes)
     assert folder.write_overhead_bytes(file_bytes) >= held[0]
+
+
+def test_an_overlong_raw_chunk_is_reported(site, tmp_path):
+    zarr.create_array(tmp_path / "a.zarr", data=DATA, chunks=(4, 32, 32), compressors=None)
+    with open(tmp_path / "a.zarr/c/0/0/0", "ab") as chunk:
+        chunk.write(b"more")
+    with pytest.raises(ValueError, match="c/0/0/0 is truncated or corrupt: it has"):
+        dr.open(f"{site}/a.zarr")[0].compute()
+
+
+@pytest.mark.parametrize("suffix", [".npy", ".h5"])
+def test_headers_are_read_side_by_side(site, tmp_path, monkeypatch, suffix):
+    for n in range(5):
+        dr.store(DATA[n], tmp_path / f"{n}{suffix}", sync=False)
+    together, send_head = threading.Barrier(4, timeout=30), Pages.send_head
+
+    def wait_for_the_others(pages):
+        if pages.command == "HEAD" and not pages.path.startswith("/0"):
+            together.wait()
+        return send_head(pages)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Pages, "send_head", wait_for_the_others)
+        x = dr.open([f"{site}/{n}{suffix}" for n in range(5)])
+    assert not together.broken and gc.isenabled()
+    assert_same(x.compute(), DATA[:5])

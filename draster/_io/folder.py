@@ -59,11 +59,16 @@ class Folder(ABC):
 
     @abstractmethod
     def read_many(
-        self, spans: Iterable[Span], ahead: int = 1, ahead_bytes: int | None = None
+        self,
+        spans: Iterable[Span],
+        ahead: int = 1,
+        ahead_bytes: int | None = None,
+        sizes: dict[str, int] | None = None,
     ) -> Iterator[bytes | None]:
         """Yield the bytes of each span: fewer if its file is short, None if there is no file.
 
         An object store keeps up to `ahead` requests in flight, for up to `ahead_bytes` together.
+        It also puts the size of each file in `sizes`, which would otherwise take another request.
         """
 
     @abstractmethod

@@ -48,7 +48,11 @@ class LocalFolder(Folder):
         return None if stat.S_ISDIR(status.st_mode) else _stat(status)
 
     def read_many(
-        self, spans: Iterable[Span], ahead: int = 1, ahead_bytes: int | None = None
+        self,
+        spans: Iterable[Span],
+        ahead: int = 1,
+        ahead_bytes: int | None = None,
+        sizes: dict[str, int] | None = None,
     ) -> Iterator[bytes | None]:
         for key, start, stop in spans:
             yield _read(self.locate(key), start, stop)

@@ -240,7 +240,8 @@ def _read_remote(folder: Folder, reads: Iterable[RangeRead], box_bytes: int) -> 
 
     wanted, sent = itertools.tee(requests())
     spans = (span for span, _, _ in sent)
-    answers = folder.read_many(spans, MAX_IN_FLIGHT, min(box_bytes, IN_FLIGHT_BYTES))
+    sizes: dict[str, int] = {}
+    answers = folder.read_many(spans, MAX_IN_FLIGHT, min(box_bytes, IN_FLIGHT_BYTES), sizes)
     missing = {}
     for (span, read, dst), data in zip(wanted, answers, strict=True):
         if data is None:
@@ -248,6 +249,8 @@ def _read_remote(folder: Folder, reads: Iterable[RangeRead], box_bytes: int) -> 
         elif span.start + len(data) != span.stop:
             raise _truncated(folder.locate(span.key))
         else:
+            if read.file_bytes is not None:
+                check_size(folder.locate(span.key), sizes[span.key], read.file_bytes)
             strides = read.strides[len(read.strides) - dst.ndim :]
             copy(dst, np.ndarray(dst.shape, dst.dtype, data, 0, strides))
     return list(missing.values())

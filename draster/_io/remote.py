@@ -111,7 +111,11 @@ class RemoteFolder(Folder):
         return self._send(key, head).result()
 
     def read_many(
-        self, spans: Iterable[Span], ahead: int = 1, ahead_bytes: int | None = None
+        self,
+        spans: Iterable[Span],
+        ahead: int = 1,
+        ahead_bytes: int | None = None,
+        sizes: dict[str, int] | None = None,
     ) -> Iterator[bytes | None]:
         pending: collections.deque[tuple[Future[Any], int]] = collections.deque()
         pending_bytes = 0
@@ -130,7 +134,7 @@ class RemoteFolder(Folder):
                     pending and pending_bytes + size_bytes > (ahead_bytes or 0)
                 ):
                     yield oldest()
-                request = functools.partial(_get, span._replace(key=self._path(span.key)))
+                request = functools.partial(_get, span, self._path(span.key), sizes)
                 pending.append((self._send(span.key, request), size_bytes))
                 pending_bytes += size_bytes
             while pending:
@@ -285,8 +289,14 @@ def _update_mode(version: str) -> dict[str, str]:
     return {"e_tag": e_tag, "version": generation} if generation else {"e_tag": e_tag}
 
 
-async def _get(span: Span, store: Any) -> Any:
-    path, start, stop = span
+async def _get(span: Span, path: str, sizes: dict[str, int] | None, store: Any) -> Any:
+    async def get(**options: Any) -> Any:
+        answer = await store.get_async(path, options=options)
+        if sizes is not None:
+            sizes[key] = answer.meta["size"]
+        return answer
+
+    key, start, stop = span
     if stop is not None and stop <= start:
         return b""
     options: dict[str, Any] = {}
@@ -295,7 +305,7 @@ async def _get(span: Span, store: Any) -> Any:
     elif start:
         options["range"] = {"offset": start} if start > 0 else {"suffix": -start}
     try:
-        return await (await store.get_async(path, options=options)).bytes_async()
+        return await (await get(**options)).bytes_async()
     except FileNotFoundError:
         return None
     except exceptions.BaseError as error:
@@ -304,7 +314,7 @@ async def _get(span: Span, store: Any) -> Any:
         if not re.search("RangeNotSupported|NotPartial", str(error)):
             raise
     # A simple web server sends whole files only.
-    answer = await store.get_async(path)
+    answer = await get()
     start, stop, _ = slice(start, stop).indices(answer.meta["size"])
     data, at = bytearray(), 0
     async for block in answer.stream(2**16):

@@ -10,7 +10,7 @@ from typing import Any, TypeGuard
 import numpy as np
 
 from draster._regions.box import Box, ceil_div
-from draster._storage.parallel_checks import ask_each
+from draster._storage.parallel_checks import stored_fingerprints
 from draster._storage.source import Source, Traffic, digest
 
 
@@ -110,9 +110,7 @@ def innermost(source: Source) -> Source:
 def fingerprints(sources: Sequence[Source], stored: dict[Source, str] | None = None) -> list[str]:
     """Return each source's fingerprint, listing or hashing what several share only once."""
     distinct = list(dict.fromkeys(map(innermost, sources)))
-    stored = stored or dict(
-        zip(distinct, ask_each(distinct, lambda s: s.fingerprint()), strict=True)
-    )
+    stored = stored or stored_fingerprints(distinct)
     found = []
     for source in sources:
         conversions = []

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ import numpy as np
 from draster._io import flushing, ranges
 from draster._io.buffers import as_bytes
 from draster._io.folder import Folder, Stat, naming
-from draster._io.local import make_folders
+from draster._io.local import ABSENT, make_folders
 from draster._io.runs import Runs, byte_offset, find_runs, transfer
 from draster._limits import MAX_ELEMENTS, MAX_RANK
 from draster._regions.box import Box, Grid, Shape, c_strides
@@ -29,8 +30,8 @@ _LONG_RUN_BYTES = 2**20
 
 def checked_shape(shape: Any, label: str) -> Shape:
     """Return the shape that a header states. Raises `ValueError` if it is invalid or too large."""
-    if not isinstance(shape, list | tuple) or not all(
-        isinstance(n, int | np.integer) and not isinstance(n, bool) and n >= 0 for n in shape
+    if not isinstance(shape, (list, tuple)) or not all(
+        (type(n) is int or isinstance(n, np.integer)) and n >= 0 for n in shape
     ):
         raise ValueError(f"{label} is corrupt: {shape!r:.80} is not a shape")
     if len(shape) > MAX_RANK:
@@ -115,7 +116,10 @@ class RawSource(Source):
         return self.library() if self.library else self
 
     def fingerprint(self) -> str:
-        stat = self._current_stat()
+        return self.fingerprint_at(self._current_stat())
+
+    def fingerprint_at(self, stat: Stat) -> str:
+        """Return the fingerprint that it has while its file is in this state."""
         return digest(self.label, stat, self.offset, self.shape, self.dtype, self.axes)
 
     def probe(self) -> None:
@@ -156,8 +160,10 @@ class RawSink(Sink):
 
     def lost(self, slabs: Grid, written: Mapping[int, int | None]) -> set[int]:
         end = self.offset + math.prod(self.shape) * self.dtype.itemsize
-        whole = os.path.isfile(self.path) and os.path.getsize(self.path) >= end
-        return set() if whole else set(written)
+        with contextlib.suppress(*ABSENT):
+            if os.stat(self.path).st_size >= end:
+                return set()
+        return set(written)
 
     def overhead_bytes(self, box_bytes: int) -> int:
         return 0
@@ -165,6 +171,31 @@ class RawSink(Sink):
     def traffic(self, box: Box) -> Traffic:
         runs = self._runs(box)
         return Traffic(runs.total_bytes + runs.number * _RUN_COST_BYTES, runs.number)
+
+
+def copy_whole(arrays: Sequence[tuple[RawSource, RawSink]], buffer: np.ndarray) -> None:
+    """Copy whole arrays through bytes that hold them all. Neighbours in a file move together."""
+    sizes = [math.prod(sink.shape) * sink.dtype.itemsize for _, sink in arrays]
+    for first, offset, part in _joined([(s.label, s.offset) for s, _ in arrays], sizes, buffer):
+        source = arrays[first][0]
+        read = ranges.RangeRead(source.key, offset, (1,), part)
+        ranges.read_all_ranges(source.folder, [read], part.nbytes)
+    for first, offset, part in _joined([(s.path, s.offset) for _, s in arrays], sizes, buffer):
+        sink = arrays[first][1]
+        _write_runs(sink.path, Runs(offset, part.nbytes, (), ()), part, sink.sync)
+
+
+def _joined(
+    places: Sequence[tuple[str, int]], sizes: Sequence[int], buffer: np.ndarray
+) -> Iterator[tuple[int, int, np.ndarray]]:
+    """Yield for each run of adjacent arrays its first one's number, its offset and its bytes."""
+    first = start = stop = 0
+    for number, size in enumerate(sizes):
+        stop += size
+        path, offset = places[number]
+        if number + 1 == len(sizes) or places[number + 1] != (path, offset + size):
+            yield first, places[first][1], buffer[start:stop]
+            first, start = number + 1, stop
 
 
 def allocate(folder: Folder, key: str, size_bytes: int) -> None:
@@ -193,8 +224,8 @@ def _write_runs(path: str, runs: Runs, data: np.ndarray, sync: bool) -> None:
         with naming(path):
             if not transfer(fd, runs, data, write=True):
                 raise OSError(f"{path} takes no more data")
-            # Scattered runs share their pages with other slabs, which would write them again.
-            if sync and (runs.number == 1 or runs.run_bytes >= _LONG_RUN_BYTES):
+            # Short runs share their pages with other slabs, which would write them again.
+            if sync and runs.run_bytes >= _LONG_RUN_BYTES:
                 for offset in runs.offsets():
                     flushing.start_writing(fd, offset, runs.run_bytes)
             if sync and flushing.is_due(path):

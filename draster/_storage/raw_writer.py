@@ -23,7 +23,7 @@ class _LittleEndianSink(RawSink):
         super().write(box, data.astype(little_endian(self.dtype), copy=False))
 
     def overhead_bytes(self, box_bytes: int) -> int:
-        return 0 if self.dtype == little_endian(self.dtype) else box_bytes
+        return box_bytes
 
 
 class RawWriter(Writer):
@@ -42,12 +42,13 @@ class RawWriter(Writer):
     ) -> None:
         self.folder, self.files, self._signature = request.folder, files, signature
         self.entries, specs = tuple(files), request.arrays
-        self._swap, sink = swap, _LittleEndianSink if swap else RawSink
-        self.sinks = {
-            name: sink(self.folder, key, offset, specs[name].shape, specs[name].dtype)
-            for key, (_, offsets, _) in files.items()
-            for name, offset in offsets.items()
-        }
+        self._swap = swap
+        self.sinks = {}
+        for key, (_, offsets, _) in files.items():
+            for name, offset in offsets.items():
+                shape, dtype = specs[name].shape, specs[name].dtype
+                sink = _LittleEndianSink if swap and dtype.byteorder == ">" else RawSink
+                self.sinks[name] = sink(self.folder, key, offset, shape, dtype)
 
     def signature(self) -> Any:
         return self._signature

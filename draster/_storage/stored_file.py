@@ -71,7 +71,12 @@ class StoredFile(NamedTuple):
 
     def for_library(self) -> contextlib.AbstractContextManager[Any]:
         """Return what a library can open: the path, or a stream for a URL."""
-        return self.stream() if self.folder.remote else contextlib.nullcontext(self.location)
+        if not self.folder.remote:
+            return contextlib.nullcontext(self.location)
+        stream = self.stream()
+        stream.read(1)  # fetches the head before the library takes a lock that others wait for
+        stream.seek(0)
+        return stream
 
     def raw(self, offset: int, shape: Shape, dtype: np.dtype[Any], metadata: Metadata) -> RawSource:
         source = RawSource(self.folder, self.key, offset, shape, dtype, size_bytes=self.size_bytes)
@@ -98,6 +103,7 @@ class StoredFile(NamedTuple):
 class _RemoteStream(io.RawIOBase):
     def __init__(self, file: StoredFile) -> None:
         self._file, self._position = file, 0
+        self._head = b""  # libraries come back to it again and again
 
     def readable(self) -> bool:
         return True
@@ -112,8 +118,13 @@ class _RemoteStream(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         view = memoryview(buffer).cast("B")
         length = max(0, min(len(view), self._file.size_bytes - self._position))
-        if length:
+        if self._position < len(self._head):
+            length = min(length, len(self._head) - self._position)
+            view[:length] = self._head[self._position : self._position + length]
+        elif length:
             (view[:length],) = self._file.read_ranges([(self._position, length)])
+            if not self._position:
+                self._head = bytes(view[: min(length, _REMOTE_BUFFER_BYTES)])
         self._position += length
         return length
 

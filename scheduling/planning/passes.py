@@ -44,6 +44,7 @@ class Output(NamedTuple):
     expr: Expr
     sink: Sink
     box: Box  # where the sink lies in the stored array
+    passes_left_out: int = 0  # that come before it in the job, and are planned elsewhere
 
 
 @dataclasses.dataclass
@@ -162,7 +163,7 @@ def schedule(
     passes: list[Pass] = []
     tiled = []
     for output, route in zip(outputs, routes, strict=True):
-        own = _passes(output, route, scratch, len(passes))
+        own = _passes(output, route, scratch, len(passes) + output.passes_left_out)
         files = [p.intermediate for p in own if p.intermediate]
         spills = [
             spill._replace(tile=made.tile, compressed=made.compressed)

@@ -19,7 +19,7 @@ class Checkpoints:
     """Lets the tasks of this process go on without waiting for the disk.
 
     They mark their slabs at once, which holds against a kill. A slab enters the journal's
-    `flushed`, which holds against a restart, only after its files and its marker are on disk.
+    `flushed`, which holds against a restart, only after its files are on disk.
     """
 
     def __init__(
@@ -52,8 +52,7 @@ class Checkpoints:
         def repeat() -> None:
             try:
                 while not ended.wait(INTERVAL_SECONDS):
-                    if self._flush():
-                        self._journal.save(self._staging.work)
+                    self.take()
             except OSError as error:
                 self._error = error
 
@@ -67,18 +66,23 @@ class Checkpoints:
                 thread.join()
             if self._error is not None:
                 raise self._error
-            self._flush()
+            self._flush(markers=False)  # they are about to be deleted
         finally:
             if self._error is not None:
                 # A failure is reported once, and the page cache may still show what was lost.
                 self._markers.keep_only(self._journal.flushed or {})
 
-    def _flush(self) -> bool:
+    def take(self) -> None:
+        """Flush the slabs that are finished, and record them in the journal."""
+        if self._flush(markers=True):
+            self._journal.save(self._staging.work)
+
+    def _flush(self, *, markers: bool) -> bool:
         """Flush what the finished tasks wrote. Return whether there was anything."""
         with self._lock:
             paths, self._paths = self._paths, set()
             slabs, self._slabs = self._slabs, []
-        paths.update(self._markers.paths(slabs))
+        paths.update(self._markers.paths(slabs) if markers else ())
         try:
             # The job looks for lost files itself, and says more than "not found".
             present = filter(os.path.exists, paths)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import math
 import os
@@ -21,11 +22,13 @@ from draster._io.opening import open_folder
 from draster._io.ownership import check_scratch_folder
 from draster._io.publishing import Staging
 from draster._storage.converted import fingerprints, innermost
+from draster._storage.parallel_checks import one_for_each_file
 from draster._storage.sink import Writer
 from draster._storage.source import Source, StaleSourceError, digest
 from draster.scheduling.planning.budget import Budget
 from draster.scheduling.planning.disk import check_outside, check_space
-from draster.scheduling.planning.passes import Output, Pass, Schedule, schedule
+from draster.scheduling.planning.passes import Output, Pass, Schedule
+from draster.scheduling.planning.small import schedule_group
 from draster.scheduling.running.checkpoints import Checkpoints
 from draster.scheduling.running.journal import Journal, Markers, Slab
 from draster.scheduling.running.runners import Runner
@@ -60,7 +63,9 @@ class Job:
 
     def schedule(self, journal: Journal | None = None) -> Schedule:
         routes = journal.routes if journal else None
-        return schedule(self.outputs, self.scratch, self.budget, verify=self.verify, routes=routes)
+        return schedule_group(
+            self.outputs, self.scratch, self.budget, verify=self.verify, routes=routes
+        )
 
     def check_apart(self) -> None:
         """Refuse a target or scratch that overlaps a source: no later run could do that job."""
@@ -68,14 +73,15 @@ class Job:
         self.staging.check_apart(self.writer.entries or [self.staging.name], locations)
         if self.scratch.location != self.staging.work.locate(_SCRATCH):
             check_outside(self.scratch, {self.staging.target, *locations})
-        for sink in self.writer.sinks.values() if self.writer.entries else ():
+        for sink in (
+            self.writer.sinks.values() if self.writer.entries and self.staging.work.remote else ()
+        ):
             if sink.takes_full_size:
                 self.staging.check_file_size(math.prod(sink.unit) * sink.dtype.itemsize)
 
     def run(self, planned: Schedule) -> Report:
         started = time.perf_counter()
-        sources = [source for expr in self.inputs for source in tree.sources(expr)]
-        work = self.staging.work
+        sources, work = self._sources, self.staging.work
         if not work.exists():  # refuse what we can before making so much as a lock
             self._check()
             check_space(planned.passes, {}, self.staging.folder, self.scratch)
@@ -104,8 +110,12 @@ class Job:
         report.seconds = time.perf_counter() - started
         return report
 
+    @functools.cached_property
+    def _sources(self) -> list[Source]:
+        return [source for expr in self.inputs for source in tree.sources(expr)]
+
     def _locations(self) -> set[str]:
-        stored = {innermost(source) for expr in self.inputs for source in tree.sources(expr)}
+        stored = set(map(innermost, self._sources))
         opened = {node.metadata.opened_files for expr in self.inputs for node in tree.walk(expr)}
         replaced = self.staging.target if self.writer.entries else None
         return set().union(*opened, *[protected(source, replaced) for source in stored])
@@ -299,6 +309,7 @@ class Job:
         self, sources: Sequence[Source], states: Sequence[str], stamps: dict[str, str]
     ) -> None:
         stored = {s: state for s, state in zip(sources, states, strict=True) if s.locations}
+        stored = {source: stored[source] for source in one_for_each_file(stored)}
         try:
             now = dict(zip(stored, fingerprints(list(stored)), strict=True))
             changed = [source.label for source in stored if now[source] != stored[source]]

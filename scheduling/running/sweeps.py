@@ -10,10 +10,14 @@ from typing import Any
 
 from draster._expr.materialize import device_of
 from draster._expr.tree import sources, walk
+from draster._regions.box import ceil_div
 from draster.scheduling.planning.passes import Pass, Sweep
+from draster.scheduling.planning.small import BATCH_BYTES, SmallPass
 from draster.scheduling.running.gpu import wait_for_stream
 from draster.scheduling.running.runners import Graph, Runner
 from draster.scheduling.running.task import Slabs, TaskContext, run_slabs
+
+_BATCH_ARRAYS = 256
 
 
 def run_sweeps(
@@ -28,13 +32,20 @@ def run_sweeps(
     make_graph, max_tasks = _graph_maker(runner, context)
 
     def tasks_of(phase: Sequence[Sweep]) -> Iterator[tuple[Any, Slabs]]:
+        small = []
         for sweep in phase:
+            if isinstance(sweep.reading, SmallPass):
+                if not (skipped or {}).get(sweep.numbers[0]):
+                    small.append(sweep.numbers[0])
+                continue
             name = f"draster-{'stage' if passes[sweep.numbers[0]].intermediate else 'store'}"
             for slabs in sweep.tasks(passes):
                 if left := [
                     (n, slab) for n, slab in slabs if slab not in (skipped or {}).get(n, ())
                 ]:
                     yield (f"{name}-{token}", *left[0]), left
+        for shared in _batches(small, context, runner.remote):
+            yield (f"draster-store-{token}", *shared[0]), shared
 
     def finished(key: Any, results: Sequence[Any]) -> None:
         for (number, slab), result in zip(batch[key], results, strict=True):
@@ -49,6 +60,26 @@ def run_sweeps(
         for number, pass_ in enumerate(passes):
             if pass_.intermediate and number + pass_.reader in ended:
                 pass_.intermediate.remove()
+
+
+def _batches(numbers: Sequence[int], context: TaskContext, remote: bool) -> Iterator[Slabs]:
+    """Yield the slabs of small arrays in groups, enough of them to keep every worker busy."""
+    workers = context.slots * context.budget.processes
+    most = min(_BATCH_ARRAYS, ceil_div(len(numbers), 2 * workers))
+    batch: list[tuple[int, int]] = []
+    batch_bytes = 0
+    for number in numbers:
+        pass_ = context.passes[number]
+        if remote and any(source.kind != "stored" for source in sources(pass_.expr)):
+            yield [(number, 0)]  # dask hands its values to the task
+            continue
+        if len(batch) == most or batch_bytes + pass_.slab_bytes > BATCH_BYTES:
+            yield batch
+            batch, batch_bytes = [], 0
+        batch.append((number, 0))
+        batch_bytes += pass_.slab_bytes
+    if batch:
+        yield batch
 
 
 def _phases(sweeps: Sequence[Sweep], passes: Sequence[Pass]) -> Iterator[Sequence[Sweep]]:

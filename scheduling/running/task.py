@@ -18,8 +18,10 @@ from draster._expr.nodes import Expr
 from draster._io.buffers import as_bytes
 from draster._kernels import reference_kernels
 from draster._regions.box import Box
+from draster._storage.raw import copy_whole
 from draster.scheduling.planning.budget import Budget
 from draster.scheduling.planning.passes import Pass
+from draster.scheduling.planning.small import BATCH_BYTES, SmallPass, raw_copy
 from draster.scheduling.running.checkpoints import Checkpoints
 from draster.scheduling.running.journal import Markers
 
@@ -54,6 +56,16 @@ class Workspace:
             pass_.sink.write(box, filled[start:stop].reshape(box.shape))
             for (pass_, box), start, stop in zip(parts, edges, edges[1:], strict=False)
         ]
+
+    def write_small(self, parts: Sequence[tuple[Pass, Box]]) -> list[Any]:
+        """Do as `write` for whole arrays that have nothing in common."""
+        copies = [raw_copy(pass_) for pass_, _ in parts]
+        if any(copies):
+            self._evaluating = None  # so that its block buffer does not count too
+            self._buffer.trim(BATCH_BYTES)
+            buffer = self._buffer.array((BATCH_BYTES,), np.dtype(np.uint8))
+            copy_whole([ends for ends in copies if ends], buffer)
+        return [None if ends else self.write([p])[0] for p, ends in zip(parts, copies, strict=True)]
 
     def matches(self, pass_: Pass, box: Box) -> bool:
         """Whether what was written equals the sources, as their own libraries read them."""
@@ -139,9 +151,12 @@ def run_slabs(context: TaskContext, slabs: Slabs) -> list[Any]:
 def _run_slabs(context: TaskContext, slabs: Slabs) -> list[Any]:
     markers = context.markers
     parts = {(n, slab): (context.passes[n], context.passes[n].box(slab)) for n, slab in slabs}
-    needed = [slab for slab in parts if not (markers and markers.has(*slab))]
+    small = isinstance(context.passes[slabs[0][0]], SmallPass)
+    has = markers and (markers.shares if small else markers.has)
+    needed = [slab for slab in parts if not (has and has(*slab))]
     with context.workspace() as workspace:
-        written = workspace.write([parts[slab] for slab in needed]) if needed else []
+        write = workspace.write_small if small else workspace.write
+        written = write([parts[slab] for slab in needed]) if needed else []
         for (number, slab), (pass_, box) in parts.items():
             if markers and pass_.written is not None and not workspace.matches(pass_, box):
                 markers.forget([(number, slab)])
@@ -151,7 +166,9 @@ def _run_slabs(context: TaskContext, slabs: Slabs) -> list[Any]:
                     "its sources. Nothing was published; running the job again rewrites that part"
                 )
     results = dict(zip(needed, written, strict=True))
-    for (number, slab), stored_bytes in results.items():
-        if markers:
+    if markers and small and results:
+        markers.add_shared(results)
+    elif markers:
+        for (number, slab), stored_bytes in results.items():
             markers.add(number, slab, stored_bytes)
     return [results.get(slab, False) for slab in parts]

@@ -16,8 +16,10 @@ from draster._expr.nodes import Expr
 from draster._expr.ops import as_shape
 from draster._formats.binary import open_binary
 from draster._formats.registry import open_contents
-from draster._io.folder import Location, StorageOptions, public_location
+from draster._io.folder import Location, StorageOptions, is_url, public_location
 from draster._io.opening import open_parent
+from draster._storage.parallel_checks import overlapped
+from draster._storage.source import Contents
 from draster._storage.stored_file import StoredFile
 
 
@@ -64,17 +66,23 @@ def read_files(
         raise ValueError("there are no files to open: the list is empty")
     locations = [found for one in typed for found in expand(one, storage_options, raw=raw)]
 
+    def read(location: Location) -> Contents:
+        if not raw:
+            return open_contents(location, storage_options=storage_options)
+        file = StoredFile.of(*open_parent(location, storage_options=storage_options))
+        return open_binary(file, dtype, as_shape(shape), operator.index(offset))
+
     files: list[File] = []
     covered: set[str] = set()
-    for location in locations:
+    ahead: dict[int, Contents] = {}
+    for number, location in enumerate(locations):
         label = public_location(location)
         if label in covered:  # part of a set, such as an OME-TIFF's, that an earlier file opened
             continue
-        if raw:
-            file = StoredFile.of(*open_parent(location, storage_options=storage_options))
-            contents = open_binary(file, dtype, as_shape(shape), operator.index(offset))
-        else:
-            contents = open_contents(location, storage_options=storage_options)
+        if number == 1 and not covered:  # each file of a set would open all the others
+            urls = {n: one for n, one in enumerate(locations) if n and is_url(one)}
+            ahead = dict(zip(urls, overlapped(read, list(urls.values()), remote=True), strict=True))
+        contents = ahead.pop(number, None) or read(location)
         files.append(File(label, contents))
         if contents.spans_files:
             held = {place for array in contents.arrays.values() for place in array.locations}

@@ -110,8 +110,8 @@ def _is_described(expr: Expr) -> bool:
     """Return whether the attributes describe the values: not after arithmetic or xarray."""
     metadata = expr.metadata
     described = metadata.attrs or metadata.encoding or metadata.fill_value is not None
-    real = is_real(expr.dtype) and is_real(_before_casts(expr)[0])
-    return bool(described) and real and not metadata.encoding.get("encoded")
+    real = bool(described) and is_real(expr.dtype) and is_real(_before_casts(expr)[0])
+    return real and not metadata.encoding.get("encoded")
 
 
 def _label(expr: Expr) -> str:

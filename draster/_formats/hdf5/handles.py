@@ -25,8 +25,8 @@ def opened(file: StoredFile) -> Iterator[h5py.File]:
     """Open the file in h5py, with errors that name it."""
     with (
         file.naming_errors(OSError, KeyError, RuntimeError),
-        _without_collector(file) if file.folder.remote else contextlib.nullcontext(),
         file.for_library() as handle,
+        _without_collector(file) if file.folder.remote else contextlib.nullcontext(),
         h5py.File(handle, "r", rdcc_nbytes=2**20) as hdf5,
     ):
         cache = hdf5.id.get_mdc_config()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
 import glob
 import json
@@ -17,9 +16,12 @@ from draster._formats.safetensors.reference import through_safetensors
 from draster._io.folder import checked_key
 from draster._limits import MAX_HEADER_BYTES
 from draster._storage.metadata import Metadata
+from draster._storage.parallel_checks import overlapped
 from draster._storage.raw import checked_shape
 from draster._storage.source import Contents, Source
 from draster._storage.stored_file import StoredFile
+
+_NO_METADATA = Metadata()
 
 
 def open_safetensors(file: StoredFile) -> Contents:
@@ -70,7 +72,11 @@ def open_index(file: StoredFile) -> Contents:
     weight_map = _weight_map(file)
     with file.naming_errors(ValueError):
         keys = [checked_key(key) for key in dict.fromkeys(weight_map.values())]
-    shards = {key: open_safetensors(StoredFile.of(file.folder, key)) for key in keys}
+
+    def open_shard(key: str) -> Contents:
+        return open_safetensors(StoredFile.of(file.folder, key))
+
+    shards = dict(zip(keys, overlapped(open_shard, keys, remote=file.folder.remote), strict=True))
 
     arrays: dict[str, Source] = {}
     unreadable: dict[str, str] = {}
@@ -111,13 +117,18 @@ def _json_object(file: StoredFile, offset: int, nbytes: int) -> dict[str, Any]:
     return value
 
 
+def _through_library(file: StoredFile, name: str, *place: Any) -> Source:
+    return through_safetensors(file.raw(*place), name)
+
+
 def _tensor(file: StoredFile, name: str, entry: Any, data_offset: int) -> Source:
     match entry:
         case {"dtype": str(code), "shape": shape, "data_offsets": [int(start), int(stop)]}:
             shape = checked_shape(shape, file.location)
             if start >= 0 and stop - start == math.prod(shape) * DTYPES[code].itemsize:
-                source = file.raw(data_offset + start, shape, DTYPES[code], Metadata())
+                place = data_offset + start, shape, DTYPES[code], _NO_METADATA
+                source = file.raw(*place)
                 if not source.remote:
-                    source.library = functools.partial(through_safetensors, copy.copy(source), name)
+                    source.library = functools.partial(_through_library, file, name, *place)
                 return source
     raise ValueError(f"its header is corrupt at {name!r}")

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.lib.recfunctions import repack_fields
 
 from draster._formats.json_values import is_utf8
+from draster._formats.zarr.quiet import quietly
 
 TEXT = np.dtype(object)  # stands for variable-length strings
 
@@ -75,7 +76,7 @@ def spell_dtype(dtype: np.dtype[Any], zarr_format: int) -> Any:
     if dtype.name in _EXTENSIONS:
         raise TypeError(f"Zarr 2 has no {dtype} type: use zarr_format=3")
     try:
-        with warnings.catch_warnings(action="ignore"):  # that a specification is not final
+        with quietly():  # that a specification is not final
             name = _zarr_type(dtype, zarr_format).to_json(zarr_format=zarr_format)
         name = name["name"] if zarr_format == 2 else name
         if parse_dtype(name, zarr_format).newbyteorder("<") == dtype.newbyteorder("<"):
@@ -91,7 +92,7 @@ def parse_fill(value: Any, dtype: np.dtype[Any], zarr_format: int) -> Any:
     if dtype == TEXT:
         return value if isinstance(value, str) else None
     if not _is_number(dtype):
-        with warnings.catch_warnings(action="ignore"):
+        with quietly():
             return _zarr_type(dtype, zarr_format).from_json_scalar(value, zarr_format=zarr_format)
     native = dtype if dtype.isnative else dtype.newbyteorder("=")
     if dtype.kind == "c" and isinstance(value, list):

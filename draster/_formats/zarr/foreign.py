@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 import json
 import math
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from draster._formats.zarr.extensions import named, numcodecs_config
+from draster._formats.zarr.quiet import quietly
 from draster._regions.box import Shape
 from draster._storage.codecs import SLACK_BYTES, LibraryCodecs, most_encoded_bytes
 from draster._storage.decompress import COMPRESSORS
@@ -28,7 +28,7 @@ def zarr_python_codecs(
         "chunk_key_encoding": {"name": "default"},
         "codecs": codecs,
     }
-    with warnings.catch_warnings(action="ignore"):  # that the codecs are not in the specification
+    with quietly():  # that the codecs are not in the specification
         try:
             _open(one_chunk, {})
         except KeyError as error:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import functools
-import warnings
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from zarr.abc.store import OffsetByteRequest, RangeByteRequest, Store, SuffixByt
 from zarr.buffer.cpu import NDBuffer
 
 from draster._formats.zarr.layout import ZarrLayout
+from draster._formats.zarr.quiet import quietly
 from draster._io.folder import Folder
 from draster._regions.box import Box, Grid, contiguous_cell
 from draster._storage.reference import BLOCK_BYTES, LibrarySource
@@ -26,7 +26,7 @@ def through_zarr_python(ours: Source, folder: Folder, layout: ZarrLayout) -> Sou
     if layout.codecs.raw and layout.chunk_bytes > 2 * BLOCK_BYTES:
         return ours  # zarr-python would load whole chunks, where we read ranges
     try:
-        with warnings.catch_warnings(action="ignore"):  # of codecs outside the specification
+        with quietly():  # of codecs outside the specification
             store, version = _FolderStore(folder), layout.zarr_format
             array = zarr.open_array(store, mode="r", zarr_format=version)  # type: ignore[arg-type]
         if array.shards:
