@@ -6,7 +6,6 @@ import contextlib
 import errno
 import itertools
 import os
-import shutil
 import stat
 from collections.abc import Iterable, Iterator
 
@@ -158,6 +157,8 @@ class LocalFolder(Folder):
             raise PermissionError(errno.EACCES, "Cannot write in this folder", path)
 
     def free_bytes(self) -> int:
+        import shutil
+
         return shutil.disk_usage(nearest_existing(self.location)).free
 
     def file_system(self) -> int:
@@ -206,6 +207,8 @@ def remove_path(path: str) -> None:
     """Delete a file, a link or a whole folder, if it exists."""
     with contextlib.suppress(*ABSENT):
         if stat.S_ISDIR(os.lstat(path).st_mode):
+            import shutil
+
             shutil.rmtree(path)
         else:
             os.unlink(path)

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from draster._api.datasets import time_units
-from draster._api.datasets.joining import read_box
 from draster._expr import build
 from draster._expr.materialize import materialize
 from draster._expr.nodes import Expr, Move
@@ -136,6 +135,8 @@ def _coordinate(source: Source, dim: str) -> Source | None:
 
 
 def _read(source: Source) -> Line:
+    from draster._api.datasets.joining import read_box
+
     stored, metadata = read_box(source, Box.whole(source.shape)), source.metadata
     if stored.dtype.kind == "M":
         seconds = (stored - np.datetime64(0, "s")) / np.timedelta64(1, "s")
