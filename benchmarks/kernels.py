@@ -6,9 +6,6 @@ Run `python -m benchmarks.kernels [SUITE]...`. Every result is compared with Num
 import functools
 import math
 import os
-import subprocess
-import sys
-import tempfile
 import time
 import timeit
 from statistics import geometric_mean
@@ -20,6 +17,8 @@ import torch
 import draster as dr
 from benchmarks import kernel_cases as cases
 from benchmarks import kernel_peers as peers
+from benchmarks import kernel_start
+from draster import _kernels
 
 SUITES = ("standard", "random", "short", "pack", "join", "small", "start")
 TOOLS = ("draster", "NumPy", "PyTorch", "MNN")
@@ -214,29 +213,6 @@ def measure_small():
         print(f"| {shape} | {dtype} | {ours:.1f} | {numpy:.1f} | {share:.2f} |")
 
 
-def measure_start():
-    def child(setup, statement, **settings):
-        code = f"import time; {setup}; t = time.perf_counter(); {statement}"
-        code += "; print(time.perf_counter() - t)"
-        command = [sys.executable, "-c", code]
-        return float(subprocess.check_output(command, env=os.environ | settings))
-
-    print("\n| Start | seconds |\n|---|---|")
-    with tempfile.TemporaryDirectory() as folder:  # both from bytecode, as once installed
-        cached = {"PYTHONPYCACHEPREFIX": folder, "PYTHONDONTWRITEBYTECODE": ""}
-        for module in ("numpy", "draster"):
-            best = min(child("0", f"import {module}", **cached) for _ in range(6))
-            print(f"| `import {module}` | {best:.3f} |")
-    setup = "import numpy, draster; x = numpy.ones((999, 999))"
-    times = []
-    for _ in range(2):
-        with tempfile.TemporaryDirectory() as cache:
-            call = "draster.permute_dims(x, (1, 0))"
-            times.append([child(setup, call, NUMBA_CACHE_DIR=cache) for _ in range(2)])
-    for label, best in zip(("on this machine", "in a process"), np.min(times, axis=0), strict=True):
-        print(f"| first call {label} | {best:.2f} |")
-
-
 @click.command(help=__doc__)
 @click.argument("suites", nargs=-1, type=click.Choice(SUITES))
 @click.option("--cases", "path", default=cases.STANDARD_CASES, help="The standard cases, as JSON.")
@@ -244,6 +220,7 @@ def measure_start():
 @click.option("--alone", is_flag=True, help="Leave the peers out of the copies.")
 @click.option("--chart", type=click.Path(), help="Draw the shares of memcpy to this file.")
 def main(suites, path, seed, alone, chart):
+    _kernels.host_kernels(_kernels.COMPILING_BYTES)  # or small calls would start with NumPy
     tools, groups = TOOLS[:1] if alone else TOOLS, {}
     if not suites:
         suites = SUITES if os.path.exists(path) else SUITES[1:]
@@ -267,7 +244,8 @@ def main(suites, path, seed, alone, chart):
         summarise(groups)
     if groups and chart:
         draw(groups, chart)
-    for suite, run in (("join", measure_joins), ("small", measure_small), ("start", measure_start)):
+    others = {"join": measure_joins, "small": measure_small, "start": kernel_start.measure}
+    for suite, run in others.items():
         if suite in suites:
             run()
 

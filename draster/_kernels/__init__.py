@@ -23,7 +23,7 @@ def checked_device(device: Any) -> Device | None:
 
 
 class Kernels(Protocol):
-    """Lists the module-level functions of each back end: `cpu`, `cuda` and `reference`.
+    """Lists the module-level functions of the back ends `cpu`, `cuda`, `reference` and `deferred`.
 
     Strides count bytes and may be negative, unaligned or, in a source, zero. Addresses are
     absolute, so the caller keeps the buffers alive and has checked the bounds. No source
@@ -83,15 +83,36 @@ class Kernels(Protocol):
         """Copy one region (of rank 0 for single items) at each pair of host-listed addresses."""
 
 
+# NumPy does the work until so many bytes have been asked for that compiled code repays its start.
+LOADING_BYTES = 2**24  # loading it from the cache takes 0.1 s
+COMPILING_BYTES = 2**27  # compiling it takes seconds, but only once on a machine
+
 _use_reference = contextvars.ContextVar("use_reference", default=False)
+_host, _asked_bytes = "deferred", 0
 
 
 def kernels_for(device: Device) -> Kernels:
-    """Return the back end for `device`, which is imported on first use.
+    """Return the back end for `device`, which is imported on first use."""
+    if device != "cpu":
+        return _back_end(device)
+    return _back_end("reference" if _use_reference.get() else _host)
+
+
+def host_kernels(nbytes: int) -> Kernels:
+    """Count `nbytes` more of work, and return `cpu` if all so far repays it, else `reference`.
 
     If the CPU kernels cannot be compiled or loaded, it warns once and returns `reference`.
     """
-    return _back_end("reference" if _use_reference.get() and device == "cpu" else device)
+    global _host, _asked_bytes
+    if _host == "deferred":
+        _asked_bytes += nbytes
+        if _asked_bytes < LOADING_BYTES:
+            return _back_end("reference")
+        cpu: Any = _back_end("cpu")
+        if _asked_bytes < COMPILING_BYTES and not cpu.is_built():
+            return _back_end("reference")
+        _host = "cpu" if cpu.available() else "reference"
+    return _back_end(_host)
 
 
 @contextlib.contextmanager
@@ -106,7 +127,4 @@ def reference_kernels() -> Iterator[None]:
 
 @functools.cache
 def _back_end(name: str) -> Kernels:
-    module = importlib.import_module(f"{__name__}.{name}")
-    if name == "cpu" and not module.available():
-        return _back_end("reference")
-    return cast(Kernels, module)
+    return cast(Kernels, importlib.import_module(f"{__name__}.{name}"))

@@ -1,4 +1,4 @@
-"""The kernels in plain NumPy: for tests, for `verify`, and where compiled code cannot run."""
+"""The kernels in plain NumPy: for small jobs, for `verify`, and where compiled code cannot run."""
 
 from __future__ import annotations
 

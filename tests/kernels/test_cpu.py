@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from draster._kernels import cpu, reference
-from draster._kernels.cpu import dispatch, layout, parallel
+from draster._kernels.cpu import dispatch, layout, parallel, strip_program
 from draster._kernels.cpu.program import make_program
 from draster._kernels.cpu.tiling import Axis
 from tests.support import arange, assert_same
@@ -172,7 +172,7 @@ def check_table(rng, fenced, ordered):
 def microkernel_cases():
     """Views that between them reach every microkernel."""
     for itemsize in (1, 2, 3, 4, 6, 8, 12, 16, 40):
-        for short in (2, 3, 4, 5, 6, 8, 11, 15, 16, 67):
+        for short in (2, 3, 4, 5, 6, 7, 8, 11, 15, 16, 67):
             noise = np.ndarray(3 * short * 231, f"V{itemsize}", NOISE, 3)
             yield noise.reshape(3, 231, short).transpose(0, 2, 1)
             yield noise.reshape(3, short, 231).transpose(0, 2, 1)
@@ -195,6 +195,63 @@ def test_every_microkernel(route):
     assert reached == set(layout.MICROKERNELS)
 
 
+@pytest.mark.parametrize("route", ["streamed"], indirect=True)
+@pytest.mark.parametrize("itemsize", layout.TRANSPOSE_ITEMSIZES)
+def test_strips_match_the_reference(route, fenced, monkeypatch, itemsize):
+    """Runs of every length and alignment, from one strip and a bit to several tiles."""
+    monkeypatch.setattr(strip_program, "MIN_RUN_BYTES", 150)
+    monkeypatch.setattr(strip_program, "MIN_COLUMNS", 8)
+    rng, reached = random.Random(itemsize), 0
+    for _ in range(ROUNDS // 4):
+        size = [rng.choice([3, 5, 16, 33, 67, 151, 192, 1201]) for _ in range(rng.randint(2, 5))]
+        while math.prod(size) * itemsize > 2**19:
+            size[rng.randrange(len(size))] //= 2
+            size = [max(n, 2) for n in size]
+        src_strides, src_first, src_bytes = random_layout(rng, size, itemsize, source=True)
+        dst_strides, dst_first, dst_bytes = random_layout(rng, size, itemsize, source=False)
+        axes = list(map(Axis, size, src_strides, dst_strides))
+        if src_bytes > len(NOISE) or not strip_program.make_strip_program(axes, itemsize):
+            continue
+        reached += 1
+        count, threads = rng.randint(1, 2), rng.randint(1, 3)
+        sources = [place_source(rng, fenced, src_bytes) + src_first for _ in range(count)]
+        targets = dst_first + np.arange(count) * dst_bytes
+
+        def run(
+            kernels, start, region=(size, src_strides, dst_strides, sources), to=targets, n=threads
+        ):
+            kernels.gather(*region, start + to, itemsize, n)
+
+        assert compare(rng, count * dst_bytes, run), axes
+    assert reached >= 15
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2", "u4", "u8"])
+def test_a_large_reversal_of_short_axes_goes_by_strips(dtype):
+    shape = (31, 15, 9, 7, 5, 120 // np.dtype(dtype).itemsize + 1)
+    x = np.resize(NOISE[: 10**6 + 8].view(dtype), shape).T
+    expected = x.copy()
+    spec = dispatch.spec_of(x.shape, x.strides, expected.strides, x.itemsize)
+    assert spec.dst_span >= layout.CACHE_BYTES
+    assert dispatch._program(spec, None, True).kernel == "run_strips"
+    assert_same(cpu.contiguous(x), expected)
+
+
+@pytest.mark.parametrize("route", ["tiled", "streamed"], indirect=True)
+@pytest.mark.parametrize(("itemsize", "short"), [(1, 9), (1, 13), (1, 15), (2, 5), (2, 7)])
+def test_a_short_source_axis_is_not_read_past_its_end(route, fenced, itemsize, short):
+    rng, size = random.Random(short), (short, 301)
+    nbytes = math.prod(size) * itemsize
+    for start, sign in itertools.product((0, len(NOISE) - nbytes), (1, -1)):
+        first = fenced[0] + start + (sign < 0) * (short - 1) * itemsize
+        src = reference._view(first, size, (sign * itemsize, short * itemsize), itemsize)
+
+        def run(kernels, start, src=src):
+            kernels.copy(reference._view(start, size, (301 * itemsize, itemsize), itemsize), src)
+
+        assert compare(rng, nbytes, run)
+
+
 def test_scratch_and_programs_stay_small():
     rng = random.Random(1)
     for _ in range(400):
@@ -204,8 +261,9 @@ def test_scratch_and_programs_stay_small():
         axes = list(map(Axis, size, src, dst))
         if axes and rng.random() < 0.3:
             axes[0] = Axis(size[0], 0, abs(dst[0]), source=1)
-        program = make_program(axes, itemsize, stream=True)
-        assert max(program.scratch_bytes, program.words.nbytes) < 2**20, (axes, itemsize)
+        strips = strip_program.make_strip_program(axes, itemsize)
+        for program in filter(None, [make_program(axes, itemsize, stream=True), strips]):
+            assert max(program.scratch_bytes, program.words.nbytes) < 2**20, (axes, itemsize)
 
 
 @pytest.mark.parametrize("dtype", ["u1", ">i2", "f4", "c16", "S3"])

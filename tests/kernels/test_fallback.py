@@ -19,6 +19,8 @@ import numpy as np
 import draster as dr
 import draster.mnn
 
+dr._kernels.LOADING_BYTES, dr._kernels.COMPILING_BYTES = 2**20, 2**22
+
 x = np.arange(40 * 30 * 2000, dtype="int32").reshape(40, 30, 2000)
 picks = [1999, 0, 7, 7, 1200]
 np.save("x.npy", x)

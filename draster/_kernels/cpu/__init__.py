@@ -1,7 +1,7 @@
 """The CPU back end.
 
 A small region is copied by one compiled call (`direct`). A large one gets a `program`, which
-`tiled` runs on several threads. `dispatch` chooses, and `native` loads the compiled code.
+`tiled` or `strips` runs on several threads. `dispatch` chooses, and `native` loads the code.
 """
 
 from __future__ import annotations
@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from draster._kernels import Int64s, kernels_for
+from draster._kernels import Int64s, host_kernels
 from draster._kernels.cpu import dispatch
 from draster._kernels.cpu.dispatch import DIRECT_MOVES, spec_of
-from draster._kernels.cpu.native import available, library
+from draster._kernels.cpu.native import available, is_built, library
 from draster._kernels.cpu.parallel import address
-from draster._kernels.cpu.taking import repeat, take
+from draster._kernels.taking import repeat, take
 
 __all__ = [
     "address",
@@ -26,6 +26,7 @@ __all__ = [
     "copy_padded",
     "empty",
     "gather",
+    "is_built",
     "join",
     "repeat",
     "run_table",
@@ -69,14 +70,15 @@ def copy_padded(dst: np.ndarray, src: np.ndarray) -> None:
         raise ValueError("expected a source that fits its destination")
     spec = spec_of(src.shape[:-1], src.strides[:-1], dst.strides[:-1], src.itemsize)
     step = dst.strides[-1]
-    if available() and dst.nbytes and step > 0 and spec.worth_planning(lanes):
+    kernels = host_kernels(dst.nbytes)
+    if kernels.copy is copy and dst.nbytes and step > 0 and spec.worth_planning(lanes):
         sources = np.zeros(lanes, np.int64)
         sources[:count] = address(src) + np.arange(count) * src.strides[-1]
         dispatch.copy_interleaved(spec, sources, address(dst), step, None)
     else:
-        copy = kernels_for("cpu").copy
-        copy(dst[..., :count], src)
-        copy(dst[..., count:], np.broadcast_to(np.zeros((), dst.dtype), dst[..., count:].shape))
+        spare = dst[..., count:]
+        kernels.copy(dst[..., :count], src)
+        kernels.copy(spare, np.broadcast_to(np.zeros((), dst.dtype), spare.shape))
 
 
 def join(arrays: Sequence[Any], axis: int, *, stack: bool) -> np.ndarray | None:

@@ -9,12 +9,13 @@ from typing import Any
 import llvmlite.binding as llvm
 import numba
 
-from draster._kernels.cpu import direct, entries, threads, tiled
+from draster._kernels.cpu import direct, entries, strips, threads, tiled
 
 # Two halves that do not call each other, to compile at the same time.
 HALVES = (
     (tiled.run_tiles, entries.describe),
     (
+        strips.run_strips,
         direct.copy_region,
         entries.copy_views,
         entries.run_rows,

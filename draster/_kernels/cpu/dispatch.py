@@ -14,6 +14,7 @@ from draster._kernels.cpu.layout import CACHE_BYTES, LANE_BYTES, NEEDS_THREADS, 
 from draster._kernels.cpu.native import library
 from draster._kernels.cpu.parallel import address, run_parallel, thread_count
 from draster._kernels.cpu.program import TileProgram, make_program
+from draster._kernels.cpu.strip_program import make_strip_program
 from draster._kernels.cpu.tiling import Axis, normal_form
 
 # `python -m benchmarks.kernels` set these.
@@ -61,12 +62,14 @@ spec_of = functools.lru_cache(maxsize=512)(RegionSpec)
 @functools.lru_cache(maxsize=64)  # a program takes 10 to 100 KiB
 def _program(spec: RegionSpec, listed: Axis | None, stream: bool) -> TileProgram:
     axes = [*spec.axes, listed] if listed else spec.axes
-    return make_program(axes, spec.itemsize, stream=stream)
+    strips = make_strip_program(axes, spec.itemsize) if stream else None
+    return strips or make_program(axes, spec.itemsize, stream=stream)
 
 
 def _run(program: TileProgram, regions: int, sources: int, targets: int, threads: int) -> None:
     arguments, tiles = (program.address, sources, targets), regions * program.tiles
-    run_parallel(library().run_tiles, tiles, arguments, threads, program.scratch_bytes)
+    kernel = getattr(library(), program.kernel)
+    run_parallel(kernel, tiles, arguments, threads, program.scratch_bytes)
 
 
 def copy_declined(spec: RegionSpec, src: int, dst: int, need: int, threads: int | None) -> None:

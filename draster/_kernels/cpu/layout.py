@@ -32,7 +32,13 @@ DST_LINES = 29  # of a tile: dst
 OUTER = 31  # the microkernel's own two tables
 INNER = 33
 STEP_SHARE = 35  # source lines to prefetch at each step of a transpose of narrow items
-HEADER_WORDS = 36
+# A program of strips has TILES, ORIGIN and LOOPS too. Its RUN_BYTES are a tile's, its PITCH_BYTES
+# lie between two strips in scratch, and its SRC_LINES are a strip's: row number, src.
+ITEMSIZE = 36
+ROWS = 37  # of a tile: src
+SQUARES = 39  # of a strip: src
+COLUMNS = 41  # of those squares: dst
+HEADER_WORDS = 43
 
 DIRECT = 0  # the microkernel writes to the destination
 BUFFERED = 1  # it writes to scratch, and runs are copied from there

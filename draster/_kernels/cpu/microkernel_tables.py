@@ -56,6 +56,8 @@ def choose_microkernel(
         return _transpose(block, strides, *groups)
     if microkernel := _zip(geometry, block, strides):
         return microkernel
+    if groups := geometry.short_groups(block):
+        return _transpose(block, strides, *groups) if staged else None
     if block[0] < LANE_BYTES and volume(block, geometry.dst_chain(block)) >= LANE_BYTES:
         return _shuffle(block, strides, staged)
     return _move(block, strides)
@@ -75,17 +77,19 @@ def _transpose(block: Extents, strides: Int64s, across: list[int], down: list[in
     width = volume(block, across)
     narrow, wide = -(-width // side), -(-width // (2 * side))
     is_wide = width >= 2 * side and 1.4 * wide < narrow
-    outer = _windows(offsets(strides, block, across)[:, ::-1], 2 * side if is_wide else side)
+    outer = windows(offsets(strides, block, across)[:, ::-1], 2 * side if is_wide else side)
     others = [k for k in range(1, len(block)) if k not in across and k not in down]
     shifts = offsets(strides, block, others)[:, [1] + [0] * (outer.shape[1] - 1)]
     outer = (shifts[:, None] + outer).reshape(-1, outer.shape[1])
     items = offsets(strides, block, down)
-    inner = _windows(items[np.argsort(items[:, 0])], side)  # a source axis may run backwards
+    items = items[np.argsort(items[:, 0])]  # a source axis may run backwards
+    # Columns beyond a short axis go to the place of its last one, which is stored after them.
+    inner = windows(np.pad(items, ((0, max(0, side - len(items))), (0, 0)), mode="edge"), side)
     kind = "wide transpose" if is_wide else "transpose"
     return Microkernel(MICROKERNELS.index((kind, itemsize)), outer, inner)
 
 
-def _windows(items: Int64s, count: int) -> Int64s:
+def windows(items: Int64s, count: int) -> Int64s:
     """Return a row for each `count` adjacent items: column 0 of the first, column 1 of all."""
     first = starts(len(items), count)[:, None]
     return np.concatenate([items[first, 0], items[first + np.arange(count), 1]], axis=1)

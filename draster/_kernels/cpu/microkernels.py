@@ -60,8 +60,9 @@ def _transpose(
     ):
         src_corner, dst_corner = src + inner[0], dst + outer[0]
         loads = [src_corner + outer[1 + k] for k in range(lanes * side)]
-        for k, column in enumerate(vectors.transpose(code, loads, itemsize)):
-            code.store(dst_corner + inner[1 + k], column)
+        columns = vectors.transpose(code, loads, itemsize)
+        for k in reversed(range(side)):  # so that a real column overwrites those that pad it
+            code.store(dst_corner + inner[1 + k], columns[k])
         if itemsize <= NARROW_BYTES:  # so that memory is busy during the shuffles
             prefetch(program[STEP_SHARE])
 

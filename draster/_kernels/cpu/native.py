@@ -53,6 +53,7 @@ class Library:
         self.run_rows = self._bind("run_rows", ctypes.c_void_p)
         self.move_runs = self._bind("move_runs", ctypes.c_void_p)
         self.run_tiles = self._bind("run_tiles", ctypes.c_void_p)
+        self.run_strips = self._bind("run_strips", ctypes.c_void_p)
         launch = self._bind("launch", word, ctypes.c_void_p, ctypes.c_void_p, word, word)
         self.launch = functools.partial(launch, self._engine.get_function_address("draster_work"))
         self.describe = self._bind("describe", array, word, word, prototype=ctypes.PYFUNCTYPE)
@@ -71,6 +72,15 @@ def available() -> bool:
     if error is not None:
         jit.warn_unavailable(error)
     return error is None
+
+
+@functools.cache
+def is_built() -> bool:
+    """Return whether the cache held this machine's kernels when first asked."""
+    try:
+        return _cache_path(host()).exists()
+    except Exception:  # `available` reports a broken installation
+        return False
 
 
 @functools.cache

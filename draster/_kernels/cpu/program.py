@@ -30,6 +30,7 @@ _RUNS_PART = 0.7  # of the others, issued between the block's runs and not ahead
 
 
 class TileProgram(NamedTuple):
+    kernel: str  # the entry point that follows it
     words: Int64s
     address: int
     tiles: int
@@ -83,8 +84,9 @@ class _ProgramBuilder:
         self._list_src_lines()
         if stream:
             self._list_dst_lines(output)
-        self._list_loops()
-        return self._assemble()
+        return assemble(
+            "run_tiles", geometry, self.tile, self.header, self.tables, self.scratch_bytes
+        )
 
     def _choose_output(self, stream: bool) -> int:
         geometry, block = self.geometry, self.block
@@ -194,21 +196,28 @@ class _ProgramBuilder:
         self.tables[at.DST_LINES] = lines
         self.header[at.DST_SHARE] = -(-len(lines) // blocks)
 
-    def _list_loops(self) -> None:
-        loops = []
-        for k in self.geometry.loop_order(self.tile):
-            size, *strides = self.geometry.axes[k]
-            loops.append([-(-size // self.tile[k]), self.tile[k], size - self.tile[k], *strides])
-        self.tables[at.LOOPS] = np.array(loops, np.int64)
-        self.header[at.TILES] = math.prod(loop[0] for loop in loops)
 
-    def _assemble(self) -> TileProgram:
-        position = 8 * at.HEADER_WORDS
-        for field, table in self.tables.items():
-            self.header[field], self.header[field + 1] = position, len(table)
-            position += table.nbytes
-        words = np.concatenate([self.header, *self.tables.values()], axis=None, dtype=np.int64)
-        return TileProgram(words, words.ctypes.data, self.header[at.TILES], self.scratch_bytes)
+def assemble(
+    kernel: str,
+    geometry: Geometry,
+    tile: Extents,
+    header: list[int],
+    tables: dict[int, Int64s],
+    scratch_bytes: int,
+) -> TileProgram:
+    """Add the loops over tiles to a header and its tables, and join them into a program."""
+    loops = []
+    for k in geometry.loop_order(tile):
+        size, *strides = geometry.axes[k]
+        loops.append([-(-size // tile[k]), tile[k], size - tile[k], *strides])
+    tables[at.LOOPS] = np.array(loops, np.int64)
+    header[at.TILES] = math.prod(loop[0] for loop in loops)
+    position = 8 * at.HEADER_WORDS
+    for field, table in tables.items():
+        header[field], header[field + 1] = position, len(table)
+        position += table.nbytes
+    words = np.concatenate([header, *tables.values()], axis=None, dtype=np.int64)
+    return TileProgram(kernel, words, words.ctypes.data, header[at.TILES], scratch_bytes)
 
 
 def _columns(*strides: list[int]) -> Int64s:
@@ -236,5 +245,9 @@ def _crowded(strides: list[int], block: Extents, chain: list[int], ways: int) ->
     if block[0] >= LINE_BYTES:
         return False
     rows = [k for k, stride in enumerate(strides) if stride and k not in chain]
-    sets = offsets(_columns(strides), block, rows)[:, 0] % _WAY_BYTES // LINE_BYTES
-    return bool(np.bincount(sets).max() > ways)
+    return bool(cache_sets(offsets(_columns(strides), block, rows)[:, 0]).max() > ways)
+
+
+def cache_sets(byte_offsets: Int64s) -> Int64s:
+    """Count the offsets that fall in each set of the L1 cache."""
+    return np.bincount(byte_offsets % _WAY_BYTES // LINE_BYTES)

@@ -14,7 +14,7 @@ from draster._kernels.cpu.microkernels import rows, run_microkernel
 
 # The words of a tile's place: offset in the source, address in the destination, address of its
 # first source in the list of sources, and address of the buffer where it may be staged.
-_SRC, _DST, _SOURCES, _STAGE = range(4)
+SRC, DST, SOURCES, STAGE = range(4)
 _LEAD_LINES = 32  # how far prefetching runs ahead of staging
 
 
@@ -23,43 +23,43 @@ def run_tiles(call_address: int) -> int:
     call = words(call_address)
     program, sources, targets = call[ARGUMENTS], call[ARGUMENTS + 1], call[ARGUMENTS + 2]
     first, stop, scratch = call[FIRST], call[STOP], call[SCRATCH]
-    here, ahead = _new_place(program, scratch, 0), _new_place(program, scratch, 1)
+    here, ahead = new_place(program, scratch, 0), new_place(program, scratch, 1)
     _open_slots(program, scratch)
     for tile in range(first, stop + 1):
         here, ahead = ahead, here
-        _locate(program, sources, targets, tile - (tile == stop), ahead)
+        locate(program, sources, targets, tile - (tile == stop), ahead)
         _run_tile(program, scratch, here, ahead, int(tile > first), int(tile < stop))
     return _close_slots(program, scratch)
 
 
 @inline
-def _new_place(code: Code, program: Int, scratch: Int, number: Int) -> Int:
+def new_place(code: Code, program: Int, scratch: Int, number: Int) -> Int:
     place = code.stack(4)
-    place[_SRC], place[_DST], place[_SOURCES] = 0, 0, place
-    place[_STAGE] = scratch + program[number + at.STAGED_AT]
+    place[SRC], place[DST], place[SOURCES] = 0, 0, place
+    place[STAGE] = scratch + program[number + at.STAGED_AT]
     return place
 
 
 @inline
-def _locate(code: Code, program: Int, sources: Int, targets: Int, tile: Int, place: Int) -> None:
+def locate(code: Code, program: Int, sources: Int, targets: Int, tile: Int, place: Int) -> None:
     region = tile // program[at.TILES]
     rest = Variable(code, tile - region * program[at.TILES])
-    place[_SRC], place[_DST] = program[at.ORIGIN], targets[region] + program[at.ORIGIN + 1]
-    place[_SOURCES] = sources + region * 8
+    place[SRC], place[DST] = program[at.ORIGIN], targets[region] + program[at.ORIGIN + 1]
+    place[SOURCES] = sources + region * 8
     with rows(code, program, at.LOOPS, 6) as loop:
         count, extent, last_start, src_stride, dst_stride, source_stride = loop.words(6)
         outer = rest.get() // count
         start = code.min((rest.get() - outer * count) * extent, last_start)
         rest.set(outer)
-        place[_SRC] += start * src_stride
-        place[_DST] += start * dst_stride
-        place[_SOURCES] += start * source_stride * 8
+        place[SRC] += start * src_stride
+        place[DST] += start * dst_stride
+        place[SOURCES] += start * source_stride * 8
 
 
 def _stage(code: Code, program: Int, place: Int, first: Int, stop: Int) -> None:
     """Copy some pieces of a tile's source to scratch."""
     nbytes, pieces = program[at.STAGED_BYTES], program + program[at.STAGED_PIECES]
-    sources, offset, buffer = place[_SOURCES], place[_SRC], place[_STAGE]
+    sources, offset, buffer = place[SOURCES], place[SRC], place[STAGE]
     with code.loop(pieces + first * 24, pieces + stop * 24, 24) as piece:
         source, dst = sources[piece[1]], buffer + piece[2]
         with code.either(source.equals(0)) as (zeros, data):
@@ -85,12 +85,12 @@ class _Prefetcher:
 
 def _source_prefetcher(code: Code, program: Int, scratch: Int, place: Int, on: Int) -> _Prefetcher:
     lines, listed = program + program[at.SRC_LINES], scratch + program[at.LINES_AT]
-    numbers, sources = program + program[at.LINE_SOURCES], place[_SOURCES]
+    numbers, sources = program + program[at.LINE_SOURCES], place[SOURCES]
     with code.loop(0, program[at.LINE_SOURCES + 1] * on) as k:
         source = sources[numbers[k]]
-        listed[k] = code.select(source.equals(0), scratch - place[_SRC], source + lines[k])
+        listed[k] = code.select(source.equals(0), scratch - place[SRC], source + lines[k])
     several = program[at.LINE_SOURCES + 1] > 0
-    base = place[_SRC] + code.select(several, 0, sources[0])
+    base = place[SRC] + code.select(several, 0, sources[0])
     table = code.select(several, listed, lines)
     return _Prefetcher(code, base, table, program[at.SRC_LINES + 1] * on)
 
@@ -102,15 +102,15 @@ def _run_tile(
     """Write the tile `here`, while fetching the tile `ahead`."""
     src_lines = _source_prefetcher(code, program, scratch, ahead, has_ahead)
     # For streamed runs, prefetch only the partial lines at the ends that no other run continues.
-    tile_run, advance = program[at.TILE_RUN_BYTES], ahead[_DST] - here[_DST]
+    tile_run, advance = program[at.TILE_RUN_BYTES], ahead[DST] - here[DST]
     dst_table = program + program[at.DST_LINES]
     dst_count = code.select((advance > 0) & (advance <= tile_run), 0, program[at.DST_LINES + 1])
-    dst_lines = _Prefetcher(code, ahead[_DST], dst_table, dst_count * has_ahead)
+    dst_lines = _Prefetcher(code, ahead[DST], dst_table, dst_count * has_ahead)
     ends_count = code.select(tile_run > 0, dst_count, 0)
-    run_ends = _Prefetcher(code, here[_DST] + tile_run - 1, dst_table, ends_count * has_here)
+    run_ends = _Prefetcher(code, here[DST] + tile_run - 1, dst_table, ends_count * has_here)
 
     staged, pieces = program[at.STAGED_BYTES] > 0, program[at.STAGED_PIECES + 1] * has_ahead
-    src = code.select(staged, here[_STAGE], here[_SOURCES][0] + here[_SRC])
+    src = code.select(staged, here[STAGE], here[SOURCES][0] + here[SRC])
     src_lines.advance(code.select(staged, _LEAD_LINES, 0))
     blocks = code.select(has_here > 0, program[at.BLOCKS + 1], 1)
     due, stop = Variable(code, 0), Variable(code, 0)
@@ -122,7 +122,7 @@ def _run_tile(
             run_ends.advance(program[at.DST_SHARE])
         with code.when(has_here > 0):
             block = program + program[at.BLOCKS] + number * 24
-            _run_block(code, program, scratch, src, here[_DST], block, src_lines)
+            _run_block(code, program, scratch, src, here[DST], block, src_lines)
         with code.when(staged):
             first = stop.get()
             due.set(due.get() + share)

@@ -103,17 +103,26 @@ class Geometry:
             return None
         return across, _until(src_chain[1:], across)
 
+    def short_groups(self, box: Extents) -> tuple[list[int], list[int]] | None:
+        """Likewise for narrow items whose inner axis in the source fills only most of a vector."""
+        down = self.src_chain(box)[1:2]
+        short = LANE_BYTES // 2 < volume(box, [0, *down]) < LANE_BYTES
+        if self.sizes[0] > NARROW_BYTES or not short:
+            return None
+        across = _until(self.dst_chain(box)[1:], down)
+        return (across, down) if volume(box, [0, *across]) >= LANE_BYTES else None
+
     def block(self, dst_run_bytes: int) -> Extents:
         sizes, block = self.sizes, [1] * len(self.axes)
         dst_chain, (src_chain, _) = self.dst_chain(sizes), self.src_span(sizes)
         if sizes[0] > BLOCK_BYTES:
-            self._grow(block, [0], BLOCK_BYTES, LINE_BYTES)
+            self.grow(block, [0], BLOCK_BYTES, LINE_BYTES)
             return block
         # Rows that are whole join up along the source's inner axis, into one long run.
         row = _until(dst_chain, self.src_order[1:2])
         whole = len(row) if volume(sizes, row) <= WHOLE_ROW_BYTES and row != dst_chain else 1
         block[:whole] = sizes[:whole]
-        self._grow(block, dst_chain, dst_run_bytes, 2 * LANE_BYTES)
+        self.grow(block, dst_chain, dst_run_bytes, 2 * LANE_BYTES)
         adjacent = self.src_chain(sizes)
         if len(adjacent) > 1:  # a short inner axis of the source is read whole while it is cached
             k = adjacent[1]
@@ -121,7 +130,7 @@ class Geometry:
             if fits and sizes[k] * sizes[0] <= LINE_BYTES:
                 block[k] = sizes[k]
         # Narrow items need many source rows, so each is used a line at a time.
-        self._grow(
+        self.grow(
             block, adjacent, LINE_BYTES if sizes[0] <= NARROW_BYTES else LANE_BYTES, LANE_BYTES
         )
         # If destination runs are shorter than a vector, each item costs a row of an offset table.
@@ -129,7 +138,7 @@ class Geometry:
         for chain in (src_chain, self.dst_order):
             if 2 * math.prod(block) <= goal:
                 others = math.prod(block) // volume(block, chain)
-                self._grow(block, chain, goal // others, LANE_BYTES, whole_chain=True)
+                self.grow(block, chain, goal // others, LANE_BYTES, whole_chain=True)
         return block
 
     def tile(self, block: Extents) -> Extents:
@@ -164,7 +173,7 @@ class Geometry:
         nbytes, dst_run = math.prod(box), volume(box, self.dst_chain(box))
         return max(volume(box, rows) * span, nbytes * max(dst_run, LANE_BYTES) // dst_run)
 
-    def _grow(
+    def grow(
         self, box: Extents, chain: list[int], nbytes: int, quantum: int, whole_chain: bool = False
     ) -> None:
         """Extend `box` along `chain` until those axes hold about `nbytes`, and a lane at least."""
