@@ -137,4 +137,5 @@ def _compressor_name(metadata: Metadata) -> str | None:
     config = compressor_in(metadata.compressor.configs) if metadata.compressor else None
     if metadata.zarr_format:
         return config["id"] if config else "none"
-    return config and {"zlib": "gzip"}.get(config["id"], config["id"])  # as h5py calls deflate
+    name = config["id"] if config else None
+    return "gzip" if name == "zlib" else name  # as h5py calls deflate

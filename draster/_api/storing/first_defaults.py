@@ -55,7 +55,7 @@ def _with_codecs(old: ArraySpec, spec: ArraySpec) -> ArraySpec:
     metadata = dataclasses.replace(
         old.metadata,
         compressor=_compressor_alone(old.metadata),
-        encoding={**old.metadata.encoding, "always_shuffle": True},
+        encoding={**old.metadata.encoding, "first_defaults": True},
     )
     return dataclasses.replace(
         old, metadata=metadata, compressor=spec.compressor, checksum=spec.checksum

@@ -184,6 +184,9 @@ def _filters(spec: ArraySpec, target: str) -> Chain:
 
     chain = carried if asked is None else asked.configs
     deflate = chains.among(carried if asked and asked.bare_name else chain, _DEFLATES)
+    # Release 0.1 always shuffled, and took no level from Zarr's zlib.
+    if (first_defaults := metadata.encoding.get("first_defaults")) and metadata.zarr_format:
+        deflate = chains.among(deflate, ["gzip"])
     others = chains.without(chain, ["shuffle", *_DEFLATES, *CHECKSUMS])
     if asked and others:
         raise ValueError(
@@ -193,9 +196,7 @@ def _filters(spec: ArraySpec, target: str) -> Chain:
     filters: list[Config] = []
     if others or chains.among(chain, _DEFLATES):
         # Deflate needs the shuffle to come near what another compressor did.
-        shuffled = (
-            asked.shuffle_open if asked else others or metadata.encoding.get("always_shuffle")
-        )
+        shuffled = asked.shuffle_open if asked else others or first_defaults
         if shuffled or chains.among(chain, ["shuffle"]):
             filters.append(shuffle)
         level = deflate[-1].get("level", _DEFAULT_LEVEL) if deflate else _DEFAULT_LEVEL

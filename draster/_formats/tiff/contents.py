@@ -23,7 +23,7 @@ from draster._storage.source import Contents, Source
 from draster._storage.stored_file import FileSource, StoredFile
 
 _UNNAMED_AXES = "IQ"  # tifffile's "sequence" and "other"
-_COMPRESSORS = {
+_COMPRESSORS: dict[int, str] = {
     tifffile.COMPRESSION.ADOBE_DEFLATE: "gzip",
     tifffile.COMPRESSION.DEFLATE: "gzip",
     tifffile.COMPRESSION.ZSTD: "zstd",
