@@ -274,7 +274,9 @@ def _ints(results: Int64s) -> Int64s:
 @functools.cache
 def _function(name: str) -> Any:
     """Return a C function that keeps the GIL when Python calls it, as those calls are short."""
-    module = _MODULES.get(name.partition("_")[0])
+    if module := _MODULES.get(name.partition("_")[0]):
+        # The package first: importing its module fails if another thread is importing the package.
+        importlib.import_module(module.partition(".")[0])
     function = getattr(ctypes.PyDLL(module and importlib.import_module(module).__file__), name)
     function.restype = ctypes.c_int64
     return function
