@@ -81,10 +81,10 @@ class Journal:
 
 
 def _route(fields: dict[str, Any]) -> Route:
-    stops = [
-        Spill(**{name: tuple(v) if isinstance(v, list) else v for name, v in stop.items()})
-        for stop in fields["stops"]
-    ]
+    def frozen(value: Any) -> Any:
+        return tuple(value) if isinstance(value, list) else value
+
+    stops = [Spill(**{name: frozen(v) for name, v in stop.items()}) for stop in fields["stops"]]
     return Route(tuple(stops), tuple(fields["slab"]))
 
 
