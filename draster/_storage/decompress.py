@@ -40,7 +40,7 @@ def decompress(config: Config, data: Any, limit_bytes: int, out: np.ndarray | No
             if len(decoded := file.read(limit_bytes + 1)) > limit_bytes:
                 raise ValueError("it holds more data than it should")
         return decoded
-    stated_bytes = _stated_bytes(name, data)
+    stated_bytes = stated_size(name, data)
     if stated_bytes > limit_bytes:
         raise ValueError(f"it claims that it holds {stated_bytes:,} bytes, more than it should")
     if out is None or out.nbytes != stated_bytes:
@@ -78,7 +78,7 @@ def check_blosc_frame(data: Any) -> None:
         raise ValueError(f"it claims to take {frame_bytes:,} bytes, and has {len(data):,}")
 
 
-def _stated_bytes(name: str, data: Any) -> int:
+def stated_size(name: str, data: Any) -> int:
     """Return the decoded length that the header of the first frame states, or else 0."""
     if name == "blosc":
         check_blosc_frame(data)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,8 +16,18 @@ from draster._storage.source import Source, Traffic
 
 if TYPE_CHECKING:
     from draster._storage.chains import Chain, Compressor
+    from draster._storage.codecs import Codecs
 
 LONE_NAME = "data"  # of an array that has no name, in a format that needs one
+
+
+class ChunkEncoding(NamedTuple):
+    """How a sink stores a chunk."""
+
+    chunks: Shape
+    dtype: np.dtype[Any]
+    codecs: Codecs
+    unstored: bytes | None  # the item that readers take a chunk to hold if it is left out
 
 
 class Sink(ABC):
@@ -30,6 +40,7 @@ class Sink(ABC):
     shape: Shape
     dtype: np.dtype[Any]
     unit: Shape  # boxes are whole multiples of this, or end at the array's edge
+    encoding: ChunkEncoding | None = None  # set if it can `write_chunks`
     remote: bool = False
     takes_full_size: bool = True  # False where the space it will take cannot be known
 
@@ -39,6 +50,10 @@ class Sink(ABC):
 
         Returns the bytes stored, if `lost` needs to be told them.
         """
+
+    def write_chunks(self, box: Box, chunks: Callable[[Box], Iterator[tuple[Shape, Any]]]) -> int:
+        """Do as `write`, given each chunk of a box by position: as encoded bytes, or as values."""
+        raise TypeError(f"{type(self).__name__} takes no encoded chunks")
 
     def view(self, box: Box) -> Any:
         """Return the memory that holds a box, if it can be filled in place of a `write`."""

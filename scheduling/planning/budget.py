@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from draster._errors import MemoryBudgetError
 from draster._expr.blocks import Limits, largest_block_bytes
+from draster._expr.encoded import copies_chunks
 from draster._expr.materialize import device_of
 from draster._expr.nodes import Expr, Leaf
 from draster._expr.tree import sources, summary
@@ -177,6 +178,12 @@ class TaskMemory:
         if isinstance(expr, Leaf) and spills and device == "cpu" and copies == 1 and expr.size:
             decoded = expr.source.kind == "stored" and not expr.source.ranged
             self.chunk = tuple(map(min, expr.source.chunks, expr.shape)) if decoded else None
+        self._held_items = expr.size
+        encoding = (
+            sink.encoding if sink and device == "cpu" and copies == 1 and not verify else None
+        )
+        if encoding and copies_chunks(expr, encoding):  # it then holds one chunk, and no slab
+            self._held_items = math.prod(encoding.chunks)
 
     def least_bytes(self, slab: Shape | None = None) -> int:
         return self.bytes_for(slab or self.unit, _LEAST_LIMITS)
@@ -213,7 +220,7 @@ class TaskMemory:
             if self._verify:  # reading back takes a block, and besides no more than writing twice
                 unit_bytes = 0 if self._spills else math.prod(self._sink.unit) * self._itemsize
                 writing = 2 * writing + max(limits.block_bytes, min(unit_bytes, slab_bytes))
-        slab_bytes = math.ceil(slab_bytes * self._copies)
+        slab_bytes = math.ceil(min(slab_bytes, self._held_items * self._itemsize) * self._copies)
         table_bytes = limits.max_rows * self._row_bytes
         total = slab_bytes + self._blocks * block_bytes + table_bytes + max(overhead_bytes, writing)
         return total + total // 32  # rounding up to pages, huge ones too

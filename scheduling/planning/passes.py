@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from draster._expr.blocks import Limits
+from draster._expr.encoded import copies_chunks
 from draster._expr.estimate import estimate
 from draster._expr.nodes import Expr, Leaf
 from draster._expr.reference import through_libraries
@@ -71,6 +72,10 @@ class Pass:
     def reference(self) -> Expr:
         """Return the same expression, with each source read by its format's own library."""
         return through_libraries(self.expr)
+
+    @functools.cached_property
+    def copies_chunks(self) -> bool:
+        return copies_chunks(self.expr, self.sink.encoding)
 
     @property
     def grid(self) -> Grid:

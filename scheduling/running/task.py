@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from draster._expr.encoded import chunks_of
 from draster._expr.evaluate import Buffer, Evaluator
 from draster._expr.nodes import Expr
 from draster._io.buffers import as_bytes
@@ -46,6 +47,8 @@ class Workspace:
         if (out := first.sink.view(box)) is not None:
             evaluator.fill(first.expr, box, out)
             return [None]
+        if len(parts) == 1 and isinstance(evaluator, Evaluator) and first.copies_chunks:
+            return [self._copy_chunks(first, box, evaluator)]
         boxes = [(pass_.expr, box) for pass_, box in parts]
         edges = [0, *itertools.accumulate(box.size for _, box in parts)]
         if isinstance(evaluator, Evaluator):
@@ -66,6 +69,18 @@ class Workspace:
             buffer = self._buffer.array((BATCH_BYTES,), np.dtype(np.uint8))
             copy_whole([ends for ends in copies if ends], buffer)
         return [None if ends else self.write([p])[0] for p, ends in zip(parts, copies, strict=True)]
+
+    def _copy_chunks(self, pass_: Pass, box: Box, evaluator: Evaluator) -> int:
+        encoding = pass_.sink.encoding
+        assert encoding is not None
+
+        def evaluate(box: Box) -> np.ndarray:
+            values = self._host_array(pass_, box.size).reshape(box.shape)
+            evaluator.fill(pass_.expr, box, values)
+            return values
+
+        self._buffer.trim(0)  # the plan counts one chunk, not an earlier pass's slab
+        return pass_.sink.write_chunks(box, lambda b: chunks_of(pass_.expr, b, encoding, evaluate))
 
     def matches(self, pass_: Pass, box: Box) -> bool:
         """Whether what was written equals the sources, as their own libraries read them."""

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -26,8 +28,11 @@ from draster._storage.chunked import (
 )
 from draster._storage.codecs import Codecs
 from draster._storage.metadata import Metadata
-from draster._storage.sink import Sink
+from draster._storage.sink import ChunkEncoding, Sink
 from draster._storage.source import Traffic
+
+# The places of chunks in a shard's index, their lengths unless it is one chunk, and their bytes.
+_Batch = tuple[Any, np.ndarray | None, Parts | None]
 
 
 class ZarrSink(Sink):
@@ -39,6 +44,9 @@ class ZarrSink(Sink):
         self.remote = folder.remote
         self.takes_full_size = layout.codecs.raw
         self._file_bytes = math.prod(self.unit) * self.dtype.itemsize
+        if new and list(layout.order) == sorted(layout.order):
+            unstored = None if layout.fill_value is None else layout.fill.tobytes()
+            self.encoding = ChunkEncoding(layout.chunks, self.dtype, layout.codecs, unstored)
 
     def write(self, box: Box, data: np.ndarray) -> int:
         if not data.size:
@@ -46,6 +54,33 @@ class ZarrSink(Sink):
         for start, stop, unit, extent in zip(*box, self.unit, self.shape, strict=True):
             if start % unit or (stop % unit and stop != extent):
                 raise ValueError(f"{box} is not made of whole chunks of {self.unit}")
+        files = ((cell.position, parts) for cell, parts in self._files(box, data))
+        return self._store(files, data.nbytes)
+
+    def write_chunks(self, box: Box, chunks: Callable[[Box], Iterator[tuple[Shape, Any]]]) -> int:
+        layout, sharding = self.layout, self.layout.sharding
+
+        def encoded(box: Box) -> Iterator[tuple[Shape, Parts]]:
+            for position, data in chunks(box):
+                parts: Parts | None = [data]
+                if isinstance(data, np.ndarray):
+                    _, parts = next(encode_chunks(layout.grid.box(position), data, *self._encoding))
+                if parts is not None:
+                    yield position, parts
+
+        def shards(sharding: Sharding) -> Iterator[tuple[Shape, Parts]]:
+            files, counts = Grid(self.shape, self.unit), sharding.counts
+            numbers = np.arange(math.prod(counts)).reshape(counts)
+            for position in files.touching(box):
+                held = encoded(files.box(position))
+                batches = ((numbers[tuple(map(int.__mod__, p, counts))], None, x) for p, x in held)
+                for first in itertools.islice(batches, 1):  # an empty shard is left out
+                    yield position, _shard(itertools.chain([first], batches), sharding)
+
+        files = encoded(box) if sharding is None else shards(sharding)
+        return self._store(files, box.size * self.dtype.itemsize)
+
+    def _store(self, found: Iterable[tuple[Shape, Parts | None]], box_bytes: int) -> int:
         emptied: list[str] = []
         stored_bytes = 0
 
@@ -56,14 +91,14 @@ class ZarrSink(Sink):
                 yield part
 
         def files() -> Iterator[tuple[str, Parts]]:
-            for cell, parts in self._files(box, data):
+            for position, parts in found:
                 if parts is not None:
-                    yield self.layout.key(cell.position), counted(parts)
+                    yield self.layout.key(position), counted(parts)
                 elif not self.new:
-                    emptied.append(self.layout.key(cell.position))
+                    emptied.append(self.layout.key(position))
 
         try:
-            self.folder.write_many(files(), self._ahead(data.nbytes), self._file_bytes)
+            self.folder.write_many(files(), self._ahead(box_bytes), self._file_bytes)
         except UnicodeEncodeError as error:
             raise ValueError(
                 f"{self.name} holds text that is not UTF-8, such as {error.object!r:.60}, "
@@ -117,32 +152,14 @@ class ZarrSink(Sink):
         for cell in cells(box, self.unit):
             src = data[cell.in_box]
             left_out = self._sparse and holds_only(src, self.layout.fill)
-            yield cell, None if left_out else self._shard(src, sharding)
+            yield cell, None if left_out else _shard(self._batches(src, sharding), sharding)
 
-    def _shard(self, src: np.ndarray, sharding: Sharding) -> Parts:
-        counts = Grid(src.shape, self.layout.chunks).counts
-        lengths = np.zeros(math.prod(counts), np.int64)
-
-        def chunks() -> Iterator[bytes | memoryview]:
-            done = 0
-            for batch, parts in encode_batches(src, *self._encoding):
-                for part in parts or ():
-                    lengths[done] += len(part)
-                    yield part
-                if batch is not None:
-                    lengths[done : done + len(batch)] = batch
-                done += 1 if batch is None else len(batch)
-
-        held = list(map(bytes, chunks())) if sharding.index_first else []
-        if not sharding.index_first:
-            yield from chunks()
-        index = np.full((*sharding.counts, 2), NO_CHUNK, "<u8")
-        entries, stored = Box.whole(counts).slices, lengths.reshape(counts) > 0
-        starts = lengths.cumsum() - lengths + sharding.index_first * sharding.index_bytes
-        for column, values in enumerate([starts, lengths]):
-            np.copyto(index[entries][..., column], values.reshape(counts), "unsafe", stored)
-        yield sharding.index_codecs.encode(index) or b""
-        yield from held
+    def _batches(self, src: np.ndarray, sharding: Sharding) -> Iterator[_Batch]:
+        numbers = np.arange(math.prod(sharding.counts)).reshape(sharding.counts)
+        numbers = Box.whole(Grid(src.shape, self.layout.chunks).counts).of(numbers).ravel()
+        for lengths, parts in encode_batches(src, *self._encoding):
+            taken, numbers = np.split(numbers, [1 if lengths is None else len(lengths)])
+            yield taken, lengths, parts
 
     @property
     def _encoding(self) -> tuple[Shape, Codecs, np.ndarray, Shape, bool]:
@@ -178,3 +195,25 @@ class ZarrSink(Sink):
         chunks = math.prod(map(len, self.layout.grid.spans(box)))
         files = math.prod(map(len, Grid(self.shape, self.unit).spans(box)))
         return Traffic(chunks * self.layout.chunk_bytes, files)
+
+
+def _shard(batches: Iterable[_Batch], sharding: Sharding) -> Parts:
+    index = np.zeros((math.prod(sharding.counts), 2), "<u8")
+
+    def chunks(offset: int) -> Iterator[bytes | memoryview]:
+        for numbers, lengths, parts in batches:
+            start = offset
+            for part in parts or ():
+                offset += len(part)
+                yield part
+            if lengths is None:
+                index[numbers] = start, offset - start
+            else:
+                index[numbers] = np.stack([start + lengths.cumsum() - lengths, lengths], 1)
+
+    held = list(map(bytes, chunks(sharding.index_bytes))) if sharding.index_first else []
+    if not sharding.index_first:
+        yield from chunks(0)
+    index[index[:, 1] == 0] = NO_CHUNK
+    yield sharding.index_codecs.encode(index.reshape(*sharding.counts, 2)) or b""
+    yield from held
