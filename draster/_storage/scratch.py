@@ -34,6 +34,11 @@ _LOCAL_CODECS = Codecs(({"id": "blosc", "cname": "lz4", "clevel": 5, "shuffle": 
 _REMOTE_CODECS = Codecs(({"id": "blosc", "cname": "zstd", "clevel": 1, "shuffle": 2},))
 
 
+def codecs_for(folder: Folder) -> Codecs:
+    """Return the codecs of compressed scratch files in a folder."""
+    return _REMOTE_CODECS if folder.remote else _LOCAL_CODECS
+
+
 class Intermediate:
     """A scratch array, which one pass writes through `sink` and the next reads from `source`."""
 
@@ -153,7 +158,7 @@ class _Frames(_Files):
 
     @property
     def codecs(self) -> Codecs:
-        return _REMOTE_CODECS if self.remote else _LOCAL_CODECS
+        return codecs_for(self.folder)
 
     @functools.cached_property
     def _frame(self) -> Shape:

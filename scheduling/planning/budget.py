@@ -10,8 +10,9 @@ import bisect
 import functools
 import math
 import resource
+import sys
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from draster._errors import MemoryBudgetError
@@ -31,6 +32,8 @@ from draster._storage.sink import Sink
 MiB = 2**20
 # Left to the interpreter, the allocator and the libraries that a first job loads.
 _RESERVE_BYTES, _RESERVE_SHARE = 160 * MiB, 0.4
+_LOADED_RESERVE_BYTES = 64 * MiB  # the most, once this process has loaded these:
+_LIBRARIES = ("dask", "llvmlite.binding", "numcodecs", "tqdm.auto")
 _THREAD_BYTES = 32 * MiB  # with less for each, more threads only make the requests smaller
 _BLOCK_BYTES = (4096, 32 * MiB)  # the range of a task's block buffer
 _PINNED_BLOCK_BYTES = 8 * MiB  # larger ones cost more to pin than they save
@@ -98,10 +101,12 @@ class Budget:
     held_bytes: int = 0  # of `memory`, taken by a result that is kept there
     origin: str = ""  # for messages: where `memory` comes from, if not from the user
     local: bool = False  # whether slabs run in this process, and so in order
+    libraries_loaded: bool = field(default_factory=lambda: all(map(sys.modules.get, _LIBRARIES)))
 
     @property
     def reserve_bytes(self) -> int:
-        return min(_RESERVE_BYTES, int((self.memory - self.held_bytes) * _RESERVE_SHARE))
+        most = _LOADED_RESERVE_BYTES if self.local and self.libraries_loaded else _RESERVE_BYTES
+        return min(most, int((self.memory - self.held_bytes) * _RESERVE_SHARE))
 
     def share(self, need: Need, cause: str, library_bytes: int = 0) -> tuple[int, int]:
         """Return how many tasks a process runs at once, and the bytes for each.

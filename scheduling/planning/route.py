@@ -26,7 +26,7 @@ from draster._expr.tree import node_at, path_to, replace, sources
 from draster._io.folder import Folder
 from draster._kernels import Device
 from draster._regions.box import Box, Grid, Shape, ceil_div, contiguous_cell
-from draster._storage.scratch import Intermediate
+from draster._storage.scratch import Intermediate, codecs_for
 from draster._storage.sink import Sink
 from draster._storage.source import Source, Traffic
 from draster.scheduling.planning.budget import TaskMemory
@@ -36,9 +36,8 @@ from draster.scheduling.planning.slabs import WRITE_COST, SlabSearch, samples
 _LEAST_PASS_COST = 1 + WRITE_COST + 1  # for each byte: a read, a write and overheads
 _SPILL_GAIN = 0.8  # a spill takes disk space, so it must win clearly
 _DISK_COST = 6  # for each byte that goes to or from a disk; set by benchmarks/out_of_core.py
-_NETWORK_COST = 16  # likewise for an object store, at about 400 MB/s for each task
+_NETWORK_COST = 40  # likewise for an object store, at about 150 MB/s for each core
 _COMPRESSED_SHARE = 0.6  # what is left of measurements in float32; most other data shrinks more
-_COMPRESS_COST = 4  # for each byte of compressed scratch
 _MAX_CANDIDATES = 3
 _MAX_SPILLS = 6
 
@@ -84,11 +83,16 @@ class Router:
         return self._route(expr, sink)
 
     def _compressing_pays(self, expr: Expr) -> bool:
-        """Tell whether scratch is on a network, or on a disk with data that is known to shrink."""
-        if self.scratch.remote or not expr.nbytes:
-            return bool(expr.nbytes)
-        beyond_cache = self.request_cost > Limits().request_cost
-        return beyond_cache and all(s.compressed for s in sources(expr))
+        """Tell whether smaller scratch files would save more time than their codec takes."""
+        transfer_cost = _NETWORK_COST
+        if not self.scratch.remote:
+            # The gain is slight, so the data must be known to shrink, and to reach the disk.
+            beyond_cache = self.request_cost > Limits().request_cost
+            shrinks = beyond_cache and all(source.compressed for source in sources(expr))
+            transfer_cost = _DISK_COST if shrinks else 0
+        codecs = codecs_for(self.scratch)
+        saved = 2 * transfer_cost * (1 - _COMPRESSED_SHARE)
+        return expr.nbytes > 0 and saved > codecs.encode_cost + codecs.decode_cost - 1
 
     def _route(self, expr: Expr, sink: Sink) -> Route:
         spills: list[Spill] = []
@@ -235,7 +239,8 @@ class Router:
         memory, remote = self._memory(expr, sink, copies), (sink or self.scratch).remote
         byte_cost = WRITE_COST - 1
         if sink is None:
-            byte_cost += self.compress * _COMPRESS_COST + _network_cost(remote, self.compress)
+            byte_cost += _network_cost(remote, self.compress)
+            byte_cost += codecs_for(self.scratch).encode_cost if self.compress else 0
         limits = memory.limits(self.task_bytes, self.request_cost)
 
         def write_cost(box: Box) -> float:
