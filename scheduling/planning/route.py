@@ -155,7 +155,11 @@ class Router:
 
     def _cheapest(self, expr: Expr, sink: Sink | None) -> _Priced:
         """Return the cheapest route into `sink`, or else into scratch."""
-        cost, slab = self._search(expr, sink).best()
+        search = self._search(expr, sink)
+        cost, slab = search.best()
+        if sink is not None and search.max_items < min(2 * math.prod(slab) + 1, expr.size):
+            # Memory stopped the slab, so it may make better use of the block buffer's share.
+            cost, slab = min((cost, slab), self._search(expr, sink, lean=True).best())
         best = direct = _Priced(cost, Route((), slab))
         nodes = _candidates(expr) if math.prod(slab) < expr.size else []
         for count in range(1, _MAX_SPILLS + 1):
@@ -234,6 +238,7 @@ class Router:
         count: int = 1,
         *,
         copies: float = 1,
+        lean: bool = False,
     ) -> SlabSearch:
         """Search for a pass into `sink`, or else into scratch that is tiled `count` passes on."""
         memory, remote = self._memory(expr, sink, copies), (sink or self.scratch).remote
@@ -241,7 +246,8 @@ class Router:
         if sink is None:
             byte_cost += _network_cost(remote, self.compress)
             byte_cost += codecs_for(self.scratch).encode_cost if self.compress else 0
-        limits = memory.limits(self.task_bytes, self.request_cost)
+        room_bytes = (self.task_bytes + 3 * memory.least_bytes()) // 4 if lean else self.task_bytes
+        limits = memory.limits(room_bytes, self.request_cost)
 
         def write_cost(box: Box) -> float:
             parts = 0

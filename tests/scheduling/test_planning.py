@@ -139,3 +139,14 @@ def test_a_resumed_job_writes_again_a_compressed_spill_that_was_cut_short(tmp_pa
     report = store()
     assert (report.tasks_skipped, report.tasks_run) == (5, 6)
     assert_same(zarr.open_array(tmp_path / "out.zarr")[...], x)
+
+
+@pytest.mark.parametrize(("libraries", "rows"), [((), 64), (("not loaded",), 32)])
+def test_a_later_job_has_larger_slabs(tmp_path, monkeypatch, libraries, rows):
+    monkeypatch.setattr("draster.scheduling.planning.budget._LIBRARIES", libraries)
+    monkeypatch.setattr("draster.scheduling.running.schedulers.usable_cores", lambda: 2)
+    layout = {"shape": (256, 1024, 1024), "chunks": (1, 1024, 1024), "compressors": None}
+    zarr.create_array(tmp_path / "in.zarr", dtype="f4", **layout)
+    options = {"chunks": (-1, 32, 32), "memory": "256MiB", "scheduler": "threads"}
+    found = dr.plan(dr.open(tmp_path / "in.zarr"), tmp_path / "out.zarr", **options)
+    assert [pass_.slab for pass_ in found._schedule.passes] == [(256, rows, 1024)]
