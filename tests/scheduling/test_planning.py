@@ -141,12 +141,13 @@ def test_a_resumed_job_writes_again_a_compressed_spill_that_was_cut_short(tmp_pa
     assert_same(zarr.open_array(tmp_path / "out.zarr")[...], x)
 
 
-@pytest.mark.parametrize(("libraries", "rows"), [((), 64), (("not loaded",), 32)])
-def test_a_later_job_has_larger_slabs(tmp_path, monkeypatch, libraries, rows):
+@pytest.mark.parametrize(("libraries", "passes"), [((), 1), (("not loaded",), 2)])
+def test_a_later_job_has_room_to_save_a_pass(tmp_path, monkeypatch, libraries, passes):
     monkeypatch.setattr("draster.scheduling.planning.budget._LIBRARIES", libraries)
     monkeypatch.setattr("draster.scheduling.running.schedulers.usable_cores", lambda: 2)
-    layout = {"shape": (256, 1024, 1024), "chunks": (1, 1024, 1024), "compressors": None}
-    zarr.create_array(tmp_path / "in.zarr", dtype="f4", **layout)
+    layout = {"shape": (256, 1024, 1024), "chunks": (1, 1024, 1024), "dtype": "f4"}
+    lz4 = zarr.codecs.BloscCodec(cname="lz4", clevel=5, shuffle="shuffle")
+    zarr.create_array(tmp_path / "in.zarr", compressors=lz4, **layout)
     options = {"chunks": (-1, 32, 32), "memory": "256MiB", "scheduler": "threads"}
     found = dr.plan(dr.open(tmp_path / "in.zarr"), tmp_path / "out.zarr", **options)
-    assert [pass_.slab for pass_ in found._schedule.passes] == [(256, rows, 1024)]
+    assert found.passes == passes
