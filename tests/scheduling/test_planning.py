@@ -141,8 +141,8 @@ def test_a_resumed_job_writes_again_a_compressed_spill_that_was_cut_short(tmp_pa
     assert_same(zarr.open_array(tmp_path / "out.zarr")[...], x)
 
 
-@pytest.mark.parametrize(("libraries", "passes"), [((), 1), (("not loaded",), 2)])
-def test_a_later_job_has_room_to_save_a_pass(tmp_path, monkeypatch, libraries, passes):
+@pytest.mark.parametrize(("libraries", "roomy"), [((), True), (("not loaded",), False)])
+def test_a_later_job_has_larger_slabs(tmp_path, monkeypatch, libraries, roomy):
     monkeypatch.setattr("draster.scheduling.planning.budget._LIBRARIES", libraries)
     monkeypatch.setattr("draster.scheduling.running.schedulers.usable_cores", lambda: 2)
     layout = {"shape": (256, 1024, 1024), "chunks": (1, 1024, 1024), "dtype": "f4"}
@@ -150,4 +150,4 @@ def test_a_later_job_has_room_to_save_a_pass(tmp_path, monkeypatch, libraries, p
     zarr.create_array(tmp_path / "in.zarr", compressors=lz4, **layout)
     options = {"chunks": (-1, 32, 32), "memory": "256MiB", "scheduler": "threads"}
     found = dr.plan(dr.open(tmp_path / "in.zarr"), tmp_path / "out.zarr", **options)
-    assert found.passes == passes
+    assert (found._schedule.passes[0].slab_bytes >= 2**26) == roomy
