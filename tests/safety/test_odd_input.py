@@ -1,5 +1,7 @@
 """Odd input is copied, or is refused before it can do harm."""
 
+import zlib
+
 import dask.array as da
 import h5py
 import ml_dtypes
@@ -47,6 +49,27 @@ def test_a_chunk_of_strings_is_not_inflated_without_limit(codec, tmp_path):
     chunk.write_bytes(codec.encode(bytes(codec.decode(chunk.read_bytes())) + bytes(80 * 2**20)))
     with pytest.raises(ValueError, match="corrupt"):
         dr.open("a.zarr").compute()
+
+
+def test_a_chunk_in_a_part_of_a_virtual_dataset_is_checked():
+    with h5py.File("part.h5", "w") as file:
+        part = file.create_dataset("v", data=np.ones((2, 4096)), chunks=(1, 4096), compression=1)
+        part.id.write_direct_chunk((1, 0), zlib.compress(bytes(2**22)))
+        layout = h5py.VirtualLayout((2, 2, 4096), part.dtype)
+        layout[1] = h5py.VirtualSource(part)
+    with h5py.File("whole.h5", "w") as file:
+        file.create_virtual_dataset("v", layout)
+    assert_same(dr.open("whole.h5")[1, 0].compute(), np.ones(4096))
+    with pytest.raises((OSError, ValueError), match=r"chunk at \(1, 0\) is corrupt"):
+        dr.open("whole.h5")[1, 1].compute()
+
+
+def test_a_virtual_scalar_is_read():
+    with h5py.File("a.h5", "w") as file:
+        layout = h5py.VirtualLayout((), "f8")
+        layout[()] = h5py.VirtualSource(file.create_dataset("part", data=3.0))
+        file.create_virtual_dataset("v", layout)
+    assert dr.open("a.h5", "v").compute() == 3
 
 
 @pytest.mark.parametrize("wrap", [np.asarray, lambda x: da.from_array(x, 300)])

@@ -6,9 +6,11 @@ by the library's own rules.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import h5py
@@ -16,6 +18,7 @@ import h5py
 from draster._formats.hdf5 import filters
 from draster._formats.hdf5.handles import LIBRARY_ERRORS
 from draster._formats.hdf5.text import decoded
+from draster._regions.box import Box
 
 _MAX_LINKS = 16  # HDF5's own limit for one path
 _MAX_NESTING = 32
@@ -153,6 +156,32 @@ class Reach:
         if not whole:
             raise OSError(f"its part {decoded(path)!r} in {decoded(file)!r} is cut short")
 
+    def parts(self, dataset: h5py.Dataset, box: Box) -> Iterator[tuple[h5py.Dataset, Box]]:
+        """Yield each part that `box` of a virtual dataset reads, and a box around what it reads."""
+        creation = dataset.id.get_create_plist()
+        getters = creation.get_virtual_filename, creation.get_virtual_dsetname
+        root = functools.lru_cache(1)(functools.partial(self._part_root, dataset))
+        for number in range(creation.get_virtual_count()):
+            here = creation.get_virtual_vspace(number)
+            if here.get_select_type() == h5py.h5s.SEL_NONE:
+                continue
+            limited = _unlimited_axis(here) is None
+            outer = _bounds(here) if limited else box
+            if not (wanted := outer.intersect(box)).size:
+                continue
+            names = [_stored_name(get, number) for get in getters]
+            series = _numbered(names, 0) != _numbered(names, 1)
+            for block in itertools.count() if series else [0]:
+                file, path = _numbered(names, block)
+                if series and not self._exists(dataset, file, path):
+                    break
+                part = root(file)[path]
+                inner, there = Box.whole(part.shape or ()), creation.get_virtual_srcspace(number)
+                if limited and there.get_select_type() != h5py.h5s.SEL_ALL:
+                    inner = _bounds(there)
+                dense = limited and outer.size == here.get_select_npoints()
+                yield part, _corresponding(wanted, outer, inner) if dense else inner
+
     def _check_series(
         self, dataset: h5py.Dataset, names: list[bytes], here: Any, within: tuple[Any, ...]
     ) -> None:
@@ -193,6 +222,25 @@ class Reach:
             self.check_storage(part, within)
             self._extents[key] = (0,) if part.shape is None else part.shape
         return self._extents[key]
+
+
+def _bounds(space: Any) -> Box:
+    if not space.shape:
+        return Box.whole(())
+    first, last = space.get_select_bounds()
+    return Box(tuple(first), tuple(index + 1 for index in last))
+
+
+def _corresponding(box: Box, outer: Box, inner: Box) -> Box:
+    """Return what lies in `inner` as `box` does in `outer`, or all of it if their shapes differ."""
+    ours, theirs = ([a for a, n in enumerate(b.shape) if n != 1] for b in (outer, inner))
+    if [outer.shape[a] for a in ours] != [inner.shape[a] for a in theirs]:
+        return inner
+    start, stop = list(inner.start), list(inner.stop)
+    for here, there in zip(ours, theirs, strict=True):
+        start[there] += box.start[here] - outer.start[here]
+        stop[there] = start[there] + box.shape[here]
+    return Box(tuple(start), tuple(stop))
 
 
 def _file_name(node: Any) -> str:

@@ -153,6 +153,10 @@ def _check_spare_files() -> None:
 
 def check_chunks(file: StoredFile, name: str, dataset: h5py.Dataset, box: Box) -> None:
     """Raise OSError for a chunk in `box` that h5py would read or inflate far past its size."""
+    for part, inner in Reach(remote=False).parts(dataset, box) if dataset.is_virtual else ():
+        if part.chunks or part.is_virtual:
+            own = part.id.fileno == dataset.id.fileno
+            _check_part(file if own else StoredFile.at(part.file.filename), part.name, part, inner)
     pipeline = filters.pipeline_of(dataset)
     if not pipeline:
         return
@@ -178,6 +182,14 @@ def check_chunks(file: StoredFile, name: str, dataset: h5py.Dataset, box: Box) -
                 filters.check_inflation(data, pipeline, skipped, nbytes)
         except Exception as error:  # each codec has errors of its own
             raise OSError(f"the chunk at {cell.start} is corrupt: {error}") from error
+
+
+# Many reads may lead to the same box of a part, where a mapping is not a plain shift.
+_check_part = cachetools.cached(
+    cachetools.LRUCache(1024),
+    key=lambda file, name, _, box: (file.location, file.version, name, box),
+    condition=threading.Condition(),
+)(check_chunks)
 
 
 @cachetools.cached(
