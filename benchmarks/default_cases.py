@@ -121,6 +121,8 @@ class TensorsCase(Case):
 def draster(case, source, target):
     import draster as dr
 
+    dr.permute_dims(np.zeros((8192, 4096), "f4"), (1, 0))  # small arrays would not load the kernels
+
     def job(source, target, **options):
         x = dr.open(source) if case.suffix == ".zarr" else dr.open_group(source)
         if case.options is None:

@@ -50,6 +50,8 @@ def floor(workload, source, target):
 def draster(workload, source, target, sync=False):
     import draster as dr
 
+    dr.permute_dims(np.zeros((8192, 4096), "f4"), (1, 0))  # small arrays would not load the kernels
+
     def job(source, target, **options):
         x = dr.rearrange(dr.open(source), workload.pattern, **workload.sizes)
         dr.store(x, target, memory=workload.memory, sync=sync, progress=False, **options)

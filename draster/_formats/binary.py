@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy the names "bfloat16" and "float8_...")
 import numpy as np
 
 from draster._regions.box import Shape
@@ -20,6 +19,8 @@ def open_binary(file: StoredFile, dtype: Any, shape: Shape, offset: int) -> Cont
 
     One extent of `shape` may be -1, for as many as the file holds.
     """
+    import ml_dtypes  # noqa: F401  (teaches NumPy the names "bfloat16" and "float8_...")
+
     try:
         dtype = np.dtype(dtype)
     except (TypeError, SyntaxError):  # NumPy parses parts of a comma-separated dtype as Python

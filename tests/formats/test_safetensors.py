@@ -10,7 +10,7 @@ import safetensors.numpy
 
 import draster as dr
 from draster._formats.registry import open_contents
-from draster._formats.safetensors import DTYPES
+from draster._formats.safetensors.dtypes import DTYPES
 from draster._storage.reference import LibrarySource
 from tests.formats.files import draster
 from tests.storage.boxes import assert_reads

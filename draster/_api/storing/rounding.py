@@ -7,7 +7,6 @@ import operator
 from collections.abc import Mapping
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from draster._api.storing.by_name import by_name, data_arrays
@@ -55,6 +54,8 @@ def _check(bits: Any, key: str | None, widest: int) -> None:
 def _mantissa_bits(dtype: np.dtype[Any]) -> int:
     """Return 0 for a dtype that is not rounded."""
     fits = is_float(dtype) and dtype.itemsize in (2, 4, 8)
+    import ml_dtypes
+
     return int(ml_dtypes.finfo(dtype.type).nmant) if fits else 0
 
 

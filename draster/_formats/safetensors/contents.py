@@ -11,7 +11,8 @@ import os
 import re
 from typing import Any
 
-from draster._formats.safetensors import DTYPES, INDEX_SUFFIX, LENGTH_BYTES, METADATA
+from draster._formats.safetensors import INDEX_SUFFIX, LENGTH_BYTES, METADATA
+from draster._formats.safetensors.dtypes import DTYPES
 from draster._formats.safetensors.reference import through_safetensors
 from draster._io.folder import checked_key
 from draster._limits import MAX_HEADER_BYTES

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from draster._formats.json_values import is_utf8, json_attrs
-from draster._formats.safetensors import DTYPES, INDEX_SUFFIX, LENGTH_BYTES, METADATA
+from draster._formats.safetensors import INDEX_SUFFIX, LENGTH_BYTES, METADATA
+from draster._formats.safetensors.dtypes import DTYPES
 from draster._regions.box import Shape
 from draster._sizes import parse_size
 from draster._storage.raw_writer import RawWriter, little_endian
