@@ -29,6 +29,8 @@ def walk(expr: Expr, lowest: int = 0) -> list[Expr]:
 
     It does not look into nodes whose height is `lowest` or less.
     """
+    if expr.height <= lowest:
+        return [expr]
     nodes = {id(expr): expr}
     pending = [expr]
     while pending:
@@ -50,7 +52,7 @@ def summary(expr: Expr) -> Summary:
 
 
 def sources(expr: Expr) -> list[Source]:
-    return list(summary(expr).sources)
+    return [expr.source] if type(expr) is Leaf else list(summary(expr).sources)
 
 
 def rewrite(expr: Expr, substitute: Callable[[Expr], Expr | None], lowest: int = 0) -> Expr:
@@ -111,6 +113,14 @@ def fingerprint(expr: Expr) -> str:
         facts = (type(node).__name__, node.shape, str(node.dtype), own, children)
         digests[id(node)] = hashlib.sha256(json.dumps(facts).encode()).hexdigest()
     return digests[id(expr)]
+
+
+def fingerprints(exprs: Sequence[Expr]) -> list[str]:
+    """Return the `fingerprint` of each. Plain reads of one shape and dtype have the same."""
+    # Equal dtypes may be spelled differently, so they are told apart by identity.
+    kinds = [(x.shape, id(x.dtype)) if type(x) is Leaf else id(x) for x in exprs]
+    found = {kind: fingerprint(x) for kind, x in dict(zip(kinds, exprs, strict=True)).items()}
+    return [found[kind] for kind in kinds]
 
 
 def lower(expr: Expr, piece: Piece, max_rows: int) -> Iterator[tuple[Source, Piece] | None]:

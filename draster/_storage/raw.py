@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from draster._limits import MAX_ELEMENTS, MAX_RANK
 from draster._regions.box import Box, Grid, Shape, c_strides
 from draster._storage.metadata import Metadata
 from draster._storage.sink import Sink
-from draster._storage.source import Source, StaleSourceError, Traffic, digest
+from draster._storage.source import Source, StaleSourceError, Traffic, digest_of_repr
 
 # A short run gets small pages in the page cache, which costs as much as writing this many more
 # bytes. Set by W2 of benchmarks/out_of_core.py.
@@ -49,6 +50,12 @@ def check_byte_writes(folder: Folder, name: str) -> None:
             f"cannot write {name} to an object store, which takes only whole files: "
             "store it as .zarr, or write it locally and upload it"
         )
+
+
+@functools.lru_cache(64)
+def _spelled(dtype: np.dtype[Any], identity: int) -> str:
+    """Return `repr(dtype)`, which NumPy is slow to make, and which can differ for equal dtypes."""
+    return repr(dtype)
 
 
 class RawSource(Source):
@@ -120,7 +127,10 @@ class RawSource(Source):
 
     def fingerprint_at(self, stat: Stat) -> str:
         """Return the fingerprint that it has while its file is in this state."""
-        return digest(self.label, stat, self.offset, self.shape, self.dtype, self.axes)
+        dtype = _spelled(self.dtype, id(self.dtype))
+        return digest_of_repr(
+            f"({self.label!r}, {stat!r}, {self.offset!r}, {self.shape!r}, {dtype}, {self.axes!r})"
+        )
 
     def probe(self) -> None:
         self._check_size(self.folder.require(self.key).size_bytes)
@@ -130,6 +140,13 @@ class RawSource(Source):
 
     def traffic(self, box: Box) -> Traffic:
         return ranges.read_traffic(self.folder, box.shape, self.strides, self.dtype.itemsize)
+
+    def at(self, offset: int, size_bytes: int) -> RawSource:
+        """Return an array like this one elsewhere in its file. Raise `ValueError` past the end."""
+        source = object.__new__(type(self))
+        source.__dict__ = {**vars(self), "offset": offset}
+        source._check_size(size_bytes)
+        return source
 
     def reshaped(self, shape: Shape) -> Source:
         source = copy.copy(self)
@@ -148,7 +165,11 @@ class RawSink(Sink):
         self.path, self.sync, self.offset = folder.locate(key), folder.sync, offset
         self.shape, self.dtype = tuple(shape), np.dtype(dtype)
         self.unit = (1,) * len(shape)
-        self.strides = c_strides(shape, self.dtype.itemsize)
+        self.nbytes = math.prod(shape) * self.dtype.itemsize
+
+    @functools.cached_property
+    def strides(self) -> Shape:
+        return c_strides(self.shape, self.dtype.itemsize)
 
     def _runs(self, box: Box) -> Runs:
         offset = self.offset + byte_offset(box, self.strides)
@@ -159,11 +180,7 @@ class RawSink(Sink):
             _write_runs(self.path, self._runs(box), as_bytes(data), self.sync)
 
     def lost(self, slabs: Grid, written: Mapping[int, int | None]) -> set[int]:
-        end = self.offset + math.prod(self.shape) * self.dtype.itemsize
-        with contextlib.suppress(*ABSENT):
-            if os.stat(self.path).st_size >= end:
-                return set()
-        return set(written)
+        return set() if intact([self]) else set(written)
 
     def overhead_bytes(self, box_bytes: int) -> int:
         return 0
@@ -173,9 +190,19 @@ class RawSink(Sink):
         return Traffic(runs.total_bytes + runs.number * _RUN_COST_BYTES, runs.number)
 
 
+def intact(sinks: Iterable[Sink]) -> set[Sink]:
+    """Return the raw sinks whose files are there and long enough, with one look at each file."""
+    raw = [sink for sink in sinks if isinstance(sink, RawSink)]
+    sizes = dict.fromkeys([sink.path for sink in raw], -1)
+    for path in sizes:
+        with contextlib.suppress(*ABSENT):
+            sizes[path] = os.stat(path).st_size
+    return {sink for sink in raw if sink.offset + sink.nbytes <= sizes[sink.path]}
+
+
 def copy_whole(arrays: Sequence[tuple[RawSource, RawSink]], buffer: np.ndarray) -> None:
     """Copy whole arrays through bytes that hold them all. Neighbours in a file move together."""
-    sizes = [math.prod(sink.shape) * sink.dtype.itemsize for _, sink in arrays]
+    sizes = [sink.nbytes for _, sink in arrays]
     for first, offset, part in _joined([(s.label, s.offset) for s, _ in arrays], sizes, buffer):
         source = arrays[first][0]
         read = ranges.RangeRead(source.key, offset, (1,), part)

@@ -19,7 +19,12 @@ from draster._storage.metadata import Metadata
 
 def digest(*facts: object) -> str:
     """Return a fingerprint of values whose `repr` is the same in every process."""
-    return hashlib.blake2b(repr(facts).encode(), digest_size=16).hexdigest()
+    return digest_of_repr(repr(facts))
+
+
+def digest_of_repr(text: str) -> str:
+    """Do as `digest`, given the `repr` of the tuple of its values."""
+    return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
 
 
 class StaleSourceError(OSError):

@@ -82,6 +82,10 @@ class Pass:
         return Grid(self.expr.shape, self.slab)
 
     @property
+    def slab_count(self) -> int:
+        return self.grid.size
+
+    @property
     def slab_bytes(self) -> int:
         return math.prod(self.slab) * self.expr.dtype.itemsize
 

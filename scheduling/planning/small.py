@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterable, Sequence
 
@@ -10,7 +9,7 @@ from draster._expr.blocks import Limits
 from draster._expr.nodes import Leaf
 from draster._expr.tree import sources, walk
 from draster._io.folder import Folder
-from draster._regions.box import Box, Grid
+from draster._regions.box import Box
 from draster._storage.raw import RawSink, RawSource
 from draster.scheduling.planning.budget import Budget, Need, TaskMemory, library_bytes
 from draster.scheduling.planning.passes import Output, Pass, Schedule, Sweep, schedule
@@ -26,9 +25,7 @@ BATCH_BYTES = 2**22  # of the small arrays that share a task
 class SmallPass(Pass):
     """A whole array, which shares its task with others."""
 
-    @functools.cached_property
-    def grid(self) -> Grid:
-        return Grid(self.slab, self.slab)
+    slab_count = 1
 
     def box(self, number: int) -> Box:
         return Box.whole(self.slab)

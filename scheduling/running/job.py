@@ -23,6 +23,7 @@ from draster._io.ownership import check_scratch_folder
 from draster._io.publishing import Staging
 from draster._storage.converted import fingerprints, innermost
 from draster._storage.parallel_checks import one_for_each_file
+from draster._storage.raw import intact
 from draster._storage.sink import Writer
 from draster._storage.source import Source, StaleSourceError, digest
 from draster.scheduling.planning.budget import Budget
@@ -86,14 +87,14 @@ class Job:
             self._check()
             check_space(planned.passes, {}, self.staging.folder, self.scratch)
         check_scratch_folder(self.scratch)
-        states, stamps = fingerprints(sources), _stamps(sources)
+        states, stamps = fingerprints(sources), _stamps(self._stored)
         with runner_for(self.scheduler) as runner, self.staging.lock():
             journal, planned = self._begin(planned, states, stamps)
             self._settle(journal, runner)
-            report = Report(tasks_skipped=sum([p.grid.size for p in planned.passes]))
+            report = Report(tasks_skipped=sum([p.slab_count for p in planned.passes]))
             if not journal.sealed:
                 try:
-                    self._write(runner, journal, planned, sources, report)
+                    self._write(runner, journal, planned, report)
                     self._check_unchanged(sources, states, stamps)
                 except BaseException as error:
                     self._abandon(error)
@@ -114,11 +115,18 @@ class Job:
     def _sources(self) -> list[Source]:
         return [source for expr in self.inputs for source in tree.sources(expr)]
 
-    def _locations(self) -> set[str]:
-        stored = set(map(innermost, self._sources))
+    @functools.cached_property
+    def _stored(self) -> list[Source]:
+        return list(dict.fromkeys(map(innermost, self._sources)))
+
+    @functools.cached_property
+    def _opened(self) -> set[str]:
         opened = {node.metadata.opened_files for expr in self.inputs for node in tree.walk(expr)}
+        return set().union(*opened, *{source.locations for source in self._stored})
+
+    def _locations(self) -> set[str]:
         replaced = self.staging.target if self.writer.entries else None
-        return set().union(*opened, *[protected(source, replaced) for source in stored])
+        return self._opened.union(*[protected(s, replaced) for s in self._stored if s.reached()])
 
     def _check(self) -> None:
         self.check_apart()
@@ -130,9 +138,7 @@ class Job:
         """Take up the unfinished job in the work folder if it is this one, or else start anew."""
         work, markers = self.staging.work, Markers(self.staging.work)
         layout = json.dumps(self.writer.signature(), sort_keys=True)
-        identity = digest(
-            layout, [o.name for o in self.outputs], [*map(tree.fingerprint, self.inputs)]
-        )
+        identity = digest(layout, [o.name for o in self.outputs], tree.fingerprints(self.inputs))
         state = digest(states, stamps) if stamps else digest(states)
         journal = Journal(identity, state, planned.routes, self.scratch.location)
         earlier = None
@@ -217,14 +223,7 @@ class Job:
             check_scratch_folder(folder or self.scratch)
             (folder or self.scratch).remove()
 
-    def _write(
-        self,
-        runner: Runner,
-        journal: Journal,
-        planned: Schedule,
-        sources: Sequence[Source],
-        report: Report,
-    ) -> None:
+    def _write(self, runner: Runner, journal: Journal, planned: Schedule, report: Report) -> None:
         from tqdm.auto import tqdm
 
         passes, markers = planned.passes, Markers(self.staging.work)
@@ -240,8 +239,7 @@ class Job:
         scratch = (
             {"the scratch folder": self.scratch} if any(p.intermediate for p in passes) else {}
         )
-        distinct = list(dict.fromkeys(map(innermost, sources)))
-        runner.probe(distinct, {"the target's work folder": self.staging.work, **scratch})
+        runner.probe(self._stored, {"the target's work folder": self.staging.work, **scratch})
         self.writer.create()
         if self.verify:
             written = self.writer.written()
@@ -268,7 +266,8 @@ class Job:
                 ran = result is not False or slab not in done.get(number, ())
                 report.tasks_run += ran
                 report.tasks_skipped -= ran
-                bar.update(passes[number].bytes_in([slab]))
+                if not bar.disable:
+                    bar.update(passes[number].bytes_in([slab]))
 
             context = TaskContext(passes, markers, self.budget, planned.slots, (), checkpoints)
             with checkpoints.running() if checkpoints else contextlib.nullcontext():
@@ -276,10 +275,11 @@ class Job:
         if runner.remote:
             markers.done()
         # A long job can outlast a file system's purge of old files.
+        whole = intact([pass_.sink for pass_ in passes])
         lost = [
             slab
             for number, pass_ in enumerate(passes)
-            if self.writer.entries and not pass_.intermediate
+            if self.writer.entries and not pass_.intermediate and pass_.sink not in whole
             for slab in _lost(pass_, number, range(pass_.grid.size), markers)
         ]
         if lost:
@@ -313,7 +313,7 @@ class Job:
         try:
             now = dict(zip(stored, fingerprints(list(stored)), strict=True))
             changed = [source.label for source in stored if now[source] != stored[source]]
-            changed += [path for path, now in _stamps(sources).items() if now != stamps[path]]
+            changed += [path for path, now in _stamps(self._stored).items() if now != stamps[path]]
         except StaleSourceError as error:
             changed = [error.location]
         if changed:
@@ -336,9 +336,9 @@ def _lost(pass_: Pass, number: int, slabs: Collection[int], markers: Markers) ->
     return [(number, slab) for slab in pass_.sink.lost(pass_.grid, markers.sizes(number, slabs))]
 
 
-def _stamps(sources: Sequence[Source]) -> dict[str, str]:
+def _stamps(stored: Sequence[Source]) -> dict[str, str]:
     """Return the state of each file that another library reads for a source."""
-    paths = {path for source in set(map(innermost, sources)) for path in source.reached()}
+    paths = {path for source in stored for path in source.reached()}
     return {path: stamp(path) for path in sorted(paths)}
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 
 from draster._sizes import format_size
 from draster._storage.chains import spelled
@@ -23,16 +24,33 @@ class Plan:
         job.check_apart()
         self._job = job
         self._schedule = job.schedule()
-        passes = self._schedule.passes
-        self.passes: int = max(collections.Counter(p.name for p in passes).values(), default=0)
-        self.tasks: int = sum([p.grid.size for p in passes])
-        busy = min(self._schedule.slots, self.tasks) * max(
-            [p.task_bytes for p in passes], default=0
-        )
-        self.memory_bytes: int = min(job.budget.memory, busy + job.budget.reserve_bytes)
-        self.read_bytes: int = sum([s.reading.read_bytes() for s in self._schedule.sweeps])
-        self.written_bytes: int = sum([p.expr.nbytes for p in passes])
-        self.scratch_bytes: int = scratch_bytes(passes)
+
+    # `store` asks for none of the figures, and each takes a look at every array.
+    @functools.cached_property
+    def passes(self) -> int:
+        return max(collections.Counter(p.name for p in self._schedule.passes).values(), default=0)
+
+    @functools.cached_property
+    def tasks(self) -> int:
+        return sum([p.grid.size for p in self._schedule.passes])
+
+    @functools.cached_property
+    def memory_bytes(self) -> int:
+        task_bytes = max([p.task_bytes for p in self._schedule.passes], default=0)
+        busy, budget = min(self._schedule.slots, self.tasks) * task_bytes, self._job.budget
+        return min(budget.memory, busy + budget.reserve_bytes)
+
+    @functools.cached_property
+    def read_bytes(self) -> int:
+        return sum([sweep.reading.read_bytes() for sweep in self._schedule.sweeps])
+
+    @functools.cached_property
+    def written_bytes(self) -> int:
+        return sum([p.expr.nbytes for p in self._schedule.passes])
+
+    @functools.cached_property
+    def scratch_bytes(self) -> int:
+        return scratch_bytes(self._schedule.passes)
 
     def run(self) -> Report:
         """Do the job, or finish it if an earlier run was stopped."""

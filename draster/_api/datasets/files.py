@@ -5,7 +5,7 @@ from __future__ import annotations
 import fnmatch
 import operator
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -34,17 +34,25 @@ class Opened(NamedTuple):
 
     def protect(self, expr: Expr) -> Array:
         """Return `expr` as an array that keeps every job away from these files, read or not."""
-        return Array(expr.with_metadata(replace(expr.metadata, opened_files=self.locations)))
+        return self.protect_all({"": expr})[""]
+
+    def protect_all(self, exprs: Mapping[str, Expr]) -> dict[str, Array]:
+        """Do as `protect` for each. Arrays that share their metadata go on sharing it."""
+        distinct = {id(expr.metadata): expr.metadata for expr in exprs.values()}
+        new = {key: replace(old, opened_files=self.locations) for key, old in distinct.items()}
+        return {name: Array(x.with_metadata(new[id(x.metadata)])) for name, x in exprs.items()}
 
     def without(self, patterns: Sequence[str]) -> Opened:
         """Return the same files without the arrays that these names or globs match."""
+        if not patterns:
+            return self
         dropped = set(matching(self.names, patterns, self.files[0].label))
         files = []
         for label, contents in self.files:
             arrays = {n: contents.arrays[n] for n in contents.arrays if n not in dropped}
             unreadable = {n: why for n, why in contents.unreadable.items() if n not in dropped}
             files.append(File(label, replace(contents, arrays=arrays, unreadable=unreadable)))
-        return self._replace(files=files) if dropped else self
+        return self._replace(files=files)
 
 
 def read_files(

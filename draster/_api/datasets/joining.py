@@ -133,7 +133,11 @@ def axis_number(part: Part, concat: int | str) -> int:
 
 def join_files(files: Sequence[File], concat: int | str | None) -> dict[str, Expr]:
     """Join each array that lies along `concat`, and keep one copy of every other."""
-    names = list(dict.fromkeys(name for file in files for name in file.contents.arrays))
+    holders: dict[str, list[File]] = {}
+    for file in files:
+        for name in file.contents.arrays:
+            holders.setdefault(name, []).append(file)
+    names = list(holders)
     joined: dict[str, Expr] = {}
     if isinstance(concat, str):
         for family in _families(files, concat):
@@ -155,10 +159,13 @@ def join_files(files: Sequence[File], concat: int | str | None) -> dict[str, Exp
             f"it does not lie along {concat!r}, so it must be the same in every file: put them on "
             f"one grid, or pick only the variables that agree with name (--name), or {BY_HAND}"
         )
-    return {
-        name: joined[name] if name in joined else kept_once(name, parts_of(files, name), way_out)
-        for name in names
-    }
+
+    def kept(name: str) -> Expr:
+        if len(holders[name]) == 1:
+            return build.from_source(holders[name][0].described(name))
+        return kept_once(name, parts_of(holders[name], name), way_out)
+
+    return {name: joined[name] if name in joined else kept(name) for name in names}
 
 
 def merged_group_attrs(files: Sequence[File]) -> dict[str, dict[str, Any]]:

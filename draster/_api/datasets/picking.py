@@ -66,7 +66,7 @@ def whole_group(opened: Opened, concat: int | str | None) -> Group:
             concat = dims[normalize_axis_index(concat, len(dims), f"cannot join {files[0].label}")]
     if isinstance(concat, str):
         concat = conventions.dimension_of(files[0].variables, concat)
-    arrays = {name: opened.protect(x) for name, x in joining.join_files(files, concat).items()}
+    arrays = opened.protect_all(joining.join_files(files, concat))
     return Group(arrays, joining.merged_group_attrs(files))
 
 

@@ -39,8 +39,10 @@ def array_specs(
         _by_array(exprs, shards, "shards"),
     )
     most_bytes = _LARGEST_CARRIED_BYTES if memory is None else memory // _CHUNKS_IN_BUDGET
-    indexes = {name for name, x in exprs.items() if x.metadata.dims == (posixpath.basename(name),)}
+    dims = {name: x.metadata.dims for name, x in exprs.items() if x.metadata.dims}
+    indexes = {name for name in dims if dims[name] == (posixpath.basename(name),)}
     specs = {}
+    alike: dict[object, ArraySpec] = {}  # a checkpoint has thousands of arrays, of a few kinds
     for name, expr in exprs.items():
         asked = asked_chunks[name], asked_shards[name]
         if name in indexes and len(indexes) < len(exprs) and not first_defaults:
@@ -48,7 +50,10 @@ def array_specs(
             cell = max(1, min(expr.size, most_bytes // max(1, expr.dtype.itemsize)))
             specs[name] = ArraySpec(expr.shape, expr.dtype, expr.metadata, (cell,), None)
         else:
-            specs[name] = _spec(expr, *asked, most_bytes, keep=not first_defaults)
+            kind = type(expr), expr.shape, id(expr.dtype), id(expr.metadata), repr(asked)
+            if kind not in alike:
+                alike[kind] = _spec(expr, *asked, most_bytes, keep=not first_defaults)
+            specs[name] = alike[kind]
     return specs
 
 

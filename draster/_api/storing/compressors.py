@@ -39,8 +39,10 @@ def with_codecs(
     if bad := [value for value in checked.values() if value not in (True, False)]:
         raise TypeError(f"checksum must be True or False, not {bad[0]!r}")
 
-    found = {}
+    found = dict(specs)
     for name, spec in specs.items():
+        if spec.metadata.compressor is None and name not in asked and name not in checked:
+            continue
         metadata, stored = spec.metadata, _unchanged_sources(exprs[name])
         if metadata.compressor and not _filters_hold(spec, stored):
             metadata = dataclasses.replace(

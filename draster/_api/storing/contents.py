@@ -8,6 +8,7 @@ from typing import Any
 
 from draster._api.conversion.array_conversion import to_expr
 from draster._api.datasets.group import Group
+from draster._api.handle import Handle
 from draster._expr.nodes import Expr
 from draster._extras import is_instance
 from draster._formats.foreign import wrap_group
@@ -17,6 +18,8 @@ GroupAttrs = Mapping[str, Mapping[str, Any]]
 
 def contents_of(x: Any) -> tuple[dict[str, Expr], GroupAttrs]:
     """The arrays by name, where a lone one is named "", and the attributes of their groups."""
+    if isinstance(x, Handle):
+        return {"": x._expr}, {}
     if isinstance(x, str | os.PathLike):
         raise TypeError(f"{x!r} stands where an array should; to store a file, use draster.open")
     members, found = _as_group(x)
@@ -28,10 +31,11 @@ def contents_of(x: Any) -> tuple[dict[str, Expr], GroupAttrs]:
             raise ValueError(f"the name of an array must be text that is not empty, not {name!r}")
         inner, inner_attrs = contents_of(value)
         for path, expr in inner.items():
-            if _below(name, path) in exprs:
-                raise ValueError(f"two arrays are named {_below(name, path)!r}")
-            exprs[_below(name, path)] = expr
-        group_attrs |= {_below(name, path): attrs for path, attrs in inner_attrs.items()}
+            if (key := _below(name, path)) in exprs:
+                raise ValueError(f"two arrays are named {key!r}")
+            exprs[key] = expr
+        for path, attrs in inner_attrs.items():
+            group_attrs[_below(name, path)] = attrs
     return exprs, group_attrs
 
 

@@ -18,8 +18,10 @@ from draster._storage.marks import held, is_float, numbers_in
 
 def with_finite_marks(name: str, expr: Expr) -> Expr:
     """Write the `_FillValue`, the one mark that may be infinite, in place of other infinities."""
+    if "missing_value" not in expr.metadata.attrs:
+        return expr
     attrs = dict(expr.metadata.attrs)
-    marks = numbers_in(attrs.get("missing_value"))
+    marks = numbers_in(attrs["missing_value"])
     if not is_float(expr.dtype) or not (infinite := list(filter(math.isinf, marks))):
         return expr
     fills = [held(fill, expr.dtype) for fill in numbers_in(attrs.get("_FillValue"))]

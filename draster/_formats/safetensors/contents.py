@@ -18,7 +18,7 @@ from draster._io.folder import checked_key
 from draster._limits import MAX_HEADER_BYTES
 from draster._storage.metadata import Metadata
 from draster._storage.parallel_checks import overlapped
-from draster._storage.raw import checked_shape
+from draster._storage.raw import RawSource, checked_shape
 from draster._storage.source import Contents, Source
 from draster._storage.stored_file import StoredFile
 
@@ -33,15 +33,18 @@ def open_safetensors(file: StoredFile) -> Contents:
     with file.naming_errors(ValueError, TypeError):
         start = LENGTH_BYTES + header_bytes
         arrays, unreadable = {}, {}
+        alike: dict[str, tuple[RawSource, int]] = {}
         for name, entry in header.items():
-            match entry:
-                case {"dtype": str(code)} if code not in DTYPES:
-                    unreadable[name] = (
-                        f"{file.location} holds {name!r} in the type {code:.20}, "
-                        "which draster cannot move"
-                    )
-                case _:
-                    arrays[name] = _tensor(file, name, entry, start)
+            code = entry.get("dtype") if isinstance(entry, dict) else None
+            if not isinstance(code, str):
+                raise _corrupt(name)
+            if code in DTYPES:
+                arrays[name] = _tensor(file, name, entry, start, alike)
+            else:
+                unreadable[name] = (
+                    f"{file.location} holds {name!r} in the type {code:.20}, "
+                    "which draster cannot move"
+                )
         return Contents("safetensors", arrays, {"": dict(attrs)}, unreadable, may_be_shard=True)
 
 
@@ -118,18 +121,37 @@ def _json_object(file: StoredFile, offset: int, nbytes: int) -> dict[str, Any]:
     return value
 
 
-def _through_library(file: StoredFile, name: str, *place: Any) -> Source:
-    return through_safetensors(file.raw(*place), name)
+def _corrupt(name: str) -> ValueError:
+    return ValueError(f"its header is corrupt at {name!r}")
 
 
-def _tensor(file: StoredFile, name: str, entry: Any, data_offset: int) -> Source:
-    match entry:
-        case {"dtype": str(code), "shape": shape, "data_offsets": [int(start), int(stop)]}:
-            shape = checked_shape(shape, file.location)
-            if start >= 0 and stop - start == math.prod(shape) * DTYPES[code].itemsize:
-                place = data_offset + start, shape, DTYPES[code], _NO_METADATA
-                source = file.raw(*place)
-                if not source.remote:
-                    source.library = functools.partial(_through_library, file, name, *place)
-                return source
-    raise ValueError(f"its header is corrupt at {name!r}")
+def _through_library(file: StoredFile, name: str, like: RawSource, offset: int) -> Source:
+    return through_safetensors(like.at(offset, file.size_bytes), name)
+
+
+def _tensor(
+    file: StoredFile,
+    name: str,
+    entry: dict[str, Any],
+    data_offset: int,
+    alike: dict[str, tuple[RawSource, int]],
+) -> Source:
+    """`alike` gains a tensor of each dtype and shape, with its size: a checkpoint has few kinds."""
+    match entry.get("data_offsets"):
+        case [int(start), int(stop)] if start >= 0 and "shape" in entry:
+            offset = data_offset + start
+        case _:
+            raise _corrupt(name)
+    kind = f"{entry['dtype']} {entry['shape']!r}"
+    if kind not in alike:
+        shape, dtype = checked_shape(entry["shape"], file.location), DTYPES[entry["dtype"]]
+        if stop - start != math.prod(shape) * dtype.itemsize:
+            raise _corrupt(name)
+        alike[kind] = file.raw(offset, shape, dtype, _NO_METADATA), stop - start
+    like, nbytes = alike[kind]
+    if stop - start != nbytes:
+        raise _corrupt(name)
+    source = like.at(offset, file.size_bytes)
+    if not source.remote:
+        source.library = functools.partial(_through_library, file, name, like, offset)
+    return source

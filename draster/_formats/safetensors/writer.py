@@ -97,22 +97,23 @@ def _texts(attrs: Mapping[str, Any], owner: str) -> dict[str, str]:
 
 def _lay_out(arrays: Mapping[str, ArraySpec], attrs: Mapping[str, str]) -> _File:
     # Widest items first, so that every tensor is aligned although the format allows no gaps.
-    starts, end = {}, 0
+    places, end = {}, 0
     for name in sorted(arrays, key=lambda name: -arrays[name].dtype.itemsize):
-        starts[name], end = end, end + _nbytes(arrays[name])
+        start, end = end, end + _nbytes(arrays[name])
+        places[name] = start, end
     header: dict[str, Any] = {METADATA: attrs} if attrs else {}
     for name, spec in arrays.items():
         header[name or LONE_NAME] = {
             "dtype": _CODES[little_endian(spec.dtype)],
-            "shape": list(spec.shape),
-            "data_offsets": [starts[name], starts[name] + _nbytes(spec)],
+            "shape": spec.shape,
+            "data_offsets": places[name],
         }
-    text = json.dumps(header, separators=(",", ":")).encode()
+    text = json.dumps(header, separators=(",", ":"), check_circular=False).encode()
     text += b" " * (-len(text) % 8)
     data_offset = LENGTH_BYTES + len(text)
     return _File(
         len(text).to_bytes(LENGTH_BYTES, "little") + text,
-        {name: data_offset + starts[name] for name in arrays},
+        {name: data_offset + places[name][0] for name in arrays},
         data_offset + end,
     )
 
