@@ -217,3 +217,23 @@ def _wrap_tensorstore(array: Any) -> Source:
     if local:
         source.locations, source.part = (label,), array.spec().to_json()
     return source
+
+
+def codec_config(codec: Any) -> dict[str, Any]:
+    """Spell a codec object of numcodecs or zarr-python, or its JSON, as numcodecs does."""
+    from draster._formats.zarr.extensions import named, numcodecs_config
+
+    if hasattr(codec, "codec_id"):
+        return dict(codec.get_config())
+    document = codec.to_dict() if hasattr(codec, "to_dict") else codec
+    if not isinstance(document, Mapping) or not document.keys() & {"id", "name"}:
+        raise TypeError(
+            f'a compressor must be text such as "zstd:9", or codec objects, not {codec!r:.80}'
+        )
+    if "id" in document:
+        return dict(document)
+    config = numcodecs_config(*named(document))
+    # zarr-python's Blosc leaves a shuffle that was not given to depend on the dtype.
+    if "shuffle" in getattr(codec, "_tunable_attrs", ()):
+        config["shuffle"] = -1
+    return config

@@ -33,6 +33,7 @@ def test_each_chunk_or_shard_has_one_writer(stored, out, layout, monkeypatch):
     boxes, write = [], ZarrSink.write
     monkeypatch.setattr(ZarrSink, "write", lambda s, b, d: boxes.append(b) or write(s, b, d))
     x = stored(arange(60, 60), (5, 5))
+    layout = {**layout, "compressor": "gzip"}  # or the chunks would be copied, in one task
     dr.store(x, out, memory=smallest_budget(x, out, **layout), **layout)
     assert_same(read(out), arange(60, 60))
     assert len(boxes) > 1

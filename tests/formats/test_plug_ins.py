@@ -84,5 +84,4 @@ def test_nothing_outside_the_formats_names_one():
     outside = [path for path in paths if "_formats" not in path.parts]
     outside += [ROOT / "draster/_formats/registry.py", ROOT / "draster/_formats/protocol.py"]
     found = {(path.name, leak) for path in outside for leak in leaks(path)}
-    # `store` takes an open h5py group, whose attributes are read as a file's are.
-    assert found <= {("contents.py", "draster._formats.hdf5.attributes")}
+    assert not found

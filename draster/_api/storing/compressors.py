@@ -10,11 +10,12 @@ from typing import Any
 from draster._api.storing.by_name import by_name, data_arrays
 from draster._expr.nodes import Expr
 from draster._expr.tree import sources
+from draster._formats.foreign import codec_config
 from draster._storage import chains
 from draster._storage.chains import BLOSC_SHUFFLES, FILTERS, Chain, Compressor
 from draster._storage.codecs import CHECKSUMS, Codecs
 from draster._storage.converted import ConvertedSource
-from draster._storage.decompress import COMPRESSORS, Config
+from draster._storage.decompress import COMPRESSORS
 from draster._storage.joined import JoinedSource
 from draster._storage.sink import ArraySpec
 from draster._storage.source import Source
@@ -153,24 +154,5 @@ def _from_text(text: str) -> Compressor:
 
 def chain_of(codecs: Any) -> Chain:
     """Spell zarr-python's or numcodecs' codecs, one or several, as numcodecs does."""
-    configs = map(_config, codecs if isinstance(codecs, list | tuple) else [codecs])
+    configs = map(codec_config, codecs if isinstance(codecs, list | tuple) else [codecs])
     return chains.without(configs, ["bytes", "vlen-utf8"])
-
-
-def _config(codec: Any) -> Config:
-    from draster._formats.zarr.extensions import named, numcodecs_config
-
-    if hasattr(codec, "codec_id"):
-        return dict(codec.get_config())
-    document = codec.to_dict() if hasattr(codec, "to_dict") else codec
-    if not isinstance(document, Mapping) or not document.keys() & {"id", "name"}:
-        raise TypeError(
-            f'a compressor must be text such as "zstd:9", or codec objects, not {codec!r:.80}'
-        )
-    if "id" in document:
-        return dict(document)
-    config = numcodecs_config(*named(document))
-    # zarr-python's Blosc leaves a shuffle that was not given to depend on the dtype.
-    if "shuffle" in getattr(codec, "_tunable_attrs", ()):
-        config["shuffle"] = -1
-    return config
