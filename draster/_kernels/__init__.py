@@ -6,7 +6,8 @@ import contextlib
 import contextvars
 import functools
 import importlib
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal, Protocol, cast
 
 import numpy as np
@@ -86,6 +87,19 @@ class Kernels(Protocol):
 # NumPy does the work until so many bytes have been asked for that compiled code repays its start.
 LOADING_BYTES = 2**24  # loading it from the cache takes 0.1 s
 COMPILING_BYTES = 2**27  # compiling it takes seconds, but only once on a machine
+
+_UNCHANGED = contextlib.nullcontext()
+
+
+def on_gpu_holding(arrays: Iterable[Any]) -> contextlib.AbstractContextManager[Any]:
+    """Return a context that selects the GPU of the first CuPy array, if there is one."""
+    if cupy := sys.modules.get("cupy"):
+        for array in arrays:
+            if isinstance(array, cupy.ndarray):
+                here = array.data.device_id == cupy.cuda.runtime.getDevice()
+                return _UNCHANGED if here else cupy.cuda.Device(array.data.device_id)
+    return _UNCHANGED
+
 
 _use_reference = contextvars.ContextVar("use_reference", default=False)
 _host, _asked_bytes = "deferred", 0

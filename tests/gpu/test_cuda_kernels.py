@@ -149,6 +149,23 @@ def test_interleaves(cupy, cuda, shape, dtype):
     assert_same(cuda.contiguous(cupy.asarray(x).mT).get(), x.mT)
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "uint16"])
+@pytest.mark.parametrize("seed", range(3))
+def test_odd_permutations_of_narrow_items(cupy, cuda, seed, dtype):
+    rng = random.Random(seed)
+    for _ in range(25):
+        shape = random_size(rng, [2, 3, 5, 7, 13, 21, 35, 65, 99, 131, 339, 1127], 1_000_000)
+        x = np.random.default_rng(seed).integers(2**16, size=shape).astype(dtype)
+        axes = rng.sample(range(x.ndim), x.ndim)
+        assert_same(cuda.contiguous(cupy.asarray(x).transpose(axes)).get(), x.transpose(axes))
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "uint32"])
+def test_long_rows_from_short_ones(cupy, cuda, dtype):
+    x = np.random.default_rng(0).integers(2**16, size=(2, 70_001, 131)).astype(dtype)
+    assert_same(cuda.contiguous(cupy.asarray(x).mT).get(), x.mT)
+
+
 def test_rank_20(cupy, cuda):
     x = arange(*[2] * 20)
     axes = random.Random(0).sample(range(20), 20)

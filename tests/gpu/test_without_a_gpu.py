@@ -1,5 +1,6 @@
 """What can be checked anywhere: that every kernel compiles, and the message for a missing GPU."""
 
+import contextlib
 import ctypes
 import functools
 import importlib.metadata
@@ -8,10 +9,12 @@ import math
 import random
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from draster._kernels import on_gpu_holding
 from draster._kernels.cuda_plans import tiled
 from draster._kernels.cuda_plans.launches import launches_for
 from draster._kernels.cuda_plans.loops import MAX_LAUNCH_BYTES, Variant, divisor
@@ -29,8 +32,11 @@ def every_variant():
     yield from (Variant("table", (("ORDERED", ordered),)) for ordered in (0, 1))
     for unit, aligned_to, overlapped in itertools.product(UNITS, UNITS, [False, True]):
         if aligned_to >= unit and not (overlapped and unit == 16):
-            for together in 1, max(1, 4 // unit):
-                yield tiled.store_for(unit, aligned_to, together, overlapped=overlapped).variant
+            for side_rows in 1, 4:
+                store = tiled.store_for(
+                    unit, aligned_to, side_rows, side_rows, overlapped=overlapped
+                )
+                yield store.variant
 
 
 VARIANTS = sorted(set(every_variant()))
@@ -147,3 +153,15 @@ def test_one_message_says_what_to_install(tmp_path, monkeypatch):
     assert others == [message] * 3
     assert result.returncode and message in result.stderr and "Traceback" not in result.stderr
     assert [path.name for path in tmp_path.iterdir()] == ["in.npy"]
+
+
+def test_a_call_runs_on_the_gpu_that_holds_its_array(monkeypatch):
+    class OnGpu:
+        def __init__(self, gpu):
+            self.data = SimpleNamespace(device_id=gpu)
+
+    cuda = SimpleNamespace(Device=contextlib.nullcontext, runtime=SimpleNamespace(getDevice=int))
+    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(ndarray=OnGpu, cuda=cuda))
+    for arrays, selected in ([np.ones(1), OnGpu(3), OnGpu(2)], 3), ([OnGpu(0)], None), ([], None):
+        with on_gpu_holding(arrays) as gpu:
+            assert gpu == selected

@@ -33,6 +33,22 @@ struct Axis {
     i64 src, dst;
 };
 
+// Adds to each of N pairs of offsets, for the element `number[i]` of the axes. Uses up `number`.
+template <int N>
+__device__ __forceinline__ void walk_axes(const Axis* axes, u32 begin, u32 end, u32 (&number)[N],
+                                          i64 (&from)[N], i64 (&to)[N]) {
+#pragma unroll 1
+    for (u32 k = begin; k < end; k++) {
+        const Axis axis = axes[k];
+#pragma unroll
+        for (int i = 0; i < N; i++) {
+            const u32 index = axis.size.split(number[i]);
+            from[i] += index * axis.src;
+            to[i] += index * axis.dst;
+        }
+    }
+}
+
 // An axis that steps through a list of addresses has the stride 2^LIST_SHIFT.
 const int LIST_SHIFT = 42;
 

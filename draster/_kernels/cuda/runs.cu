@@ -57,16 +57,7 @@ extern "C" __global__ void runs(i64 src, i64 dst, const i64* src_list, const i64
         rest[i] = first + i * blockDim.x;
         slot[i] = plan.slots_per_run.split(rest[i]);
     }
-#pragma unroll 1
-    for (u32 k = 0; k < plan.rank; k++) {
-        const Axis axis = plan.axes[k];
-#pragma unroll
-        for (int i = 0; i < SLOTS_PER_THREAD; i++) {
-            const u32 index = axis.size.split(rest[i]);
-            from[i] += index * axis.src;
-            to[i] += index * axis.dst;
-        }
-    }
+    walk_axes(plan.axes, 0, plan.rank, rest, from, to);
     uint4 held[SLOTS_PER_THREAD];
     int begin[SLOTS_PER_THREAD], end[SLOTS_PER_THREAD];
 #pragma unroll

@@ -16,16 +16,7 @@ extern "C" __global__ void strided(i64 src, i64 dst, const i64* src_list, const 
     i64 from[UNITS_PER_THREAD] = {}, to[UNITS_PER_THREAD] = {};
 #pragma unroll
     for (int i = 0; i < UNITS_PER_THREAD; i++) rest[i] = first + i * blockDim.x;
-#pragma unroll 1
-    for (u32 k = 0; k < plan.rank; k++) {
-        const Axis axis = plan.axes[k];
-#pragma unroll
-        for (int i = 0; i < UNITS_PER_THREAD; i++) {
-            const u32 index = axis.size.split(rest[i]);
-            from[i] += index * axis.src;
-            to[i] += index * axis.dst;
-        }
-    }
+    walk_axes(plan.axes, 0, plan.rank, rest, from, to);
     Unit held[UNITS_PER_THREAD];
 #pragma unroll
     for (int i = 0; i < UNITS_PER_THREAD; i++)

@@ -17,17 +17,16 @@ extern "C" __global__ void take(i64 src, i64 dst, i64 indices, u32* failed, cons
     i64 from[UNITS_PER_THREAD] = {}, to[UNITS_PER_THREAD] = {};
 #pragma unroll
     for (int i = 0; i < UNITS_PER_THREAD; i++) rest[i] = first + i * blockDim.x;
-#pragma unroll 1
-    for (u32 k = 0; k < plan.rank; k++) {
-        const Axis axis = plan.axes[k];
+    walk_axes(plan.axes, 0, plan.indexed_axis, rest, from, to);
+    if (plan.indexed_axis < plan.rank) {
+        const Axis axis = plan.axes[plan.indexed_axis];
 #pragma unroll
         for (int i = 0; i < UNITS_PER_THREAD; i++) {
-            const u32 position = axis.size.split(rest[i]);
-            if (k == plan.indexed_axis) entry[i] = position;
-            from[i] += position * axis.src;
-            to[i] += position * axis.dst;
+            entry[i] = axis.size.split(rest[i]);
+            to[i] += entry[i] * axis.dst;
         }
     }
+    walk_axes(plan.axes, plan.indexed_axis + 1, plan.rank, rest, from, to);
     i64 index[UNITS_PER_THREAD];
 #pragma unroll
     for (int i = 0; i < UNITS_PER_THREAD; i++) {

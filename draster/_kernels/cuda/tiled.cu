@@ -9,10 +9,10 @@
 //
 // UNIT     bytes in an item
 // WIDTH    bytes a thread collects from one row at a time
-// ROWS     rows it collects together, whose items lie side by side in a word of shared memory
+// ROWS     rows it collects together, whose items lie side by side in 4 bytes of shared memory
 // ENDS     how rows end: ALIGNED to WIDTH; RAGGED, so that some items are stored singly; or ragged
 //          but OVERLAPPED by the next tile, so that only whole 32-byte sectors need be stored
-// STAGED   rows are collected in shared memory first, and aligned on their way out
+// STAGED   rows are collected in registers, put in the runs' place, and aligned on their way out
 
 #define ALIGNED 0
 #define RAGGED 1
@@ -22,6 +22,7 @@ typedef UnitOf<UNIT>::type Unit;
 typedef UnitOf<WIDTH>::type Vector;
 
 const int ITEMS = WIDTH / UNIT;
+const int STAGED_STEPS = 4 / ROWS;  // a thread holds 4 vectors, as in tiled.py
 const u32 CUT_BYTES = ENDS == OVERLAPPED ? 32 : WIDTH;
 
 // An axis of the tile. `stride` is in global memory and `pitch` in shared memory.
@@ -45,9 +46,10 @@ struct Plan {
     int run_start;                  // from a run's first item to its lowest byte
     u32 row_origin, column_origin;  // keep both kinds of place from going negative
     u32 swizzle_shift, swizzle_mask;
-    u32 tables_place, staging_place, staging_pitch;
-    u32 steps;
-    Divisor slots_per_run, slots_per_row, near_rows;
+    u32 tables_place, staging_pitch;
+    u32 steps, side_rows;  // so many rows lie side by side, in `side_groups` groups of ROWS
+    Divisor slots_per_run, slots_per_row, near_groups, side_groups;
+    u32 row_axis;  // of the grid, along which rows are OVERLAPPED: the first or the second
     GridAxis grid[30];
     TileAxis axes[32];
 };
@@ -81,38 +83,42 @@ __device__ __forceinline__ void walk(const Plan& plan, u32 begin, u32 end, u32 n
     }
 }
 
-// Whole vectors, without waiting for them.
+// Starts to load the runs. It reads no further than their ends, where the array may end.
 __device__ __forceinline__ void start_loads(const Plan& plan, const Tables& tables) {
 #pragma unroll 2
     for (u32 i = threadIdx.x; i < plan.runs * plan.slots_per_run.value; i += blockDim.x) {
         u32 run = i;
         const u32 at = plan.slots_per_run.split(run) * 16, start = tables.run_places[run];
-        if (at + 16 > (start & 15) + plan.run_bytes) continue;
+        const int bytes = min((int)((start & 15) + plan.run_bytes - at), 16);
+        if (bytes <= 0) continue;
         const u32 place = swizzle(plan, (start & ~15) + at);
         const u64 address = tables.run_addresses[run] + at;
 #if __CUDA_ARCH__ >= 800
-        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;"
+        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
                      :
-                     : "r"((u32)__cvta_generic_to_shared(shared_vectors) + place), "l"(address)
+                     : "r"((u32)__cvta_generic_to_shared(shared_vectors) + place), "l"(address),
+                       "r"(bytes)
                      : "memory");
 #else
-        shared<uint4>(place) = global<uint4>(address);
+        shared<uint4>(place) = load_start(address, bytes);
 #endif
     }
 }
 
-// The part of a vector in which a run may end, and then the wait.
-__device__ __forceinline__ void finish_loads(const Plan& plan, const Tables& tables) {
-#pragma unroll 1
-    for (u32 run = threadIdx.x; run < plan.runs; run += blockDim.x) {
-        const u32 start = tables.run_places[run], end = (start & 15) + plan.run_bytes;
-        const u32 at = end & ~15, place = swizzle(plan, (start & ~15) + at);
-        if (end > at) shared<uint4>(place) = load_start(tables.run_addresses[run] + at, end - at);
-    }
+__device__ __forceinline__ void finish_loads() {
 #if __CUDA_ARCH__ >= 800
     asm volatile("cp.async.wait_all;" ::: "memory");
 #endif
     __syncthreads();
+}
+
+// The 4 bytes at `place`, which is aligned unless rows are staged.
+__device__ __forceinline__ u32 word_at(u32 place) {
+    if (!STAGED) return shared<u32>(place);
+    const u32* words = &shared<u32>(place & ~3);
+    u32 word;
+    asm("prmt.b32.f4e %0, %1, %2, %3;" : "=r"(word) : "r"(words[0]), "r"(words[1]), "r"(place));
+    return word;
 }
 
 // Fills a vector for each of ROWS rows from `row` on, with the items from `column` on.
@@ -147,7 +153,7 @@ __device__ __forceinline__ void collect(const Plan& plan, const Tables& tables, 
         const u32* at = places + 2 * w;
         ((u32*)vectors)[w] = __byte_perm(shared<u16>(at[0]), shared<u16>(at[1]), 0x5410);
 #elif UNIT == 2
-        const u32 a = shared<u32>(places[2 * w]), b = shared<u32>(places[2 * w + 1]);
+        const u32 a = word_at(places[2 * w]), b = word_at(places[2 * w + 1]);
         ((u32*)&vectors[0])[w] = __byte_perm(a, b, 0x5410);
         ((u32*)&vectors[1])[w] = __byte_perm(a, b, 0x7632);
 #elif ROWS == 1
@@ -157,8 +163,7 @@ __device__ __forceinline__ void collect(const Plan& plan, const Tables& tables, 
         ((u32*)vectors)[w] = __byte_perm(ab, cd, 0x5410);
 #else
         const u32* at = places + 4 * w;
-        const u32 a = shared<u32>(at[0]), b = shared<u32>(at[1]);
-        const u32 c = shared<u32>(at[2]), d = shared<u32>(at[3]);
+        const u32 a = word_at(at[0]), b = word_at(at[1]), c = word_at(at[2]), d = word_at(at[3]);
         const u32 ab01 = __byte_perm(a, b, 0x5140), ab23 = __byte_perm(a, b, 0x7362);
         const u32 cd01 = __byte_perm(c, d, 0x5140), cd23 = __byte_perm(c, d, 0x7362);
         ((u32*)&vectors[0])[w] = __byte_perm(ab01, cd01, 0x5410);
@@ -180,23 +185,34 @@ struct Body {
     }
 };
 
+// A group of rows takes an odd number of vectors, so that its neighbours fall in other banks.
 __device__ __forceinline__ u32 staged_place(const Plan& plan, u32 row, u32 at) {
-    return plan.staging_place + row * plan.staging_pitch + at;
+    return row * plan.staging_pitch + (ROWS > 1 ? row / ROWS * 16 : 0) + at;
 }
 
 // A warp goes across the rows that are near each other in the source, and then along them.
 __device__ __forceinline__ void stage_rows(const Plan& plan, const Tables& tables) {
-#pragma unroll 1
-    for (u32 i = threadIdx.x; i < plan.steps; i += blockDim.x) {
-        u32 rest = i;
-        const u32 near = plan.near_rows.split(rest), slot = plan.slots_per_row.split(rest);
-        const u32 row = (rest * plan.near_rows.value + near) * ROWS;
-        Vector vectors[ROWS];
-        collect(plan, tables, row, slot * ITEMS, vectors);
+    Vector vectors[STAGED_STEPS][ROWS];
+    u32 row[STAGED_STEPS], slot[STAGED_STEPS], count[STAGED_STEPS] = {};
+#pragma unroll
+    for (int s = 0; s < STAGED_STEPS; s++) {
+        u32 rest = threadIdx.x + s * blockDim.x;
+        if (rest >= plan.steps) break;
+        const u32 near = plan.near_groups.split(rest);
+        slot[s] = plan.slots_per_row.split(rest);
+        u32 group = rest * plan.near_groups.value + near;
+        const u32 beside = ROWS > 1 ? plan.side_groups.split(group) * ROWS : 0;
+        row[s] = ROWS > 1 ? group * plan.side_rows + beside : group;
+        count[s] = ROWS > 1 ? plan.side_rows - beside : 1;
+        collect(plan, tables, row[s], slot[s] * ITEMS, vectors[s]);
+    }
+    __syncthreads();
+#pragma unroll
+    for (int s = 0; s < STAGED_STEPS; s++)
 #pragma unroll
         for (int r = 0; r < ROWS; r++)
-            shared<Vector>(staged_place(plan, row + r, slot * WIDTH)) = vectors[r];
-    }
+            if (r < count[s])
+                shared<Vector>(staged_place(plan, row[s] + r, slot[s] * WIDTH)) = vectors[s][r];
     __syncthreads();
 }
 
@@ -291,16 +307,18 @@ extern "C" __global__ void tiled(i64 src, i64 dst, const i64* src_list, const i6
         walk(plan, plan.rows_end, plan.columns_end, column, unused, place);
         tables.column_places[column] = place;
     }
-    finish_loads(plan, tables);
+    finish_loads();
 
     if (STAGED) stage_rows(plan, tables);
     if (ENDS == RAGGED) store_ends(plan, tables, true, true);
     store_bodies(plan, tables);
     if (ENDS == OVERLAPPED) {
-        // Rows run along the first axis of the grid, and are ragged only at its two ends.
+        // Rows are ragged only at the two ends of the axis that they run along.
         u32 rest = blockIdx.x;
-        const u32 index = plan.grid[0].size.split(rest);
-        const bool first = index == 0, last = index == plan.grid[0].size.value - 1;
+        if (plan.row_axis) plan.grid[0].size.split(rest);
+        const Divisor tiles = plan.grid[plan.row_axis].size;
+        const u32 index = tiles.split(rest);
+        const bool first = index == 0, last = index == tiles.value - 1;
         if (first || last) store_ends(plan, tables, first, last);
     }
 }

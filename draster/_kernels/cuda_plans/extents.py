@@ -31,11 +31,20 @@ def goal_for(loops: Loops) -> TileGoal:
         return TileGoal(SRC, 1024, 8192)
     if unit >= 4:
         return TileGoal(SRC, 256, 16384 if unit == 4 else 8192)
+    if not loops.ragged and unit == 2:
+        return TileGoal(DST, 256, 24576)
     if not loops.ragged:
-        return TileGoal(DST, 128 * unit, 12288 if unit == 1 else 16384)
+        # A cut in the middle of a sector is slow, so rows that end there are made longer.
+        splits_sectors = loops.axes[0].size > 64 and loops.axes[0].size % SECTOR_BYTES
+        return TileGoal(DST, 256, 16384) if splits_sectors else TileGoal(DST, 128, 12288)
     if shares_runs:
         return TileGoal(DST, 512 * unit, 16384)
     return TileGoal(DST, 256, 16384) if unit == 1 else TileGoal(SRC, 128, 16384)
+
+
+def long_rows_goal(loops: Loops) -> TileGoal:
+    """Return a goal for when the usual rows are too short to overlap, and so end in mid-sector."""
+    return TileGoal(DST, 512 if loops.unit_bytes < 4 else 1024, 24576)
 
 
 def extents_for(loops: Loops, goal: TileGoal, flat_axis: int | None = None) -> list[int]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from draster._kernels.cuda_plans.direct import runs_launch, strided_launch
-from draster._kernels.cuda_plans.extents import extents_for, goal_for
+from draster._kernels.cuda_plans.extents import TileGoal, extents_for, goal_for, long_rows_goal
 from draster._kernels.cuda_plans.loops import (
     LISTED,
     VECTOR_BYTES,
@@ -14,7 +14,7 @@ from draster._kernels.cuda_plans.loops import (
     normalise,
     parts_of,
 )
-from draster._kernels.cuda_plans.tiled import tiled_launch
+from draster._kernels.cuda_plans.tiled import OVERLAPPED, RAGGED, tiled_launch
 
 # Below this a launch takes longer than any kernel, so the one that is quickest to plan wins.
 SMALL_UNITS = 2**17
@@ -54,9 +54,19 @@ def _launch(loops: Loops, src_list_bits: int) -> Launch:
     # The runs of one tile must be aligned as their strides say, which a list may not be.
     listed = [k for k, axis in enumerate(loops.axes) if abs(axis.src) == LISTED]
     flat_axis = listed[0] if listed and src_list_bits else None
-    goal = goal_for(loops)
-    while flat_axis != 0 and goal.tile_bytes >= _LEAST_TILE_BYTES:
+    if flat_axis == 0 or not (launch := _fitted(loops, goal_for(loops), flat_axis)):
+        return strided_launch(loops)
+    if ("ENDS", RAGGED) in launch.variant.constants and unit > 1:
+        longer = _fitted(loops, long_rows_goal(loops), flat_axis)
+        if longer and ("ENDS", OVERLAPPED) in longer.variant.constants:
+            return longer
+    return launch
+
+
+def _fitted(loops: Loops, goal: TileGoal, flat_axis: int | None) -> Launch | None:
+    """Plan the launch with the largest tiles, up to the goal, that fit in a block."""
+    while goal.tile_bytes >= _LEAST_TILE_BYTES:
         if launch := tiled_launch(loops, extents_for(loops, goal, flat_axis)):
             return launch
         goal = goal._replace(tile_bytes=goal.tile_bytes * 2 // 3)
-    return strided_launch(loops)
+    return None

@@ -48,14 +48,13 @@ def take_launches(
         entry = (loops.src_offset + LISTED // 2) // LISTED
         rank = len(loops.axes)
         indexed = next((k for k in range(rank) if loops.axes[k].src == LISTED), rank)
-        axes = [a._replace(src=0) if k == indexed else a for k, a in enumerate(loops.axes)]
         header = loops.units, rank, indexed, index_bytes, shape[axis], strides[axis]
         launch = Launch(
             Variant("take", (("UNIT", loops.unit_bytes),)),
             ceil_div(loops.units, THREADS * UNITS_PER_THREAD),
             THREADS,
             0,
-            struct.pack("<4I2q", *header) + pack_axes(axes),
+            struct.pack("<4I2q", *header) + pack_axes(loops.axes),
             loops.src_offset - entry * LISTED,
             loops.dst_offset,
         )

@@ -21,11 +21,14 @@ from draster._kernels.cuda_plans.loops import (
 from draster._regions.box import ceil_div
 
 MAX_SHARED_BYTES = 48 * 1024  # what any GPU gives a block unasked
+MAX_THREADS = 768
+STAGED_VECTORS = 4  # that a thread holds, as in tiled.cu
 MAX_COLUMNS = 832  # each costs a table entry, so longer rows are folded
 BANKS_BYTES = 128
 ALIGNED, RAGGED, OVERLAPPED = range(3)
+_MANY_TILES = 256  # about what a GPU runs at once
 
-_HEADER = struct.Struct("<8Ii17I")
+_HEADER = struct.Struct("<8Ii21I")
 _GRID_AXIS = struct.Struct("<5I4x2q")
 _TILE_AXIS = struct.Struct("<3Iiq")
 
@@ -72,9 +75,10 @@ class RowStore(NamedTuple):
 
 
 def tiled_launch(loops: Loops, extents: Sequence[int]) -> Launch | None:
-    """Plan the launch for tiles of `extents`. Returns None if shared memory is too small."""
+    """Plan the launch for tiles of `extents`. Returns None if one does not fit in a block."""
     unit = loops.unit_bytes
     tile, grid, overlapped = _cut(loops, extents)
+    grid, row_axis = _ordered(grid, overlapped)
     src_bits, dst_bits = loops.src_bits, loops.dst_bits
     for _, step, last, src, dst in grid:
         src_bits |= step * src | last * src
@@ -85,33 +89,35 @@ def tiled_launch(loops: Loops, extents: Sequence[int]) -> Launch | None:
     row_bytes = columns * unit
     row_alignment = alignment(dst_bits, row_bytes, *[axis.stride for axis in row_axes])
 
-    store = store_for(
-        unit,
-        row_alignment,
-        _rows_together(column_axes, row_axes, unit, runs.alignment),
-        overlapped=overlapped,
-    )
+    side_rows = row_axes[0].size if row_axes and row_axes[0].pitch == unit else 1
+    pitches = [axis.pitch for axis in row_axes[1:] + column_axes]
+    word_alignment = alignment(runs.alignment, side_rows * unit, *pitches)
+    store = store_for(unit, row_alignment, side_rows, word_alignment, overlapped=overlapped)
     _, width, together, _, staged = store
-
-    run_count = _count(runs.axes)
-    tables_place = round_up(runs.shared_bytes, BANKS_BYTES)
-    staging_place = round_up(
-        tables_place + 2 * round_up(columns, 16) + 10 * (run_count + rows), VECTOR_BYTES
-    )
-    # An odd number of vectors, so that neighbouring rows fall in different banks.
-    staging_pitch = round_up(row_bytes, VECTOR_BYTES) | VECTOR_BYTES
-    shared_bytes = staging_place + (rows * staging_pitch + VECTOR_BYTES) * staged
-    if shared_bytes > MAX_SHARED_BYTES:
-        return None
 
     slots_per_row = ceil_div(row_bytes, width)
     if not staged and row_bytes >= SECTOR_BYTES:
         cut_bytes = SECTOR_BYTES if overlapped else width
         slots_per_row = row_bytes // cut_bytes * cut_bytes // width
-    near_rows = 1
-    for axis in row_axes:
+    near_groups = side_groups = ceil_div(side_rows, together)
+    for axis in row_axes[side_rows > 1 :]:
         if abs(axis.pitch) < BANKS_BYTES and axis.pitch % 32:
-            near_rows *= axis.size
+            near_groups *= axis.size
+    steps = rows // side_rows * side_groups * slots_per_row
+
+    run_count = _count(runs.axes)
+    # An odd number of vectors, so that neighbouring rows fall in different banks.
+    staging_pitch = round_up(row_bytes, VECTOR_BYTES) | VECTOR_BYTES
+    staging_bytes = rows * staging_pitch + (1 + rows // together * (together > 1)) * VECTOR_BYTES
+    tables_place = round_up(max(runs.shared_bytes, staging_bytes * staged), BANKS_BYTES)
+    shared_bytes = tables_place + 2 * round_up(columns, 16) + 10 * (run_count + rows)
+    # Enough blocks must fit on a multiprocessor for some to load while others store.
+    threads = 128 if shared_bytes <= 11_000 else 256 if shared_bytes <= 24_000 else 384
+    if staged:
+        threads = max(64, round_up(ceil_div(steps * together, STAGED_VECTORS), 32))
+    if shared_bytes > MAX_SHARED_BYTES or threads > MAX_THREADS:
+        return None
+
     column_origin = -sum([min(0, (size - 1) * pitch) for size, pitch, _ in column_axes])
     axes = runs.axes + row_axes + column_axes
     header = _HEADER.pack(
@@ -128,20 +134,21 @@ def tiled_launch(loops: Loops, extents: Sequence[int]) -> Launch | None:
         column_origin,
         *_swizzle(column_axes, width // unit),
         tables_place,
-        staging_place,
         staging_pitch,
-        rows // together * slots_per_row,
+        steps,
+        side_rows,
         *divisor(runs.slots_per_run),
         *divisor(slots_per_row),
-        *divisor(near_rows // together),
+        *divisor(near_groups),
+        *divisor(side_groups),
+        row_axis,
     )
     packed_grid = b"".join([_GRID_AXIS.pack(*divisor(n), *rest) for n, *rest in grid])
     packed_axes = b"".join([_TILE_AXIS.pack(*divisor(n), *rest) for n, *rest in axes])
     return Launch(
         store.variant,
         _count(grid),
-        # Enough blocks must fit on a multiprocessor for some to load while others store.
-        128 if shared_bytes <= 11_000 else 256 if shared_bytes <= 24_000 or staged else 384,
+        threads,
         shared_bytes,
         header
         + packed_grid.ljust(30 * _GRID_AXIS.size, b"\0")
@@ -180,11 +187,24 @@ def _cut(loops: Loops, extents: Sequence[int]) -> tuple[list[Axis], list[GridAxi
         if extent > 1:
             tile.append(Axis(extent, src, dst))
         row_bytes = row_bytes * size if dst == row_bytes else 0
-    # Tiles that run together should be neighbours: in the destination first, then in the source.
-    if len(grid) > 2:
-        nearest = min(range(1, len(grid)), key=lambda k: abs(grid[k].src) * grid[k].step)
-        grid.insert(1, grid.pop(nearest))
     return tile, grid, overlapped
+
+
+def _ordered(grid: list[GridAxis], overlapped: bool) -> tuple[list[GridAxis], int]:
+    """Order the grid so that neighbours run together, and return where its first axis went.
+
+    Neighbours in the destination come first, then those in the source. Tiles that overlap share no
+    sector of the destination, so along long rows they stay beside those that share their source.
+    """
+    if len(grid) < 2:
+        return grid, 0
+    first, *others = grid
+    nearest = min(others, key=lambda axis: abs(axis.src) * axis.step)
+    others.remove(nearest)
+    closer = abs(nearest.src) * nearest.step < abs(first.src) * first.step
+    if overlapped and closer and first.size > max(nearest.size, _MANY_TILES):
+        return [nearest, first, *others], 1
+    return [first, nearest, *others], 0
 
 
 def _source_runs(tile: list[Axis], unit: int, bits: int) -> SourceRuns:
@@ -212,7 +232,7 @@ def _source_runs(tile: list[Axis], unit: int, bits: int) -> SourceRuns:
         pitches[k] = span + (src - span) % VECTOR_BYTES
         axes.append(TileAxis(size, pitches[k], src))
         span += (size - 1) * pitches[k]
-    slots_per_run = max(1, (run_bytes + slack) // VECTOR_BYTES)
+    slots_per_run = ceil_div(run_bytes + slack, VECTOR_BYTES)
     return SourceRuns(axes, run_bytes, run_start, slots_per_run, pitches, span, aligned_to)
 
 
@@ -246,22 +266,16 @@ def _folded(size: int, columns: int, stride: int, aligned: bool) -> int:
     return parts[-1]
 
 
-def _rows_together(
-    column_axes: list[TileAxis], row_axes: list[TileAxis], unit: int, runs_alignment: int
-) -> int:
-    """Return how many rows have an item in one aligned word of shared memory."""
-    if unit >= 4 or not row_axes or row_axes[0].pitch != unit:
-        return 1
-    pitches = [axis.pitch for axis in row_axes[1:] + column_axes]
-    return 4 // unit if alignment(runs_alignment, row_axes[0].size * unit, *pitches) >= 4 else 1
-
-
-def store_for(unit: int, row_alignment: int, together: int, *, overlapped: bool) -> RowStore:
-    staged = int(unit < 4)
-    if overlapped:
-        return RowStore(unit, VECTOR_BYTES, together, OVERLAPPED, staged)
-    if row_alignment < 4 or row_alignment == unit == 4:
-        return RowStore(unit, VECTOR_BYTES, together, RAGGED, staged)
+def store_for(
+    unit: int, row_alignment: int, side_rows: int, word_alignment: int, *, overlapped: bool
+) -> RowStore:
+    """Choose how rows are written, of which `side_rows` lie side by side in shared memory."""
+    if overlapped or row_alignment < 4 or row_alignment == unit == 4:
+        # Unaligned words take two loads each, which pays for bytes if few of them go unused.
+        together = 4 if unit == 1 and side_rows >= 0.8 * round_up(side_rows, 4) else 1
+        ends = OVERLAPPED if overlapped else RAGGED
+        return RowStore(unit, VECTOR_BYTES, together, ends, int(unit < 4))
+    together = 4 // unit if unit < 4 <= word_alignment else 1
     # Threads that pick narrow items one by one share fewer banks if each takes fewer.
     width = min(row_alignment, 8) if unit < 4 and together == 1 else row_alignment
     return RowStore(unit, width, together, ALIGNED, 0)
