@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -14,15 +15,23 @@ from draster._expr.estimate import tangle_to_cut
 from draster._expr.evaluate import Evaluator
 from draster._expr.nodes import Expr
 from draster._expr.tree import node_at, path_to, replace, sources
-from draster._kernels import Device, kernels_for
+from draster._kernels import Device, kernels_for, on_gpu_holding
 from draster._limits import MAX_ELEMENTS
 from draster._regions.box import Box, Shape
+from draster._storage.converted import innermost
+from draster._storage.memory import MemorySource
 
 
 def device_of(expr: Expr) -> Device:
     """Where the data is: on the GPU if any source is."""
     on_gpu = any(source.device == "cuda" for source in sources(expr))
     return "cuda" if on_gpu else "cpu"
+
+
+def on_gpu_of(exprs: Iterable[Expr]) -> contextlib.AbstractContextManager[Any]:
+    """Return a context that selects the GPU of the expressions' first CuPy array, if any."""
+    found = (innermost(source) for expr in exprs for source in sources(expr))
+    return on_gpu_holding(source.array for source in found if isinstance(source, MemorySource))
 
 
 def evaluator_for(device: Device, limits: Limits, threads: int | None = 1) -> Evaluator:
@@ -46,7 +55,9 @@ def held_by(device: Device, expr: Expr) -> Expr:
 
 def materialize(expr: Expr, device: Device) -> Any:
     """A new C-contiguous array with the value of `expr`, made by every core."""
-    return materialize_with(evaluator_for(device, Limits(), threads=None), held_by(device, expr))
+    with on_gpu_of([expr]):
+        evaluator = evaluator_for(device, Limits(), threads=None)
+        return materialize_with(evaluator, held_by(device, expr))
 
 
 def materialize_with(evaluator: Evaluator, expr: Expr) -> Any:

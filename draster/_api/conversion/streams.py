@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from draster._api.conversion.dlpack import CUDA
 from draster._extras import is_instance
+from draster._kernels import on_gpu_holding
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -19,8 +20,10 @@ _UNCHANGED = contextlib.nullcontext()
 
 def on_callers_stream(arrays: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
     """Return a context that selects the GPU and stream of the first array's library."""
-    if not arrays or type(arrays[0]).__module__ in ("numpy", "cupy"):
+    if not arrays or type(arrays[0]).__module__ == "numpy":
         return _UNCHANGED
+    if type(arrays[0]).__module__ == "cupy":
+        return on_gpu_holding(arrays)
     if is_instance(arrays[0], "torch", "Tensor") and arrays[0].is_cuda:
         return _as_torch(arrays[0].device)
     if is_instance(arrays[0], "jax", "Array") and arrays[0].__dlpack_device__()[0] == CUDA:

@@ -19,7 +19,7 @@ from draster._api.lazy.casting import astype, cast
 from draster._api.lazy.operators import arithmetic, binary, reduction, unary
 from draster._api.numpy_protocols import array_function, array_ufunc
 from draster._expr import build, indexing, ops
-from draster._expr.materialize import device_of
+from draster._expr.materialize import device_of, on_gpu_of
 from draster._expr.nodes import Expr
 from draster._expr.tree import walk
 from draster._kernels import checked_device
@@ -241,7 +241,8 @@ class Array(Handle):
         """
         from draster.scheduling.running.compute import compute
 
-        return compute(self._expr, memory=memory, scheduler=scheduler, device=device)
+        with on_gpu_of([self._expr]):
+            return compute(self._expr, memory=memory, scheduler=scheduler, device=device)
 
     def to_dask(self, chunks: Any = "auto", *, device: str | None = None) -> dask.array.Array:
         """Return the same values as a lazy dask array, with one fused task for each chunk."""

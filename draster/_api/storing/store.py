@@ -120,6 +120,7 @@ def plan(
 ) -> Plan:
     """Plan what `store` would do with the same arguments. Write nothing until `.run()`."""
     from draster._expr.dask_source import without_round_trips
+    from draster._expr.materialize import on_gpu_of
     from draster._formats.registry import open_staging, target_format
     from draster.scheduling.planning.budget import choose_device
     from draster.scheduling.running.gpu import gpu_budget
@@ -190,7 +191,8 @@ def plan(
     with runner_for(scheduler) as runner:
         budget = runner.budget(memory)
         if choose_device(device, exprs.values()) == "cuda":
-            budget = gpu_budget(budget, device_memory, runner.client)
+            with on_gpu_of(exprs.values()):
+                budget = gpu_budget(budget, device_memory, runner.client)
     shared = None
     if scratch is not None:
         shared = open_folder(scratch, sync=sync, storage_options=storage_options)

@@ -28,8 +28,8 @@ def check_device(array: Any) -> None:
     current = cupy.cuda.runtime.getDevice()
     if array.data.device_id != current and array.nbytes:
         raise ValueError(
-            f"the array is on GPU {array.data.device_id}, but the current device is {current}: "
-            f"make the call inside `with cupy.cuda.Device({array.data.device_id})`"
+            f"an array is on GPU {array.data.device_id}, but the call runs on GPU {current}: "
+            "copy its arrays to one GPU first"
         )
 
 
