@@ -16,7 +16,7 @@ from dask.base import tokenize
 from dask.task_spec import List, Task, TaskRef
 
 from draster._extras import is_instance
-from draster._kernels import Int64s
+from draster._kernels import Device, Int64s
 from draster._regions.box import Box
 from draster.scheduling.graphs import grids
 from draster.scheduling.graphs.dependencies import DaskSource, new_array
@@ -50,7 +50,8 @@ class Bundled(DaskSource):
             members[key].append(number)
         for key, inside in members.items():
             refs = List(*map(TaskRef, whole.keys(blocks[inside].tolist())))
-            graph[key] = Task(key, _bundle, numbers[inside], cuts[inside], whole.dtype, refs)
+            arguments = numbers[inside], cuts[inside], whole.dtype, whole.device, refs
+            graph[key] = Task(key, _bundle, *arguments)
         chunks = grids.to_chunks(fragments.bounds)
         super().__init__(new_array(graph, name, chunks, whole.array, [whole.array]))
         self._whole = whole
@@ -62,18 +63,28 @@ class Bundled(DaskSource):
         self._whole.read(box, out)
 
 
-def _bundle(numbers: Int64s, cuts: Int64s, dtype: np.dtype[Any], blocks: list[Any]) -> Bundle:
+def _bundle(
+    numbers: Int64s, cuts: Int64s, dtype: np.dtype[Any], device: Device, blocks: list[Any]
+) -> Bundle:
     views = [
-        checked_block(block, tuple(shape), dtype, "cpu")[tuple(map(slice, start, stop))]
+        checked_block(block, tuple(shape), dtype, device)[tuple(map(slice, start, stop))]
         for block, (shape, start, stop) in zip(blocks, cuts.tolist(), strict=True)
     ]
-    return Bundle(dict(zip(numbers.tolist(), views, strict=True)))
+    return new_bundle(dict(zip(numbers.tolist(), views, strict=True)), device)
+
+
+def new_bundle(fragments: dict[int, Any], device: Device) -> Bundle:
+    if device == "cpu":
+        return Bundle(fragments)
+    from draster.scheduling.graphs.gpu_exchange import GpuBundle
+
+    return GpuBundle(fragments)
 
 
 def owners_of(source: DaskSource) -> list[int] | None:
     """Return a number for the worker that has each block, or None if bundles cannot be used."""
     layer = source.array.dask.layers.get(source.array.name)
-    if source.device != "cpu" or not (layer and layer.is_materialized()):
+    if not (layer and layer.is_materialized()):
         return None
     numbers = range(grids.count(source.bounds))
     futures = [layer.get(key) for key in source.keys(numbers)]
@@ -82,12 +93,25 @@ def owners_of(source: DaskSource) -> list[int] | None:
     client = futures[0].client
     if client.asynchronous:
         return None
-    places, workers = client.who_has(futures), client.scheduler_info(n_workers=-1)["workers"]
+    places, limits = client.who_has(futures), _limits(client, source.device)
     owners = [min(places[future.key], default="") for future in futures]
     owned: collections.Counter[str] = collections.Counter()
     for owner, size in zip(owners, source.sizes(numbers), strict=True):
         owned[owner] += size * source.dtype.itemsize
-    limits = {address: each["memory_limit"] or math.inf for address, each in workers.items()}
     if any(nbytes > _MEMORY_SHARE * limits.get(owner, 0) for owner, nbytes in owned.items()):
         return None
     return list(map(list(owned).index, owners))
+
+
+def _limits(client: Any, device: Device) -> dict[str, float]:
+    """Return the bytes that each worker can hold on the device."""
+    if device == "cuda":
+        return client.run(_gpu_bytes, on_error="ignore")
+    workers = client.scheduler_info(n_workers=-1)["workers"]
+    return {address: each["memory_limit"] or math.inf for address, each in workers.items()}
+
+
+def _gpu_bytes() -> int:
+    from draster._kernels.cuda import cupy
+
+    return cupy.cuda.runtime.memGetInfo()[1]

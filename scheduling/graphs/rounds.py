@@ -16,15 +16,21 @@ from dask.task_spec import DataNode, Task, TaskRef
 
 from draster._expr.blocks import Limits
 from draster._expr.evaluate import Evaluator
-from draster._expr.materialize import empty_on, evaluator_for
+from draster._expr.materialize import empty_on, evaluator_for, on_gpu_of
 from draster._expr.nodes import STILL, Affine, Expr, Move
 from draster._expr.stale_sources import checking_sources
 from draster._expr.tree import fingerprint, sources, walk
-from draster._kernels import Device
+from draster._kernels import Device, on_gpu_holding
 from draster._regions.box import Box
 from draster.scheduling.graphs import grids
+from draster.scheduling.graphs.bundles import new_bundle
 from draster.scheduling.graphs.dependencies import DaskInputs, DaskSource, new_array, source_token
-from draster.scheduling.graphs.task_blocks import FragmentView, Placeholder, using_blocks
+from draster.scheduling.graphs.task_blocks import (
+    FragmentView,
+    Placeholder,
+    arrays_in,
+    using_blocks,
+)
 
 _SERIES_BYTES = 2**24
 
@@ -38,6 +44,7 @@ class _Shared:
     placeholders: list[Placeholder]
     device: Device
     views: bool  # whether the chunks are fragments of one dask array, only for the next round
+    bundled: bool  # whether they are fragments on a GPU, which workers exchange as bundles
 
     def __dask_tokenize__(self) -> str:
         return self.token
@@ -50,9 +57,12 @@ def _evaluator(device: Device) -> Evaluator:
     """Return an evaluator. Each thread keeps its GPU's, whose buffers are slow to allocate."""
     if device == "cpu":
         return evaluator_for(device, Limits())
-    if not hasattr(_local, "evaluator"):
-        _local.evaluator = evaluator_for(device, Limits())
-    return _local.evaluator
+    from draster._kernels.cuda import cupy
+
+    kept, gpu = vars(_local), f"gpu{cupy.cuda.runtime.getDevice()}"
+    if gpu not in kept:
+        kept[gpu] = evaluator_for(device, Limits())
+    return kept[gpu]
 
 
 def _on_worker() -> bool:
@@ -87,6 +97,14 @@ def make_chunks(shared: _Shared, boxes: Sequence[Box], wanted: Any, blocks: Any)
     if shared.views and not _on_worker() and not any(isinstance(b, FragmentView) for b in blocks):
         own = dict(zip(wanted[0][1], blocks, strict=True))
         return [FragmentView(shared.placeholders[0], own, box) for box in boxes]
+    with on_gpu_of(shared.nodes[-1:]), on_gpu_holding(arrays_in(blocks)):
+        chunks = _filled(shared, boxes, wanted, blocks)
+    if shared.bundled and _on_worker():
+        return [new_bundle({0: chunk}, shared.device) for chunk in chunks]
+    return chunks
+
+
+def _filled(shared: _Shared, boxes: Sequence[Box], wanted: Any, blocks: Any) -> list[Any]:
     expr, evaluator, chunks = shared.nodes[-1], _evaluator(shared.device), []
     with using_blocks(shared.placeholders, wanted, blocks), checking_sources(expr, boxes):
         for box, count, move in _series(boxes, expr.dtype.itemsize):
@@ -120,11 +138,12 @@ def build_round(
     With `views`, only other rounds will read it, so its chunks need not be arrays.
     """
     inputs, tokens = DaskInputs([expr]), list(map(source_token, sources(expr)))
-    token = tokenize(fingerprint(expr), tokens, repr((chunks, groups, device, views)))
+    bundled = device == "cuda" and action == "split"
+    token = tokenize(fingerprint(expr), tokens, repr((chunks, groups, device, views, bundled)))
     name, plan = f"draster-{action}-{token}", f"draster-plan-{token}"
     nodes = walk(inputs.stripped(expr))
     views = views and len(nodes) == len(inputs.arrays) == 1
-    shared = _Shared(token, nodes, inputs.placeholders, device, views)
+    shared = _Shared(token, nodes, inputs.placeholders, device, views, bundled)
     graph: dict[Any, Any] = {plan: DataNode(plan, shared)}
     # Unlike `groups`, these repeat a bound where a chunk is empty.
     bounds = tuple([(0, *itertools.accumulate(map(int, along))) for along in chunks])

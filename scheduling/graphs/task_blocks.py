@@ -7,7 +7,7 @@ import contextvars
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,7 @@ from draster._expr.evaluate import Evaluator, HeldSource
 from draster._expr.materialize import empty_on, materialize
 from draster._extras import is_instance
 from draster._io import buffers
-from draster._kernels import Device, Int64s, kernels_for
+from draster._kernels import Device, Int64s, kernels_for, on_gpu_holding
 from draster._regions.box import Box, Shape, c_strides
 from draster._regions.clip import clip
 from draster._regions.piece import Piece
@@ -139,9 +139,10 @@ class FragmentView:
     box: Box
 
     def packed(self) -> Any:
-        out = empty_on(self.source.device, self.box.shape, self.source.dtype)
-        blocks = _TaskBlocks(self.source, self.blocks, self.source.device)
-        blocks.copy(Piece.covering(self.box, out.strides), out)
+        with on_gpu_holding(self.blocks.values()):
+            out = empty_on(self.source.device, self.box.shape, self.source.dtype)
+            blocks = _TaskBlocks(self.source, self.blocks, self.source.device)
+            blocks.copy(Piece.covering(self.box, out.strides), out)
         return out
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -152,7 +153,11 @@ class FragmentView:
 class Bundle:
     """Holds fragments by number. They are views of their blocks until they are sent, or spilled."""
 
-    fragments: dict[int, np.ndarray]
+    fragments: dict[int, Any]
+
+    def fragment(self, number: int) -> Any:
+        """Return a fragment. One that is bundled alone need not know its number."""
+        return self.fragments[number if len(self.fragments) > 1 else next(iter(self.fragments))]
 
     def __sizeof__(self) -> int:
         return sum([fragment.nbytes for fragment in self.fragments.values()])
@@ -164,6 +169,15 @@ class Bundle:
         for number, place in _unpacked(shapes, dtype, packed).fragments.items():
             buffers.copy(place, self.fragments[number])
         return _unpacked, (shapes, dtype, packed)
+
+
+def arrays_in(blocks: Iterable[Any]) -> Iterator[Any]:
+    """Yield the arrays that blocks, bundles and fragment views hold."""
+    for block in blocks:
+        if isinstance(block, FragmentView):
+            yield from block.blocks.values()
+        else:
+            yield from block.fragments.values() if isinstance(block, Bundle) else [block]
 
 
 def _unpacked(shapes: dict[int, Shape], dtype: np.dtype[Any], packed: np.ndarray) -> Bundle:
@@ -211,7 +225,7 @@ class _TaskBlocks:
         numbers = sorted(blocks)
         positions = source.positions(numbers)
         shapes = source.shapes(positions).tolist()
-        arrays = [b.fragments[n] if isinstance(b := blocks[n], Bundle) else b for n in numbers]
+        arrays = [b.fragment(n) if isinstance(b := blocks[n], Bundle) else b for n in numbers]
         self._blocks = [
             checked_block(array, tuple(shape), source.dtype, device)
             for array, shape in zip(arrays, shapes, strict=True)
