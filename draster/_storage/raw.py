@@ -144,7 +144,8 @@ class RawSource(Source):
     def at(self, offset: int, size_bytes: int) -> RawSource:
         """Return an array like this one elsewhere in its file. Raise `ValueError` past the end."""
         source = object.__new__(type(self))
-        source.__dict__ = {**vars(self), "offset": offset}
+        source.__dict__ = vars(self).copy()  # as `copy.copy` does, in a fifth of the time
+        source.offset = offset
         source._check_size(size_bytes)
         return source
 

@@ -39,7 +39,7 @@ def check_space(
     """Raise `OSError` if a job is sure to fill a disk. How well data compresses is not known."""
     for_target, for_scratch = 0, scratch_bytes(passes, raw_only=True)
     for number, pass_ in enumerate(passes):
-        written = pass_.bytes_in(done.get(number, ()))
+        written = pass_.bytes_in(done[number]) if number in done else 0
         if pass_.intermediate:
             for_scratch = max(0, for_scratch - written)
         elif pass_.sink.takes_full_size:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
+from draster._collector import collector_paused
 from draster._expr.blocks import Limits
 from draster._expr.nodes import Leaf
 from draster._expr.tree import sources, walk
@@ -54,17 +55,7 @@ def schedule_group(
     routes: list[Route] | None = None,
 ) -> Schedule:
     """Do as `schedule`, which is left with the arrays that are not small."""
-    small: dict[int, SmallPass] = {}
-    if len(outputs) >= _MANY and budget.device == "cpu" and budget.memory > BATCH_BYTES:
-        _, task_bytes = budget.share(Need(1, 1), "")
-        for index, output in enumerate(outputs):
-            whole = routes is None or routes[index] == Route((), output.expr.shape)
-            if (
-                whole
-                and (found := _small(output, budget, verify))
-                and found.task_bytes <= task_bytes
-            ):
-                small[index] = found
+    small = _small_passes(outputs, budget, verify, routes)
     if len(small) < _MANY:
         return schedule(outputs, scratch, budget, verify=verify, routes=routes)
 
@@ -76,11 +67,35 @@ def schedule_group(
         verify=verify,
         routes=routes and [routes[index] for index in others],
     )
-    # The journal numbers the passes in the order of the arrays.
+    return _merged(small, rest)
+
+
+@collector_paused()
+def _small_passes(
+    outputs: Sequence[Output], budget: Budget, verify: bool, routes: list[Route] | None
+) -> dict[int, SmallPass]:
+    small = {}
+    if len(outputs) >= _MANY and budget.device == "cpu" and budget.memory > BATCH_BYTES:
+        _, task_bytes = budget.share(Need(1, 1), "")
+        for index, output in enumerate(outputs):
+            whole = routes is None or routes[index] == Route((), output.expr.shape)
+            if (
+                whole
+                and (found := _small(output, budget, verify))
+                and found.task_bytes <= task_bytes
+            ):
+                small[index] = found
+    return small
+
+
+@collector_paused()
+def _merged(small: Mapping[int, SmallPass], rest: Schedule) -> Schedule:
+    """Put the passes in the order of the arrays, which is how the journal numbers them."""
+    whole = {slab: Route((), slab) for slab in {pass_.slab for pass_ in small.values()}}
     merged, places, rest_routes = Schedule([], [], [], rest.slots), [], iter(rest.routes)
-    for index in range(len(outputs)):
+    for index in range(len(small) + len(rest.routes)):
         if pass_ := small.get(index):
-            merged.routes.append(Route((), pass_.slab))
+            merged.routes.append(whole[pass_.slab])
             merged.sweeps.append(Sweep((len(merged.passes),), pass_))
             merged.passes.append(pass_)
             continue
@@ -100,8 +115,7 @@ def _small(output: Output, budget: Budget, verify: bool) -> SmallPass | None:
     expr = output.expr
     if not 0 < expr.nbytes <= _SMALL_BYTES or expr.height > _LOW:
         return None
-    nodes = walk(expr) if expr.height else [expr]
-    pass_ = SmallPass(output.name, nodes, output.sink, expr.shape, limits=_LIMITS)
+    pass_ = SmallPass(output.name, walk(expr), output.sink, expr.shape, limits=_LIMITS)
     pass_.buffer_bytes = BATCH_BYTES
     if not verify and (ends := raw_copy(pass_)):
         pass_.task_bytes = BATCH_BYTES + ends[0].overhead_bytes(BATCH_BYTES)

@@ -308,8 +308,8 @@ class Job:
     def _check_unchanged(
         self, sources: Sequence[Source], states: Sequence[str], stamps: dict[str, str]
     ) -> None:
-        stored = {s: state for s, state in zip(sources, states, strict=True) if s.locations}
-        stored = {source: stored[source] for source in one_for_each_file(stored)}
+        before = dict(zip(sources, states, strict=True))
+        stored = {s: before[s] for s in one_for_each_file(before) if s.locations}
         try:
             now = dict(zip(stored, fingerprints(list(stored)), strict=True))
             changed = [source.label for source in stored if now[source] != stored[source]]

@@ -54,12 +54,13 @@ class Journal:
         )
 
     def save(self, work: Folder) -> None:
-        routes = [
-            {"stops": [stop._asdict() for stop in route.spills], "slab": route.slab}
-            for route in self.routes
-        ]
+        spelled = {
+            route: {"stops": [stop._asdict() for stop in route.spills], "slab": route.slab}
+            for route in set(self.routes)
+        }
+        routes = [spelled[route] for route in self.routes]
         fields = {"version": VERSION, **vars(self), "routes": routes}
-        work.write(_JOURNAL, [json.dumps(fields, default=sorted).encode()])
+        work.write(_JOURNAL, [json.dumps(fields, default=sorted, check_circular=False).encode()])
 
     def rely_on_cache(self, *, sync: bool) -> None:
         """Note that markers will be ahead of this machine's disk."""

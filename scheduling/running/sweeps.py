@@ -73,11 +73,12 @@ def _batches(numbers: Sequence[int], context: TaskContext, remote: bool) -> Iter
         if remote and any(source.kind != "stored" for source in sources(pass_.expr)):
             yield [(number, 0)]  # dask hands its values to the task
             continue
-        if len(batch) == most or batch_bytes + pass_.slab_bytes > BATCH_BYTES:
+        slab_bytes = pass_.slab_bytes
+        if len(batch) == most or batch_bytes + slab_bytes > BATCH_BYTES:
             yield batch
             batch, batch_bytes = [], 0
         batch.append((number, 0))
-        batch_bytes += pass_.slab_bytes
+        batch_bytes += slab_bytes
     if batch:
         yield batch
 

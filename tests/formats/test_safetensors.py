@@ -141,6 +141,10 @@ def tensor(**changes):
         (tensor(shape=[3], data_offsets=[0, 12]), None, "truncated"),
         (tensor(shape=[10**12]), None, "corrupt at 'x'"),
         (tensor(data_offsets=[-8, 0]), None, "corrupt at 'x'"),
+        # These follow a good tensor of the same kind.
+        ({"w": tensor()["x"], **tensor(data_offsets=[0, 4])}, None, "corrupt at 'x'"),
+        ({"w": tensor()["x"], **tensor(data_offsets=[8, 16])}, None, "truncated"),
+        ({"w": tensor()["x"], **tensor(shape=[2.0])}, None, "not a shape"),
     ],
 )
 def test_a_bad_header_is_refused(tmp_path, header, length, message):

@@ -9,7 +9,8 @@ import safetensors.numpy
 import zarr
 
 import draster as dr
-from draster._expr import blocks
+from draster._expr import blocks, build, tree
+from draster._storage.source import digest
 from draster.scheduling.running.journal import Markers
 from tests.support import arange, assert_same
 
@@ -65,6 +66,21 @@ def test_a_stopped_job_goes_on_from_a_shared_marker(group, tmp_path, monkeypatch
     assert (report.tasks_skipped, report.tasks_run) == (done, plan.tasks - done)
     changed = {name: change(TENSORS[name]) for name, change in changes.items()}
     check(target, TENSORS | changed | {"held": arange(4, 4)})
+
+
+def test_digests_made_for_each_kind_equal_those_made_one_by_one(group):
+    # The first two dtypes are equal, and are spelled differently; so are the last two.
+    fields = [("a", "i4"), ("b", "i4")]
+    dtypes = ["f4", np.dtype("f4").newbyteorder("<"), fields, np.dtype(fields, align=True)]
+    exprs = [x._expr for x in group.values()]
+    for dtype in dtypes:
+        source = exprs[0].source.at(0, 10**6)
+        source.dtype = np.dtype(dtype)
+        facts = source.label, source.opened, 0, source.shape, source.dtype, None
+        assert source.fingerprint() == digest(*facts)
+        exprs.append(build.from_source(source))
+    exprs += [x.T._expr for x in group.values()]
+    assert tree.fingerprints(exprs) == list(map(tree.fingerprint, exprs))
 
 
 def test_neighbours_are_one_read_and_one_write(tmp_path, monkeypatch):

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from draster._api.datasets.joining import File, listed
 from draster._api.datasets.locations import expand
 from draster._api.lazy.array import Array
+from draster._collector import collector_paused
 from draster._expr.nodes import Expr
 from draster._expr.ops import as_shape
 from draster._formats.binary import open_binary
@@ -36,6 +37,7 @@ class Opened(NamedTuple):
         """Return `expr` as an array that keeps every job away from these files, read or not."""
         return self.protect_all({"": expr})[""]
 
+    @collector_paused()
     def protect_all(self, exprs: Mapping[str, Expr]) -> dict[str, Array]:
         """Do as `protect` for each. Arrays that share their metadata go on sharing it."""
         distinct = {id(expr.metadata): expr.metadata for expr in exprs.values()}

@@ -38,7 +38,8 @@ class Group(MutableMapping[str, Array]):
         return {"": self.attrs} | self._own(self._attrs)
 
     def _own(self, items: Mapping[str, Any]) -> dict[str, Any]:
-        prefix = self._prefix
+        if not (prefix := self._prefix):
+            return dict(items)
         return {key.removeprefix(prefix): v for key, v in items.items() if key.startswith(prefix)}
 
     def __getitem__(self, name: str) -> Any:

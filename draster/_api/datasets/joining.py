@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import copy
 import dataclasses
@@ -14,6 +15,7 @@ import numpy as np
 
 from draster._api.datasets import conventions, time_units
 from draster._api.datasets.reconcile import BY_HAND, Part, reconcile, require_same, same
+from draster._collector import collector_paused
 from draster._expr import build
 from draster._expr.nodes import Expr
 from draster._regions.box import Box, Grid, contiguous_cell
@@ -133,11 +135,7 @@ def axis_number(part: Part, concat: int | str) -> int:
 
 def join_files(files: Sequence[File], concat: int | str | None) -> dict[str, Expr]:
     """Join each array that lies along `concat`, and keep one copy of every other."""
-    holders: dict[str, list[File]] = {}
-    for file in files:
-        for name in file.contents.arrays:
-            holders.setdefault(name, []).append(file)
-    names = list(holders)
+    names = collections.Counter(name for file in files for name in file.contents.arrays)
     joined: dict[str, Expr] = {}
     if isinstance(concat, str):
         for family in _families(files, concat):
@@ -146,7 +144,7 @@ def join_files(files: Sequence[File], concat: int | str | None) -> dict[str, Exp
                     _require_same_join(name, joined[name], expr, files, family)
                 joined.setdefault(name, expr)
     elif concat is not None:
-        _require_everywhere(files, names)
+        _require_everywhere(files, list(names))
         along = [name for name in names if files[0].contents.arrays[name].shape]
         joined = {name: join_parts(name, parts_of(files, name), concat) for name in along}
 
@@ -159,13 +157,17 @@ def join_files(files: Sequence[File], concat: int | str | None) -> dict[str, Exp
             f"it does not lie along {concat!r}, so it must be the same in every file: put them on "
             f"one grid, or pick only the variables that agree with name (--name), or {BY_HAND}"
         )
-
-    def kept(name: str) -> Expr:
-        if len(holders[name]) == 1:
-            return build.from_source(holders[name][0].described(name))
-        return kept_once(name, parts_of(holders[name], name), way_out)
-
-    return {name: joined[name] if name in joined else kept(name) for name in names}
+    with collector_paused():
+        joined |= {
+            name: build.from_source(file.described(name))
+            for file in files
+            for name in file.contents.arrays
+            if names[name] == 1 and name not in joined
+        }
+    return {
+        name: joined[name] if name in joined else kept_once(name, parts_of(files, name), way_out)
+        for name in names
+    }
 
 
 def merged_group_attrs(files: Sequence[File]) -> dict[str, dict[str, Any]]:

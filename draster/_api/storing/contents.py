@@ -49,7 +49,7 @@ def _as_group(x: Any) -> tuple[Mapping[Any, Any] | None, GroupAttrs]:
 
         x = group_from_dataset(x)
     if isinstance(x, Group):
-        return x, x._group_attrs
+        return x._own(x._arrays), x._group_attrs
     if group := wrap_group(x):
         return group[0], {"": group[1]}
     return (x if isinstance(x, Mapping) else None), {}

@@ -18,6 +18,7 @@ from draster._api.storing.missing import for_new_target
 from draster._api.storing.region import region_array, region_target
 from draster._api.storing.rounding import with_kept_bits
 from draster._api.storing.text import check_text
+from draster._collector import collector_paused
 from draster._errors import MemoryBudgetError
 from draster._expr.nodes import Expr
 from draster._extras import is_instance
@@ -163,6 +164,7 @@ def plan(
             specs = array_specs(exprs, chunks, shards, memory)
             return with_codecs(specs, exprs, compressor, checksum)
 
+        @collector_paused()
         def writer_of(specs: Mapping[str, ArraySpec]) -> Writer:
             request = WriteRequest(
                 staging.folder,
@@ -221,6 +223,7 @@ def plan(
         raise _lasting_advice(error, plan_chunks_of) from None
 
 
+@collector_paused()
 def _outputs(exprs: Mapping[str, Expr], writer: Writer) -> list[Output]:
     from draster.scheduling.planning.passes import Output
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import gc
 import threading
 from collections.abc import Iterator
 
 import h5py
 
+from draster._collector import collector_paused
 from draster._storage.stored_file import StoredFile
 
 # h5py turns the library's errors into any of these.
@@ -42,15 +42,9 @@ def _without_collector(file: StoredFile) -> Iterator[None]:
     h5py waits with its global lock held. If the thread that serves the request collected an h5py
     object, it would wait for that lock in turn.
     """
-    with _remote_lock:
-        enabled = gc.isenabled()
-        gc.disable()
-        try:
-            file.folder.read(file.key, 0, 0)  # sends nothing, but outlasts a collection under way
-            yield
-        finally:
-            if enabled:
-                gc.enable()
+    with _remote_lock, collector_paused():
+        file.folder.read(file.key, 0, 0)  # sends nothing, but outlasts a collection under way
+        yield
 
 
 def has_unfiltered_edges(dataset: h5py.Dataset) -> bool:

@@ -11,6 +11,7 @@ import os
 import re
 from typing import Any
 
+from draster._collector import collector_paused
 from draster._formats.safetensors import INDEX_SUFFIX, LENGTH_BYTES, METADATA
 from draster._formats.safetensors.dtypes import DTYPES
 from draster._formats.safetensors.reference import through_safetensors
@@ -30,7 +31,7 @@ def open_safetensors(file: StoredFile) -> Contents:
     header_bytes = int.from_bytes(length, "little")
     header = _json_object(file, LENGTH_BYTES, header_bytes)
     attrs = header.pop(METADATA, None) or {}
-    with file.naming_errors(ValueError, TypeError):
+    with file.naming_errors(ValueError, TypeError), collector_paused():
         start = LENGTH_BYTES + header_bytes
         arrays, unreadable = {}, {}
         alike: dict[str, tuple[RawSource, int]] = {}
@@ -113,7 +114,8 @@ def _json_object(file: StoredFile, offset: int, nbytes: int) -> dict[str, Any]:
         )
     (text,) = file.read_ranges([(offset, nbytes)])
     try:
-        value = json.loads(bytes(text))
+        with collector_paused():
+            value = json.loads(bytes(text))
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{file.location} is corrupt: its JSON does not parse ({error})") from None
     if not isinstance(value, dict):
@@ -137,12 +139,11 @@ def _tensor(
     alike: dict[str, tuple[RawSource, int]],
 ) -> Source:
     """`alike` gains a tensor of each dtype and shape, with its size: a checkpoint has few kinds."""
-    match entry.get("data_offsets"):
-        case [int(start), int(stop)] if start >= 0 and "shape" in entry:
-            offset = data_offset + start
-        case _:
-            raise _corrupt(name)
-    kind = f"{entry['dtype']} {entry['shape']!r}"
+    ends = entry.get("data_offsets")
+    start, stop = ends if isinstance(ends, list) and len(ends) == 2 else (None, None)
+    if not (isinstance(start, int) and isinstance(stop, int) and start >= 0 and "shape" in entry):
+        raise _corrupt(name)
+    offset, kind = data_offset + start, f"{entry['dtype']} {entry['shape']!r}"
     if kind not in alike:
         shape, dtype = checked_shape(entry["shape"], file.location), DTYPES[entry["dtype"]]
         if stop - start != math.prod(shape) * dtype.itemsize:
