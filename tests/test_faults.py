@@ -82,7 +82,7 @@ def values(path):
     """What an outside reader sees there; None if it does not open."""
     try:
         array = np.load(path) if path.suffix == ".npy" else zarr.open_array(path, mode="r")
-    except (FileNotFoundError, ValueError):
+    except (FileNotFoundError, EOFError, ValueError):
         return None
     return array[...]
 
