@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import threading
+import time
 from collections.abc import Iterable, Iterator
 
 from draster._io import flushing
@@ -13,6 +15,7 @@ from draster._io.publishing import Staging
 from draster.scheduling.running.journal import Journal, Markers
 
 INTERVAL_SECONDS = 10.0
+_DRAIN_SECONDS = 0.05
 
 
 class Checkpoints:
@@ -29,6 +32,7 @@ class Checkpoints:
         self._journal, self._markers = journal, markers
         self._lock = threading.Lock()
         self._paths: set[str] = set()
+        self._newest: set[str] = set()  # one of the paths, at most
         self._slabs: list[tuple[int, int]] = []
         self._error: OSError | None = None
 
@@ -42,6 +46,7 @@ class Checkpoints:
             yield
         with self._lock:
             self._slabs += slabs
+            self._newest = set(itertools.islice(paths - self._paths, 1)) or self._newest
             self._paths.update(paths)
 
     @contextlib.contextmanager
@@ -51,8 +56,13 @@ class Checkpoints:
 
         def repeat() -> None:
             try:
-                while not ended.wait(INTERVAL_SECONDS):
-                    self.take()
+                taken = time.monotonic()
+                while not ended.wait(min(_DRAIN_SECONDS, INTERVAL_SECONDS)):
+                    if time.monotonic() - taken < INTERVAL_SECONDS:
+                        self._drain()
+                    else:
+                        self.take()
+                        taken = time.monotonic()
             except OSError as error:
                 self._error = error
 
@@ -76,6 +86,12 @@ class Checkpoints:
         """Flush the slabs that are finished, and record them in the journal."""
         if self._flush(markers=True):
             self._journal.save(self._staging.work)
+
+    def _drain(self) -> None:
+        """Flush one file, which empties the disk's own cache and so shortens the last flush."""
+        with self._lock:
+            paths, self._newest = self._newest, set()
+        flushing.flush(filter(os.path.exists, paths))
 
     def _flush(self, *, markers: bool) -> bool:
         """Flush what the finished tasks wrote. Return whether there was anything."""

@@ -62,6 +62,7 @@ class Disk:
         patch.setattr(os, "replace", rename)
         patch.setattr(os, "sync", None)
         patch.setattr(flushing, "_THREADS", 1)
+        patch.setattr(checkpoints, "_DRAIN_SECONDS", 3600)
 
     def record(self, path):
         self.held.append(os.open(path, os.O_RDONLY))
@@ -240,6 +241,29 @@ def test_checkpoints_are_taken_while_tasks_run(tmp_path, monkeypatch):
     monkeypatch.setattr(Markers, "add", wait_and_add)
     job.run()
     assert seen == [{"0": [0]}]
+
+
+def test_a_failed_flush_between_checkpoints_fails_the_job(tmp_path, monkeypatch):
+    job, fsync, add = Job("one pass", tmp_path), os.fsync, Markers.add
+    failed = threading.Event()
+
+    def fail_once(fd):
+        if threading.current_thread().name == "draster-checkpoints" and not failed.is_set():
+            failed.set()
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        fsync(fd)
+
+    def wait_and_add(markers, number, slab, size):
+        assert slab == 0 or failed.wait(60)
+        add(markers, number, slab, size)
+
+    monkeypatch.setattr(checkpoints, "INTERVAL_SECONDS", 3600)
+    monkeypatch.setattr(os, "fsync", fail_once)
+    monkeypatch.setattr(Markers, "add", wait_and_add)
+    with pytest.raises(OSError, match=os.strerror(errno.EIO)):
+        job.run()
+    assert job.run().tasks_skipped == 0
+    assert_same(job.values(), NEW)
 
 
 def test_slabs_whose_flush_failed_are_written_again(tmp_path, monkeypatch):
