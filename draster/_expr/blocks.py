@@ -117,7 +117,9 @@ def scatter_cost(piece: Piece, cell: Shape, source: Source) -> float:
 def _read_box(source: Source, box: Box, limits: Limits) -> Reading:
     traffic = source.traffic(box)
     cost = limits.price(traffic, remote=source.remote, byte_cost=decode_cost(source))
-    if isinstance(stored := innermost(source), ChunkedSource) and stored.batched(box):
+    if isinstance(stored := innermost(source), ChunkedSource):
+        cost += stored.indexes(box) * BLOCK_COST
+    if isinstance(stored, ChunkedSource) and stored.batched(box):
         cost += (_TABLE_BLOCKS - 1) * BLOCK_COST + source.parts(box) * PART_COST / _PARTS_IN_ONE
     else:
         cost += source.parts(box) * PART_COST

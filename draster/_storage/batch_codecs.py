@@ -1,8 +1,8 @@
 """Encode or decode many chunks in one call without the GIL, by the codecs' own C functions.
 
-Those are in the extension modules of numcodecs, deflate and google-crc32c. A build need not export
-them, so each chain is first checked against `Codecs`, which does the work if the check fails.
-Chunks are given by their addresses.
+Those are in the extension modules of numcodecs, imagecodecs, deflate and google-crc32c. A build
+need not export them, so each chain is first checked against `Codecs`, which does the work if the
+check fails. Chunks are given by their addresses.
 """
 
 from __future__ import annotations
@@ -25,6 +25,7 @@ BLOSC_HEADER_BYTES = 16
 
 _MAX_CHUNK_BYTES = 2**30  # some of the functions count in an int
 _ZSTD_LEVEL, _ZSTD_CHECKSUM = 100, 201  # of ZSTD_cParameter
+_ZSTD_ENCODING = ("ZSTD_createCCtx", "ZSTD_freeCCtx", "ZSTD_CCtx_setParameter", "ZSTD_compress2")
 _DEFLATE_CONTEXT_BYTES = {False: 2**14, True: 2**20}
 _MODULES = {
     "ZSTD": "numcodecs.zstd",
@@ -274,7 +275,25 @@ def _ints(results: Int64s) -> Int64s:
 @functools.cache
 def _function(name: str) -> Any:
     """Return a C function that keeps the GIL when Python calls it, as those calls are short."""
-    if module := _MODULES.get(name.partition("_")[0]):
+    module = _MODULES.get(name.partition("_")[0])
+    return _function_in(_zstd_encoder() if name in _ZSTD_ENCODING else module, name)
+
+
+@functools.cache
+def _zstd_encoder() -> str:
+    """Return the module with the latest Zstandard: 1.5.7 compresses a fifth faster than 1.5.6."""
+
+    def version(module: str) -> int:
+        try:
+            return _function_in(module, "ZSTD_versionNumber")() & 0xFFFFFFFF
+        except (ImportError, OSError, AttributeError):  # imagecodecs is an extra
+            return 0
+
+    return max(_MODULES["ZSTD"], "imagecodecs._zstd", key=version)
+
+
+def _function_in(module: str | None, name: str) -> Any:
+    if module:
         # The package first: importing its module fails if another thread is importing the package.
         importlib.import_module(module.partition(".")[0])
     function = getattr(ctypes.PyDLL(module and importlib.import_module(module).__file__), name)
@@ -310,7 +329,10 @@ def _works(itemsize: int, shuffle: int, compressor: _Compressor | None, checksum
         with batched.encoder(1) as encode, batched.decoder(1) as decode:
             lengths = encode(addresses_of(sample), slot)
             sound = decode(slot, lengths, target)[0] and (decoded == sample).all()
-        expected = plain.encode(sample.view(f"V{batched.itemsize}"))
-        return bool(sound) and expected == stored[0, : lengths[0]].data
+        items, ours = sample.view(f"V{batched.itemsize}"), stored[0, : lengths[0]].data
+        expected = plain.encode(items)
+        if compressor and compressor.name == "zstd":  # its releases differ in the bytes they make
+            return bool(sound and (plain.decode(ours, np.empty_like(items)) == items).all())
+        return bool(sound) and expected == ours
     except Exception:  # a function is missing, or a setting is wrong, which `Codecs` then reports
         return False

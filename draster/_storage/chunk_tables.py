@@ -13,7 +13,7 @@ from draster._regions.box import Box, Shape, c_strides, contiguous_boxes
 
 NOT_STORED = -1  # as both the start and the length of a chunk
 
-_BATCH_BYTES = 2**20  # the most that is coded in one call, and then placed from the cache
+_BATCH_BYTES = 2**21  # the most that is coded in one call, and then placed from the cache
 _ROWS = (32, 2048)
 
 

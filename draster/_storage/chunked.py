@@ -63,6 +63,10 @@ class ChunkedSource(Source):
         """Do as `locate`, in tables of up to `rows` chunks."""
         raise NotImplementedError
 
+    def indexes(self, box: Box) -> int:
+        """Count the indexes that each call of `locate` reads anew."""
+        return 0
+
     def read(self, box: Box, out: np.ndarray) -> None:
         self.read_box(box, out)
 

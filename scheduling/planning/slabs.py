@@ -18,6 +18,7 @@ WRITE_COST = 2.0
 _UNCACHED_COST = 0.5  # for each byte of a slab that outgrows the processor's cache
 _CACHE_BYTES = 8 * 2**20
 _TASK_COST = 4 * 2**20
+_TASKS_FOR_A_WORKER = 16  # enough for all to finish at nearly the same time
 _MANY_TASKS_BYTES = 2**37  # beyond this, slabs grow with the array, to keep the graph small
 
 
@@ -38,6 +39,7 @@ class SlabSearch:
     write_cost: Callable[[Box], float]
     transfer_cost: float = 0  # for each byte read, besides what `estimate` counts
     in_place: Shape | None = None  # a slab that fits, even if it is larger than `max_items`
+    buffered: bool = True  # slabs pass through a buffer, and are not filled in the result itself
 
     def __post_init__(self) -> None:
         self._costs: dict[Shape, float] = {}
@@ -53,11 +55,7 @@ class SlabSearch:
             whole = tuple([extent or 1 for extent in shape])
             return Choice(self.cost(whole), whole)
         # Growing by steps can miss the shapes that only pay once they are complete.
-        choices = [self._grown(self.unit)]
-        if math.prod(self._aligned) <= self.max_items:
-            choices.append(self._grown(self._aligned))
-        elif (balanced := self._balanced()) != self.unit:
-            choices.append(self._grown(balanced))
+        choices = list(map(self._grown, self._starts()))
         for cell in (self._contiguous(_CACHE_BYTES), self._contiguous(math.inf)):
             if math.prod(cell) <= self.max_items:
                 choices.append(Choice(self.cost(cell), cell))
@@ -77,7 +75,7 @@ class SlabSearch:
                 each += found.cost + self.transfer_cost * found.read_bytes + self.write_cost(box)
             work = grid.size * each / max(1, len(boxes))
             cache_bytes = max(_CACHE_BYTES, 4 * self.limits.cached_bytes)  # more on a GPU
-            if math.prod(slab) * self.expr.dtype.itemsize > cache_bytes:
+            if self.buffered and math.prod(slab) * self.expr.dtype.itemsize > cache_bytes:
                 work += _UNCACHED_COST * self.expr.nbytes
             # Workers idle while the last slabs finish.
             tasks = max(1, grid.size)
@@ -85,11 +83,25 @@ class SlabSearch:
             self._costs[slab] = work * idle + grid.size * self._task_cost
         return self._costs[slab]
 
+    def _starts(self) -> list[Shape]:
+        """Return the slabs to grow from."""
+        metadata = self.expr.metadata
+        for cell in filter(None, (metadata.shards, metadata.chunks)):
+            # A slab that is small already, and reads nothing twice, gains nothing by a cut.
+            items = math.prod(slab := self._whole_in(cell))
+            small = items * self.expr.dtype.itemsize <= self._task_cost
+            if small and items * _TASKS_FOR_A_WORKER * self.workers <= self.expr.size:
+                return [slab]
+        fits = math.prod(self._aligned) <= self.max_items
+        return [self.unit, self._aligned if fits else self._balanced()]
+
     @functools.cached_property
     def _aligned(self) -> Shape:
-        """Return the smallest slab that is whole in both the target's chunks and the source's."""
-        chunks = self.expr.metadata.chunks or self.unit
-        return tuple(map(min, map(math.lcm, self.unit, chunks), self.expr.shape))
+        return self._whole_in(self.expr.metadata.chunks or self.unit)
+
+    def _whole_in(self, cell: Shape) -> Shape:
+        """Return the smallest slab that is whole in both the target's chunks and these cells."""
+        return tuple(map(min, map(math.lcm, self.unit, cell), self.expr.shape))
 
     def _balanced(self) -> Shape:
         """Return a large slab that takes a like share of `_aligned` along each axis.

@@ -96,7 +96,9 @@ def _fill(expr: Expr, scheduler: Any, allowed: int, held_bytes: int, device: Dev
             return out
 
         limits = memory.limits(task_bytes, request_cost(expr.nbytes), memory.unit)
-        slab = SlabSearch(expr, memory.unit, items, limits, workers, lambda box: 0).best().slab
+        search = SlabSearch(expr, memory.unit, items, limits, workers, lambda box: 0)
+        search.buffered = runner.remote or "cuda" in (device, budget.device)
+        slab = search.best().slab
         pass_ = Pass("", walk(expr), MemorySink(out), slab, limits=limits)
         pass_.buffer_bytes = pass_.slab_bytes if runner.remote else 0
 

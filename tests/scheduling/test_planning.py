@@ -9,6 +9,7 @@ import zarr
 
 import draster as dr
 from draster._formats.zarr.sink import ZarrSink
+from draster._formats.zarr.source import ZarrSource
 from draster.scheduling.planning.route import Route, Router, Spill
 from draster.scheduling.running.journal import Markers
 from tests.support import arange, assert_same
@@ -151,3 +152,12 @@ def test_a_later_job_has_larger_slabs(tmp_path, monkeypatch, libraries, roomy):
     options = {"chunks": (-1, 32, 32), "memory": "256MiB", "scheduler": "threads"}
     found = dr.plan(dr.open(tmp_path / "in.zarr"), tmp_path / "out.zarr", **options)
     assert (found._schedule.passes[0].slab_bytes >= 2**26) == roomy
+
+
+def test_compute_reads_the_index_of_each_shard_once(tmp_path, monkeypatch):
+    layout = {"chunks": (4, 64, 64), "shards": (32, 256, 256), "dtype": "u2"}
+    zarr.create_array(tmp_path / "in.zarr", shape=(64, 1024, 1024), **layout)
+    counts = []
+    monkeypatch.setattr(ZarrSource, "read", lambda self, box, out: counts.append(self.indexes(box)))
+    dr.open(tmp_path / "in.zarr").compute(scheduler="synchronous")
+    assert sum(counts) == 32

@@ -1,7 +1,9 @@
 """Chunks that go in batches give the same bytes and errors as those that go one at a time."""
 
 import contextlib
+import functools
 import os
+import sys
 
 import h5py
 import numcodecs
@@ -261,3 +263,18 @@ def test_a_band_of_a_damaged_frame(tmp_path):
             )
             found = outcome(source, box)
             assert found == box.of(data).tobytes() or "0.0.0 is truncated or corrupt" in found
+
+
+@pytest.mark.parametrize("installed", [True, False])
+@pytest.mark.parametrize("level", [1, 3, 9])
+def test_zstd_goes_in_batches_with_or_without_imagecodecs(tmp_path, monkeypatch, installed, level):
+    if not installed:
+        monkeypatch.setitem(sys.modules, "imagecodecs._zstd", None)
+    for name in ("_zstd_encoder", "_function", "_works"):
+        fresh = functools.cache(getattr(batch_codecs, name).__wrapped__)
+        monkeypatch.setattr(batch_codecs, name, fresh)
+    data, compressors = values((64, 256)), codecs.ZstdCodec(level=level)
+    zarr.create_array(tmp_path / "in.zarr", data=data, chunks=(8, 256), compressors=compressors)
+    with only_batches():
+        dr.store(dr.open(tmp_path / "in.zarr"), tmp_path / "out.zarr", chunks=(64, 64))
+    assert_same(zarr.open_array(tmp_path / "out.zarr")[...], data)

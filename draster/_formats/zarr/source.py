@@ -68,6 +68,11 @@ class ZarrSource(ChunkedSource):
                 entries = index[part.relative_to(tuple(corner)).slices].reshape(-1, 2).view("<i8")
                 yield ChunkTable.in_file(part, key, entries[:, 0], entries[:, 1], layout.fill)
 
+    def indexes(self, box: Box) -> int:
+        if self.layout.sharding is None:
+            return 0
+        return math.prod(map(len, Grid(self.shape, self.layout.file_shape).spans(box)))
+
     def _indexes(self, box: Box, sharding: Sharding) -> Iterator[tuple[str, Box, np.ndarray]]:
         """Yield the key and index of each shard that `box` touches, with its part of `box`."""
         layout = self.layout
