@@ -8,7 +8,7 @@ import time
 
 import click
 
-SUITES = ("standard", "odd", "short", "calls", "stream", "dask")
+SUITES = ("standard", "odd", "short", "calls", "stream", "weights", "codecs", "dask")
 
 
 @click.command()
@@ -19,7 +19,7 @@ def main(suites, verbose):
     # Here, since the workers of a cluster import this module again.
     import cupy
 
-    from benchmarks import gpu_jobs, gpu_kernels
+    from benchmarks import gpu_jobs, gpu_kernels, gpu_storage
 
     card = cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
     print(f"{card}, {len(os.sched_getaffinity(0))} cores, CuPy {cupy.__version__}")
@@ -28,6 +28,8 @@ def main(suites, verbose):
         start = time.perf_counter()
         if suite in gpu_kernels.GROUPS:
             gpu_kernels.shares(suite, verbose)
+        elif suite in ("weights", "codecs"):
+            getattr(gpu_storage, suite)()
         else:
             {"calls": gpu_kernels.calls, "stream": gpu_jobs.stream, "dask": gpu_jobs.turn}[suite]()
         cupy.get_default_memory_pool().free_all_blocks()

@@ -96,6 +96,7 @@ from draster._api.namespace.reductions import (
     sum as sum,
     var as var,
 )
+from draster._api.storing.computing import compute as compute
 from draster._api.storing.store import plan as plan, store as store
 from draster._errors import MemoryBudgetError as MemoryBudgetError
 from draster._regions.region import Region as Region, View as View

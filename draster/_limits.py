@@ -6,3 +6,4 @@ MAX_NPY_HEADER_BYTES = 2**20  # parsed as Python, which takes a hundred times it
 MAX_GROUP_DEPTH = 32
 MAX_PATTERN_LENGTH = 4096
 MAX_ELEMENTS = 2**62  # leaves room to add two offsets in an int64
+STAGING_BYTES = 2**22  # of the pinned buffer through which a task streams files to a GPU

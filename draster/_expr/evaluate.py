@@ -8,7 +8,7 @@ import mmap
 import operator
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError
 from types import SimpleNamespace
 from typing import Any
@@ -83,6 +83,10 @@ class Evaluator:
         if out.nbytes:
             self._fill([(expr, Piece.covering(box, out.strides))], out)
 
+    def fill_each(self, parts: Sequence[tuple[Expr, Box, Any]]) -> None:
+        for part in parts:
+            self.fill(*part)
+
     def fill_all(self, boxes: Sequence[tuple[Expr, Box]], out: Any) -> None:
         """Fill the flat `out` with one box after another. What they share is read once."""
         pieces, offset = [], 0
@@ -116,7 +120,7 @@ class Evaluator:
             if isinstance(source, MemorySource) and source.device == self.device:
                 resident.append((source.array, (0,) * len(source.shape), pieces))
                 continue
-            for box, inside in blocks(source, pieces, self.limits):
+            for box, inside in self.blocks(source, pieces):
                 if self.stop.is_set():
                     raise CancelledError
                 try:
@@ -128,6 +132,9 @@ class Evaluator:
                 # The function may have failed on a value that the result leaves out.
                 self.copy_block(SelectedSource(source, inside), box, inside, out)
         self.copy_pieces(resident, out)
+
+    def blocks(self, source: Source, pieces: list[Piece]) -> Iterator[tuple[Box, list[Piece]]]:
+        return blocks(source, pieces, self.limits)
 
     def copy_block(self, source: Source, box: Box, pieces: list[Piece], out: Any) -> None:
         """Read `box`, which holds the pieces, and copy them into `out`."""

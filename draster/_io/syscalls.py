@@ -176,6 +176,30 @@ run:
 end:
   ret i64 %i
 }
+
+; Each row is a function and four arguments. Its result takes the function's place.
+define i64 @call_steps([5 x i64]* %rows, i64 %count) {
+start:
+  br label %loop
+loop:
+  %i = phi i64 [0, %start], [%next, %loop]
+  %place = getelementptr [5 x i64], [5 x i64]* %rows, i64 %i
+  %row = load [5 x i64], [5 x i64]* %place
+  %address = extractvalue [5 x i64] %row, 0
+  %function = inttoptr i64 %address to i64 (i64, i64, i64, i64)*
+  %a = extractvalue [5 x i64] %row, 1
+  %b = extractvalue [5 x i64] %row, 2
+  %c = extractvalue [5 x i64] %row, 3
+  %d = extractvalue [5 x i64] %row, 4
+  %result = call i64 %function(i64 %a, i64 %b, i64 %c, i64 %d)
+  %answer = getelementptr [5 x i64], [5 x i64]* %rows, i64 %i, i64 0
+  store i64 %result, i64* %answer
+  %next = add i64 %i, 1
+  %more = icmp slt i64 %next, %count
+  br i1 %more, label %loop, label %end
+end:
+  ret i64 %next
+}
 """
 
 
@@ -193,6 +217,7 @@ _engine = functools.cache(lambda: jit.load(_SOURCE))
 transfer = _bind("transfer", 7)
 read_files = _bind("read_files", 3)
 _read_runs = _bind("read_runs", 4)
+_call_steps = _bind("call_steps", 2)
 _call_rows = _bind("call_rows", 3)
 
 libc = ctypes.CDLL(None)
@@ -215,6 +240,24 @@ def read_runs(paths: Int64s, starts: Int64s, sizes: Int64s | int, memory: Int64s
     """
     columns, flags = (paths, starts, sizes, memory), os.O_RDONLY | os.O_CLOEXEC
     return _run(_read_runs, len(paths), 4, columns, flags, _pointer(_find_errno))[:, 2]
+
+
+def reading_step(rows: int, count: int) -> tuple[int, ...]:
+    """Return a step that does as `read_runs` for rows of its four arguments, at an address.
+
+    How many bytes a row gave takes its size's place. Raises `OSError` if compiled code cannot run.
+    """
+    if not isinstance(_read_runs, ctypes._CFuncPtr):  # type: ignore[attr-defined]
+        raise OSError("compiled code cannot run")
+    return _pointer(_read_runs), rows, count, os.O_RDONLY | os.O_CLOEXEC, _pointer(_find_errno)
+
+
+def call_steps(steps: Sequence[tuple[int, ...]]) -> Int64s:
+    """Call one or more C functions, each given with four arguments, and return their results."""
+    table = np.array(steps, np.int64)
+    if _call_steps(table.ctypes.data, len(table)) != len(table):
+        raise OSError("compiled code cannot run")
+    return table[:, 0]
 
 
 def _run(loop: Any, count: int, width: int, columns: Sequence[Any], *arguments: int) -> Int64s:

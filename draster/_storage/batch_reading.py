@@ -64,7 +64,7 @@ class Reader:
         if table.lengths is not None:
             rows = rows[np.lexsort((starts[rows], table.files[rows]))]
         if not self.folder.remote:
-            self._names, self.paths = _paths(self.folder, table)
+            self._names, self.paths = c_paths(self.folder, table)
             rows = self._read_bands(rows) if self.codecs.block_bytes else rows
         if len(rows):
             count = min(self.count, len(rows))
@@ -197,7 +197,7 @@ class Reader:
             yield batch, frames[: len(batch)], (header_bytes + lengths) * (got == lengths)
 
 
-def _paths(folder: Folder, table: ChunkTable) -> tuple[np.ndarray, Int64s]:
+def c_paths(folder: Folder, table: ChunkTable) -> tuple[np.ndarray, Int64s]:
     """Return the paths as C strings, which the caller keeps, and the address of each chunk's."""
     names = np.frombuffer(os.fsencode("\0".join(["", *map(folder.locate, table.keys), ""])), "u1")
     starts = np.flatnonzero(names == 0) + (kernels_for("cpu").address(names) + 1)

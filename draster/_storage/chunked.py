@@ -6,6 +6,7 @@ at a time, which is where errors are raised.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import operator
@@ -66,6 +67,11 @@ class ChunkedSource(Source):
     def indexes(self, box: Box) -> int:
         """Count the indexes that each call of `locate` reads anew."""
         return 0
+
+    @contextlib.contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Raise at the end if the index that told where chunks lie has gone out of date."""
+        yield
 
     def read(self, box: Box, out: np.ndarray) -> None:
         self.read_box(box, out)

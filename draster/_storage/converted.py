@@ -9,6 +9,7 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
+from draster._kernels.cuda_plans.conversions import Conversion
 from draster._regions.box import Box, ceil_div
 from draster._storage.parallel_checks import stored_fingerprints
 from draster._storage.source import Source, Traffic, digest
@@ -44,7 +45,7 @@ class ConvertedSource(WrappingSource):
 
     `signature` identifies the conversion in a resume journal, so its `repr` must be the same in
     every process and release; a costly one can be given as a function. `function` may allocate
-    `work_bytes` for each item, for up to `work_items` at a time.
+    `work_bytes` for each item, for up to `work_items` at a time. `kernel` does the same on a GPU.
     """
 
     def __init__(
@@ -57,7 +58,9 @@ class ConvertedSource(WrappingSource):
         signature: Any = None,
         work_bytes: int = 0,
         work_items: int = sys.maxsize,
+        kernel: Conversion | None = None,
     ) -> None:
+        self.kernel = kernel
         self.dtype, self.function, self.args = dtype, function, args
         self._signature = dtype if signature is None else signature
         self._work_bytes, self._work_items = work_bytes, work_items

@@ -11,9 +11,10 @@ import numpy as np
 from draster._io.buffers import as_bytes, copy
 from draster._kernels import Device, kernels_for
 from draster._regions.box import Box, Shape, contiguous_boxes
-from draster._storage.source import Source, Traffic
+from draster._storage.source import Source, Traffic, digest
 
 _HASH_BLOCK_BYTES = 2**20
+_GPU_HASH_BLOCK_BYTES = 2**23  # journals hold the digest, which depends on this
 
 
 def device_of(array: Any) -> Device:
@@ -60,16 +61,27 @@ class MemorySource(Source):
 
     def fingerprint(self) -> str:
         # Nothing but the values identifies an array in memory.
+        if self.device == "cpu":
+            return self.fingerprint_on_host()
+        from draster._kernels.cuda import values
+
+        items = max(1, _GPU_HASH_BLOCK_BYTES // max(1, self.dtype.itemsize))
+        with self.array.device:
+            parts = (box.of(self.array) for box in contiguous_boxes(self.shape, items))
+            return digest(self.shape, self.dtype, values.digest(parts))
+
+    def fingerprint_on_host(self) -> str:
+        """Return the fingerprint of a NumPy array, which early journals hold for CuPy's too."""
         import xxhash
 
-        digest = xxhash.xxh3_128(repr((self.shape, self.dtype)).encode())
+        hashed = xxhash.xxh3_128(repr((self.shape, self.dtype)).encode())
         items = max(1, _HASH_BLOCK_BYTES // max(1, self.dtype.itemsize))
         for box in contiguous_boxes(self.shape, items):
             block = box.of(self.array)
             if self.device != "cpu" or not block.flags.c_contiguous:
                 self.read(box, block := np.empty(box.shape, self.dtype))
-            digest.update(as_bytes(block).data)
-        return digest.hexdigest()
+            hashed.update(as_bytes(block).data)
+        return hashed.hexdigest()
 
     def overhead_bytes(self, box_bytes: int) -> int:
         return 0

@@ -105,6 +105,11 @@ class RawSource(Source):
             read = ranges.RangeRead(self.key, offset, self.strides, out)
             ranges.read_all_ranges(self.folder, [read], out.nbytes)
 
+    def runs(self, box: Box) -> list[tuple[str, int, Box]] | None:
+        if self.remote or find_runs(box.shape, self.strides, self.dtype.itemsize, 0, 0).counts:
+            return None
+        return [(self.folder.locate(self.key), self.offset + byte_offset(box, self.strides), box)]
+
     def _current_stat(self) -> Stat:
         stat = self.folder.require(self.key)
         if self.opened not in (None, stat):

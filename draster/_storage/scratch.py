@@ -12,14 +12,14 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from draster._io import buffers, ranges
 from draster._io.folder import Folder, Parts, Span, not_found
-from draster._io.runs import byte_offset
+from draster._io.runs import byte_offset, find_runs
 from draster._regions.box import Box, Grid, Shape, c_strides, ceil_div, contiguous_cell
 from draster._storage.codecs import Codecs
 from draster._storage.sink import Sink
@@ -80,22 +80,26 @@ class _Files:
 
 
 class _ScratchSink(_Files, Sink):
+    packs = True
+
     @property
     def unit(self) -> Shape:  # type: ignore[override]
         return self.slabs.cell
 
     def write(self, box: Box, data: np.ndarray) -> int | None:
         buffer = np.empty(buffers.buffer_bytes(data.nbytes, data.itemsize), np.uint8)
-
-        def views(slab: Box) -> Iterator[np.ndarray]:
-            for part in self._parts(slab, slab):
-                yield part.relative_to(box.start).of(data)
-
         if data.nbytes:
-            files = self._files(box)
-            packed = ((key, buffers.packed(views(s), buffer)) for key, s in files)
-            self.folder.write_many(packed, file_bytes=data.nbytes)
+            self.write_packed(
+                box, lambda parts: buffers.packed((p.of(data) for p in parts), buffer)
+            )
         return None
+
+    def write_packed(self, box: Box, pack: Callable[[Iterator[Box]], Parts]) -> None:
+        def parts(slab: Box) -> Iterator[Box]:
+            return (part.relative_to(box.start) for part in self._parts(slab, slab))
+
+        packed = ((key, pack(parts(slab))) for key, slab in self._files(box))
+        self.folder.write_many(packed, file_bytes=box.size * self.dtype.itemsize)
 
     def lost(self, slabs: Grid, written: Mapping[int, int | None]) -> set[int]:
         sizes = {key: stat.size_bytes for key, stat in self.folder.scan()}
@@ -125,7 +129,22 @@ class _ScratchSource(_Files, Source):
     def read(self, box: Box, out: np.ndarray) -> None:
         ranges.read_all_ranges(self.folder, self._wanted(box, out), out.nbytes)
 
+    def runs(self, box: Box) -> list[tuple[str, int, Box]] | None:
+        if self.remote or self.compressed:
+            return None
+        found = []
+        for key, offset, strides, wanted, _ in self._places(box):
+            if find_runs(wanted.shape, strides, self.dtype.itemsize, 0, 0).counts:
+                return None
+            found.append((self.folder.locate(key), offset, wanted))
+        return found
+
     def _wanted(self, box: Box, out: np.ndarray) -> Iterator[ranges.RangeRead]:
+        for key, offset, strides, wanted, file_bytes in self._places(box):
+            dst = wanted.relative_to(box.start).of(out)
+            yield ranges.RangeRead(key, offset, strides, dst, file_bytes)
+
+    def _places(self, box: Box) -> Iterator[tuple[str, int, Shape, Box, int]]:
         itemsize = self.dtype.itemsize
         for key, slab in self._files(box):
             for part in self._parts(slab, box):
@@ -133,8 +152,7 @@ class _ScratchSource(_Files, Source):
                 strides = c_strides(part.shape, itemsize)
                 offset = _items_before(part, slab) * itemsize
                 offset += byte_offset(wanted.relative_to(part.start), strides)
-                dst = wanted.relative_to(box.start).of(out)
-                yield ranges.RangeRead(key, offset, strides, dst, slab.size * itemsize)
+                yield key, offset, strides, wanted, slab.size * itemsize
 
     def fingerprint(self) -> str:
         return digest(self.label, self.dtype, self.slabs, self.tiles)
@@ -195,7 +213,7 @@ class _Frames(_Files):
 
 
 class _CompressedSink(_Frames, _ScratchSink):
-    takes_full_size = False
+    takes_full_size = packs = False
 
     def write(self, box: Box, data: np.ndarray) -> int:
         buffer = np.empty(math.prod(self._frame), self.dtype)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from draster._io.folder import Folder
+from draster._io.folder import Folder, Parts
 from draster._regions.box import Box, Grid, Shape
 from draster._storage.metadata import Metadata
 from draster._storage.source import Source, Traffic
@@ -30,6 +30,13 @@ class ChunkEncoding(NamedTuple):
     unstored: bytes | None  # the item that readers take a chunk to hold if it is left out
 
 
+class PackedChunks(NamedTuple):
+    """Encoded chunks that lie end to end."""
+
+    lengths: np.ndarray
+    data: memoryview
+
+
 class Sink(ABC):
     """An array that is written box by box, from several threads and processes at once.
 
@@ -41,6 +48,7 @@ class Sink(ABC):
     dtype: np.dtype[Any]
     unit: Shape  # boxes are whole multiples of this, or end at the array's edge
     encoding: ChunkEncoding | None = None  # set if it can `write_chunks`
+    packs: bool = False  # whether it can `write_packed`
     remote: bool = False
     takes_full_size: bool = True  # False where the space it will take cannot be known
 
@@ -51,9 +59,16 @@ class Sink(ABC):
         Returns the bytes stored, if `lost` needs to be told them.
         """
 
-    def write_chunks(self, box: Box, chunks: Callable[[Box], Iterator[tuple[Shape, Any]]]) -> int:
-        """Do as `write`, given each chunk of a box by position: as encoded bytes, or as values."""
+    def write_chunks(self, box: Box, chunks: Callable[[Box], Iterator[tuple[Any, Any]]]) -> int:
+        """Do as `write`, given each chunk of a box by position: as encoded bytes, or as values.
+
+        Neighbours in a file may come together: their positions in rows, with `PackedChunks`.
+        """
         raise TypeError(f"{type(self).__name__} takes no encoded chunks")
+
+    def write_packed(self, box: Box, pack: Callable[[Iterator[Box]], Parts]) -> None:
+        """Do as `write`, given a function that puts parts of the box's values end to end."""
+        raise TypeError(f"{type(self).__name__} takes no packed parts")
 
     def view(self, box: Box) -> Any:
         """Return the memory that holds a box, if it can be filled in place of a `write`."""

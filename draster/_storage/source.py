@@ -111,6 +111,10 @@ class Source(ABC):
         """Count the chunks or files `read(box)` visits."""
         return math.prod(map(len, Grid(self.shape, self.chunks).spans(box)))
 
+    def runs(self, box: Box) -> list[tuple[str, int, Box]] | None:
+        """Return the path, offset and box of each part of `box`, if each is one local run."""
+        return None
+
     def reshaped(self, shape: Shape) -> Source | None:
         """Return the same bytes under another shape, if they lie in one row-major run."""
         return None

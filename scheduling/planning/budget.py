@@ -36,7 +36,7 @@ _LOADED_RESERVE_BYTES = 64 * MiB  # the most, once this process has loaded these
 _LIBRARIES = ("dask", "llvmlite.binding", "numcodecs", "tqdm.auto")
 _THREAD_BYTES = 32 * MiB  # with less for each, more threads only make the requests smaller
 _BLOCK_BYTES = (4096, 32 * MiB)  # the range of a task's block buffer
-_PINNED_BLOCK_BYTES = 8 * MiB  # larger ones cost more to pin than they save
+_PINNED_BLOCK_BYTES = 16 * MiB  # larger ones cost more to pin than they save
 _ROWS = (32, 2**21)  # the range of its shift tables
 _LEAST_LIMITS = Limits(_BLOCK_BYTES[0], _ROWS[0])
 _ROW_BYTES = 48  # for each coordinate of a row, in all the copies that clipping makes
@@ -169,7 +169,6 @@ class TaskMemory:
         ]
         self._sink, self._verify, self._copies = sink, verify, copies
         self._device = device
-        self._blocks = 2 if device == "cuda" else 1  # one is read while the other is uploaded
         self._most_block_bytes = _PINNED_BLOCK_BYTES if device == "cuda" else _BLOCK_BYTES[1]
         self._itemsize = expr.dtype.itemsize
         self._row_bytes = _ROW_BYTES * (1 + rank)
@@ -227,7 +226,7 @@ class TaskMemory:
                 writing = 2 * writing + max(limits.block_bytes, min(unit_bytes, slab_bytes))
         slab_bytes = math.ceil(min(slab_bytes, self._held_items * self._itemsize) * self._copies)
         table_bytes = limits.max_rows * self._row_bytes
-        total = slab_bytes + self._blocks * block_bytes + table_bytes + max(overhead_bytes, writing)
+        total = slab_bytes + block_bytes + table_bytes + max(overhead_bytes, writing)
         return total + total // 32  # rounding up to pages, huge ones too
 
     def limits(self, allowed_bytes: int, request_cost: int, slab: Shape | None = None) -> Limits:

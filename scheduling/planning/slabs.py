@@ -44,8 +44,11 @@ class SlabSearch:
     def __post_init__(self) -> None:
         self._costs: dict[Shape, float] = {}
         # Enough to make slabs grow, but never so much that it outweighs reading the data again.
+        least = max(_TASK_COST, 4 * self.limits.cached_bytes)  # more on a GPU
+        # A GPU runs the kernels of about half of them at once, so fewer idle at the end.
+        self._ending = ceil_div(self.workers, 2) if least > _TASK_COST else self.workers
         self._task_cost = min(
-            _TASK_COST * max(1, self.expr.nbytes / _MANY_TASKS_BYTES),
+            max(least, _TASK_COST * self.expr.nbytes / _MANY_TASKS_BYTES),
             self.max_items * self.expr.dtype.itemsize / 4,
         )
 
@@ -74,12 +77,12 @@ class SlabSearch:
                 found = estimate(self.expr, box, self.limits)
                 each += found.cost + self.transfer_cost * found.read_bytes + self.write_cost(box)
             work = grid.size * each / max(1, len(boxes))
-            cache_bytes = max(_CACHE_BYTES, 4 * self.limits.cached_bytes)  # more on a GPU
+            cache_bytes = max(_CACHE_BYTES, 8 * self.limits.cached_bytes)  # more on a GPU
             if self.buffered and math.prod(slab) * self.expr.dtype.itemsize > cache_bytes:
                 work += _UNCACHED_COST * self.expr.nbytes
             # Workers idle while the last slabs finish.
             tasks = max(1, grid.size)
-            idle = max(1 + (self.workers - 1) / 2 / tasks, self.workers / tasks)
+            idle = max(1 + (self._ending - 1) / 2 / tasks, self.workers / tasks)
             self._costs[slab] = work * idle + grid.size * self._task_cost
         return self._costs[slab]
 

@@ -1,16 +1,17 @@
-"""Evaluate an expression into memory: one sweep whose sink is the result, with no journal."""
+"""Evaluate expressions into memory: one sweep for each, whose sink is its result."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 from draster._expr import build
 from draster._expr.blocks import Limits
 from draster._expr.dask_source import without_round_trips
 from draster._expr.materialize import (
-    device_of,
     empty_on,
     evaluator_for,
     held_by,
@@ -19,10 +20,11 @@ from draster._expr.materialize import (
 )
 from draster._expr.nodes import Expr
 from draster._expr.stale_sources import checking_sources
-from draster._expr.tree import sources, walk
-from draster._kernels import Device
-from draster._regions.box import Box
+from draster._expr.tree import fingerprint, sources, walk
+from draster._kernels import Device, checked_device
+from draster._regions.box import Box, Grid, Shape, ceil_div
 from draster._sizes import parse_size
+from draster._storage.gpu_codecs import Spare, for_decoding
 from draster._storage.memory import MemorySource
 from draster._storage.memory_sink import MemorySink
 from draster.scheduling.planning.budget import (
@@ -42,73 +44,198 @@ from draster.scheduling.running.task import TaskContext
 
 _SMALL_BYTES = 64 * 2**20  # a result for which the machine's free memory is not worth asking
 _SLAB_BYTES = 2**25  # the most for a task that sends its slab to the client, or holds dask's blocks
+_TASKS_EACH = 4  # for each worker, so that none waits long for the last
+_SHARED_TASK_BYTES = 60 * 2**20  # which a GPU reads in one go
+_BATCH_COST, _SHARD_COST = 2**29, 2**24  # of waiting for the GPU's decoder, and of an index
 _COPIES = 4  # of a slab that is sent: being made, waiting, on its way, and received
 _CAUSE = "to hold the result (`draster.store` writes one that does not fit)"
 
 
 def compute(expr: Expr, *, memory: int | str | None, scheduler: Any, device: str | None) -> Any:
-    chosen = choose_device(device, [expr])
-    expr = without_round_trips(expr)
-    with checking_sources(expr):
-        in_memory = all(isinstance(source, MemorySource) for source in sources(expr))
-        unasked = memory is None and scheduler is None
-        expr = held_by(chosen, expr)
-        # Single values, such as what an array is padded with, need no upload.
-        on_gpu = chosen == "cuda" and all(s.device == "cuda" for s in sources(expr) if s.shape)
-        if in_memory and (on_gpu or (unasked and expr.nbytes < _SMALL_BYTES)):
-            return materialize(expr, chosen)
-        scheduler = "threads" if unasked and in_memory else scheduler
-        # A result in memory is what the user asks for, so it may take all that is free.
-        allowed = 2 * default_memory() if memory is None else parse_size(memory, "memory")
-        held_bytes = result_bytes = expr.nbytes if chosen == "cpu" else 0
-        left = allowed - result_bytes
-
-        def computed(node: Expr, path: tuple[int, ...]) -> Expr:
-            nonlocal held_bytes
-            held_bytes = result_bytes + left // 2 if chosen == "cpu" else 0
-            return build.from_array(_fill(node, scheduler, allowed, held_bytes, chosen))
-
-        # Along a chain, the node being made and the one that it is made from are held together.
-        expr = untangled(expr, computed, max_bytes=left // 4 if chosen == "cpu" else math.inf)
-        return _fill(expr, scheduler, allowed, held_bytes, chosen)
+    return compute_all([expr], memory=memory, scheduler=scheduler, device=device)[0]
 
 
-def _fill(expr: Expr, scheduler: Any, allowed: int, held_bytes: int, device: Device) -> Any:
+def compute_all(
+    exprs: Sequence[Expr], *, memory: int | str | None, scheduler: Any, device: str | None
+) -> list[Any]:
+    """Return a new array for each expression, on `device` or else where its data is."""
+    checked_device(device)
+    devices = [choose_device(device, [expr]) for expr in exprs]
+    exprs = [without_round_trips(expr) for expr in exprs]
+    results: dict[int, Any] = {}
+    with contextlib.ExitStack() as checks:
+        for expr in exprs:
+            checks.enter_context(checking_sources(expr))
+        for chosen in sorted(set(devices), reverse=True):  # results on the host take `memory`
+            own = {n: held_by(chosen, exprs[n]) for n, d in enumerate(devices) if d == chosen}
+            for number, expr in own.items():
+                if chosen == "cuda" and _is_on_gpu(expr):
+                    results[number] = materialize(expr, chosen)
+            left = {number: expr for number, expr in own.items() if number not in results}
+            made = _compute_on(chosen, list(left.values()), memory, scheduler)
+            results.update(zip(left, made, strict=True))
+    return [results[number] for number in range(len(exprs))]
+
+
+def _in_memory(expr: Expr) -> bool:
+    return all(isinstance(source, MemorySource) for source in sources(expr))
+
+
+def _is_on_gpu(expr: Expr) -> bool:
+    # Single values, such as what an array is padded with, need no upload.
+    return _in_memory(expr) and all(s.device == "cuda" for s in sources(expr) if s.shape)
+
+
+def _compute_on(
+    device: Device, exprs: list[Expr], memory: int | str | None, scheduler: Any
+) -> list[Any]:
+    nbytes = sum([expr.nbytes for expr in exprs])
+    plain = memory is None and scheduler is None and all(map(_in_memory, exprs))
+    if not exprs or (plain and nbytes < _SMALL_BYTES):
+        return [materialize(expr, device) for expr in exprs]
+    scheduler = "threads" if plain else scheduler
+    # A result in memory is what the user asks for, so it may take all that is free.
+    allowed = 2 * default_memory() if memory is None else parse_size(memory, "memory")
+    held_bytes = result_bytes = nbytes if device == "cpu" else 0
+    left = allowed - result_bytes
+
+    def computed(node: Expr, path: tuple[int, ...]) -> Expr:
+        nonlocal held_bytes
+        held_bytes = result_bytes + left // 2 if device == "cpu" else 0
+        return build.from_array(_fill([node], scheduler, allowed, held_bytes, device)[0])
+
+    # Along a chain, the node being made and the one that it is made from are held together.
+    shares = [left // 4 * expr.nbytes // max(1, nbytes) for expr in exprs]
+    exprs = [
+        untangled(expr, computed, max_bytes=share if device == "cpu" else math.inf)
+        for expr, share in zip(exprs, shares, strict=True)
+    ]
+    return _fill(exprs, scheduler, allowed, held_bytes, device)
+
+
+def _fill(
+    exprs: Sequence[Expr], scheduler: Any, allowed: int, held_bytes: int, device: Device
+) -> list[Any]:
     with runner_for(scheduler) as runner:
         budget = runner.budget(None if runner.remote else allowed)
         if not runner.remote:
             budget = dataclasses.replace(budget, held_bytes=held_bytes)
-        if (device_of(expr) if runner.remote else device) == "cuda":
+        home = choose_device(None, exprs)
+        if (home if runner.remote else device) == "cuda":
             budget = gpu_budget(budget, None, runner.client)
-        memory = TaskMemory(expr, None, device=budget.device)
-        cause = "to hold a source chunk" if runner.remote else _CAUSE
-        slots, task_bytes = budget.share(memory.need(), cause)
-        workers = slots * budget.processes
-        fed = [math.prod(source.chunks) for source in sources(expr) if source.kind == "dask"]
-        items = max([_SLAB_BYTES // max(1, expr.dtype.itemsize), *fed]) if fed else expr.size
+        memories = [TaskMemory(expr, None, device=budget.device) for expr in exprs]
+        need = Need(*map(max, zip(*[memory.need() for memory in memories], strict=True)))
+        slots, task_bytes = budget.share(
+            need, "to hold a source chunk" if runner.remote else _CAUSE
+        )
+        workers, sent_bytes = slots * budget.processes, None
         if runner.remote:
             _, spare_bytes = Budget(allowed, 1, held_bytes=held_bytes).share(Need(1, 1), _CAUSE)
             sent_bytes = min(task_bytes, max(_COPIES * 2**20, spare_bytes // workers)) // _COPIES
-            items = max(1, min(sent_bytes, _SLAB_BYTES) // max(1, expr.dtype.itemsize))
             runner.max_tasks = 2 * workers  # more would pile up on the workers, and be spilled
-        out = empty_on(device, expr.shape, expr.dtype)
-        if not expr.nbytes:
-            return out
+        outs = [empty_on(device, expr.shape, expr.dtype) for expr in exprs]
+        if not (nbytes := sum([expr.nbytes for expr in exprs])):
+            return outs
 
-        limits = memory.limits(task_bytes, request_cost(expr.nbytes), memory.unit)
-        search = SlabSearch(expr, memory.unit, items, limits, workers, lambda box: 0)
-        search.buffered = runner.remote or "cuda" in (device, budget.device)
-        slab = search.best().slab
-        pass_ = Pass("", walk(expr), MemorySink(out), slab, limits=limits)
-        pass_.buffer_bytes = pass_.slab_bytes if runner.remote else 0
+        spare = Spare((budget.device_memory or 0) // slots, slots)
+        buffered = runner.remote or "cuda" in (device, budget.device)
+        slabs = _Slabs(nbytes, workers, sent_bytes, spare, buffered)
+        cost, passes = request_cost(nbytes), []
+        for expr, memory, out in zip(exprs, memories, outs, strict=True):
+            if expr.nbytes:
+                limits = memory.limits(task_bytes, cost, memory.unit)
+                pass_ = Pass("", walk(expr), MemorySink(out), slabs.of(expr, limits), limits=limits)
+                pass_.buffer_bytes = pass_.slab_bytes if runner.remote else 0
+                pass_.task_bytes = memory.bytes_for(memory.unit, limits) + pass_.buffer_bytes
+                passes.append(pass_)
+        passes.sort(key=lambda pass_: -pass_.slab_bytes)  # so that the workers end together
 
         def place(number: int, slab: int, values: Any) -> None:
             if values is not None:
-                view, evaluator = pass_.box(slab).of(out), evaluator_for(device, Limits())
+                view = passes[number].sink.view(passes[number].box(slab))
+                evaluator = evaluator_for(device, Limits())
                 evaluator.fill(build.from_array(values), Box.whole(view.shape), view)
 
-        if not runner.remote and "cuda" in (device, device_of(expr)):
+        if not runner.remote and "cuda" in (device, home):
             wait_for_stream()  # the tasks work on streams of their own
-        runner.probe(sources(expr), {})
-        run_sweeps(runner, TaskContext([pass_], None, budget, slots), [Sweep((0,), pass_)], place)
-        return out
+        runner.probe(list(dict.fromkeys([s for expr in exprs for s in sources(expr)])), {})
+        sweeps = list(_sweeps(passes, 0 if runner.remote else nbytes // _TASKS_EACH // workers))
+        run_sweeps(runner, TaskContext(passes, None, budget, slots), sweeps, place)
+        return outs
+
+
+class _Together(Sweep):
+    """Whole arrays that one task fills, within the limits of the first."""
+
+    def tasks(self, passes: Sequence[Pass]) -> Iterator[list[tuple[int, int]]]:
+        yield [(number, 0) for number in self.numbers]
+
+
+def _sweeps(passes: Sequence[Pass], task_bytes: int) -> Iterator[Sweep]:
+    """Yield a sweep for each pass, but let small arrays share tasks of up to `task_bytes`."""
+    # Dask hands a task the chunks of only one array.
+    alone = any(source.kind == "dask" for pass_ in passes for source in sources(pass_.expr))
+    room = 0 if alone else min(task_bytes, _SHARED_TASK_BYTES)
+    batch: list[int] = []
+    batch_bytes = 0
+    for number, pass_ in enumerate(passes):
+        if pass_.slab != pass_.expr.shape:
+            yield Sweep((number,), pass_)
+            continue
+        if batch and (batch_bytes + pass_.slab_bytes > room or not _fits(pass_, passes[batch[0]])):
+            yield _Together(tuple(batch), passes[batch[0]])
+            batch, batch_bytes = [], 0
+        batch.append(number)
+        batch_bytes += pass_.slab_bytes
+    if batch:
+        yield _Together(tuple(batch), passes[batch[0]])
+
+
+def _fits(pass_: Pass, first: Pass) -> bool:
+    """Tell whether a pass can run within the limits of another, and in no more memory."""
+    same_blocks = pass_.limits.block_bytes == first.limits.block_bytes
+    return same_blocks and pass_.task_bytes <= first.task_bytes
+
+
+@dataclasses.dataclass
+class _Slabs:
+    """Chooses the slabs of a job's arrays, with no search for the small or the repeated."""
+
+    job_bytes: int
+    workers: int
+    sent_bytes: int | None  # the most for a slab, if it is sent to the client
+    spare: Spare  # on the GPU, if the job runs there
+    buffered: bool  # as for `SlabSearch`
+
+    def __post_init__(self) -> None:
+        self._found: dict[Hashable, Shape] = {}
+
+    def of(self, expr: Expr, limits: Limits) -> Shape:
+        items, itemsize = expr.size, expr.dtype.itemsize
+        if self.sent_bytes is not None:
+            items = max(1, min(self.sent_bytes, _SLAB_BYTES) // itemsize)
+        elif fed := [math.prod(s.chunks) for s in sources(expr) if s.kind == "dask"]:
+            items = max([_SLAB_BYTES // itemsize, *fed])
+        if expr.size <= items and expr.nbytes * _TASKS_EACH * self.workers <= self.job_bytes:
+            return expr.shape
+        lone = expr.nbytes == self.job_bytes
+        key = lone or (fingerprint(expr), *[(type(s), s.chunks) for s in sources(expr)], items)
+        if key not in self._found:
+            workers = ceil_div(self.workers * expr.nbytes, self.job_bytes)
+            most = max(self.job_bytes // (_TASKS_EACH * self.workers), _SLAB_BYTES) // itemsize
+            unit, items = (1,) * expr.ndim, items if lone or workers > 1 else min(items, most)
+            search = SlabSearch(expr, unit, items, limits, workers, self._extra_cost(expr, limits))
+            search.buffered = self.buffered
+            self._found[key] = search.best().slab
+        return self._found[key]
+
+    def _extra_cost(self, expr: Expr, limits: Limits) -> Callable[[Box], float]:
+        """Price what the estimate leaves out of a slab whose chunks the GPU decodes."""
+        stored = [source for source in sources(expr) if self.spare.nbytes and source.compressed]
+        found = (
+            for_decoding(s, Box.whole(s.shape), self.spare, limits.block_bytes) for s in stored
+        )
+        if all(isinstance(codecs, str) for codecs in found):
+            return lambda box: 0
+        shards = Grid(expr.shape, expr.metadata.shards or expr.shape)
+        return lambda box: _BATCH_COST + _SHARD_COST * math.prod(map(len, shards.spans(box)))

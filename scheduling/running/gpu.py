@@ -5,13 +5,74 @@ from __future__ import annotations
 import collections
 import dataclasses
 import socket
+import threading
+import weakref
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from draster._expr.blocks import largest_block_bytes
+from draster._expr.estimate import estimate
+from draster._expr.tree import sources
 from draster._extras import require
+from draster._storage.gpu_codecs import Spare, for_decoding, for_encoding
 from draster.scheduling.planning.budget import Budget
+from draster.scheduling.planning.passes import Pass
+from draster.scheduling.planning.slabs import samples
 
 if TYPE_CHECKING:
     import distributed
+
+    from draster._expr.evaluate_cuda import GpuStream
+
+
+class GpuRoom:
+    """What the running tasks of one process have on its GPU."""
+
+    def __init__(self, passes: Sequence[Pass], budget: Budget, slots: int) -> None:
+        self._gpu = budget.gpu
+        self._task_bytes = max([pass_.task_bytes for pass_ in passes], default=0)
+        busy = max(1, min(slots, sum([pass_.grid.size for pass_ in passes[:slots]])))
+        self._spare = Spare(max(0, (budget.device_memory or 0) // busy - self._task_bytes), busy)
+        self._lock = threading.Lock()
+        self._scratch: Callable[[], Any] = lambda: None  # weak: it goes with the last stream
+
+    def stream_for(self, pass_: Pass, last: GpuStream | None, stop: threading.Event) -> GpuStream:
+        """Return the `last` stream of a task, or else a new one, made ready for a pass."""
+        stream, limits = last or self._new_stream(stop), pass_.limits
+        read = [s for s in sources(pass_.expr) if s.kind != "memory" or s.device != "cuda"]
+        block_bytes = max([largest_block_bytes(source, limits) for source in read], default=0)
+        stream.begin(limits, pass_.buffer_bytes, block_bytes, self._task_bytes - pass_.task_bytes)
+        return stream
+
+    def _new_stream(self, stop: threading.Event) -> GpuStream:
+        from draster._expr.evaluate_cuda import GpuStream
+        from draster._kernels.cuda import cupy, memory
+
+        with self._lock, cupy.cuda.Device(self._gpu):
+            scratch = self._scratch() or memory.SharedScratch(
+                self._spare.scratch_bytes, pooled=False
+            )
+            self._scratch = weakref.ref(scratch)
+        return GpuStream(self._gpu, stop, self._spare, scratch)
+
+    def codec_choices(self, passes: Sequence[Pass]) -> str:
+        """Say where chunks are decoded and encoded, judging by a slab of each pass."""
+        found = []
+        for pass_ in passes:
+            for box in samples(pass_.grid)[:1]:
+                read = estimate(pass_.expr, box, pass_.limits).footprints
+                for source in sources(pass_.expr):
+                    if source.compressed and id(source) in read:
+                        block_bytes = pass_.limits.block_bytes
+                        chosen = for_decoding(source, read[id(source)], self._spare, block_bytes)
+                        found.append(("decoded", chosen))
+                if not (pass_.sink.takes_full_size or pass_.intermediate):
+                    found.append(("encoded", for_encoding(pass_.sink, box, self._spare)))
+        places = [
+            f"{done} on the CPU ({chosen})" if isinstance(chosen, str) else f"{done} on the GPU"
+            for done, chosen in found
+        ]
+        return ", ".join(sorted(set(places)))
 
 
 def gpu_budget(

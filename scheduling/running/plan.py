@@ -8,6 +8,7 @@ import functools
 from draster._sizes import format_size
 from draster._storage.chains import spelled
 from draster.scheduling.planning.disk import scratch_bytes
+from draster.scheduling.running.gpu import GpuRoom
 from draster.scheduling.running.job import Job, Report
 
 _MOST_SHOWN = 3  # of the values in a row, and of the arrays that have each
@@ -72,6 +73,8 @@ class Plan:
         if budget.device_memory is not None:
             each_gpu = format_size(budget.device_memory * budget.device_sharers)
             rows.insert(3, ("device", f"cuda, within {each_gpu} of each GPU"))
+            if codecs := GpuRoom(passes, budget, self._schedule.slots).codec_choices(passes):
+                rows.insert(4, ("coding", codecs))
         rows += self._encoding_rows()
         if len(self._job.outputs) != 1:
             return [("arrays", str(len(self._job.outputs))), *rows]

@@ -24,6 +24,7 @@ from draster.scheduling.planning.budget import Budget
 from draster.scheduling.planning.passes import Pass
 from draster.scheduling.planning.small import BATCH_BYTES, SmallPass, raw_copy
 from draster.scheduling.running.checkpoints import Checkpoints
+from draster.scheduling.running.gpu import GpuRoom
 from draster.scheduling.running.journal import Markers
 
 if TYPE_CHECKING:
@@ -35,8 +36,8 @@ Slabs = Sequence[tuple[int, int]]  # the number of a pass, and that of one of it
 class Workspace:
     """The buffers of one running task, kept for the next."""
 
-    def __init__(self, budget: Budget, stop: threading.Event) -> None:
-        self._budget, self._stop = budget, stop
+    def __init__(self, budget: Budget, stop: threading.Event, room: GpuRoom) -> None:
+        self._budget, self._stop, self._room = budget, stop, room
         self._buffer = Buffer()
         self._evaluating: tuple[Pass, Evaluator | GpuStream] | None = None
 
@@ -44,17 +45,17 @@ class Workspace:
         """Fill a box of each pass and write it to that pass's sink. Return what the sinks do."""
         first, box = parts[0]
         evaluator = self._evaluator(first)
-        if (out := first.sink.view(box)) is not None:
-            evaluator.fill(first.expr, box, out)
-            return [None]
+        views = [(pass_.expr, box, pass_.sink.view(box)) for pass_, box in parts]
+        if views[0][2] is not None:
+            evaluator.fill_each(views)
+            return [None] * len(views)
         if len(parts) == 1 and isinstance(evaluator, Evaluator) and first.copies_chunks:
             return [self._copy_chunks(first, box, evaluator)]
+        if not isinstance(evaluator, Evaluator):
+            return evaluator.write([(pass_.expr, box, pass_.sink) for pass_, box in parts])
         boxes = [(pass_.expr, box) for pass_, box in parts]
         edges = [0, *itertools.accumulate(box.size for _, box in parts)]
-        if isinstance(evaluator, Evaluator):
-            evaluator.fill_all(boxes, filled := self._host_array(first, edges[-1]))
-        else:
-            filled = evaluator.download(boxes)
+        evaluator.fill_all(boxes, filled := self._host_array(first, edges[-1]))
         return [
             pass_.sink.write(box, filled[start:stop].reshape(box.shape))
             for (pass_, box), start, stop in zip(parts, edges, edges[1:], strict=False)
@@ -104,14 +105,11 @@ class Workspace:
 
     def _evaluator(self, pass_: Pass) -> Evaluator | GpuStream:
         if self._evaluating is None or self._evaluating[0] is not pass_:
-            self._evaluating = None  # first, so that the two never count together
-            if self._budget.device == "cuda":
-                from draster._expr.evaluate_cuda import GpuStream
-
-                made: Evaluator | GpuStream = GpuStream(
-                    self._budget.gpu, pass_.limits, self._stop, pass_.buffer_bytes
-                )
+            if self._budget.device == "cuda":  # pinning is slow, so one stream serves every pass
+                last: Any = self._evaluating and self._evaluating[1]
+                made: Evaluator | GpuStream = self._room.stream_for(pass_, last, self._stop)
             else:
+                self._evaluating = None  # first, so that the two never count together
                 made = Evaluator(pass_.limits)
                 made.stop = self._stop
             self._evaluating = pass_, made
@@ -131,6 +129,7 @@ class TaskContext:
 
     def __post_init__(self) -> None:
         self.stop = threading.Event()
+        self._room = GpuRoom(self.passes, self.budget, self.slots)
         # A task waits for a workspace, so the budget holds however many threads a worker has.
         self._idle: queue.LifoQueue[Workspace | None] = queue.LifoQueue()
         for _ in range(self.slots):
@@ -145,7 +144,7 @@ class TaskContext:
 
     @contextlib.contextmanager
     def workspace(self) -> Iterator[Workspace]:
-        workspace = self._idle.get() or Workspace(self.budget, self.stop)
+        workspace = self._idle.get() or Workspace(self.budget, self.stop, self._room)
         try:
             yield workspace
         finally:

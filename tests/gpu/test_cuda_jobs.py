@@ -173,3 +173,21 @@ def test_the_command_line_starts_gpu_workers(tmp_path):
     assert (result.returncode, result.stderr) == (0, "")
     assert json.loads(result.stdout)["tasks_run"]
     assert_same(zarr.open_array(tmp_path / "out.zarr")[...], x.transpose(1, 2, 0))
+
+
+def test_many_arrays_arrive_in_one_job(cupy, tmp_path):
+    shapes = [(1031, 2053), (700, 800), (3, 5), (0, 4), (), *[(1024, 1024)] * 40, (9000, 3001)]
+    rng = np.random.default_rng(0)
+    arrays = {str(n): np.asarray(rng.random(shape, "f4")) for n, shape in enumerate(shapes)}
+    dr.store(arrays, path := tmp_path / "x.safetensors", sync=False)
+    group = dr.open_group(path)
+    for chain in (lambda x: x.T, lambda x: x[5:].astype("f2") if x.ndim else x):
+        results = dr.compute({name: chain(group[name]) for name in arrays}, device="cuda")
+        for name, x in arrays.items():
+            assert_same(results[name].get(), chain(x))
+    on_gpu, on_host = dr.compute([cupy.asarray(arrays["1"]), group["1"]])
+    assert_same(on_gpu.get(), on_host)
+    with open(path, "r+b") as file:
+        file.truncate(path.stat().st_size // 2)
+    with pytest.raises((OSError, ValueError), match=r"x\.safetensors"):
+        dr.compute(group, device="cuda")

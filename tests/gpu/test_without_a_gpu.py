@@ -11,11 +11,12 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import ml_dtypes  # noqa: F401  (names bfloat16)
 import numpy as np
 import pytest
 
 from draster._kernels import on_gpu_holding
-from draster._kernels.cuda_plans import tiled
+from draster._kernels.cuda_plans import conversions, tiled
 from draster._kernels.cuda_plans.launches import launches_for
 from draster._kernels.cuda_plans.loops import MAX_LAUNCH_BYTES, Variant, divisor
 from draster._kernels.cuda_plans.sources import options_of, source_of
@@ -26,6 +27,11 @@ UNITS = [1, 2, 4, 8, 16]
 
 
 def every_variant():
+    for name in "check_zstd", "check_lz4", "pack", "differs", "digest":
+        yield Variant(name, ())
+    for old, new in ("f8", "f2"), ("f2", "bfloat16"), ("i2", "f4"), ("i8", "u1"), ("f4", "f8"):
+        yield conversions.cast(np.dtype(old), np.dtype(new)).variant
+    yield conversions.rounding(np.dtype("f4"), 12, (), None, None).variant
     for name in "strided", "take", "joined":
         yield from (Variant(name, (("UNIT", unit),)) for unit in UNITS)
     yield from (Variant("runs", (("FILL", fill),)) for fill in [0, *UNITS[:-1]])
@@ -125,6 +131,7 @@ def test_division_by_multiplying():
 
 WITHOUT_CUPY = """
 import sys; sys.modules["cupy"] = None
+import ml_dtypes  # noqa: F401  (names bfloat16)
 import numpy as np, draster as dr
 x = dr.asarray(np.arange(6))
 for call in (

@@ -12,6 +12,7 @@ import numpy as np
 from draster._api.storing.by_name import by_name, data_arrays
 from draster._expr.nodes import Expr
 from draster._expr.tree import map_sources
+from draster._kernels.cuda_plans.conversions import rounding
 from draster._storage.converted import ConvertedSource
 from draster._storage.marks import Marks, is_float, numbers_in
 
@@ -72,6 +73,7 @@ def _rounded(expr: Expr, bits: int) -> Expr:
         signature=("keepbits", bits, tuple(marks)),
         work_bytes=3 * dtype.itemsize + 4,
         work_items=_RUN_ITEMS,
+        kernel=rounding(dtype, _mantissa_bits(dtype) - bits, marks.fills, marks.low, marks.high),
     )
     return map_sources(expr, convert).with_metadata(metadata)
 

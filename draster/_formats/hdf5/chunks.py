@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import threading
 from collections.abc import Iterator
@@ -76,8 +77,13 @@ class ChunkSource(FileSource, ChunkedSource):
         return self.file if self.remote or self.small_index else StoredFile.of(*self.file[:2])
 
     def read(self, box: Box, out: np.ndarray) -> None:
+        with self.unchanged():
+            super().read(box, out)
+
+    @contextlib.contextmanager
+    def unchanged(self) -> Iterator[None]:
         file = self._indexed_file()
-        super().read(box, out)
+        yield
         if file is not self.file:
             file.check_unchanged()
 

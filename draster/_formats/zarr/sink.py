@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import itertools
 import math
+import operator
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -28,7 +29,7 @@ from draster._storage.chunked import (
 )
 from draster._storage.codecs import Codecs
 from draster._storage.metadata import Metadata
-from draster._storage.sink import ChunkEncoding, Sink
+from draster._storage.sink import ChunkEncoding, PackedChunks, Sink
 from draster._storage.source import Traffic
 
 # The places of chunks in a shard's index, their lengths unless it is one chunk, and their bytes.
@@ -57,27 +58,30 @@ class ZarrSink(Sink):
         files = ((cell.position, parts) for cell, parts in self._files(box, data))
         return self._store(files, data.nbytes)
 
-    def write_chunks(self, box: Box, chunks: Callable[[Box], Iterator[tuple[Shape, Any]]]) -> int:
+    def write_chunks(self, box: Box, chunks: Callable[[Box], Iterator[tuple[Any, Any]]]) -> int:
         layout, sharding = self.layout, self.layout.sharding
 
-        def encoded(box: Box) -> Iterator[tuple[Shape, Parts]]:
+        def encoded(box: Box) -> Iterator[_Batch]:
             for position, data in chunks(box):
+                if isinstance(data, PackedChunks):
+                    yield position.T, data.lengths, [data.data]
+                    continue
                 parts: Parts | None = [data]
                 if isinstance(data, np.ndarray):
                     _, parts = next(encode_chunks(layout.grid.box(position), data, *self._encoding))
                 if parts is not None:
-                    yield position, parts
+                    yield position, None, parts
 
         def shards(sharding: Sharding) -> Iterator[tuple[Shape, Parts]]:
             files, counts = Grid(self.shape, self.unit), sharding.counts
             numbers = np.arange(math.prod(counts)).reshape(counts)
             for position in files.touching(box):
                 held = encoded(files.box(position))
-                batches = ((numbers[tuple(map(int.__mod__, p, counts))], None, x) for p, x in held)
+                batches = ((numbers[tuple(map(operator.mod, p, counts))], n, x) for p, n, x in held)
                 for first in itertools.islice(batches, 1):  # an empty shard is left out
                     yield position, _shard(itertools.chain([first], batches), sharding)
 
-        files = encoded(box) if sharding is None else shards(sharding)
+        files = shards(sharding) if sharding else ((p, parts) for p, _, parts in encoded(box))
         return self._store(files, box.size * self.dtype.itemsize)
 
     def _store(self, found: Iterable[tuple[Shape, Parts | None]], box_bytes: int) -> int:
