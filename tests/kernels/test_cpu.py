@@ -226,6 +226,28 @@ def test_strips_match_the_reference(route, fenced, monkeypatch, itemsize):
     assert reached >= 15
 
 
+@pytest.mark.parametrize("route", ["streamed"], indirect=True)
+@pytest.mark.parametrize("itemsize", layout.TRANSPOSE_ITEMSIZES)
+def test_skewed_strips_match_the_reference(route, fenced, monkeypatch, itemsize):
+    """Runs an even number of lines apart, over few strips and squares, whole or not."""
+    monkeypatch.setattr(strip_program, "MIN_COLUMNS", 8)
+    rng, side = random.Random(itemsize), layout.LINE_BYTES // itemsize
+    for run_bytes, columns in itertools.product(
+        (72, 128, 136, 192, 200, 256, 328), (side, side + 1, 2 * side, 3 * side - 1, 5 * side)
+    ):
+        monkeypatch.setattr(strip_program, "MIN_RUN_BYTES", run_bytes)
+        size, pitch = (run_bytes // itemsize, columns), (columns + 2 * side + 1) * itemsize
+        src_strides, dst_strides = (pitch, itemsize), (itemsize, 384)
+        axes = list(map(Axis, size, src_strides, dst_strides))
+        assert strip_program.make_strip_program(axes, itemsize).words[layout.SKEW]
+        source = place_source(rng, fenced, (size[0] - 1) * pitch + columns * itemsize)
+
+        def run(kernels, start, region=(size, src_strides, dst_strides), source=source):
+            kernels.gather(*region, np.array([source]), np.array([start]), itemsize, 1)
+
+        assert compare(rng, columns * 384, run), axes
+
+
 @pytest.mark.parametrize("dtype", ["u1", "u2", "u4", "u8"])
 def test_a_large_reversal_of_short_axes_goes_by_strips(dtype):
     shape = (31, 15, 9, 7, 5, 120 // np.dtype(dtype).itemsize + 1)

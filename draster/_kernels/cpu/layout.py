@@ -38,7 +38,8 @@ ITEMSIZE = 36
 ROWS = 37  # of a tile: src
 SQUARES = 39  # of a strip: src
 COLUMNS = 41  # of those squares: dst
-HEADER_WORDS = 43
+SKEW = 43  # 1 if the odd columns are written a strip late, else 0
+HEADER_WORDS = 44
 
 DIRECT = 0  # the microkernel writes to the destination
 BUFFERED = 1  # it writes to scratch, and runs are copied from there

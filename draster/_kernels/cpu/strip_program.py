@@ -23,8 +23,8 @@ MIN_COLUMNS, _COLUMNS = 96, 768  # of a tile; each is written to a page that the
 MIN_RUN_BYTES, _RUN_BYTES = 1792, 8192  # in the destination; both ends of a run are partial lines
 _TILES = 64  # the fewest to aim for, so that threads get even shares
 _LEAD_SQUARES = 3  # how far prefetching runs ahead
-_MOST_IN_A_SET = 1 / 6  # of the columns, or else their writes queue for one memory channel
-_WAYS = 8  # with more of a strip's rows in one set, they evict each other from the L1 cache
+_MOST_IN_A_SET = 1 / 2  # of the columns; with more, tiles are faster, except for 4-byte items
+_WAYS = 8  # with more of half a strip's rows in one set, they evict each other from the L1 cache
 
 
 def make_strip_program(region: Sequence[Axis], itemsize: int) -> TileProgram | None:
@@ -42,10 +42,11 @@ def make_strip_program(region: Sequence[Axis], itemsize: int) -> TileProgram | N
     strides = np.array([axis[1:3] for axis in axes])
     rows, columns = (offsets(strides, tile, chain[1:]) for chain in chains)
     rows, columns = rows[:, 0], columns[np.argsort(columns[:, 0])]  # an axis may run backwards
-    if len(rows) <= side or len(columns) < side or cache_sets(rows[:side]).max() > _WAYS:
+    if len(rows) <= side or len(columns) < side or cache_sets(rows[: side // 2]).max() > _WAYS:
         return None
     adjacent = abs(rows[1]) < len(columns) * itemsize + LINE_BYTES
-    if cache_sets(columns[:, 1]).max() > _MOST_IN_A_SET * len(columns) or (adjacent and side <= 8):
+    crowded = cache_sets(columns[:, 1]).max() > _MOST_IN_A_SET * len(columns)
+    if (crowded and itemsize != 4) or (adjacent and side <= 8):
         return None
     squares = windows(columns, side)
     tables = {
@@ -58,6 +59,8 @@ def make_strip_program(region: Sequence[Axis], itemsize: int) -> TileProgram | N
     header[at.ORIGIN], header[at.ORIGIN + 1] = src_shift, dst_shift
     header[at.ITEMSIZE], header[at.RUN_BYTES] = itemsize, len(rows) * itemsize
     header[at.PITCH_BYTES] = pitch
+    # Scattered lines are written at about half the speed if all are even or all are odd.
+    header[at.SKEW] = int((columns[1, 1] - columns[0, 1]) % (2 * LINE_BYTES) == 0)
     return assemble("run_strips", geometry, tile, header, tables, 2 * pitch)
 
 

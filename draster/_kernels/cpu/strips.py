@@ -46,6 +46,9 @@ class _Strip:
 
     Scratch holds a line for each column of this strip, and of the one before. A run may start
     anywhere in a cache line, so each line that is written is spliced from those two.
+
+    With a skew, the odd columns are *late*: their lines wait until the next strip is about to
+    overwrite them in scratch. Successive writes then go to even and odd cache lines in turn.
     """
 
     def __init__(self, code: Code, program: Int, scratch: Int, place: Int, done: Int) -> None:
@@ -57,17 +60,18 @@ class _Strip:
         self.lines, self.earlier = scratch + turn * pitch, scratch + pitch - turn * pitch
         self.left = program[at.RUN_BYTES] - done
         self.is_inner = (done > 0) & (self.left > LINE_BYTES)
+        self.skew = program[at.SKEW]
 
     def transpose(self, itemsize: int) -> None:
         """Transpose each square, while prefetching later ones and writing the one before."""
         code, program, side = self.code, self.program, LINE_BYTES // itemsize
-        share = side // _STEPS
-        with code.loop(0, program[at.SQUARES + 1]) as square:
+        share, squares = side // _STEPS, program[at.SQUARES + 1]
+        with code.loop(0, squares) as square:
             src = self.src + (program + program[at.SQUARES])[square]
             with code.loop(0, _STEPS) as step:
                 first = square * side + step * share
                 ahead = program + program[at.SRC_LINES] + first * 16
-                lane, half = step // 2, step & 1
+                half, lane = step // 4, step & 3  # so only half of the rows need to stay cached
                 for k in range(share):
                     code.prefetch(self.src + self.rows[ahead[2 * k]] + ahead[2 * k + 1])
                 offsets = (self.rows + half * (side * 4)).words(side // 2)
@@ -77,24 +81,32 @@ class _Strip:
                 target += half * (LINE_BYTES // 2)
                 for k, vector in enumerate(vectors.transpose(code, loads, itemsize)):
                     code.store(target + k * LINE_BYTES, vector)
-                with code.when(self.is_inner & (square > 0)):
-                    for k in range(share):
-                        self._stream(first + (k - side))
+                for k in range(share):
+                    with code.either(((first + k) & self.skew) > 0) as (late, prompt):
+                        with late, code.when((self.done > LINE_BYTES) & (square < squares - 1)):
+                            self._stream(first + (k + side), late=True)
+                        with prompt, code.when(self.is_inner & (square > 0)):
+                            self._stream(first + (k - side))
 
-    def _stream(self, column: Int) -> None:
-        """Write the whole cache line in which this strip's part of a run begins."""
-        code, dst = self.code, self.dst + self.columns[column]
+    def _stream(self, column: Int, late: bool = False) -> None:
+        """Write the cache line in which this strip (if late, the one before) begins in a run."""
+        code, dst = self.code, self.dst + self.columns[column] - late * LINE_BYTES
+        earlier, lines = (self.lines, self.earlier) if late else (self.earlier, self.lines)
         held = dst & (LINE_BYTES - 1)
         shift = column * LINE_BYTES - held
-        head = code.load(self.earlier + shift + LINE_BYTES, LINE_BYTES)
-        tail = code.load(self.lines + shift, LINE_BYTES)
+        head = code.load(earlier + shift + LINE_BYTES, LINE_BYTES)
+        tail = code.load(lines + shift, LINE_BYTES)
         code.stream(dst - held, vectors.splice(code, head, tail, held))
 
     def write_the_rest(self) -> None:
-        """Write the last square of an inner strip, or all of the first or last strip."""
+        """Write all of the first or last strip, or else the lines that no square will write.
+
+        Those are the last square's, but the first square's for late columns.
+        """
         code, count = self.code, self.program[at.COLUMNS + 1]
         last_square = count - count // self.program[at.SQUARES + 1]
-        with code.loop(code.select(self.is_inner, last_square, 0), count) as column:
+        with code.loop(code.select(self.is_inner, last_square, 0), count) as turn:
+            column = turn - code.select(self.is_inner, (turn & self.skew) * last_square, 0)
             dst, line = self.dst + self.columns[column], column * LINE_BYTES
             held = dst & (LINE_BYTES - 1)
             written = Variable(code, 0)
