@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from draster._expr import following
 from draster._expr.nodes import STILL, Affine, Concat, Expr, Leaf, Move, Reshape, axis_groups
 from draster._expr.tree import map_sources, sources
 from draster._io.buffers import as_bytes
@@ -20,6 +21,7 @@ from draster._limits import MAX_ELEMENTS, MAX_RANK
 from draster._regions.box import Box, Shape, c_strides
 from draster._regions.divide import split_coordinate
 from draster._regions.piece import Piece
+from draster._storage.axis_attrs import with_axes_from_attrs
 from draster._storage.converted import ConvertedSource
 from draster._storage.joined import JoinedSource
 from draster._storage.memory import MemorySource, check_dtype
@@ -31,8 +33,9 @@ NO_METADATA = Metadata()
 
 def from_source(source: Source) -> Expr:
     if source.axes is None:
-        return Leaf(source, source.metadata)
-    return permute(Leaf(source, NO_METADATA), source.axes).with_metadata(source.metadata)
+        return Leaf(source, with_axes_from_attrs(source.metadata, source.shape))
+    expr = permute(Leaf(source, NO_METADATA), source.axes)
+    return expr.with_metadata(with_axes_from_attrs(source.metadata, expr.shape))
 
 
 def from_array(array: Any) -> Expr:
@@ -71,7 +74,7 @@ def check_shape(shape: Shape) -> None:
 def view(child: Expr, shape: Shape, origin: Shape, moves: Sequence[Move]) -> Expr:
     """Return the strided view whose index `i` is `origin + sum(i[k] * moves[k])` in `child`."""
     check_shape(shape)
-    return _folded_view(child, shape, origin, moves, viewed(child.metadata, shape, moves))
+    return _folded_view(child, shape, origin, moves, viewed(child.metadata, shape, moves, origin))
 
 
 def permute(child: Expr, axes: Sequence[int]) -> Expr:
@@ -130,7 +133,10 @@ def join(children: Sequence[Expr], axis: int, *, stacked: bool = False) -> Expr:
         moves.insert(axis, STILL)
     # Constants, such as a pad's border, know nothing about the array.
     known = next((child.metadata for child in children if child.metadata is not NO_METADATA), None)
-    metadata = viewed(known or NO_METADATA, shape, moves)
+    metadata = known or NO_METADATA
+    if metadata.axes:
+        metadata = dataclasses.replace(metadata, axes=None)
+    metadata = following.joined(viewed(metadata, shape, moves), children, axis, stacked=stacked)
     if opened := {c.metadata.opened_files for c in children} - {metadata.opened_files, frozenset()}:
         metadata = dataclasses.replace(metadata, opened_files=metadata.opened_files.union(*opened))
     if 0 in shape:
@@ -231,9 +237,11 @@ def _skipping_child(node: Affine) -> Affine | None:
     return Affine(grandchild, node.shape, piece.origin[1:], moves, node.metadata)
 
 
-def viewed(metadata: Metadata, shape: Shape, moves: Sequence[Move]) -> Metadata:
+def viewed(
+    metadata: Metadata, shape: Shape, moves: Sequence[Move], origin: Shape | None = None
+) -> Metadata:
     """Return a view's metadata. Names and chunks follow their axes; a split axis has no name."""
-    if metadata.dims is None and metadata.chunks is None:
+    if metadata.dims is None and metadata.chunks is None and metadata.axes is None:
         return metadata
 
     def extents(old: Shape | None) -> Shape | None:
@@ -248,14 +256,15 @@ def viewed(metadata: Metadata, shape: Shape, moves: Sequence[Move]) -> Metadata:
     if dims is not None:
         used = [axis for axis, step in moves if step]
         dims = tuple([dims[a] if step and used.count(a) == 1 else None for a, step in moves])
-    return dataclasses.replace(
+    new = dataclasses.replace(
         metadata, dims=dims, chunks=extents(metadata.chunks), shards=extents(metadata.shards)
     )
+    return following.viewed(metadata, new, shape, origin, moves)
 
 
 def _reshaped(metadata: Metadata, old_shape: Shape, shape: Shape) -> Metadata:
     """Treat a reshape as merging each group of axes, then splitting it."""
-    if metadata.dims is None and metadata.chunks is None:
+    if metadata.dims is None and metadata.chunks is None and metadata.axes is None:
         return metadata
     groups = axis_groups(old_shape, shape)
 
@@ -274,4 +283,5 @@ def _reshaped(metadata: Metadata, old_shape: Shape, shape: Shape) -> Metadata:
         for number, (_, new) in enumerate(groups)
         for stride in c_strides(shape[new.start : new.stop])
     ]
-    return viewed(flat, shape, moves)
+    flat = following.merged(metadata, flat, old_shape, groups)
+    return viewed(flat, shape, moves, (0,) * len(groups))

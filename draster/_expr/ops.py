@@ -11,10 +11,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from draster._expr import build
+from draster._expr import build, following
 from draster._expr.nodes import STILL, Expr, Leaf, Move, Overlay, Reshape, Take
 from draster._regions.box import Shape
 from draster._regions.region import NormalRegion, RegionAxis, covers_output
+from draster._storage.axes import BLANK, Axis, picked
+from draster._storage.metadata import Metadata
 
 Axes = int | Sequence[int]
 
@@ -175,7 +177,7 @@ def flattened(nested: Any) -> list[Any]:
 def roll(x: Expr, shift: Any, axis: Any) -> Expr:
     if axis is None:
         rolled = roll(build.reshape(x, (x.size,)), shift, 0)
-        return build.reshape(rolled, x.shape).with_metadata(x.metadata)
+        return build.reshape(rolled, x.shape).with_metadata(_without_axes(x))
     axes = normalize_axis_tuple(axis, x.ndim, allow_duplicate=True)
     pairs = np.broadcast(np.asarray(shift, object), np.asarray(axes, int))
     if pairs.ndim > 1:
@@ -187,7 +189,14 @@ def roll(x: Expr, shift: Any, axis: Any) -> Expr:
     for a, (distance, extent) in enumerate(zip(shifts, x.shape, strict=True)):
         if extent and distance % extent:
             rolled = cycle(rolled, a, -distance, extent)
-    return rolled.with_metadata(x.metadata)
+    moved = rolled.metadata
+    return rolled.with_metadata(
+        dataclasses.replace(x.metadata, axes=moved.axes, dropped=moved.dropped)
+    )
+
+
+def _without_axes(x: Expr) -> Metadata:
+    return dataclasses.replace(following.changed(x.metadata, lambda *_: BLANK), axes=None)
 
 
 def cycle(x: Expr, axis: int, start: int, length: int) -> Expr:
@@ -229,7 +238,8 @@ def _repeated(x: Expr, counts: dict[int, int], *, each: bool) -> Expr:
         axes += [entry for entry in pair[:: -1 if each else 1] if entry[0] != 1]
         shape[axis] *= counts.get(axis, 1)
     spread = build.view(x, tuple([n for n, _ in axes]), (0,) * x.ndim, [move for _, move in axes])
-    return build.reshape(spread, tuple(shape)).with_metadata(x.metadata)
+    metadata = following.repeated(x.metadata, counts, each=each)
+    return build.reshape(spread, tuple(shape)).with_metadata(metadata)
 
 
 def take(x: Expr, indices: Any, axis: int | None) -> Expr:
@@ -261,7 +271,16 @@ def gather(x: Expr, axes: Sequence[int], indices: Sequence[np.ndarray]) -> Expr:
     rest = child.shape[len(axes) :]
     # The new axis inherits from the first indexed one.
     kept = [Move(0, 1), *[Move(a, 1) for a in range(len(axes), x.ndim)]]
-    metadata = build.viewed(child.metadata, (len(table), *rest), kept)
+
+    def indexed(number: int, axis: Axis) -> Axis:
+        if number >= len(axes):
+            return axis
+        return (
+            picked(axis, table[:, 0].tolist() if axis.labels else ()) if len(axes) == 1 else BLANK
+        )
+
+    metadata = following.changed(child.metadata, indexed)
+    metadata = build.viewed(metadata, (len(table), *rest), kept, (0,) * x.ndim)
     if len(axes) > 1 and metadata.dims:
         metadata = dataclasses.replace(metadata, dims=(None, *metadata.dims[1:]))
     if not table.size or 0 in rest:
@@ -343,5 +362,5 @@ def overlay(
         axes = (RegionAxis(1, 0, size),) if size > 1 else ()
         copies = [NormalRegion(len(flat), 0, 0, axes), *copies]
         flat.append(build.reshape(fill, (1,)))
-    metadata = dataclasses.replace(sources[0].metadata, dims=None, chunks=None, shards=None)
+    metadata = dataclasses.replace(_without_axes(sources[0]), dims=None, chunks=None, shards=None)
     return build.reshape(Overlay(flat, size, copies, metadata), shape)

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from draster._expr import build, ops
+from draster._expr import build, following, ops
 from draster._expr.nodes import Expr
+from draster._storage import axes
 
 _OPTIONS = {
     "constant": {"constant_values"},
@@ -34,8 +35,8 @@ def check_mode(mode: str, options: Mapping[str, Any]) -> None:
 def pad(x: Expr, pad_width: Any, mode: str, options: Mapping[str, Any]) -> Expr:
     check_mode(mode, options)
     values = _pairs(options.get("constant_values", 0), x.ndim)
-    padded = x
-    for axis, (before, after) in enumerate(_widths(pad_width, x.ndim)):
+    padded, widths = x, _widths(pad_width, x.ndim)
+    for axis, (before, after) in enumerate(widths):
         if not before and not after:
             continue
         extent = padded.shape[axis]
@@ -59,7 +60,8 @@ def pad(x: Expr, pad_width: Any, mode: str, options: Mapping[str, Any]) -> Expr:
                 ops.cycle(period, axis, extent, after),
             ]
         padded = build.join([ends[0], padded, ends[1]], axis)
-    return padded.with_metadata(x.metadata)
+    metadata = following.changed(x.metadata, lambda a, axis: axes.padded(axis, *widths[a]))
+    return padded.with_metadata(metadata)
 
 
 def _widths(pad_width: Any, ndim: int) -> list[list[int]]:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Iterator, Sequence
-from types import ModuleType
+from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType, ModuleType
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -23,6 +23,8 @@ from draster._expr.materialize import device_of, on_gpu_of
 from draster._expr.nodes import Expr
 from draster._expr.tree import walk
 from draster._kernels import checked_device
+from draster._storage.axes import Axis
+from draster._storage.axis_attrs import attrs_with_axes
 
 if TYPE_CHECKING:
     import dask.array
@@ -88,6 +90,19 @@ class Array(Handle):
             (c,) * (n // c) + (n % c,) * bool(n % c) if n else (0,)
             for n, c in zip(self.shape, cell, strict=True)
         )
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        """Return each axis's `name` and `unit`, and its `scale` and `offset` or its `labels`.
+
+        They follow the data through selections, transposes and joins. What is not known is None.
+        """
+        return self._node.metadata.named_axes(self.ndim)
+
+    @property
+    def attrs(self) -> Mapping[str, Any]:
+        """Return the source's attributes, read-only."""
+        return MappingProxyType(attrs_with_axes(self._node.metadata))
 
     # Rearranging
 
