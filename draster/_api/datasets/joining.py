@@ -19,6 +19,7 @@ from draster._collector import collector_paused
 from draster._expr import build
 from draster._expr.nodes import Expr
 from draster._regions.box import Box, Grid, contiguous_cell
+from draster._storage.axis_attrs import with_axes_of
 from draster._storage.converted import ConvertedSource
 from draster._storage.marks import marking_attrs
 from draster._storage.metadata import Metadata
@@ -100,8 +101,10 @@ def join_parts(name: str, parts: Sequence[Part], concat: int | str | None) -> Ex
             require_same([parts[0], part], f"the shape{of}", lambda part: part.shape, way_out)
 
     leaves = [
-        build.from_source(_sharing(part.source, part.metadata)).with_metadata(part.metadata)
-        for part in reconcile(name, parts)
+        build.from_source(_sharing(part.source, part.metadata)).with_metadata(
+            with_axes_of(own.metadata, part.metadata, part.shape)
+        )
+        for own, part in zip(parts, reconcile(name, parts), strict=True)
     ]
     return build.join(leaves, axis or 0, stacked=axis is None)
 

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from draster._api.storing.axes import warn_of_dropped, with_axes_as_attrs
 from draster._api.storing.chunking import array_specs
 from draster._api.storing.compressors import with_codecs
 from draster._api.storing.contents import contents_of
@@ -152,6 +153,8 @@ def plan(
     if region is None:
         kind = target_format(target)
         check_text(exprs, kind)
+        warn_of_dropped(exprs)
+        exprs = {name: with_axes_as_attrs(expr) for name, expr in exprs.items()}
         exprs = {name: for_new_target(e, typed_attrs=kind.typed_attrs) for name, e in exprs.items()}
         if not kind.typed_attrs:
             exprs = {name: with_finite_marks(name, expr) for name, expr in exprs.items()}
