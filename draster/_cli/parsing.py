@@ -119,7 +119,8 @@ def _index(text: str) -> Any:
         return slice(*[int(part) if part.strip() else None for part in text.split(":")])
     except (ValueError, TypeError):
         raise ValueError(
-            f"{text.strip()!r} is no position or slice of positions, such as 3, 0:100 or ::2"
+            f"{text.strip()!r} is no position or slice of positions, such as 3, 0:100 or ::2; "
+            "--sel takes dates and other labels"
         ) from None
 
 
@@ -127,6 +128,41 @@ def parse_selection(text: str) -> Any:
     if "=" in text:
         return {parse_axis(name): _index(value) for name, value in _pairs(text).items()}
     return tuple(map(_index, text.strip(" []").rstrip(", ").split(",")))
+
+
+def parse_labels(text: str) -> dict[str, list[str]]:
+    """Parse "time=2021-02:2021-03,level=500,850". Only the coordinate can tell what they mean."""
+    labels: dict[str, list[str]] = {}
+    for part in filter(str.strip, re.split(r"[,;]|(?<=[^\s=,;])\s+(?=\w+\s*=)", text.strip(" {}"))):
+        name, named, value = map(str.strip, part.rpartition("="))
+        if not value or not (name if named else labels):
+            raise ValueError(f"{part.strip()!r} is not of the form NAME=VALUE or NAME=FROM:TO")
+        if name in labels:
+            raise ValueError(f"{name!r} is given twice")
+        labels.setdefault(name or list(labels)[-1], []).append(value)
+    if not labels:
+        raise ValueError("it needs a value, such as time=2021-02:2021-03")
+    return labels
+
+
+def parse_concat(text: str) -> list[int | str] | dict[str, int]:
+    """Parse "time", "member,time", or for the arrays that a glob matches "*o_proj*=1"."""
+    if "=" not in text:
+        return list(map(parse_axis, text.split(",")))
+    try:
+        return {name or "*": int(axis) for name, axis in parse_by_name(text).items()}
+    except ValueError:
+        raise ValueError(f"{text!r} is not of the form GLOB=AXIS, such as '*o_proj*=1'") from None
+
+
+def merged_concat(context: click.Context, option: click.Parameter, values: Sequence[Any]) -> Any:
+    """Return one axis, a tuple of several, or a mapping from globs to axes."""
+    if any(isinstance(value, dict) for value in values):
+        if not all(isinstance(value, dict) for value in values):
+            raise click.BadParameter("give every axis as GLOB=AXIS, or none; '*=0' matches all")
+        return _merged(context, option, values)
+    axes = tuple(axis for value in values for axis in value)
+    return axes if len(axes) > 1 else next(iter(axes), None)
 
 
 def _merged(context: click.Context, option: click.Parameter, values: Sequence[Any]) -> Any:

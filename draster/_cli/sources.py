@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import click
 
 from draster._api.datasets.order import natural_order, template
-from draster._cli.parsing import parse_axis, parse_extents, parse_storage_options
+from draster._cli.parsing import merged_concat, parse_concat, parse_extents, parse_storage_options
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -25,9 +25,12 @@ def source_options(command: Command) -> Command:
         ),
         click.option(
             "--concat",
-            type=parse_axis,
+            type=parse_concat,
+            multiple=True,
+            callback=merged_concat,
             metavar="AXIS|DIM",
-            help="Join the files along this axis, instead of stacking them on a new one.",
+            help="Join the files along this axis, instead of stacking them on a new one. "
+            "Repeat it for several dimensions.",
         ),
         click.option("--dtype", metavar="TYPE", help="For raw binary files: uint16, '>f4', ..."),
         click.option(

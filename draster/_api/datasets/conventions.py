@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import posixpath
+import re
 from collections.abc import Container, Iterable, Iterator, Mapping
+from typing import Any
 
 from draster._storage.metadata import Metadata
 from draster._storage.source import Source
@@ -97,6 +99,12 @@ def main_dims(variables: Variables, ranks: Mapping[str, int], option: str) -> li
             "name the dimensions in it, or pick variables with --name"
         )
     return list(map(str, choices[0]))
+
+
+def is_longitude(name: str, attrs: Mapping[str, Any]) -> bool:
+    units = str(attrs.get("units", "degrees")).lower()
+    named = name.lower() in ("lon", "longitude") or str(attrs.get("standard_name")) == "longitude"
+    return bool(re.fullmatch(r"degrees?[ _]?e(ast)?", units)) or (named and units.startswith("deg"))
 
 
 def bounded_by(variables: Variables) -> dict[str, str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,8 @@ import numpy as np
 from draster._api.datasets.editing import edited
 from draster._api.datasets.files import Opened
 from draster._api.datasets.group import Group
+from draster._api.datasets.labels import select_labels
+from draster._api.datasets.opening import Concat
 from draster._api.datasets.picking import pick
 from draster._api.lazy.array import Array
 from draster._api.storing.by_name import by_name, data_arrays
@@ -24,17 +27,19 @@ def prepare_copy(
     *,
     names: Sequence[str],
     drop: Sequence[str],
-    concat: int | str | None,
+    concat: Concat,
     apply_to: Sequence[str],
     select: Any,
     pattern: str | None,
     sizes: dict[str, int] | None,
     astype: Mapping[str | None, np.dtype[Any]] | None,
+    sel: Mapping[str, Sequence[str]] | None = None,
     **options: Any,
 ) -> tuple[Array | Group, dict[str, Any]]:
     """Pick, join, select and rearrange the arrays. Return them, and the options for `plan`."""
     new = target_format(target) if options["region"] is None else None
-    x = pick(opened.without(drop), names, concat, lone=not new or new.one_array)
+    edit = functools.partial(select_labels, labels=sel) if sel else None
+    x = pick(opened.without(drop), names, concat, lone=not new or new.one_array, edit=edit)
     if new and new.find_shards and isinstance(options["shards"], tuple):
         shards = options["shards"]
         options["shards"] = shards[0] if len(shards) == 1 else shards  # a number of files

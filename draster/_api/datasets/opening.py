@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from draster._api.datasets.group import Group
@@ -11,13 +11,15 @@ from draster._api.lazy.array import Array
 from draster._io.folder import Location, StorageOptions
 
 Sources = Location | Iterable[Location]
+# An axis or dimension, several of them, or an axis for the arrays that each glob matches.
+Concat = int | str | Sequence[int | str] | Mapping[str, int] | None
 
 
 def open(
     source: Sources,
     name: str | None = None,
     *,
-    concat: int | str | None = None,
+    concat: Concat = None,
     storage_options: StorageOptions = None,
     dtype: Any = None,
     shape: int | Sequence[int] | None = None,
@@ -42,7 +44,7 @@ def open(
 def open_group(
     source: Sources,
     *,
-    concat: int | str | None = None,
+    concat: Concat = None,
     storage_options: StorageOptions = None,
     drop: str | Sequence[str] = (),
 ) -> Group:
@@ -62,5 +64,10 @@ def open_group(
     return whole_group(opened, _checked_concat(concat))
 
 
-def _checked_concat(concat: Any) -> int | str | None:
-    return concat if concat is None or isinstance(concat, str) else operator.index(concat)
+def _checked_concat(concat: Any) -> Concat:
+    if concat is None or isinstance(concat, str | Mapping):
+        return concat
+    if not isinstance(concat, list | tuple):
+        return operator.index(concat)
+    axes = tuple(axis if isinstance(axis, str) else operator.index(axis) for axis in concat)
+    return axes if len(axes) > 1 else next(iter(axes), None)

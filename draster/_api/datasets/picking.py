@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 from numpy.lib.array_utils import normalize_axis_index
 
@@ -17,13 +18,25 @@ from draster._expr.nodes import Expr
 
 
 def pick(
-    opened: Opened, names: Sequence[str], concat: int | str | None, *, lone: bool = False
+    opened: Opened,
+    names: Sequence[str],
+    concat: Any,
+    *,
+    lone: bool = False,
+    edit: Callable[[Any], Any] | None = None,
 ) -> Array | Group:
     """Return the named arrays: as a group if the files hold groups, unless `lone`.
 
-    `names` may hold wildcards. A variable brings its coordinates with it.
+    `names` may hold wildcards. A variable brings its coordinates with it. `edit` changes
+    the result while it still has them.
     """
     files = opened.files
+    if edit and lone and not any("" in file.names for file in files):
+        chosen = matching(opened.names, names, files[0].label) or [_only_name(files[0])]
+        if len(chosen) == 1:
+            return cast("Array", edit(pick(opened, chosen, concat))[chosen[0]])
+    if edit:
+        return cast("Array | Group", edit(pick(opened, names, concat, lone=lone)))
     if any("" in file.names for file in files):
         return opened.protect(one_array(opened, names[0] if names else None, concat))
     chosen = matching(opened.names, names, files[0].label)

@@ -18,7 +18,7 @@ from draster._storage.source import Source
 BY_HAND = "open them one by one, make them agree, and join them with dr.concat or dr.stack"
 
 _PACKING_ATTRS = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
-_RANGE_ATTRS = ("valid_range", "valid_min", "valid_max", "actual_range")
+RANGE_ATTRS = ("valid_range", "valid_min", "valid_max", "actual_range")
 FLAG_ATTRS = ("flag_values", "flag_masks", "flag_meanings")
 _MEANING_ATTRS = (*FLAG_ATTRS, "pixel_size", "pixel_unit")
 
@@ -85,7 +85,7 @@ def reconcile(name: str, parts: Sequence[Part]) -> list[Part]:
     parts = _one_dtype(of, parts, widen=is_variable)
 
     first = parts[0].metadata
-    stale = [k for k in _RANGE_ATTRS if not all(same(p.attr(k), parts[0].attr(k)) for p in parts)]
+    stale = [k for k in RANGE_ATTRS if not all(same(p.attr(k), parts[0].attr(k)) for p in parts)]
     metadata = dataclasses.replace(first, attrs=_without(first.attrs, stale))
     return [part._replace(metadata=metadata) for part in parts]
 
@@ -132,7 +132,7 @@ def _unpacked(parts: Sequence[Part]) -> list[Part]:
         inner, signature = part.source, (dtype, part.packing)
         args = part.packing, Marks.of(part.metadata, inner.dtype)
         source = ConvertedSource(inner, dtype, unpack, args, signature=signature, work_bytes=3)
-        attrs = _without(part.metadata.attrs, _PACKING_ATTRS + _RANGE_ATTRS) | {"_FillValue": nan}
+        attrs = _without(part.metadata.attrs, _PACKING_ATTRS + RANGE_ATTRS) | {"_FillValue": nan}
         restated.append(_restated(part, source, attrs=attrs, fill_value=nan))
     return restated
 
@@ -160,7 +160,7 @@ def _one_time_unit(of: str, parts: Sequence[Part]) -> Sequence[Part]:
     dtype = np.dtype(np.int64 if whole else np.float64)
     restated = []
     for part, conversion in zip(parts, conversions, strict=True):
-        attrs = _without(part.metadata.attrs, (*_RANGE_ATTRS, "time_origin"))
+        attrs = _without(part.metadata.attrs, (*RANGE_ATTRS, "time_origin"))
         if "units" in attrs:
             attrs["units"] = text
         args = *conversion, part.source.label

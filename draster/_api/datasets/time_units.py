@@ -35,6 +35,11 @@ def is_date(units: Any) -> bool:
     return isinstance(units, str) and _SINCE.search(units) is not None
 
 
+def duration_nanoseconds(units: Any) -> int | None:
+    """Return the length of a unit such as "hours", or None if it is no unit of time."""
+    return _UNIT_NANOSECONDS.get(_SPELLINGS.get(str(units).strip().lower(), ""))
+
+
 def calendar_name(calendar: Any) -> str:
     name = str(calendar or "standard").lower()
     return _CALENDARS.get(name, name)
