@@ -20,6 +20,7 @@ from draster._cli.parsing import (
     parse_chunks,
     parse_dtypes,
     parse_keepbits,
+    parse_labels,
     parse_selection,
     parse_shards,
     parse_sizes,
@@ -46,6 +47,12 @@ _PLAN_FIGURES = ("passes", "tasks", "memory_bytes", "read_bytes", "written_bytes
     type=parse_sizes,
     metavar="AXIS=N",
     help="The length of an axis of the pattern.",
+)
+@merging_option(
+    "--sel",
+    type=parse_labels,
+    metavar="LABELS",
+    help='What to take, by coordinate, ends included: "time=2021-02:2021-03,lat=30:60".',
 )
 @merging_option(
     "--select",
