@@ -19,7 +19,7 @@ _SYNC_FILE_RANGE_WRITE = 2
 
 
 class _Postponed(NamedTuple):
-    later: str
+    later: tuple[str, ...]
     never: tuple[str, ...]
     paths: set[str]
 
@@ -28,12 +28,13 @@ _postponed: contextvars.ContextVar[_Postponed] = contextvars.ContextVar("postpon
 
 
 @contextlib.contextmanager
-def postponed(later: Folder, never: Iterable[Folder]) -> Iterator[set[str]]:
+def postponed(later: Iterable[Folder], never: Iterable[Folder]) -> Iterator[set[str]]:
     """Stop this thread's writes to these folders from waiting for the disk.
 
     Yields a set that gains the files written below `later`, which the caller must flush.
     """
-    state = _Postponed(f"{later.location}/", tuple([f"{f.location}/" for f in never]), set())
+    late, needless = (tuple([f"{f.location}/" for f in folders]) for folders in (later, never))
+    state = _Postponed(late, needless, set())
     token = _postponed.set(state)
     try:
         yield state.paths

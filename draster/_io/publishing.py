@@ -41,6 +41,11 @@ class Staging(ABC):
     overwrite: bool
     rules: FolderRules
 
+    @property
+    def parts(self) -> Sequence[Staging]:
+        """The staging of each target, where a job has several."""
+        return [self]
+
     @abstractmethod
     def check_apart(self, entries: Sequence[str], source_locations: Iterable[str]) -> None:
         """Raise `ValueError` for a target that is, lies inside or contains a source."""

@@ -42,7 +42,7 @@ class Checkpoints:
         if self._error is not None:
             raise self._error
         never = [self._scratch, self._markers.folder]
-        with flushing.postponed(self._staging.folder, never) as paths:
+        with flushing.postponed([part.folder for part in self._staging.parts], never) as paths:
             yield
         with self._lock:
             self._slabs += slabs
@@ -101,8 +101,12 @@ class Checkpoints:
         paths.update(self._markers.paths(slabs) if markers else ())
         try:
             # The job looks for lost files itself, and says more than "not found".
-            present = filter(os.path.exists, paths)
-            flushing.flush(flushing.with_folders(present, self._staging.work.location))
+            present = list(filter(os.path.exists, paths))
+            flushing.flush(
+                path
+                for top in [part.work.location for part in self._staging.parts]
+                for path in flushing.with_folders([p for p in present if p.startswith(top)], top)
+            )
         except OSError as error:
             self._error = error
             raise

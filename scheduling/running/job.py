@@ -8,7 +8,7 @@ import json
 import math
 import os
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -86,7 +86,7 @@ class Job:
         sources, work = self._sources, self.staging.work
         if not work.exists():  # refuse what we can before making so much as a lock
             self._check()
-            check_space(planned.passes, {}, self.staging.folder, self.scratch)
+            self._check_space(planned.passes, {})
         check_scratch_folder(self.scratch)
         states, stamps = fingerprints(sources), _stamps(self._stored)
         with runner_for(self.scheduler) as runner, self.staging.lock():
@@ -132,6 +132,14 @@ class Job:
     def _check(self) -> None:
         self.check_apart()
         self.staging.check(self.writer.entries or [self.staging.name])
+
+    def _check_space(self, passes: Sequence[Pass], done: Mapping[int, Collection[int]]) -> None:
+        check_space(passes, done, self.staging.folder, self.scratch)
+
+    def _places(self) -> list[str]:
+        """Return the paths that the target takes once it is published."""
+        parent = os.path.dirname(self.staging.target)
+        return [f"{parent}/{entry}" for entry in self.writer.entries or [self.staging.name]]
 
     def _begin(
         self, planned: Schedule, states: list[str], stamps: dict[str, str]
@@ -187,12 +195,11 @@ class Job:
         if journal.cache_is_lost():
             markers.keep_only(journal.flushed or {})
         elif work.sync and journal.unsynced_since_boot:
-            paths = [self.staging.folder.location, markers.folder.location]
+            paths = [*(p.folder.location for p in self.staging.parts), markers.folder.location]
             if not postpones and not self.scratch.remote:
                 paths.append(self.scratch.location)
             if journal.flushed is None and (journal.sealed or not self.writer.entries):
-                parent = os.path.dirname(self.staging.target)  # some of it may be in place
-                paths += [f"{parent}/{e}" for e in self.writer.entries or [self.staging.name]]
+                paths += self._places()  # some of it may be in place
             try:
                 for path in paths:
                     flush_tree(path)
@@ -248,11 +255,13 @@ class Job:
             if flushed != journal.flushed:  # before a forgotten slab can be marked again
                 journal.flushed = flushed
                 journal.save(self.staging.work)
-        check_space(passes, done, self.staging.folder, self.scratch)
+        self._check_space(passes, done)
         scratch = (
             {"the scratch folder": self.scratch} if any(p.intermediate for p in passes) else {}
         )
-        runner.probe(self._stored, {"the target's work folder": self.staging.work, **scratch})
+        others = {f"the work folder of {p.target}": p.work for p in self.staging.parts[1:]}
+        folders = {"the target's work folder": self.staging.work, **others, **scratch}
+        runner.probe(self._stored, folders)
         self.writer.create()
         if self.verify:
             written = self.writer.written()
