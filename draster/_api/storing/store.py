@@ -6,7 +6,7 @@ import dataclasses
 import os
 import re
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from draster._api.storing.axes import warn_of_dropped, with_axes_as_attrs
@@ -18,6 +18,7 @@ from draster._api.storing.infinite_marks import with_finite_marks
 from draster._api.storing.missing import for_new_target
 from draster._api.storing.region import region_array, region_target
 from draster._api.storing.rounding import with_kept_bits
+from draster._api.storing.several import OneOfSeveral, plan_several
 from draster._api.storing.text import check_text
 from draster._collector import collector_paused
 from draster._errors import MemoryBudgetError
@@ -37,7 +38,7 @@ if TYPE_CHECKING:
 
 def store(
     x: Any,
-    target: Location,
+    target: Location | Sequence[Location],
     *,
     chunks: Any = None,
     shards: Any = None,
@@ -61,6 +62,7 @@ def store(
 
     The target's suffix gives its format. It appears only once it is whole, and the same call
     finishes a job that was stopped. The report has `seconds`, `tasks_run` and `tasks_skipped`.
+    With a list of targets, `x` is a list too, and what its items share is read once.
 
     chunks, shards
         A tuple, or a dict by axis or dimension name; -1 is the whole axis.
@@ -100,7 +102,7 @@ def store(
 
 def plan(
     x: Any,
-    target: Location,
+    target: Location | Sequence[Location],
     *,
     chunks: Any = None,
     shards: Any = None,
@@ -121,6 +123,10 @@ def plan(
     storage_options: StorageOptions = None,
 ) -> Plan:
     """Plan what `store` would do with the same arguments. Write nothing until `.run()`."""
+    if isinstance(target, list | tuple):
+        return plan_several(plan, **locals())
+    x, make_plan = x if isinstance(x, OneOfSeveral) else (x, None)
+
     from draster._expr.dask_source import without_round_trips
     from draster._expr.materialize import on_gpu_of
     from draster._formats.registry import open_staging, target_format
@@ -219,7 +225,7 @@ def plan(
         Plan(dataclasses.replace(job, writer=other, outputs=_outputs(exprs, other)))
 
     try:
-        return Plan(job)
+        return (make_plan or Plan)(job)
     except MemoryBudgetError as error:
         if region is not None or not writer.encodings():
             raise
