@@ -1,6 +1,6 @@
-"""Every figure of docs/benchmarks-gpu.md: `python -m benchmarks.gpu [SUITE]...`.
+"""The figures of docs/benchmarks-gpu.md: `python -m benchmarks.gpu [SUITE]...`.
 
-Needs CuPy, PyTorch and JAX for CUDA, dask-cuda, 24 GiB of GPU memory and 16 GiB of host memory.
+Needs CuPy, PyTorch and JAX for CUDA, nvCOMP, 24 GiB of GPU memory and 16 GiB of host memory.
 """
 
 import os
@@ -8,15 +8,15 @@ import time
 
 import click
 
-SUITES = ("standard", "odd", "short", "calls", "stream", "weights", "codecs", "dask")
+SUITES = ("standard", "odd", "short", "calls", "stream", "weights", "codecs")
 
 
 @click.command()
 @click.argument("suites", nargs=-1, type=click.Choice(SUITES))
 @click.option("--verbose", is_flag=True, help="Print every case.")
-def main(suites, verbose):
+@click.option("--rivals/--no-rivals", default=True, help="Time the rivals of the kernels too.")
+def main(suites, verbose, rivals):
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    # Here, since the workers of a cluster import this module again.
     import cupy
 
     from benchmarks import gpu_jobs, gpu_kernels, gpu_storage
@@ -27,11 +27,11 @@ def main(suites, verbose):
         print(f"\n{suite}")
         start = time.perf_counter()
         if suite in gpu_kernels.GROUPS:
-            gpu_kernels.shares(suite, verbose)
+            gpu_kernels.shares(suite, verbose, rivals)
         elif suite in ("weights", "codecs"):
             getattr(gpu_storage, suite)()
         else:
-            {"calls": gpu_kernels.calls, "stream": gpu_jobs.stream, "dask": gpu_jobs.turn}[suite]()
+            {"calls": gpu_kernels.calls, "stream": gpu_jobs.stream}[suite]()
         cupy.get_default_memory_pool().free_all_blocks()
         print(f"{suite} took {time.perf_counter() - start:.0f} s")
 

@@ -1,4 +1,4 @@
-"""Arrays beyond the GPU's budget, and CuPy chunks between workers."""
+"""Arrays beyond the GPU's budget."""
 
 import contextlib
 import tempfile
@@ -8,13 +8,10 @@ from pathlib import Path
 
 import cupy
 import cupyx
-import dask.array as da
-import distributed
 import numpy as np
 import psutil
 
 import draster as dr
-from draster.scheduling.running.cluster import local_cluster
 
 SIDE = 32_768  # of a square of 4-byte items: 4 GiB
 MiB = 2**20
@@ -99,54 +96,3 @@ def stream():
     report('host to GPU, compute(device="cuda")', lambda: dr.asarray(x).T.compute(device="cuda"))
     report("host to GPU, cupy.asarray(x).T.copy()", lambda: cupy.asarray(x).T.copy())
     report("host to host on the CPU, permute_dims", lambda: dr.permute_dims(x, (1, 0)))
-
-
-def made(block_info=None):
-    return numbered(cupy, *block_info[None]["array-location"])
-
-
-def is_right(block, block_info=None):
-    right = type(block) is cupy.ndarray and (block == made(block_info={None: block_info[0]})).all()
-    return np.full((1, 1), bool(right))
-
-
-TURNS = {
-    "draster": lambda x, chunks: dr.asarray(x).to_dask(chunks),
-    "dask, tasks": lambda x, chunks: x.rechunk(chunks, method="tasks"),
-    "dask, tasks in one step": lambda x, chunks: x.rechunk(chunks, method="tasks", threshold=10**6),
-    "dask, p2p": lambda x, chunks: x.rechunk(chunks, method="p2p"),
-}
-
-
-def turn(workers=2):
-    with local_cluster(workers, "cuda") as started, distributed.Client(started.cluster) as client:
-        # One step is only for few chunks: it has a task for each pair. P2P, which fails, is last.
-        for count, names in (128, ["draster", "dask, tasks"]), (32, TURNS):
-            width = SIDE // count
-            chunks = ((width,) * count, (SIDE,))
-            rows = client.persist(
-                da.map_blocks(made, chunks=chunks, meta=cupy.empty((0, 0), "int32"))
-            )
-            distributed.wait(rows)
-            for name in names:
-                outcome = best_turn(client, TURNS[name], rows, (SIDE, width))
-                print(f"{count} rows to columns on {workers} workers, {name}: {outcome}")
-
-
-def best_turn(client, rechunk, rows, chunks):
-    times = []
-    for _ in range(2):
-        start = time.perf_counter()
-        columns = client.persist(rechunk(rows, chunks))
-        distributed.wait(columns)
-        times.append(time.perf_counter() - start)
-        checks = columns.map_blocks(is_right, chunks=(1, 1), meta=np.empty((0, 0), bool))
-        try:
-            if not checks.compute(scheduler=client).all():
-                raise SystemExit("a wrong turn")
-        except (TypeError, RuntimeError) as error:
-            return f"fails with {type(error).__name__}"
-        del columns, checks
-        while any(key[0] != rows.name for key in client.who_has()):  # or the next run reuses them
-            time.sleep(0.05)
-    return f"{min(times):.2f} s"

@@ -91,14 +91,15 @@ def device_copy(dst, src):
 
 
 def measure(case, program):
-    """Each tool's share of a device copy, and the copy's rate."""
+    """Each tool's share of a device copy, and the copy's rate. With no `program`, draster's."""
     bases = carved(buffers()[0], case, case.shape)
     views = [*map(case.rearrange, bases)]
     outs = carved(buffers()[1], case, views[0].shape)
-    pairs, inputs = [*zip(outs, views, strict=True)], [*map(jax.numpy.from_dlpack, bases)]
+    pairs = [*zip(outs, views, strict=True)]
+    inputs = [*map(jax.numpy.from_dlpack, bases)] if program else []
     outs[0].fill(0)
     dr.copyto(*pairs[0])
-    for result in outs[0], cupy.from_dlpack(program(inputs)[0]):
+    for result in [outs[0], cupy.from_dlpack(program(inputs)[0])] if program else outs[:1]:
         if not (result == views[0]).all():
             raise SystemExit(f"a wrong result for {case.name}")
 
@@ -108,33 +109,35 @@ def measure(case, program):
         for _ in range(3)
     ]
     floor, ours = np.min(turns, axis=0)
+    rate = 2 * len(outs) * outs[0].nbytes / floor
+    if not program:
+        return {"draster": floor / ours}, rate
     seconds = {"draster": ours, "XLA": min(xla_seconds(program, inputs) for _ in range(3))}
     seconds["CuPy"] = min(device_seconds(cupy.copyto, pairs, 1) for _ in range(2))
     if min(views[0].strides) > 0:  # PyTorch has no reversed views
         tensors = [tuple(map(torch.from_dlpack, pair)) for pair in pairs]
         seconds["PyTorch"] = min(device_seconds(torch.Tensor.copy_, tensors, 1) for _ in range(2))
-    rate = 2 * len(outs) * outs[0].nbytes / floor
     return {tool: floor / seconds[tool] for tool in TOOLS if tool in seconds}, rate
 
 
-def shares(suite, verbose):
-    make, itemsizes = GROUPS[suite]
-    print(f"{'':<44}" + "".join(f"{tool:<13}" for tool in TOOLS) + "geometric mean (worst)")
+def shares(suite, verbose, rivals):
+    (make, itemsizes), tools = GROUPS[suite], TOOLS if rivals else TOOLS[:1]
+    print(f"{'':<44}" + "".join(f"{tool:<13}" for tool in tools) + "geometric mean (worst)")
     for itemsize in itemsizes:
         group = make(itemsize)
         with ThreadPoolExecutor() as pool:
-            programs = list(pool.map(compiled_by_xla, group))
+            programs = list(pool.map(compiled_by_xla, group)) if rivals else [None] * len(group)
         rows, rates = zip(*map(measure, group, programs), strict=True)
         for case, row in zip(group, rows, strict=True):
             if verbose or suite == "short":
-                cells = [f"{row[tool]:.2f}" if tool in row else "-" for tool in TOOLS]
+                cells = [f"{row[tool]:.2f}" if tool in row else "-" for tool in tools]
                 print(f"  {case.name[:41]:<42}" + "".join(f"{cell:<13}" for cell in cells))
-        columns = [[row[tool] for row in rows if tool in row] for tool in TOOLS]
-        wins = sum(row["draster"] > row["XLA"] for row in rows)
+        columns = [[row[tool] for row in rows if tool in row] for tool in tools]
+        wins = sum(row["draster"] > row.get("XLA", 0) for row in rows)
         print(
             f"{f'{itemsize}-byte items, copy {median(rates) / 1e12:.2f} TB/s':<44}"
             + "".join(f"{geometric_mean(c):.3f} ({min(c):.2f}) " for c in columns)
-            + f"ahead of XLA in {wins} of {len(rows)}"
+            + f"ahead of XLA in {wins} of {len(rows)}" * rivals
         )
 
 

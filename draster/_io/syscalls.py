@@ -144,6 +144,32 @@ end:
   ret i64 %i
 }
 
+; Do as `read_runs`, with offsets from the end of each file. Any failure gives -1.
+define i64 @read_ends(%Run* %rows, i64 %count, i64 %flags) {
+start:
+  %mode = trunc i64 %flags to i32
+  br label %loop
+loop:
+  %i = phi i64 [0, %start], [%next, %loop]
+  %place = getelementptr %Run, %Run* %rows, i64 %i
+  %row = load %Run, %Run* %place
+  %path = extractvalue %Run %row, 0
+  %offset = extractvalue %Run %row, 1
+  %size = extractvalue %Run %row, 2
+  %memory = extractvalue %Run %row, 3
+  %fd = call i32 (i8*, i32, ...) @open(i8* %path, i32 %mode)
+  %at = call i64 @lseek(i32 %fd, i64 %offset, i32 2)
+  %moved = call i64 @pread(i32 %fd, i8* %memory, i64 %size, i64 %at)
+  %closed = call i32 @close(i32 %fd)
+  %answer = getelementptr %Run, %Run* %rows, i64 %i, i32 2
+  store i64 %moved, i64* %answer
+  %next = add i64 %i, 1
+  %more = icmp slt i64 %next, %count
+  br i1 %more, label %loop, label %end
+end:
+  ret i64 %next
+}
+
 ; Call a function of up to ten integers or pointers for each row of ten, whose first item is
 ; replaced by the result. On 64-bit systems a function ignores the arguments that it does not take.
 define i64 @call_rows([10 x i64]* %rows, i64 %count,
@@ -217,6 +243,7 @@ _engine = functools.cache(lambda: jit.load(_SOURCE))
 transfer = _bind("transfer", 7)
 read_files = _bind("read_files", 3)
 _read_runs = _bind("read_runs", 4)
+_read_ends = _bind("read_ends", 3)
 _call_steps = _bind("call_steps", 2)
 _call_rows = _bind("call_rows", 3)
 
@@ -240,6 +267,12 @@ def read_runs(paths: Int64s, starts: Int64s, sizes: Int64s | int, memory: Int64s
     """
     columns, flags = (paths, starts, sizes, memory), os.O_RDONLY | os.O_CLOEXEC
     return _run(_read_runs, len(paths), 4, columns, flags, _pointer(_find_errno))[:, 2]
+
+
+def read_ends(paths: Int64s, size: int, memory: Int64s) -> Int64s:
+    """Do as `read_runs` for the last `size` bytes of one or more files. Any error gives -1."""
+    columns, flags = (paths, -size, size, memory), os.O_RDONLY | os.O_CLOEXEC
+    return _run(_read_ends, len(paths), 4, columns, flags)[:, 2]
 
 
 def reading_step(rows: int, count: int) -> tuple[int, ...]:

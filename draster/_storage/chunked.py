@@ -64,6 +64,11 @@ class ChunkedSource(Source):
         """Do as `locate`, in tables of up to `rows` chunks."""
         raise NotImplementedError
 
+    def table(self, box: Box, rows: int) -> ChunkTable:
+        """Return one table for a `box` that touches no more than `rows` chunks."""
+        (table,) = joined(self.tables(box, rows), rows)
+        return table
+
     def indexes(self, box: Box) -> int:
         """Count the indexes that each call of `locate` reads anew."""
         return 0

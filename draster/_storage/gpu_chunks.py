@@ -27,6 +27,7 @@ from draster._storage.gpu_runs import Uploader
 from draster._storage.sink import ChunkEncoding, PackedChunks
 
 _MAX_OFFSET = 2**62
+_WINDOW_BYTES = 48 * 2**20  # a smaller one writes a little slower
 _FEW_LEFT = 8  # with more than one in this many left for the CPU, it had better decode them all
 
 
@@ -45,7 +46,7 @@ def decode_box(
     grid, dtype = Grid(source.shape, source.chunks), source.dtype
     spans = grid.spans(box)
     first, counts = np.array([s.start for s in spans]), tuple(map(len, spans))
-    (table,) = chunk_tables.joined(source.tables(box, codecs.count), codecs.count)
+    table = source.table(box, codecs.count)
     count, step = len(table.files), _aligned(codecs.chunk_bytes)
     slots = coder.buffers["chunks"].reserve(count * step).ptr
     chunks = slots + (table.positions - first) @ c_strides(counts, step)
@@ -107,7 +108,8 @@ def _upload_runs(
     edges, begins = np.append(0, lengths.cumsum()), np.ones(len(rows) + 1, bool)
     begins[1:-1] = (files[1:] != files[:-1]) | (starts[1:] != (starts + lengths)[:-1])
     firsts, offsets = begins[:-1], edges[begins]
-    paths = [source.folder.locate(table.keys[file]) for file in files[firsts].tolist()]
+    located = list(map(source.folder.locate, table.keys))
+    paths = [located[file] for file in files[firsts].tolist()]
     columns = starts[firsts].tolist(), np.diff(offsets).tolist(), offsets[:-1].tolist()
     runs = list(zip(paths, *columns, strict=True))
     if not uploader.upload(runs, pointer.ptr, int(edges[-1]) + SLACK_BYTES):
@@ -143,6 +145,7 @@ class EncodedSlab:
     """Hands out the encoded chunks of `box`, whose values `slab` holds on the GPU.
 
     They are made a batch at a time, in the order of the sink's files, which span `unit`.
+    Pinning memory is slow, so a batch comes to the host through a window of one size.
     """
 
     def __init__(
@@ -163,7 +166,7 @@ class EncodedSlab:
         files = places // np.floor_divide(unit, encoding.chunks)
         order = np.lexsort(files.T[::-1])
         self._places, self._turns = places[order], order.argsort().reshape(self._counts)
-        self._batch = range(0)
+        self._batch = self._window = range(0)
         self._sharded = unit != encoding.chunks
         self._edges, self._data = np.zeros(1, np.int64), memoryview(b"")
 
@@ -175,11 +178,16 @@ class EncodedSlab:
         start, stop = int(turns.min()), int(turns.max()) + 1
         while start < stop:
             if start not in self._batch:
-                self._batch, self._data = range(0), memoryview(b"")  # so that the buffer can go
-                self._edges, self._data = self._encode(self._places[start:][: self._codecs.count])
+                self._batch = self._window = range(0)
+                self._edges = self._encode(self._places[start:][: self._codecs.count])
                 self._batch = range(start, start + len(self._edges) - 1)
-            end, first = min(stop, self._batch.stop), self._batch.start
-            edges = self._edges[start - first : end - first + 1]
+            first = self._batch.start
+            if start not in self._window:
+                self._window, self._data = range(0), memoryview(b"")  # so that the buffer can go
+                count, self._data = self._download(self._edges[start - first :])
+                self._window = range(start, start + count)
+            end, offset = min(stop, self._window.stop), self._edges[self._window.start - first]
+            edges = self._edges[start - first : end - first + 1] - offset
             positions, lengths = self._places[start:end] + self._first, np.diff(edges)
             if not self._sharded:
                 for position, (a, b) in zip(
@@ -192,8 +200,8 @@ class EncodedSlab:
                 yield positions[stored], PackedChunks(lengths[stored], data)
             start = end
 
-    def _encode(self, places: Int64s) -> tuple[Int64s, memoryview]:
-        """Return where each chunk starts and the last one ends, and their bytes."""
+    def _encode(self, places: Int64s) -> Int64s:
+        """Put chunks end to end on the GPU. Return where each starts and the last one ends."""
         name, _, chunk_bytes, _ = self._codecs
         coder, count = self._coder, len(places)
         chunks = self._cut(places)
@@ -203,18 +211,24 @@ class EncodedSlab:
         lengths = coder.encode(name, chunks[:-1], chunk_bytes, frames, left_out)
         header, stored = HEADER_BYTES.get(name, 0), lengths > 0
         edges = np.append(0, (lengths + header * stored).cumsum())
-        if not (nbytes := int(edges[-1])):
-            return edges, memoryview(b"")
+        if nbytes := int(edges[-1]):
+            packed = coder.buffers["chunks"].reserve(nbytes)
+            coder.pack(frames, lengths, packed.ptr + header + edges[:-1])
+        return edges
 
-        packed = coder.buffers["chunks"].reserve(nbytes)
-        coder.pack(frames, lengths, packed.ptr + header + edges[:-1])
-        # Pinning is slow, so there is room for the next batch to be a little longer.
-        grown = max(nbytes, min(nbytes + nbytes // 8, self._slab.nbytes))
-        host = self._pinned.reserve(nbytes if nbytes <= self._pinned.nbytes else grown)
-        self._pinned.download(packed, nbytes)
-        for at, byte in enumerate(chunk_bytes.to_bytes(header, "little") if header else b""):
-            host[edges[:-1][stored] + at] = byte
-        return edges, host.data
+    def _download(self, edges: Int64s) -> tuple[int, memoryview]:
+        """Return how many of the chunks between `edges` fit in the window, and their bytes."""
+        room = max(min(_WINDOW_BYTES, self._slab.nbytes), int(np.diff(edges).max()))
+        offset, count = int(edges[0]), int(edges.searchsorted(edges[0] + room, "right")) - 1
+        edges, host = edges[: count + 1] - offset, self._pinned.reserve(room)
+        if nbytes := int(edges[-1]):
+            self._pinned.download(self._coder.buffers["chunks"].reserve(0) + offset, nbytes)
+        name, _, chunk_bytes, _ = self._codecs
+        if header := HEADER_BYTES.get(name, 0):
+            starts = edges[:-1][np.diff(edges) > 0]
+            for at, byte in enumerate(chunk_bytes.to_bytes(header, "little")):
+                host[starts + at] = byte
+        return count, host.data
 
     def _cut(self, places: Int64s) -> Int64s:
         """Return the address of each chunk, ready to compress, and of one that is all fill."""

@@ -224,18 +224,23 @@ class _Slabs:
             workers = ceil_div(self.workers * expr.nbytes, self.job_bytes)
             most = max(self.job_bytes // (_TASKS_EACH * self.workers), _SLAB_BYTES) // itemsize
             unit, items = (1,) * expr.ndim, items if lone or workers > 1 else min(items, most)
-            search = SlabSearch(expr, unit, items, limits, workers, self._extra_cost(expr, limits))
+            extra_cost = self._extra_cost(expr, limits)
+            # Starting from whole shards saves most of the search, during which the GPU idles.
+            if extra_cost and expr.metadata.shards:
+                shard = tuple(map(min, expr.metadata.shards, expr.shape))
+                unit = shard if math.prod(shard) <= min(items, expr.size // workers) else unit
+            search = SlabSearch(expr, unit, items, limits, workers, extra_cost or (lambda box: 0))
             search.buffered = self.buffered
             self._found[key] = search.best().slab
         return self._found[key]
 
-    def _extra_cost(self, expr: Expr, limits: Limits) -> Callable[[Box], float]:
-        """Price what the estimate leaves out of a slab whose chunks the GPU decodes."""
+    def _extra_cost(self, expr: Expr, limits: Limits) -> Callable[[Box], float] | None:
+        """Price what the estimate leaves out of a slab, if the GPU decodes its chunks."""
         stored = [source for source in sources(expr) if self.spare.nbytes and source.compressed]
         found = (
             for_decoding(s, Box.whole(s.shape), self.spare, limits.block_bytes) for s in stored
         )
         if all(isinstance(codecs, str) for codecs in found):
-            return lambda box: 0
+            return None
         shards = Grid(expr.shape, expr.metadata.shards or expr.shape)
         return lambda box: _BATCH_COST + _SHARD_COST * math.prod(map(len, shards.spans(box)))

@@ -141,6 +141,21 @@ def test_every_kind_of_content_goes_both_ways(tmp_path, coded, name):
     assert coded == {"encode": 70, "decode": 70}
 
 
+@pytest.mark.parametrize("window_bytes", [1, 100_000])
+@pytest.mark.parametrize(
+    "options",
+    [{"shards": (14, 100, 99)}, {"compressor": numcodecs.LZ4(), "zarr_format": 2}],
+    ids=str,
+)
+def test_a_batch_comes_down_in_parts(cupy, tmp_path, coded, monkeypatch, options, window_bytes):
+    monkeypatch.setattr("draster._storage.gpu_chunks._WINDOW_BYTES", window_bytes)
+    x, path = field((61, 430, 190), "f4"), tmp_path / "x.zarr"
+    options = {"chunks": (7, 50, 33), "compressor": "zstd", **options}
+    dr.store(cupy.asarray(x), path, **options, **ON_GPU)
+    assert coded["encode"] > 400
+    assert_same(zarr.open_array(path)[...], x)
+
+
 def test_the_cpu_takes_over_and_the_plan_says_why(tmp_path, coded, monkeypatch):
     x = field((64, 256, 256), "f4")
     dr.store(x, source := tmp_path / "x.zarr", chunks=(1, -1, -1), compressor="zstd", sync=False)

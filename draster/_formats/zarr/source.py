@@ -68,6 +68,11 @@ class ZarrSource(ChunkedSource):
                 entries = index[part.relative_to(tuple(corner)).slices].reshape(-1, 2).view("<i8")
                 yield ChunkTable.in_file(part, key, entries[:, 0], entries[:, 1], layout.fill)
 
+    def table(self, box: Box, rows: int) -> ChunkTable:
+        from draster._formats.zarr.shard_table import shard_table
+
+        return shard_table(self.folder, self.layout, box) or super().table(box, rows)
+
     def indexes(self, box: Box) -> int:
         if self.layout.sharding is None:
             return 0
