@@ -79,6 +79,7 @@ from draster._api.namespace.manipulation import (
     tile as tile,
     unstack as unstack,
 )
+from draster._api.namespace.rechunking import rechunk as rechunk
 from draster._api.namespace.reductions import (
     all as all,
     any as any,

@@ -7,7 +7,7 @@ import copy
 import math
 import sys
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import dask
@@ -28,6 +28,7 @@ from draster.scheduling.graphs.dependencies import DaskSource, with_dask_sources
 from draster.scheduling.graphs.query_planning import as_user_array
 from draster.scheduling.graphs.rounds import shared_by_tasks
 from draster.scheduling.graphs.shuffle import Shuffle
+from draster.scheduling.graphs.views import as_views, viewer_of
 from draster.scheduling.planning.budget import choose_device, default_memory
 
 _SMALL_BYTES = 2**20  # what a chunk may always grow to along an axis that is new
@@ -42,7 +43,7 @@ _origins: weakref.WeakKeyDictionary[Any, tuple[str, Expr]] = weakref.WeakKeyDict
 def from_dask(array: da.Array) -> Expr:
     source = DaskSource(array)
     if array.name.startswith("draster-rearrange-"):
-        for name, origin in filter(None, map(_origins.get, shared_by_tasks(source))):
+        for name, origin in filter(None, map(_origins.get, _shared(source))):
             if (name, origin.shape, origin.dtype) == (array.name, array.shape, array.dtype):
                 source.origin = origin
     return build.from_source(source)
@@ -52,23 +53,31 @@ def to_dask(expr: Expr, chunks: Any, *, device: str | None) -> da.Array:
     chosen = choose_device(device, [expr])
     expr = held_by(chosen, expr)
     if isinstance(expr, Leaf) and isinstance(source := expr.source, DaskSource):
-        same = _is_auto(chunks) or _normalized(expr, chunks) == source.array.chunks
+        same = _is_auto(chunks) or normalized_chunks(expr, chunks) == source.array.chunks
         if same and source.device == chosen:
             return copy.copy(source.given)
     origin = without_round_trips(expr)
     (ready,) = with_dask_sources([origin], memory=True)
-    made = Shuffle(chosen, _spare_bytes(expr)).to_source(ready, _normalized(expr, chunks))
+    exact, chunks = not _is_auto(chunks), normalized_chunks(expr, chunks)
+    made = as_views(ready, chunks, chosen, exact=exact)
+    made = made or Shuffle(chosen, _spare_bytes(expr)).to_source(ready, chunks)
     result = as_user_array(made.array)
     if chosen == device_of(origin):
-        _origins[next(shared_by_tasks(made))] = result.name, origin
+        _origins[next(_shared(made))] = result.name, origin
     return result
+
+
+def _shared(source: DaskSource) -> Iterator[Any]:
+    yield from shared_by_tasks(source)
+    if viewer := viewer_of(source):
+        yield viewer
 
 
 def _is_auto(chunks: Any) -> bool:
     return isinstance(chunks, str) and chunks == "auto"
 
 
-def _normalized(expr: Expr, chunks: Any) -> tuple[Shape, ...]:
+def normalized_chunks(expr: Expr, chunks: Any) -> tuple[Shape, ...]:
     """Spell out `chunks` as `rechunk` does. An axis that is left out, or None, keeps its own."""
     whole: tuple[Shape, ...] = tuple([(extent,) for extent in expr.shape])
     own = whole

@@ -54,11 +54,11 @@ class DaskSource(BlockSource):
         self.metadata = Metadata(chunks=self.chunks)
         self._filled = [np.flatnonzero(along).tolist() for along in array.chunks]
 
+    def key(self, position: Sequence[int]) -> Any:
+        return (self.array.name, *map(list.__getitem__, self._filled, position))
+
     def keys(self, numbers: Sequence[int]) -> list[Any]:
-        return [
-            (self.array.name, *map(list.__getitem__, self._filled, position))
-            for position in self.positions(numbers).tolist()
-        ]
+        return list(map(self.key, self.positions(numbers).tolist()))
 
     def read(self, box: Box, out: np.ndarray) -> None:
         """Compute a few values. For more, `DaskInputs` runs each upstream task only once."""

@@ -1,7 +1,7 @@
 """Work with irregular chunk grids, and carry them through an expression.
 
 A grid is given by its bounds: dask's chunks (3, 3, 1) along an axis have the bounds (0, 3, 6, 7).
-A cell is one box of a grid. Nothing here affects values, only speed.
+A cell is one box of a grid.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from typing import Any
 
 from draster._expr.nodes import Affine, Concat, Expr, Leaf, Reshape, Take, axis_groups
 from draster._expr.tree import walk
-from draster._regions.box import Box, Shape, contiguous_cell
+from draster._regions.box import Box, Shape, c_strides, contiguous_cell
 from draster._storage.source import Source
 
 Cuts = tuple[int, ...]
@@ -132,7 +132,9 @@ def inherited(expr: Expr, of_source: Callable[[Source], Bounds | None], items: i
         elif isinstance(node, Affine):
             partial = _viewed(node, below[0])
         elif isinstance(node, Reshape):
-            partial = _reshaped(below[0], node.children[0].shape, node.shape)
+            old, tiled = node.children[0].shape, tiles(node)
+            partial = [every(1, old[a]) if a in tiled else c for a, c in enumerate(below[0])]
+            partial = _reshaped(partial, old, node.shape)
         elif isinstance(node, Concat):
             partial = _joined(node, below)
         elif isinstance(node, Take):
@@ -147,7 +149,15 @@ def inherited(expr: Expr, of_source: Callable[[Source], Bounds | None], items: i
     return tuple([e or every(c, n) for e, c, n in zip(partial, free, expr.shape, strict=True)])
 
 
-def _axes_along(node: Affine, axis: int) -> list[int]:
+def tiles(node: Reshape) -> list[int]:
+    """Return the child's axes that repeat another axis whole, whose chunks can be repeated too."""
+    if not isinstance(child := node.children[0], Affine):
+        return []
+    merged = [old for old, _ in axis_groups(child.shape, node.shape) if len(old) > 1]
+    return [old[0] for old in merged if not child.moves[old[0]].step and child.moves[old[1]].step]
+
+
+def axes_along(node: Affine, axis: int) -> list[int]:
     """Return the axes of a view that move along one axis of its child, the longest step first."""
     found = [a for a, move in enumerate(node.moves) if move.step and move.axis == axis]
     return sorted(found, key=lambda a: (-abs(node.moves[a].step), -node.shape[a]))
@@ -156,7 +166,7 @@ def _axes_along(node: Affine, axis: int) -> list[int]:
 def _viewed(node: Affine, below: Partial) -> Partial:
     partial: Partial = [None] * node.ndim
     for axis, along in enumerate(below):
-        if along is None or not (axes := _axes_along(node, axis)):
+        if along is None or not (axes := axes_along(node, axis)):
             continue
         extent, start = widest(along), node.origin[axis]
         first, *others = axes
@@ -181,6 +191,8 @@ def _reshaped(partial: Sequence[Cuts | None], old_shape: Shape, shape: Shape) ->
         flat, row = [at * old_row for at in outer], math.prod(rest)
         if all(len(along) == 2 for along in inner) and not any(at % row for at in flat):
             grid = (tuple([at // row for at in flat]), *[(0, n) for n in rest])
+        elif not rest and _is_one_run((outer, *inner)):
+            grid = (tuple(_flat_cuts((outer, *inner))),)
         else:
             items = largest_cell((outer, *inner))
             grid = regular((first, *rest), contiguous_cell((first, *rest), items))
@@ -216,7 +228,7 @@ def footprint(node: Affine | Reshape, bounds: Bounds) -> Bounds | None:
         return tuple([along or (0, n) for along, n in zip(partial, child.shape, strict=True)])
     grid = []
     for axis, length in enumerate(child.shape):
-        axes, start = _axes_along(node, axis), node.origin[axis]
+        axes, start = axes_along(node, axis), node.origin[axis]
         steps = [node.moves[a].step for a in axes]
         spans = [(widest(bounds[a]) - 1) * abs(s) for a, s in zip(axes, steps, strict=True)]
         used = math.prod([widest(bounds[a]) for a in axes])
@@ -228,6 +240,35 @@ def footprint(node: Affine | Reshape, bounds: Bounds) -> Bounds | None:
         else:
             grid.append(every(sum(spans) + 1, length))
     return tuple(grid)
+
+
+def reshaped_cell_by_cell(bounds: Bounds, shape: Shape) -> Bounds | None:
+    """Return the grid of `shape` whose cells hold the same elements, in turn, if there is one."""
+    result: list[Cuts] = []
+    for old, new in axis_groups(tuple([along[-1] for along in bounds]), shape):
+        if not _is_one_run(group := bounds[old.start : old.stop]):
+            return None
+        flat, extents = _flat_cuts(group), shape[new.start : new.stop]
+        common, grid = math.gcd(*flat), []
+        for extent, row in zip(extents, c_strides(extents), strict=True):
+            if common % row:
+                grid.append(every(1, extent))
+            else:
+                grid.append(cuts([at // row for at in flat], extent))
+                grid += [(0, n) for n in extents[len(grid) :]]
+                break
+        if _flat_cuts(tuple(grid)) != flat:
+            return None
+        result += grid
+    return tuple(result)
+
+
+def _flat_cuts(bounds: Bounds) -> list[int]:
+    """Return the flat index at which each cell starts, and the size."""
+    starts, size = [0], 1
+    for along in bounds:
+        starts, size = [s * along[-1] + at for s in starts for at in along[:-1]], size * along[-1]
+    return [*starts, size]
 
 
 def _is_one_run(bounds: Bounds) -> bool:

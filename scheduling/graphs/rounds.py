@@ -16,7 +16,7 @@ from dask.task_spec import DataNode, Task, TaskRef
 
 from draster._expr.blocks import Limits
 from draster._expr.evaluate import Evaluator
-from draster._expr.materialize import empty_on, evaluator_for, on_gpu_of
+from draster._expr.materialize import device_of, empty_on, evaluator_for, on_gpu_of
 from draster._expr.nodes import STILL, Affine, Expr, Move
 from draster._expr.stale_sources import checking_sources
 from draster._expr.tree import fingerprint, sources, walk
@@ -31,6 +31,7 @@ from draster.scheduling.graphs.task_blocks import (
     arrays_in,
     using_blocks,
 )
+from draster.scheduling.graphs.views import Viewer, part_of_block
 
 _SERIES_BYTES = 2**24
 
@@ -148,9 +149,18 @@ def build_round(
     # Unlike `groups`, these repeat a bound where a chunk is empty.
     bounds = tuple([(0, *itertools.accumulate(map(int, along))) for along in chunks])
     members = [_members(along, coarse) for along, coarse in zip(bounds, groups, strict=True)]
+    # Chunks that a pad or a join leaves as they are, or that are only cut, need no copy.
+    passes_on = action == "rearrange" and expr.size > 0 and device_of(expr) == device
+    samples = grids.sample_boxes(bounds) if passes_on else []
+    passes_on = any(part_of_block(expr, box) for box in samples)
+    viewer = Viewer(expr.dtype, device)
     for group in grids.positions(groups):
         places = list(itertools.product(*map(operator.getitem, members, group)))
         boxes = [grids.box_at(bounds, place) for place in places]
+        if passes_on and all(recipes := [part_of_block(expr, box) for box in boxes]):
+            for place, recipe in zip(places, filter(None, recipes), strict=True):
+                graph[name, *place] = viewer.task((name, *place), recipe)
+            continue
         arguments = inputs.arguments(expr, grids.box_at(groups, group))
         if len(places) == 1:
             key = (name, *places[0])

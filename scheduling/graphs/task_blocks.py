@@ -331,7 +331,8 @@ def checked_block(block: Any, shape: tuple[int, ...], dtype: np.dtype[Any], devi
             f"a chunk of the dask array has shape {block.shape}, where its `chunks` say {shape}"
         )
     if block.dtype != dtype:
-        if not np.can_cast(block.dtype, dtype):
+        # xarray's `interp` of float32 makes float64, and leaves the rounding to whoever stores it.
+        if not np.can_cast(block.dtype, dtype, "same_kind" if block.dtype.kind in "fc" else "safe"):
             raise TypeError(
                 f"a chunk of the dask array holds {block.dtype}, where its `dtype` says {dtype}"
             )

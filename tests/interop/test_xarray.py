@@ -234,3 +234,28 @@ assert "draster" in xr.namedarray.parallelcompat.list_chunkmanagers()
 assert xr.Dataset.chunk is chunk and not {"numba", "llvmlite"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_map_blocks_goes_chunk_by_chunk():
+    data = xr.DataArray(np.arange(40.0).reshape(20, 2), dims=("time", "x"))
+    lazy, seen = data.chunk(time=5, chunked_array_type="draster"), []
+
+    def scaled(block, other):
+        seen.append(block.shape)
+        return block * other
+
+    result = lazy.map_blocks(scaled, [lazy], template=lazy)
+    assert isinstance(result.data, dr.Array) and not seen
+    xr.testing.assert_equal(result.compute(), data * data)
+    assert seen == [(5, 2)] * 4
+    whole = xr.map_blocks(lambda block: block + block.sizes["time"], lazy.to_dataset(name="v"))
+    xr.testing.assert_equal(whole.v.compute(), data + 5)
+
+
+def test_interp_of_float32(tmp_path):
+    data = xr.DataArray(np.arange(12, dtype="f4").reshape(4, 3), {"y": np.arange(4.0)}, ("y", "x"))
+    expected = data.interp(y=[0.3, 2.5]).astype("f4")
+    lazy = data.chunk(y=2, chunked_array_type="draster").interp(y=[0.3, 2.5])
+    xr.testing.assert_equal(lazy.compute(), expected)
+    dr.store(data.chunk(y=2).interp(y=[0.3, 2.5]).to_dataset(name="v"), tmp_path / "a.zarr")
+    xr.testing.assert_equal(xr.open_zarr(tmp_path / "a.zarr").v, expected)

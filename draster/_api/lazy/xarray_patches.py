@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 _installed = False
@@ -18,6 +19,7 @@ def install(array_type: type[Any]) -> None:
     _keep_chunk_manager(xr.Dataset, array_type)
     _keep_chunk_manager(xr.Variable, array_type)
     _allow_pointwise_indexing(xr, array_type)
+    _map_blocks_through_dask(xr, array_type)
     _installed = True
 
 
@@ -64,3 +66,40 @@ def _allow_pointwise_indexing(xr: Any, array_type: type[Any]) -> None:
         return original(self, indexer)
 
     adapter._vindex_get = vindex
+
+
+def _map_blocks_through_dask(xr: Any, array_type: type[Any]) -> None:
+    """Make `map_blocks` go chunk by chunk. For all but dask's arrays, xarray passes the whole."""
+    parallel = sys.modules[xr.map_blocks.__module__]
+    original = parallel.map_blocks
+
+    def variables(obj: Any) -> list[Any]:
+        if isinstance(obj, xr.DataArray):
+            return [obj.variable, *obj.coords.variables.values()]
+        return list(obj.variables.values()) if isinstance(obj, xr.Dataset) else []
+
+    def holds(variable: Any) -> bool:
+        return variable.chunks is not None and isinstance(variable.data, array_type)
+
+    def with_dask(obj: Any) -> Any:
+        obj = obj.copy(deep=False) if variables(obj) else obj
+        for variable in filter(holds, variables(obj)):
+            variable.data = variable.data.to_dask(variable.chunks)
+        return obj
+
+    @functools.wraps(original)
+    def map_blocks(
+        func: Any, obj: Any, args: Any = (), kwargs: Any = None, template: Any = None
+    ) -> Any:
+        given = [obj, template, *args] if isinstance(args, Sequence) else []
+        if not any(holds(variable) for one in given for variable in variables(one)):
+            return original(func, obj, args, kwargs, template)
+        obj, template, *args = map(with_dask, given)
+        result = original(func, obj, args, kwargs, template)
+        manager = xr.namedarray.parallelcompat.guess_chunkmanager("draster")
+        for variable in variables(result):
+            if variable.chunks is not None:
+                variable.data = manager.from_array(variable.data, variable.chunks)
+        return result
+
+    parallel.map_blocks = xr.map_blocks = map_blocks

@@ -1,0 +1,233 @@
+"""Rearrange a dask array where no data moves between its chunks: mostly, as views of them.
+
+Each task has one input, so dask fuses it with its neighbours.
+"""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from dask.array import chunk
+from dask.array.utils import meta_from_array
+from dask.base import tokenize
+from dask.task_spec import Task, TaskRef
+
+from draster._expr import build
+from draster._expr.nodes import Affine, Concat, Expr, Leaf, Reshape, Take
+from draster._expr.replay import replayed
+from draster._expr.tree import fingerprint, lower, sources, walk
+from draster._kernels import Device, on_gpu_holding
+from draster._regions.box import Box, Shape, c_strides
+from draster._regions.piece import Piece
+from draster.scheduling.graphs import grids
+from draster.scheduling.graphs.dependencies import DaskSource, new_array, source_token
+from draster.scheduling.graphs.task_blocks import MAX_ROWS, block_device, checked_block
+
+_FEW_CHUNKS = 512
+_INDEX_BYTES = 2**16  # every task carries the indices
+
+Chunks = tuple[Shape, ...]
+Step = tuple[Callable[[Any, Any], Any], Any]  # a function of a block, and its other argument
+Recipe = tuple[Any, Shape, tuple[Step, ...]]  # the key and shape of a block, and what to do to it
+
+
+@dataclass(eq=False)
+class Viewer:
+    """What the tasks of one array share."""
+
+    dtype: np.dtype[Any]
+    device: Device
+
+    def task(self, key: Any, recipe: Recipe) -> Task:
+        return Task(key, _view, self, TaskRef(recipe[0]), *recipe[1:])
+
+
+def _view(viewer: Viewer, block: Any, shape: Shape, steps: Sequence[Step]) -> Any:
+    block = checked_block(block, shape, viewer.dtype, viewer.device)
+    with on_gpu_holding([block]):
+        for function, argument in steps:
+            block = function(block, argument)
+    return block
+
+
+def viewer_of(source: DaskSource) -> Viewer | None:
+    """Return what the tasks share, if the dask array is made by `as_views` and not persisted."""
+    task = source.array.dask.get((source.array.name, *[0] * source.array.ndim))
+    return task.args[0] if isinstance(task, Task) and task.func is _view else None
+
+
+class _Views(NamedTuple):
+    chunks: Chunks
+    recipes: list[Recipe]  # in row-major order
+
+    def numbers(self) -> np.ndarray:
+        return np.arange(len(self.recipes)).reshape(tuple(map(len, self.chunks)))
+
+    def then(
+        self, chunks: Chunks, numbers: Any, function: Any, arguments: Iterable[Any] | None = None
+    ) -> _Views:
+        """Apply `function` to the chunks of these numbers; by default, with their new shapes."""
+        arguments = itertools.product(*chunks) if arguments is None else arguments
+        picked = map(self.recipes.__getitem__, np.ravel(numbers).tolist())
+        pairs = zip(picked, arguments, strict=False)
+        return _Views(chunks, [(k, n, (*steps, (function, a))) for (k, n, steps), a in pairs])
+
+
+def as_views(expr: Expr, chunks: Chunks, device: Device, *, exact: bool) -> DaskSource | None:
+    """Return the expression's dask array, or None if data must move between chunks.
+
+    It has these `chunks` or, unless `exact`, others that are not far from them.
+    """
+    read = [s for s in sources(expr) if isinstance(s, DaskSource) and s.device == device]
+    if not expr.size or len(read) < len(sources(expr)):
+        return None
+    made: dict[int, _Views] = {}
+    for node in walk(expr):
+        below = [made[id(child)] for child in node.children]
+        views = None
+        if isinstance(node, Leaf) and isinstance(source := node.source, DaskSource):
+            own, keys = (
+                grids.to_chunks(source.bounds),
+                map(source.key, grids.positions(source.bounds)),
+            )
+            views = _Views(own, list(zip(keys, itertools.product(*own), itertools.repeat(()))))
+        elif isinstance(node, Affine):
+            views = _viewed(node, below[0], chunks if node is expr else [(n,) for n in node.shape])
+        elif isinstance(node, Reshape) and not grids.tiles(node):
+            views = _reshaped(below[0], node.shape)
+        elif isinstance(node, Concat):
+            views = _joined(node, below)
+        elif isinstance(node, Take):
+            views = _taken(node, below[0])
+        if views is None:
+            return None
+        made[id(node)] = views
+    own, recipes = made[id(expr)]
+    small = math.prod(map(max, own)) <= 2 * math.prod(map(max, chunks))
+    few = len(recipes) <= max(_FEW_CHUNKS, 4 * math.prod(map(len, chunks)))
+    if own != chunks and (exact or not small or not few):
+        return None
+    token = tokenize(fingerprint(expr), list(map(source_token, read)), repr(own), "views")
+    name, viewer = f"draster-rearrange-{token}", Viewer(expr.dtype, device)
+    places = itertools.product([name], *[range(len(along)) for along in own])
+    graph = {key: viewer.task(key, recipe) for key, recipe in zip(places, recipes, strict=True)}
+    like = meta_from_array(read[0].array, expr.ndim)
+    return DaskSource(new_array(graph, name, own, like, [source.array for source in read]))
+
+
+def _viewed(node: Affine, views: _Views, chunks: Sequence[Shape]) -> _Views | None:
+    """Slice, split, transpose and broadcast. `chunks` is for the axes that are broadcast."""
+    taken, order = [], []  # `order` lists the node's axes as the child holds them
+    for axis, start in enumerate(node.origin):
+        order += (axes := grids.axes_along(node, axis))
+        shape, step = [node.shape[a] for a in axes], node.moves[axes[-1]].step if axes else 1
+        if [node.moves[a].step for a in axes] != [step * n for n in c_strides(shape)]:
+            return None  # windows, or a split axis that is also cut
+        taken.append(range(start, start + step * math.prod(shape), step))
+    if taken != [range(sum(along)) for along in views.chunks]:
+        cells, slices, lengths = zip(*map(_cut, taken, views.chunks), strict=True)
+        numbers = views.numbers()[np.ix_(*cells)]
+        views = views.then(lengths, numbers, chunk.getitem, itertools.product(*slices))
+    for axis in sorted(set(range(node.ndim)) - set(order)):
+        order.insert(axis, axis)
+    split = _reshaped(views, tuple([node.shape[a] if node.moves[a].step else 1 for a in order]))
+    if split is None:
+        return None
+    if order != sorted(order):
+        axes = list(map(order.index, range(node.ndim)))
+        turned = tuple([split.chunks[a] for a in axes])
+        numbers = split.numbers().transpose(axes)
+        split = split.then(turned, numbers, np.transpose, itertools.repeat(tuple(axes)))
+    triples = zip(node.moves, split.chunks, chunks, strict=True)
+    if (spread := tuple([own if m.step else c for m, own, c in triples])) == split.chunks:
+        return split
+    numbers = np.broadcast_to(split.numbers(), tuple(map(len, spread)))
+    return split.then(spread, numbers, np.broadcast_to)
+
+
+def _cut(taken: range, lengths: Shape) -> tuple[Shape, tuple[slice, ...], Shape]:
+    """Return the chunks of one axis that `taken` visits, with its slice and length in each."""
+    edges, found = [0, *itertools.accumulate(lengths)], []
+    while taken:
+        cell = bisect.bisect(edges, taken.start) - 1
+        count = grids.first_beyond(edges[cell + (taken.step > 0)], taken.start, taken.step)
+        part, taken = taken[:count], taken[count:]
+        start, stop = part.start - edges[cell], part.stop - edges[cell]
+        found.append((cell, slice(start, stop if stop >= 0 else None, part.step), len(part)))
+    return tuple(zip(*found, strict=True))  # type: ignore[return-value]
+
+
+def _reshaped(views: _Views, shape: Shape) -> _Views | None:
+    """Reshape each chunk, if that gives the chunks of the reshaped array."""
+    if shape == tuple(map(sum, views.chunks)):
+        return views
+    new = grids.reshaped_cell_by_cell(grids.from_chunks(views.chunks), shape)
+    return None if new is None else views.then(grids.to_chunks(new), views.numbers(), _reshape)
+
+
+def _reshape(block: Any, shape: Shape) -> Any:
+    if (device := block_device(block)) == "cpu":
+        with contextlib.suppress(ValueError):
+            return block.reshape(shape, copy=False)
+    elif block.flags.c_contiguous:
+        return block.reshape(shape)
+    return replayed(lambda x: build.reshape(x, shape), ("reshape", shape), [block], device)
+
+
+def _taken(node: Take, views: _Views) -> _Views | None:
+    """Index each chunk, if it holds the whole axis."""
+    if node.indices.shape[1] != 1 or len(views.chunks[0]) > 1 or node.indices.nbytes > _INDEX_BYTES:
+        return None
+    chunks = (node.shape[:1], *views.chunks[1:])
+    return views.then(chunks, views.numbers(), _take, itertools.repeat(node.indices[:, 0]))
+
+
+def _take(block: Any, indices: np.ndarray) -> Any:
+    """Work in the order of the block's memory, which a transpose may have changed."""
+    order = sorted(range(block.ndim), key=lambda axis: -abs(block.strides[axis]))
+    taken = block.transpose(order).take(indices, order.index(0))
+    return taken.transpose(list(map(order.index, range(block.ndim))))
+
+
+def _joined(node: Concat, parts: list[_Views]) -> _Views | None:
+    axis = node.axis
+    if node.stacked:
+        grown = [(*part.chunks[:axis], (1,), *part.chunks[axis:]) for part in parts]
+        parts = [p.then(c, p.numbers(), _reshape) for p, c in zip(parts, grown, strict=True)]
+    if len({part.chunks[:axis] + part.chunks[axis + 1 :] for part in parts}) > 1:
+        return None
+    recipes: list[Recipe] = []
+    numbers, along, chunks = [], [], parts[0].chunks
+    for part in parts:
+        numbers.append(part.numbers() + len(recipes))
+        recipes += part.recipes
+        along += part.chunks[axis]
+    order = np.concatenate(numbers, axis).ravel().tolist()
+    return _Views((*chunks[:axis], tuple(along), *chunks[axis + 1 :]), [recipes[n] for n in order])
+
+
+def part_of_block(expr: Expr, box: Box) -> Recipe | None:
+    """Return how to take `box` from the one chunk that holds it as it is, if there is one."""
+    whole = Piece.covering(box, c_strides(box.shape))
+    pulled = lower(expr, whole, MAX_ROWS) if box.size else iter([])
+    source, piece = next(pulled, None) or (None, whole)
+    if not isinstance(source, DaskSource) or len(source.shape) != expr.ndim:
+        return None
+    if piece.shifts is not None or piece.loops != whole.loops or next(pulled, ()) != ():
+        return None
+    part = Box(piece.origin[1:], tuple(map(operator.add, piece.origin[1:], box.shape)))
+    position = [bisect.bisect(*pair) - 1 for pair in zip(source.bounds, part.start, strict=True)]
+    block = grids.box_at(source.bounds, position)
+    if any(map(operator.gt, part.stop, block.stop)):
+        return None
+    # Dask's `getitem` copies a small part, which would otherwise keep its whole block in memory.
+    steps = () if part == block else ((chunk.getitem, part.relative_to(block.start).slices),)
+    return source.key(position), block.shape, steps

@@ -1,0 +1,83 @@
+"""Where no data moves between chunks, a dask array's chunks are passed on, not copied."""
+
+import gc
+
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+import zarr
+
+import draster as dr
+from draster.scheduling.graphs import arrays
+from tests.support import arange, assert_same
+
+X = arange(14, 6, 8)
+
+
+def chunks_of(array):
+    return dask.get(dict(array.dask), list(dask.core.flatten(array.__dask_keys__())))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda xp, x: xp.permute_dims(x, (2, 0, 1)),
+        lambda xp, x: xp.flip(x, axis=(0, 2)),
+        lambda xp, x: xp.expand_dims(x, axis=1),
+        lambda xp, x: xp.broadcast_to(x, (3, *x.shape)),
+        lambda xp, x: xp.reshape(x, (-1, 8)),
+        lambda xp, x: xp.reshape(x, (7, 2, 2, 3, 8)),
+        lambda xp, x: xp.concat([x, xp.flip(x, axis=1)]),
+        lambda xp, x: xp.stack([x, x], axis=2),
+        lambda xp, x: xp.tile(x, (3, 1, 1)),
+        lambda xp, x: xp.roll(x, 3, axis=0),
+        lambda xp, x: dr.rechunk(x, {0: 2}) if xp is dr else x,
+    ],
+)
+def test_chunks_are_views(call):
+    x = da.from_array(X, (4, 6, 8)).persist()
+    held = list(x.dask.values())
+    result = call(dr, x)
+    assert_same(result.compute(), call(np, X))
+    assert all(any(np.shares_memory(a, b) for b in held) for a in chunks_of(result))
+
+
+def test_a_pad_copies_only_the_chunks_at_the_ends():
+    x = da.from_array(X, (4, 6, 8)).persist()
+    result = dr.pad(x, ((1, 1), (0, 0), (0, 0)))
+    assert_same(result.compute(), np.pad(X, ((1, 1), (0, 0), (0, 0))))
+    kept = [any(a is b for b in x.dask.values()) for a in chunks_of(result)]
+    assert kept == [False, True, True, False]
+
+
+def test_views_still_fuse_and_are_forgotten_with_their_graph():
+    x = da.from_array(X, (4, 6, 8))
+    gc.collect()
+    before = len(arrays._origins)
+    turned = dr.permute_dims(x, (2, 1, 0))
+    assert len(dr.permute_dims(turned, (1, 0, 2)).dask.layers) == 2
+    del turned
+    gc.collect()
+    assert len(arrays._origins) == before
+
+
+@pytest.mark.parametrize("chunks", [5, (-1, 2, 3), {1: 2}, ((1, 13), (6,), (3, 5))], ids=str)
+def test_rechunk_gives_the_chunks_that_dask_gives(chunks):
+    x = da.from_array(X, (4, 6, 8))
+    result = dr.rechunk(x, chunks)
+    assert result.chunks == x.rechunk(chunks).chunks
+    assert_same(result.compute(), X)
+
+
+def test_a_lazy_array_is_stored_in_its_new_chunks(tmp_path):
+    zarr.create_array(
+        tmp_path / "a.zarr", data=X, chunks=(1, 6, 8), dimension_names=["t", "y", "x"]
+    )
+    lazy = dr.rechunk(dr.open(tmp_path / "a.zarr"), {"t": -1, "y": 4})
+    assert isinstance(lazy, dr.Array)
+    assert lazy.chunks == ((14,), (4, 2), (8,))
+    dr.store(lazy, tmp_path / "b.zarr", sync=False)
+    written = zarr.open_array(tmp_path / "b.zarr")
+    assert written.chunks == (14, 4, 8)
+    assert_same(written[...], X)
