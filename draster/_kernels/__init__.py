@@ -1,4 +1,4 @@
-"""Copy strided regions between buffers. Kernels see item sizes, never dtypes."""
+"""Copy strided regions between buffers. Only a cast sees dtypes, and not just item sizes."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import functools
 import importlib
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Literal, Protocol, cast
+from typing import Any, Literal, Protocol, cast, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -84,6 +84,30 @@ class Kernels(Protocol):
         """Copy one region (of rank 0 for single items) at each pair of host-listed addresses."""
 
 
+class HostKernels(Kernels, Protocol):
+    """Lists what the back ends on the host have besides."""
+
+    def convert(
+        self, dst: Any, src: Any, threads: int | None = None, *, saturate: bool = False
+    ) -> None:
+        """Do `dst[...] = src` for two views of one shape, with NumPy's cast and its warnings.
+
+        With `saturate`, what is too large for float8_e4m3fn becomes its largest value, not NaN.
+        """
+
+    def pick(self, dst: Any, src: Any, indices: Int64s, threads: int | None = None) -> bool:
+        """Do `dst[i] = src[*i, *indices[i]]` for each index `i` of `dst`.
+
+        Returns False if an index is out of bounds, or if regions are quicker.
+        """
+
+    def compress(self, dst: Any, src: Any, mask: Any, threads: int | None = None) -> None:
+        """Do `dst[...] = src[mask]`. All three are C-contiguous, and the mask has one axis."""
+
+    def triangle(self, src: Any, k: int, *, upper: bool) -> Any:
+        """Copy matrices with contiguous rows, with zero bytes on one side of diagonal `k`."""
+
+
 # NumPy does the work until so many bytes have been asked for that compiled code repays its start.
 LOADING_BYTES = 2**24  # loading it from the cache takes 0.1 s
 COMPILING_BYTES = 2**27  # compiling it takes seconds, but only once on a machine
@@ -105,6 +129,10 @@ _use_reference = contextvars.ContextVar("use_reference", default=False)
 _host, _asked_bytes = "deferred", 0
 
 
+@overload
+def kernels_for(device: Literal["cpu"]) -> HostKernels: ...
+@overload
+def kernels_for(device: Device) -> Kernels: ...
 def kernels_for(device: Device) -> Kernels:
     """Return the back end for `device`, which is imported on first use."""
     if device != "cpu":
@@ -112,7 +140,7 @@ def kernels_for(device: Device) -> Kernels:
     return _back_end("reference" if _use_reference.get() else _host)
 
 
-def host_kernels(nbytes: int) -> Kernels:
+def host_kernels(nbytes: int) -> HostKernels:
     """Count `nbytes` more of work, and return `cpu` if all so far repays it, else `reference`.
 
     If the CPU kernels cannot be compiled or loaded, it warns once and returns `reference`.
@@ -140,5 +168,5 @@ def reference_kernels() -> Iterator[None]:
 
 
 @functools.cache
-def _back_end(name: str) -> Kernels:
-    return cast(Kernels, importlib.import_module(f"{__name__}.{name}"))
+def _back_end(name: str) -> HostKernels:
+    return cast(HostKernels, importlib.import_module(f"{__name__}.{name}"))

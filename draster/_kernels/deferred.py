@@ -14,14 +14,18 @@ from draster._kernels.taking import repeat, take
 
 __all__ = [
     "address",
+    "compress",
     "contiguous",
+    "convert",
     "copy",
     "empty",
     "gather",
     "join",
+    "pick",
     "repeat",
     "run_table",
     "take",
+    "triangle",
 ]
 
 # NumPy copies about this much in the time that Python spends on a region, or on an array to join.
@@ -40,6 +44,26 @@ def contiguous(src: np.ndarray, threads: int | None = None) -> np.ndarray:
 def join(arrays: Sequence[Any], axis: int, *, stack: bool) -> np.ndarray | None:
     nbytes = sum(array.nbytes + _INPUT_BYTES for array in arrays if type(array) is np.ndarray)
     return host_kernels(nbytes).join(arrays, axis, stack=stack)
+
+
+def convert(
+    dst: np.ndarray, src: np.ndarray, threads: int | None = None, *, saturate: bool = False
+) -> None:
+    host_kernels(dst.nbytes).convert(dst, src, threads, saturate=saturate)
+
+
+def pick(dst: np.ndarray, src: np.ndarray, indices: Int64s, threads: int | None = None) -> bool:
+    return host_kernels(dst.nbytes).pick(dst, src, indices, threads)
+
+
+def compress(
+    dst: np.ndarray, src: np.ndarray, mask: np.ndarray, threads: int | None = None
+) -> None:
+    host_kernels(src.nbytes).compress(dst, src, mask, threads)
+
+
+def triangle(src: np.ndarray, k: int, *, upper: bool) -> np.ndarray:
+    return host_kernels(src.nbytes).triangle(src, k, upper=upper)
 
 
 def run_table(

@@ -13,6 +13,7 @@ from draster._kernels import Int64s
 
 _SMALL_REGION_BYTES = 2**10  # smaller regions are gathered many at a time
 _BATCH_BYTES = 2**15  # the most that is copied through a temporary
+_MASKED_BYTES = 2**17  # likewise, of what a mask selects from
 
 empty = np.empty
 
@@ -50,6 +51,36 @@ def take(src: np.ndarray, indices: Int64s, axis: int) -> None:
 
 
 repeat = take
+
+
+def convert(
+    dst: np.ndarray, src: np.ndarray, threads: int | None = None, *, saturate: bool = False
+) -> None:
+    np.copyto(dst, src, casting="unsafe")
+    if saturate and dst.dtype.name == "float8_e4m3fn":  # whose NaN follows its largest value
+        bits = dst.view(np.uint8)
+        bits -= (bits | 0x80 == 0xFF) & (src == src)
+
+
+def pick(dst: np.ndarray, src: np.ndarray, indices: Int64s, threads: int | None = None) -> bool:
+    return False
+
+
+def compress(
+    dst: np.ndarray, src: np.ndarray, mask: np.ndarray, threads: int | None = None
+) -> None:
+    filled, step = 0, max(1, _MASKED_BYTES * len(src) // src.nbytes)
+    for start in range(0, len(src), step):
+        chosen = src[start : start + step].compress(mask[start : start + step], axis=0)
+        dst[filled : (filled := filled + len(chosen))] = chosen
+
+
+def triangle(src: np.ndarray, k: int, *, upper: bool) -> np.ndarray:
+    dst = np.zeros(src.shape, src.dtype)
+    *_, rows, columns = src.shape
+    lower = np.tri(rows, columns, max(-rows, min(k - upper, columns)), bool)
+    np.copyto(dst, src, where=~lower if upper else lower)
+    return dst
 
 
 def run_table(

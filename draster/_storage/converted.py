@@ -9,6 +9,7 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
+from draster._kernels import kernels_for
 from draster._kernels.cuda_plans.conversions import Conversion
 from draster._regions.box import Box, ceil_div
 from draster._storage.parallel_checks import stored_fingerprints
@@ -18,7 +19,7 @@ from draster._storage.source import Source, Traffic, digest
 def cast(values: np.ndarray, out: np.ndarray) -> None:
     # A block may hold values that the result leaves out, so their NaNs must not warn.
     with np.errstate(all="ignore"):
-        np.copyto(out, values, casting="unsafe")
+        kernels_for("cpu").convert(out, values, threads=1)
 
 
 class WrappingSource(Source):

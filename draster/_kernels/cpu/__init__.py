@@ -2,6 +2,7 @@
 
 A small region is copied by one compiled call (`direct`). A large one gets a `program`, which
 `tiled` or `strips` runs on several threads. `dispatch` chooses, and `native` loads the code.
+`casting` and `gathering` run the kernels that convert or select items.
 """
 
 from __future__ import annotations
@@ -13,7 +14,9 @@ import numpy as np
 
 from draster._kernels import Int64s, host_kernels
 from draster._kernels.cpu import dispatch
+from draster._kernels.cpu.casting import convert
 from draster._kernels.cpu.dispatch import DIRECT_MOVES, spec_of
+from draster._kernels.cpu.gathering import compress, pick, triangle
 from draster._kernels.cpu.native import available, is_built, library
 from draster._kernels.cpu.parallel import address
 from draster._kernels.taking import repeat, take
@@ -21,16 +24,20 @@ from draster._kernels.taking import repeat, take
 __all__ = [
     "address",
     "available",
+    "compress",
     "contiguous",
+    "convert",
     "copy",
     "copy_padded",
     "empty",
     "gather",
     "is_built",
     "join",
+    "pick",
     "repeat",
     "run_table",
     "take",
+    "triangle",
 ]
 
 empty = np.empty

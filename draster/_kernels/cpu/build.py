@@ -9,22 +9,28 @@ from typing import Any
 import llvmlite.binding as llvm
 import numba
 
-from draster._kernels.cpu import direct, entries, strips, threads, tiled
+from draster._kernels.cpu import cast_loops, direct, entries, gather_loops, strips, threads, tiled
+from draster._kernels.cpu.layout import CAST_LANES
+from draster._kernels.cpu.native import has_half
 
 # Two halves that do not call each other, to compile at the same time.
 HALVES = (
-    (tiled.run_tiles, entries.describe),
+    (tiled.run_tiles, entries.describe, cast_loops.cast_run),
     (
         strips.run_strips,
         direct.copy_region,
         entries.copy_views,
         entries.run_rows,
         entries.move_runs,
+        cast_loops.cast_rows,
+        gather_loops.pick_rows,
+        gather_loops.compress_parts,
+        gather_loops.triangle_rows,
         threads.launch,
         threads.work,
     ),
 )
-_LINKED_LATER = ("copy_region", "look_up", "memcpy", "memset")
+_LINKED_LATER = ("copy_region", "look_up", "from_half", "to_half", "memcpy", "memset")
 
 _LIBC = """
 declare ptr @memcpy(ptr, ptr, i64)
@@ -59,7 +65,8 @@ def lower(half: int) -> list[str]:
 
 def link(modules: list[str], machine: Any, features: str) -> Any:
     """Link and optimise the modules into one, for the target `machine`."""
-    linked = llvm.parse_assembly(_LIBC + _look_up(machine.triple, features))
+    own = _look_up(machine.triple, features), _half_casts(has_half(machine.triple, features))
+    linked = llvm.parse_assembly("\n".join([_LIBC, *own]))
     linked.triple, linked.data_layout = machine.triple, str(machine.target_data)
     for text in modules:
         module = llvm.parse_assembly(text)
@@ -106,6 +113,31 @@ def build(triple: str, cpu: str, features: str) -> list[bytes]:
 def _build_half(half: int, triple: str, cpu: str, features: str) -> bytes:
     machine = target_machine(triple, cpu, features)
     return machine.emit_object(link(lower(half), machine, features))
+
+
+def _half_casts(supported: bool) -> str:
+    """Return the IR that casts to and from float16.
+
+    Without instructions for it LLVM would call a library that may be absent. These functions then
+    trap, and `casting` never chooses their loops.
+    """
+    words, floats, shorts, halves = (
+        f"<{CAST_LANES} x {kind}>" for kind in ("i32", "float", "i16", "half")
+    )
+    lines = ["declare void @llvm.trap()"]
+    for name, change, (given, old, new, result) in (
+        ("to_half", "fptrunc", (words, floats, halves, shorts)),
+        ("from_half", "fpext", (shorts, halves, floats, words)),
+    ):
+        body = [
+            f"%old = bitcast {given} %bits to {old}",
+            f"%new = {change} {old} %old to {new}",
+            f"%out = bitcast {new} %new to {result}",
+            f"ret {result} %out",
+        ]
+        lines.append(f"define {result} @draster_{name}({given} %bits) alwaysinline {{")
+        lines += [*(body if supported else ["call void @llvm.trap()", "unreachable"]), "}"]
+    return "\n".join(lines)
 
 
 def _look_up(triple: str, features: str) -> str:

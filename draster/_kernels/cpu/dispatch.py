@@ -60,14 +60,18 @@ spec_of = functools.lru_cache(maxsize=512)(RegionSpec)
 
 
 @functools.lru_cache(maxsize=64)  # a program takes 10 to 100 KiB
-def _program(spec: RegionSpec, listed: Axis | None, stream: bool) -> TileProgram:
+def _program(
+    spec: RegionSpec, listed: Axis | None, stream: bool, cast_from: int = 0
+) -> TileProgram:
     axes = [*spec.axes, listed] if listed else spec.axes
-    strips = make_strip_program(axes, spec.itemsize) if stream else None
-    return strips or make_program(axes, spec.itemsize, stream=stream)
+    strips = make_strip_program(axes, spec.itemsize) if stream and not cast_from else None
+    return strips or make_program(axes, spec.itemsize, stream=stream, cast_from=cast_from)
 
 
-def _run(program: TileProgram, regions: int, sources: int, targets: int, threads: int) -> None:
-    arguments, tiles = (program.address, sources, targets), regions * program.tiles
+def _run(
+    program: TileProgram, regions: int, sources: int, targets: int, threads: int, cast: int = 0
+) -> None:
+    arguments, tiles = (program.address, sources, targets, cast), regions * program.tiles
     kernel = getattr(library(), program.kernel)
     run_parallel(kernel, tiles, arguments, threads, program.scratch_bytes)
 
@@ -81,6 +85,15 @@ def copy_declined(spec: RegionSpec, src: int, dst: int, need: int, threads: int 
         pair = _Pair(src, dst)
         lists = ctypes.addressof(pair)
         _run(_program(spec, None, spec.dst_span >= CACHE_BYTES), 1, lists, lists + 8, threads)
+
+
+def cast_tiles(spec: RegionSpec, src: int, dst: int, cast: int, old: int, threads: int) -> None:
+    """Cast a region of `old`-byte items by the record `cast`; see `program.make_program`."""
+    pair = _Pair(src, dst)
+    lists = ctypes.addressof(pair)
+    _run(
+        _program(spec, None, spec.dst_span >= CACHE_BYTES, old), 1, lists, lists + 8, threads, cast
+    )
 
 
 def _split(spec: RegionSpec, src: int, dst: int, threads: int) -> Int64s:

@@ -102,8 +102,12 @@ class Code:
         with cgutils.for_range_slice(self.builder, *bounds) as (index, _):
             yield Int(self, index)
 
-    def when(self, condition: Int) -> Any:
-        return self.builder.if_then(condition.value)
+    def outside(self, index: Int, size: Int) -> Int:
+        """Tell whether `index` is negative, or `size` or more."""
+        return Int(self, self.builder.icmp_unsigned(">=", index.value, size.value))
+
+    def when(self, condition: Int, likely: bool | None = None) -> Any:
+        return self.builder.if_then(condition.value, likely)
 
     def either(self, condition: Int) -> Any:
         return self.builder.if_else(condition.value)
@@ -133,8 +137,9 @@ class Code:
         """Call a C function whose arguments and result each fit an integer register."""
         return Int(self, self.call(name, I64, *map(self.value, arguments)))
 
-    def call_address(self, function: Int, argument: Int) -> None:
-        self.builder.call(self.pointer(function, ir.FunctionType(I64, [I64])), [argument.value])
+    def call_address(self, function: Int, *arguments: Int) -> None:
+        pointer = self.pointer(function, ir.FunctionType(I64, [I64] * len(arguments)))
+        self.builder.call(pointer, [argument.value for argument in arguments])
 
     def atomic_add(self, address: Int, amount: int) -> Int:
         """Add atomically, and return the previous value."""
@@ -146,6 +151,10 @@ class Code:
 
     def load(self, address: Int, nbytes: int) -> Vector:
         return self.builder.load(self.pointer(address, ir.VectorType(I8, nbytes)), align=1)
+
+    def load_word(self, address: Int) -> Int:
+        """Load an int64 that need not be aligned."""
+        return Int(self, self.builder.bitcast(self.load(address, 8), I64))
 
     def store(self, address: Int, vector: Vector) -> None:
         self.builder.store(vector, self.pointer(address, vector.type), align=1)

@@ -39,7 +39,8 @@ ROWS = 37  # of a tile: src
 SQUARES = 39  # of a strip: src
 COLUMNS = 41  # of those squares: dst
 SKEW = 43  # 1 if the odd columns are written a strip late, else 0
-HEADER_WORDS = 44
+STAGED_ITEMS = 44  # in each piece that is staged, if staging casts them
+HEADER_WORDS = 45
 
 DIRECT = 0  # the microkernel writes to the destination
 BUFFERED = 1  # it writes to scratch, and runs are copied from there
@@ -58,6 +59,25 @@ MICROKERNELS: tuple[tuple[str, Any], ...] = (
     *(("transpose", itemsize) for itemsize in TRANSPOSE_ITEMSIZES),
     *(("wide transpose", itemsize) for itemsize in TRANSPOSE_ITEMSIZES),
     *(("shuffle", loads) for loads in SHUFFLE_LOADS),
+)
+
+# A cast's record: the address of `cast_run`, a place in CASTS, the two item sizes, a table's
+# address or the bit that NumPy sets in a signalling NaN, and whether a value became infinite.
+CAST_RUN, CAST_LOOP, CAST_SRC_BYTES, CAST_DST_BYTES, CAST_DETAIL, CAST_OVERFLOWED = range(6)
+CAST_WORDS = 6
+CAST_LANES = 16
+FLOATS = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+NUMBER_BYTES = {"uint8": 1, "int8": 1, "uint16": 2, "int16": 2, "int32": 4, **FLOATS}
+CASTS: tuple[tuple[str, Any, Any], ...] = (
+    *(("vector", old, "float32") for old in NUMBER_BYTES if old != "float32"),
+    *(("vector", old, "float64") for old in ("uint16", "int16", "float32")),
+    *(
+        ("vector", old, new)
+        for old in ("uint8", "int8", "uint16", "int16", "float16", "bfloat16", "float32")
+        for new in ("float16", "bfloat16")
+        if old != new
+    ),
+    *(("table", *sizes) for sizes in ((1, 1), (1, 2), (1, 4), (1, 8), (2, 1), (4, 1))),
 )
 
 # A kernel call's record: the range of work, the scratch, then the kernel's own arguments.

@@ -54,6 +54,12 @@ class Library:
         self.move_runs = self._bind("move_runs", ctypes.c_void_p)
         self.run_tiles = self._bind("run_tiles", ctypes.c_void_p)
         self.run_strips = self._bind("run_strips", ctypes.c_void_p)
+        self.cast_rows = self._bind("cast_rows", ctypes.c_void_p)
+        self.pick_rows = self._bind("pick_rows", ctypes.c_void_p)
+        self.compress_parts = self._bind("compress_parts", ctypes.c_void_p)
+        self.triangle_rows = self._bind("triangle_rows", ctypes.c_void_p)
+        self.cast_run_address = self._engine.get_function_address("draster_cast_run")
+        self.has_half = has_half(*host()[::2])
         launch = self._bind("launch", word, ctypes.c_void_p, ctypes.c_void_p, word, word)
         self.launch = functools.partial(launch, self._engine.get_function_address("draster_work"))
         self.describe = self._bind("describe", array, word, word, prototype=ctypes.PYFUNCTYPE)
@@ -132,6 +138,11 @@ def host() -> tuple[str, str, str]:
     except RuntimeError:  # LLVM cannot list them on every system; the name then implies them
         features = ""
     return llvm.get_process_triple(), llvm.get_host_cpu_name(), features
+
+
+def has_half(triple: str, features: str) -> bool:
+    """Return whether the processor has instructions that cast to and from float16."""
+    return triple.startswith(("aarch64", "arm64")) or {"+f16c", "+avx"} <= set(features.split(","))
 
 
 def compile_for(target: tuple[str, str, str]) -> bytes:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import struct
 from collections.abc import Sequence
 from typing import Any
@@ -31,6 +32,18 @@ def thread_count(nbytes: int, threads: int | None) -> int:
     if nbytes < 2 * THREAD_BYTES:
         return 1
     return max(1, min(nbytes // THREAD_BYTES, threads or usable_cores()))
+
+
+def nest_of(shape: Sequence[int], *strides: Sequence[int]) -> np.ndarray:
+    """List merged axes for `nests.rows_of`, ordered by the destination's (second) strides."""
+    axes: list[list[int]] = []
+    for size, *steps in sorted(zip(shape, *strides, strict=True), key=lambda axis: abs(axis[2])):
+        if axes and steps == [axes[-1][0] * step for step in axes[-1][1:]]:
+            axes[-1][0] *= size
+        elif size > 1:
+            axes.append([size, *steps])
+    axes = axes or [[1, 0, 0, 0]]
+    return np.array([len(axes), *itertools.chain(*axes)], np.int64)
 
 
 def run_parallel(

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,6 +24,7 @@ _MANY_RUNS, _FAR_BYTES = 32, 2**18
 _STREAMED_RUN_BYTES = 512  # shorter runs have too many partial cache lines
 _WAY_BYTES = 4096  # addresses this far apart compete for one set of a first-level cache
 _SRC_WAYS, _DST_WAYS = 12, 8  # with more of a block's runs in one set, it goes through scratch
+_CAST_PIECE_BYTES = 1024  # a piece that is cast costs a call
 _PIECE_BYTES = 960  # the most that is staged at once: whole lines, too few to call `memcpy`
 _STEPS_PART = 0.75  # of a block's prefetches, issued during a transpose of narrow items
 _RUNS_PART = 0.7  # of the others, issued between the block's runs and not ahead of it
@@ -37,13 +38,21 @@ class TileProgram(NamedTuple):
     scratch_bytes: int
 
 
-def make_program(region: Sequence[Axis], itemsize: int, *, stream: bool) -> TileProgram:
-    """Build a region's program. `stream` says that the destination will not fit in the cache."""
+def make_program(
+    region: Sequence[Axis], itemsize: int, *, stream: bool, cast_from: int = 0
+) -> TileProgram:
+    """Build a region's program. `stream` says that the destination will not fit in the cache.
+
+    With `cast_from`, the source's items have that size, and are cast as each tile is staged. The
+    region then describes the source as if its items had been cast.
+    """
     axes, src_shift, dst_shift = normal_form(region, itemsize)
     geometry = Geometry(axes)
     block, staged = _choose_block(geometry)
-    builder = _ProgramBuilder(geometry, block, geometry.tile(block))
-    builder.header[at.ORIGIN], builder.header[at.ORIGIN + 1] = src_shift, dst_shift
+    if cast_from:
+        block, staged = geometry.block(_LONG_RUN_BYTES), True
+    builder = _ProgramBuilder(geometry, block, geometry.tile(block), itemsize, cast_from)
+    builder.header[at.ORIGIN], builder.header[at.ORIGIN + 1] = builder.uncast(src_shift), dst_shift
     return builder.write(stream=stream, staged=staged)
 
 
@@ -61,12 +70,19 @@ def _choose_block(geometry: Geometry) -> tuple[Extents, bool]:
 
 
 class _ProgramBuilder:
-    def __init__(self, geometry: Geometry, block: Extents, tile: Extents) -> None:
+    def __init__(
+        self, geometry: Geometry, block: Extents, tile: Extents, itemsize: int, cast_from: int
+    ) -> None:
+        self.itemsize, self.cast_from = itemsize, cast_from
         self.geometry, self.block, self.tile = geometry, block, tile
         self.header = [0] * at.HEADER_WORDS
         self.tables: dict[int, Int64s] = {}
         self.scratch_bytes = 0
         self.src, self.dst, self.source = ([axis[k] for axis in geometry.axes] for k in (1, 2, 3))
+
+    def uncast(self, offset: Any) -> Any:
+        """Return where an offset in the region's source lies in memory."""
+        return offset // self.itemsize * self.cast_from if self.cast_from else offset
 
     def write(self, *, stream: bool, staged: bool) -> TileProgram:
         geometry, block = self.geometry, self.block
@@ -84,8 +100,9 @@ class _ProgramBuilder:
         self._list_src_lines()
         if stream:
             self._list_dst_lines(output)
+        stored = Geometry([axis._replace(src=self.uncast(axis.src)) for axis in geometry.axes])
         return assemble(
-            "run_tiles", geometry, self.tile, self.header, self.tables, self.scratch_bytes
+            "run_tiles", stored, self.tile, self.header, self.tables, self.scratch_bytes
         )
 
     def _choose_output(self, stream: bool) -> int:
@@ -133,12 +150,13 @@ class _ProgramBuilder:
         self._reserve(0)
         for turn in (0, 1):
             self.header[at.STAGED_AT + turn] = self._reserve(nbytes) - lowest
-        pieces = -(-span // _PIECE_BYTES)
+        pieces = -(-span // (_CAST_PIECE_BYTES if self.cast_from else _PIECE_BYTES))
         piece = min(span, -(-span // (pieces * LINE_BYTES)) * LINE_BYTES)
-        self.header[at.STAGED_BYTES] = piece
+        self.header[at.STAGED_BYTES], self.header[at.STAGED_ITEMS] = piece, piece // self.itemsize
         runs = offsets(_columns(self.src, self.source, strides), self.tile, rows)
         within = (lowest + starts(span, piece))[:, None] * np.array([1, 0, 1])
-        self.tables[at.STAGED_PIECES] = (runs[:, None] + within).reshape(-1, 3)
+        self.tables[at.STAGED_PIECES] = table = (runs[:, None] + within).reshape(-1, 3)
+        table[:, 0] = self.uncast(table[:, 0])
         return strides
 
     def _list_blocks(self, read: list[int], output: int) -> None:
@@ -169,7 +187,9 @@ class _ProgramBuilder:
         tile, blocks = self.tile, len(self.tables[at.BLOCKS])
         chain, lowest, span = self._src_span(tile)
         runs = offsets(_columns(self.src, self.source), tile, self._src_rows(chain))
-        self.tables[at.SRC_LINES] = lines = _lines(runs[:, 0] + lowest, span)
+        self.tables[at.SRC_LINES] = lines = _lines(
+            self.uncast(runs[:, 0] + lowest), self.uncast(span)
+        )
         if any(self.source):
             self.tables[at.LINE_SOURCES] = np.repeat(runs[:, 1], len(lines) // len(runs))
             self.header[at.LINES_AT] = self._reserve(lines.nbytes)

@@ -19,16 +19,19 @@ _LEAD_LINES = 32  # how far prefetching runs ahead of staging
 
 
 def run_tiles(call_address: int) -> int:
-    """Copy a range of tiles. Arguments: the program, source addresses, destination addresses."""
+    """Copy a range of tiles. Arguments: the program, source addresses, destination addresses.
+
+    A fourth is the record of a cast, if the program casts each tile as it is staged.
+    """
     call = words(call_address)
     program, sources, targets = call[ARGUMENTS], call[ARGUMENTS + 1], call[ARGUMENTS + 2]
-    first, stop, scratch = call[FIRST], call[STOP], call[SCRATCH]
+    first, stop, scratch, cast = call[FIRST], call[STOP], call[SCRATCH], call[ARGUMENTS + 3]
     here, ahead = new_place(program, scratch, 0), new_place(program, scratch, 1)
     _open_slots(program, scratch)
     for tile in range(first, stop + 1):
         here, ahead = ahead, here
         locate(program, sources, targets, tile - (tile == stop), ahead)
-        _run_tile(program, scratch, here, ahead, int(tile > first), int(tile < stop))
+        _run_tile(program, scratch, cast, here, ahead, int(tile > first), int(tile < stop))
     return _close_slots(program, scratch)
 
 
@@ -56,17 +59,20 @@ def locate(code: Code, program: Int, sources: Int, targets: Int, tile: Int, plac
         place[SOURCES] += start * source_stride * 8
 
 
-def _stage(code: Code, program: Int, place: Int, first: Int, stop: Int) -> None:
+def _stage(code: Code, program: Int, cast: Int, place: Int, first: Int, stop: Int) -> None:
     """Copy some pieces of a tile's source to scratch."""
     nbytes, pieces = program[at.STAGED_BYTES], program + program[at.STAGED_PIECES]
     sources, offset, buffer = place[SOURCES], place[SRC], place[STAGE]
     with code.loop(pieces + first * 24, pieces + stop * 24, 24) as piece:
         source, dst = sources[piece[1]], buffer + piece[2]
-        with code.either(source.equals(0)) as (zeros, data):
-            with zeros:
+        src = source + offset + piece[0]
+        for case in code.first_of([source.equals(0), cast.equals(0), cast.differs(0)]):
+            if case == 0:
                 code.call_c("draster_memset", dst, 0, nbytes)
-            with data:
-                vectors.move(code, source + offset + piece[0], dst, nbytes)
+            elif case == 1:
+                vectors.move(code, src, dst, nbytes)
+            else:
+                code.call_address(cast[at.CAST_RUN], cast, src, dst, program[at.STAGED_ITEMS])
 
 
 class _Prefetcher:
@@ -97,7 +103,14 @@ def _source_prefetcher(code: Code, program: Int, scratch: Int, place: Int, on: I
 
 @inline
 def _run_tile(
-    code: Code, program: Int, scratch: Int, here: Int, ahead: Int, has_here: Int, has_ahead: Int
+    code: Code,
+    program: Int,
+    scratch: Int,
+    cast: Int,
+    here: Int,
+    ahead: Int,
+    has_here: Int,
+    has_ahead: Int,
 ) -> None:
     """Write the tile `here`, while fetching the tile `ahead`."""
     src_lines = _source_prefetcher(code, program, scratch, ahead, has_ahead)
@@ -127,7 +140,7 @@ def _run_tile(
             first = stop.get()
             due.set(due.get() + share)
             stop.set(due.get() // 2**32)
-            _stage(code, program, ahead, first, stop.get())
+            _stage(code, program, cast, ahead, first, stop.get())
 
 
 def _run_block(

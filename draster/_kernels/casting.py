@@ -1,0 +1,48 @@
+"""Cast whole arrays as NumPy does, by the kernels where that is quicker."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from draster._kernels import kernels_for
+
+_SMALL_ITEMS = 2**12  # NumPy casts these in the time that a kernel takes to start
+
+
+def is_real(dtype: np.dtype[Any]) -> bool:
+    """Tell whether a dtype is boolean, an integer or a float: casts among those never fail."""
+    return dtype.kind in "biuf" or (dtype.isbuiltin == 2 and "float" in dtype.name)
+
+
+def _suits_kernels(src: Any, dtype: np.dtype[Any]) -> bool:
+    large = isinstance(src, np.ndarray) and src.size > _SMALL_ITEMS
+    return large and is_real(src.dtype) and is_real(dtype)
+
+
+def cast_array(src: Any, dtype: np.dtype[Any], *, copy: bool) -> Any:
+    """Cast a NumPy or CuPy array. With `copy`, the result is C-contiguous."""
+    order: Any = "C" if copy else "K"
+    if not (_suits_kernels(src, dtype) and (copy or dtype != src.dtype)):
+        return src.astype(dtype, order=order, copy=copy)
+    if dtype == src.dtype:
+        return kernels_for("cpu").contiguous(src)
+    kernels_for("cpu").convert(dst := np.empty_like(src, dtype, order), src)
+    return dst
+
+
+def cast_into(dst: Any, src: Any, casting: Any) -> None:
+    """Write a scalar, or an array of another dtype, into `dst`."""
+    if (
+        isinstance(dst, np.ndarray)
+        and _suits_kernels(src, dst.dtype)
+        and dst.size
+        and src.ndim <= dst.ndim
+        and np.can_cast(src.dtype, dst.dtype, casting)
+        and not np.may_share_memory(dst, src)
+    ):
+        fitted = src if src.shape == dst.shape else np.broadcast_to(src, dst.shape)
+        kernels_for("cpu").convert(dst, fitted)
+    else:
+        np.copyto(dst, src, casting=casting)
