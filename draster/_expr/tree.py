@@ -123,8 +123,13 @@ def fingerprints(exprs: Sequence[Expr]) -> list[str]:
     return [found[kind] for kind in kinds]
 
 
-def lower(expr: Expr, piece: Piece, max_rows: int) -> Iterator[tuple[Source, Piece] | None]:
-    """Trace `piece` down to the sources. What follows a None overwrites what precedes it."""
+def lower(
+    expr: Expr, piece: Piece, max_rows: int, taken: Callable[[Take, Piece], bool] | None = None
+) -> Iterator[tuple[Source, Piece] | None]:
+    """Trace `piece` down to the sources. What follows a None overwrites what precedes it.
+
+    A piece that reaches a `Take` goes no further if `taken` says that it has copied it.
+    """
     stack: list[Iterator[Pulled | None]] = [iter([(expr, piece)])]
     while stack:
         for pulled in stack[-1]:
@@ -132,7 +137,7 @@ def lower(expr: Expr, piece: Piece, max_rows: int) -> Iterator[tuple[Source, Pie
                 yield None
             elif isinstance(pulled[0], Leaf):
                 yield pulled[0].source, pulled[1]
-            else:
+            elif not (taken and isinstance(pulled[0], Take) and taken(pulled[0], pulled[1])):
                 stack.append(pulled[0].pull(pulled[1], max_rows))
                 break
         else:
