@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import mmap
-import operator
 import sys
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from draster._expr.blocks import Limits, blocks
-from draster._expr.nodes import Expr
+from draster._expr.nodes import Expr, Take
+from draster._expr.resident import Resident, dot, uncast, view_at
 from draster._expr.selection import SelectedSource, converts
 from draster._expr.tree import lower
 from draster._io.buffers import as_bytes
-from draster._kernels import Device, kernels_for
+from draster._kernels import Device, HostKernels, kernels_for
 from draster._regions.box import Box, Shape, c_strides
 from draster._regions.piece import Piece
 from draster._storage.chunked import ChunkedSource
@@ -100,7 +100,8 @@ class Evaluator:
         waiting: dict[int, tuple[Source, list[Piece]]] = {}
         rows = 0
         table_rows = max(1, min(self.limits.max_rows // 4, 2**16))
-        for lowered in (item for each in pieces for item in lower(*each, table_rows)):
+        taken = functools.partial(self.copy_taken, out=out)
+        for lowered in (item for each in pieces for item in lower(*each, table_rows, taken)):
             if lowered is not None:
                 source, piece = lowered
                 if isinstance(source, HeldSource):
@@ -120,6 +121,12 @@ class Evaluator:
             if isinstance(source, MemorySource) and source.device == self.device:
                 resident.append((source.array, (0,) * len(source.shape), pieces))
                 continue
+            if self.device == "cpu" and (array := uncast(source)) is not None:
+                for piece in pieces:
+                    if piece.shifts is None:
+                        self._resident(source.dtype, out).cast(array, piece)
+                if not (pieces := [piece for piece in pieces if piece.shifts is not None]):
+                    continue
             for box, inside in self.blocks(source, pieces):
                 if self.stop.is_set():
                     raise CancelledError
@@ -133,6 +140,17 @@ class Evaluator:
                 self.copy_block(SelectedSource(source, inside), box, inside, out)
         self.copy_pieces(resident, out)
 
+    def copy_taken(self, node: Take, piece: Piece, out: Any) -> bool:
+        """Gather a piece straight from an array in memory, or return False."""
+        if self.device != "cpu":
+            return False
+        return self._resident(node.dtype, out).take(node, piece, self.limits.block_bytes)
+
+    def _resident(self, dtype: np.dtype[Any], out: Any) -> Resident:
+        return Resident(
+            cast(HostKernels, self.kernels), self.kernels.address(out), dtype, self.threads
+        )
+
     def blocks(self, source: Source, pieces: list[Piece]) -> Iterator[tuple[Box, list[Piece]]]:
         return blocks(source, pieces, self.limits)
 
@@ -145,7 +163,7 @@ class Evaluator:
         batched = isinstance(source, ChunkedSource) and source.batched(box)
         if batched and (strides := _strides_in_out(pieces, box, out.itemsize)):
             start = self.kernels.address(out) + pieces[0].origin[0]
-            source.read(box, _view_at(start, box.shape, strides, source.dtype))
+            source.read(box, view_at(start, box.shape, strides, source.dtype))
             return
         block = self._block.array(box.shape, source.dtype)
         source.read(box, block)
@@ -158,11 +176,11 @@ class Evaluator:
         table = []
         for array, start, pieces in jobs:
             strides = array.strides
-            src_base = self.kernels.address(array) - _dot(start, strides)
+            src_base = self.kernels.address(array) - dot(start, strides)
             for origin, loops, shifts in pieces:
-                src, dst = src_base + _dot(origin[1:], strides), dst_base + origin[0]
+                src, dst = src_base + dot(origin[1:], strides), dst_base + origin[0]
                 size = [loop.size for loop in loops]
-                src_strides = [_dot(loop.step[1:], strides) for loop in loops]
+                src_strides = [dot(loop.step[1:], strides) for loop in loops]
                 dst_strides = [loop.step[0] for loop in loops]
                 if shifts is None:
                     ones, zeros = [1] * (rank - len(loops)), [0] * (rank - len(loops))
@@ -186,16 +204,12 @@ class Evaluator:
             self.kernels.run_table(np.array(table, np.int64), out.itemsize, threads=self.threads)
 
 
-def _dot(a: Sequence[int], b: Sequence[int]) -> int:
-    return sum(map(operator.mul, a, b))
-
-
 def _is_one_run(pieces: list[Piece], box: Box, itemsize: int) -> bool:
     """Whether the block lands unchanged in one stretch of the destination."""
     if len(pieces) > 1 or pieces[0].shifts is not None or pieces[0].volume != box.size:
         return False
     strides = c_strides(box.shape, itemsize)
-    return all(min(step) >= 0 and step[0] == _dot(step[1:], strides) for _, step in pieces[0].loops)
+    return all(min(step) >= 0 and step[0] == dot(step[1:], strides) for _, step in pieces[0].loops)
 
 
 def _strides_in_out(pieces: list[Piece], box: Box, itemsize: int) -> Shape | None:
@@ -209,9 +223,3 @@ def _strides_in_out(pieces: list[Piece], box: Box, itemsize: int) -> Shape | Non
                 return None
             strides[steps.index(1)] = stride
     return tuple(strides) if strides[-1] == itemsize else None
-
-
-def _view_at(address: int, shape: Shape, strides: Shape, dtype: np.dtype[Any]) -> np.ndarray:
-    layout = {"shape": shape, "strides": strides, "typestr": f"|V{dtype.itemsize}"}
-    interface = {**layout, "data": (address, False), "version": 3}
-    return np.asarray(SimpleNamespace(__array_interface__=interface)).view(dtype)

@@ -13,8 +13,9 @@ from draster._expr import build
 from draster._expr.blocks import Limits
 from draster._expr.estimate import tangle_to_cut
 from draster._expr.evaluate import Evaluator
-from draster._expr.nodes import Expr
-from draster._expr.tree import node_at, path_to, replace, sources
+from draster._expr.nodes import Expr, Reshape
+from draster._expr.resident import uncast
+from draster._expr.tree import node_at, path_to, replace, sources, walk
 from draster._kernels import Device, kernels_for, on_gpu_holding
 from draster._limits import MAX_ELEMENTS
 from draster._regions.box import Box, Shape
@@ -26,6 +27,16 @@ def device_of(expr: Expr) -> Device:
     """Where the data is: on the GPU if any source is."""
     on_gpu = any(source.device == "cuda" for source in sources(expr))
     return "cuda" if on_gpu else "cpu"
+
+
+def is_resident(expr: Expr) -> bool:
+    """Tell whether the host's kernels can read every source where it lies, on all cores."""
+    return all(uncast(source) is not None for source in sources(expr))
+
+
+def held_bytes_of(expr: Expr) -> int:
+    """Return the most that `materialize` holds besides the result: the reshapes that it cuts."""
+    return sum([node.nbytes for node in walk(expr)[:-1] if isinstance(node, Reshape)])
 
 
 def on_gpu_of(exprs: Iterable[Expr]) -> contextlib.AbstractContextManager[Any]:

@@ -14,7 +14,7 @@ from draster._expr import build
 from draster._expr.blocks import Limits
 from draster._expr.evaluate import Evaluator
 from draster._expr.materialize import empty_on, materialize, materialize_with
-from draster._expr.nodes import Expr
+from draster._expr.nodes import Expr, Take
 from draster._expr.tree import sources
 from draster._kernels import Device, Int64s, Kernels, kernels_for
 from draster._kernels.movable import MovableTable
@@ -93,6 +93,9 @@ class _Recorder(Evaluator):
 
     def empty(self, shape: Shape, dtype: np.dtype[Any]) -> Any:
         return empty_on(self.device, shape, dtype)
+
+    def copy_taken(self, node: Take, piece: Piece, out: Any) -> bool:
+        return False  # the table must hold all that is written
 
     def copy_pieces(self, jobs: Sequence[tuple[Any, Shape, list[Piece]]], out: Any) -> None:
         self.steps += 1
