@@ -21,6 +21,7 @@ from draster._api.namespace.dispatch import lazy_result
 from draster._expr import build, ops
 from draster._expr.materialize import empty_on, materialize
 from draster._kernels import Kernels, kernels_for
+from draster._kernels.casting import cast_into
 from draster._regions.region import NormalRegion, Region, covers_output, normalize_regions
 from draster._storage.memory import device_of
 
@@ -39,7 +40,7 @@ def copyto(dst: Any, src: Any, casting: Any = "same_kind") -> None:
             src = lazy_result(to_expr(src), []).compute(device=device)
         source: Any = src if isinstance(src, int | float | complex) else to_buffer(src)
         if getattr(source, "dtype", None) != target.dtype:
-            np.copyto(target, source, casting=casting)  # a conversion, not a move
+            cast_into(target, source, casting)
             return
         kernels = kernels_for(common_device([target, source]))
         if np.may_share_memory(target, source):

@@ -26,6 +26,7 @@ from draster._expr.materialize import device_of
 from draster._expr.nodes import Expr
 from draster._extras import is_instance
 from draster._kernels import checked_device
+from draster._kernels.casting import cast_array
 
 Extents = int | Sequence[int]
 
@@ -72,7 +73,7 @@ def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: str | None = Non
             buffer = values.load(
                 build.from_array(buffer), "moving this array", checked_device(device)
             )
-        return from_buffer(buffer.astype(dtype, order="C" if copy else "K", copy=copy), x)
+        return from_buffer(cast_array(buffer, np.dtype(dtype), copy=copy), x)
     result = casting.astype(Array, x, dtype, copy=copy)
     if is_dask(x):
         return result.to_dask()

@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Literal
 
+import numpy as np
+
 from draster._api.namespace.dispatch import binary, delegate, unary
+from draster._kernels.taking import triangle
 
 
 def clip(x: Any, /, min: Any = None, max: Any = None) -> Any:
@@ -30,11 +33,15 @@ def vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> Any:
 
 def tril(x: Any, /, *, k: int = 0) -> Any:
     """Return the matrices with zeros above diagonal `k`."""
+    if type(x) is np.ndarray and (lower := triangle(x, k, upper=False)) is not None:
+        return lower
     return delegate("tril", x, k=k)
 
 
 def triu(x: Any, /, *, k: int = 0) -> Any:
     """Return the matrices with zeros below diagonal `k`."""
+    if type(x) is np.ndarray and (upper := triangle(x, k, upper=True)) is not None:
+        return upper
     return delegate("triu", x, k=k)
 
 

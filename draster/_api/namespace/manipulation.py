@@ -24,7 +24,7 @@ from draster._api.namespace.dispatch import apply, lazy_result
 from draster._expr import ops, padding, patterns
 from draster._expr.nodes import Expr
 from draster._expr.ops import Axes
-from draster._kernels import kernels_for
+from draster._kernels import kernels_for, taking
 from draster._storage.memory import device_of
 
 _SMALL_BYTES = 2**18  # copied sooner than regions are worked out
@@ -268,6 +268,10 @@ def _along(buffer: Any, axis: int | None) -> tuple[Any, int]:
 
 def take_along_axis(x: Any, indices: Any, /, *, axis: int = -1) -> Any:
     """Take the elements at `indices` along one axis, separately for each position on the others."""
+    if type(x) is np.ndarray and not x.dtype.hasobject:
+        indices = as_integers(indices, x, "indices")
+        if (taken := taking.take_along_axis(x, indices, axis)) is not None:
+            return taken
     return apply(lambda e: ops.take_along_axis(e, on_host(indices), axis), x)
 
 
