@@ -15,6 +15,8 @@ from draster._expr.materialize import (
     empty_on,
     evaluator_for,
     held_by,
+    held_bytes_of,
+    is_resident,
     materialize,
     untangled,
 )
@@ -90,8 +92,15 @@ def _compute_on(
     device: Device, exprs: list[Expr], memory: int | str | None, scheduler: Any
 ) -> list[Any]:
     nbytes = sum([expr.nbytes for expr in exprs])
-    plain = memory is None and scheduler is None and all(map(_in_memory, exprs))
-    if not exprs or (plain and nbytes < _SMALL_BYTES):
+    default = memory is None and scheduler is None
+    plain = default and all(map(_in_memory, exprs))
+    resident = default and device == "cpu" and all(map(is_resident, exprs))
+    small = (plain or resident) and nbytes < _SMALL_BYTES
+    if (
+        not exprs
+        or small
+        or (resident and nbytes + max(map(held_bytes_of, exprs)) <= default_memory())
+    ):
         return [materialize(expr, device) for expr in exprs]
     scheduler = "threads" if plain else scheduler
     # A result in memory is what the user asks for, so it may take all that is free.
