@@ -7,9 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from draster._formats.protocol import Format
 from draster._regions.box import Shape
 from draster._storage.memory import check_dtype
 from draster._storage.metadata import Metadata
+from draster._storage.raw_writer import RawWriter
+from draster._storage.sink import WriteRequest
 from draster._storage.source import Contents
 from draster._storage.stored_file import StoredFile
 
@@ -49,3 +52,17 @@ def open_binary(file: StoredFile, dtype: Any, shape: Shape, offset: int) -> Cont
             f"{known_bytes:,}; check the dtype and shape, or give the header's length as offset"
         )
     return Contents("raw binary", {"": file.raw(offset, shape, dtype, Metadata())})
+
+
+def _create(request: WriteRequest) -> RawWriter:
+    ((name, spec),) = request.arrays.items()
+    if spec.dtype.hasobject:
+        raise TypeError(f"a raw binary file holds items of a fixed size, not {spec.dtype}")
+    files = {request.name: (b"", {name: 0}, math.prod(spec.shape) * spec.dtype.itemsize)}
+    return RawWriter(request, files, {"format": "raw binary"})
+
+
+# With no header it is never recognised: `open_binary` is for the user to ask for.
+FORMAT = Format(
+    "raw binary", (".bin",), lambda *_: False, lambda _: None, _create, one_array=True, precedence=3
+)

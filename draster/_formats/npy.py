@@ -9,6 +9,7 @@ import math
 import re
 import struct
 import warnings
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,6 @@ import numpy as np
 from numpy.lib import format as npy_format
 
 from draster._formats.protocol import Format, starts_with
-from draster._io.folder import Folder
 from draster._limits import MAX_NPY_HEADER_BYTES
 from draster._regions.box import Box, Shape
 from draster._storage.metadata import Metadata
@@ -34,10 +34,11 @@ _FIRST_READ_BYTES = 4096
 _NUMPY_HEADER_LENGTH = 10_000  # the longest that `np.load` takes unless told otherwise
 
 
-def open_npy(file: StoredFile) -> Contents:
-    folder, key, size_bytes, _ = file
-    label = file.location
-    text, offset = _read_header(folder, key, size_bytes)
+def read_layout(
+    label: str, read: Callable[[int], bytes | None], size_bytes: int
+) -> tuple[int, Shape, np.dtype[Any], Shape | None]:
+    """Return the data's offset, stored shape, dtype and `axes`. `read` gives the first bytes."""
+    text, offset = _read_header(label, read, size_bytes)
     fields, shape_key, rest = text.rpartition("'shape'")
     text = fields + shape_key + re.sub(r"(?<=\d)L\b", "", rest)  # Python 2 wrote (3L, 4L)
     try:
@@ -51,6 +52,12 @@ def open_npy(file: StoredFile) -> Contents:
     shape, axes = checked_shape(shape, label), None
     if fortran and len(shape) > 1:
         shape, axes = shape[::-1], tuple(reversed(range(len(shape))))
+    return offset, shape, dtype, axes
+
+
+def open_npy(file: StoredFile) -> Contents:
+    read = partial(file.folder.read, file.key, 0)
+    offset, shape, dtype, axes = read_layout(file.location, read, file.size_bytes)
     source = file.raw(offset, shape, dtype, Metadata())
     source.axes = axes
     if not source.remote:  # NumPy reads parts only of a file that it can map
@@ -68,10 +75,11 @@ def _read_mapped(ours: Source, box: Box, out: np.ndarray) -> None:
     out.view(item)[...] = values.view(item)
 
 
-def _read_header(folder: Folder, key: str, size_bytes: int) -> tuple[str, int]:
+def _read_header(
+    label: str, read: Callable[[int], bytes | None], size_bytes: int
+) -> tuple[str, int]:
     """Return the header's text and the data's offset. NumPy has no public reader for version 3."""
-    label = folder.locate(key)
-    head = folder.read(key, 0, _FIRST_READ_BYTES) or b""
+    head = read(_FIRST_READ_BYTES) or b""
     if len(head) < _MAGIC_BYTES + 4:
         raise ValueError(f"{label} is truncated: it ends inside its header")
     version = head[_MAGIC_BYTES - 2]
@@ -89,7 +97,7 @@ def _read_header(folder: Folder, key: str, size_bytes: int) -> tuple[str, int]:
     if stop > size_bytes:
         raise ValueError(f"{label} is truncated: it ends inside its header")
     if stop > len(head):
-        head = folder.read(key, 0, stop) or b""
+        head = read(stop) or b""
     return head[start:stop].decode(encoding, "replace"), stop
 
 

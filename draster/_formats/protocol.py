@@ -33,6 +33,7 @@ class Format:
     typed_attrs: bool = True  # its attributes have dtypes, which JSON's do not
     utf8_only: bool = False  # its variable-length strings cannot hold other bytes
     family: str | None = None  # the name of another format whose files may be joined with its own
+    precedence: int = 0  # a folder of sources stands for its files with the lowest of these
     folder_rules: FolderRules | None = None  # set if it is a folder and not a file
     find_shards: FindShards | None = None  # set if it is an index of other files
     # Takes a `Folder` and a work folder. Returns the array there, and a function that makes

@@ -9,6 +9,7 @@ import json
 import math
 import os
 import re
+from collections.abc import Callable
 from typing import Any
 
 from draster._collector import collector_paused
@@ -52,7 +53,7 @@ def open_safetensors(file: StoredFile) -> Contents:
 def _weight_map(file: StoredFile) -> dict[str, str]:
     weight_map = _json_object(file, 0, file.size_bytes).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(k, str) for k in weight_map.values()):
-        raise ValueError(f"{file.location} is no safetensors index: it has no weight_map")
+        raise ValueError(f"{file.location} is no checkpoint's index: it has no weight_map")
     return weight_map
 
 
@@ -74,12 +75,19 @@ def find_shards(index_path: str, folder: str) -> tuple[set[str], set[str]]:
 
 
 def open_index(file: StoredFile) -> Contents:
+    return open_shards(file, open_safetensors, "sharded safetensors")
+
+
+def open_shards(
+    file: StoredFile, open_one: Callable[[StoredFile], Contents], kind: str
+) -> Contents:
+    """Open the files that an index lists. PyTorch's sharded checkpoints have the same index."""
     weight_map = _weight_map(file)
     with file.naming_errors(ValueError):
         keys = [checked_key(key) for key in dict.fromkeys(weight_map.values())]
 
     def open_shard(key: str) -> Contents:
-        return open_safetensors(StoredFile.of(file.folder, key))
+        return open_one(StoredFile.of(file.folder, key))
 
     shards = dict(zip(keys, overlapped(open_shard, keys, remote=file.folder.remote), strict=True))
 
@@ -94,16 +102,14 @@ def open_index(file: StoredFile) -> Contents:
             raise ValueError(f"{file.location} lists {name!r} in {key}, which does not hold it")
     attrs: dict[str, Any] = {}
     for shard in shards.values():
-        attrs = {**shard.group_attrs[""], **attrs}
+        attrs = {**shard.group_attrs.get("", {}), **attrs}
         taken = arrays.keys() | unreadable.keys()
         arrays |= {name: source for name, source in shard.arrays.items() if name not in taken}
         unreadable |= {name: why for name, why in shard.unreadable.items() if name not in taken}
     for source in arrays.values():
         source.locations += (file.location,)
     linked = tuple(map(file.folder.locate, keys))
-    return Contents(
-        "sharded safetensors", arrays, {"": attrs}, unreadable, linked, may_be_shard=True
-    )
+    return Contents(kind, arrays, {"": attrs}, unreadable, linked, may_be_shard=True)
 
 
 def _json_object(file: StoredFile, offset: int, nbytes: int) -> dict[str, Any]:

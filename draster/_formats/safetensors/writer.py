@@ -6,6 +6,7 @@ import bisect
 import itertools
 import json
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -40,6 +41,19 @@ def create(request: WriteRequest) -> RawWriter:
     attrs = _texts(request.group_attrs.get("", {}), "the group")
     if list(arrays) == [""]:
         attrs |= _texts(arrays[""].metadata.attrs, "the array")
+    if nested := [path for path, found in request.group_attrs.items() if path and found]:
+        warnings.warn(
+            f"safetensors has no groups, so the attributes of {nested[0]!r}"
+            f"{f' and {len(nested) - 1} more' * (len(nested) > 1)} are left out",
+            stacklevel=2,
+        )
+    # transformers refuses a file whose metadata does not say whose layout its tensors have.
+    if (
+        framework := next(iter(arrays.values())).metadata.encoding.get("framework")
+        if arrays
+        else None
+    ):
+        attrs.setdefault("format", framework)
 
     members = {name: list(arrays)}
     if sharded:

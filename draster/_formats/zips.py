@@ -1,0 +1,167 @@
+"""Zip archives whose members hold uncompressed or deflated arrays."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import math
+import struct
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+import numpy as np
+
+from draster._io.folder import Span
+from draster._io.ranges import MAX_IN_FLIGHT, corrupt
+from draster._limits import MAX_HEADER_BYTES
+from draster._regions.box import Shape
+from draster._storage.deflated import DeflatedSource, Stream
+from draster._storage.metadata import Metadata
+from draster._storage.source import Source
+from draster._storage.stored_file import StoredFile
+
+if TYPE_CHECKING:
+    import zipfile
+
+_SIGNATURE = b"PK\x03\x04"
+_LOCAL_HEADER = struct.Struct("<4s22xHH")  # the lengths of the name and of the extra fields
+_STORED, _DEFLATED = 0, 8
+_ENCRYPTED = 1
+
+
+def first_name(head: bytes) -> bytes:
+    """Return the name of an archive's first member, which a file that is cut short still has."""
+    if len(head) < _LOCAL_HEADER.size or not head.startswith(_SIGNATURE):
+        return b""
+    return head[_LOCAL_HEADER.size :][: _LOCAL_HEADER.unpack_from(head)[1]]
+
+
+def names_in(file: StoredFile) -> list[str] | None:
+    """Return the names of the members, or None if the file does not end as an archive does."""
+    with contextlib.suppress(ValueError):
+        return list(Archive(file).members)
+    return None
+
+
+def why_unknown(file: StoredFile) -> str | None:
+    """Describe a file that no format recognises, if it is a zip archive."""
+    if (names := names_in(file)) is not None:
+        held = ", ".join(map(repr, names[:3])) + ", ..." * (len(names) > 3)
+        return f"a zip archive ({held}) in no format that draster reads: unpack it first"
+    if first_name(file.folder.read(file.key, 0, 64) or b""):
+        return "a zip archive that is truncated or corrupt"
+    return None
+
+
+class Archive:
+    """The archive that is a whole file, or `size_bytes` of it from `start` on."""
+
+    def __init__(self, file: StoredFile, start: int = 0, size_bytes: int | None = None) -> None:
+        import zipfile
+
+        self.file, self._start = file, start
+        self._size_bytes = file.size_bytes - start if size_bytes is None else size_bytes
+        file.require_bytes(start + self._size_bytes)
+        self._offsets: dict[str, int] = {}
+        with self._naming_errors():
+            self._zip = zipfile.ZipFile(window(file, start, self._size_bytes))
+        self.members = {info.filename: info for info in self._zip.infolist() if not info.is_dir()}
+        self.has_prefix = min([i.header_offset for i in self._zip.infolist()], default=0) != 0
+
+    @contextlib.contextmanager
+    def _naming_errors(self) -> Iterator[None]:
+        import zipfile
+
+        try:
+            yield
+        except (zipfile.BadZipFile, EOFError, zlib.error, RuntimeError, ValueError) as error:
+            raise corrupt(self.file.location, f"its zip archive cannot be read ({error})") from None
+
+    def why_unreadable(self, name: str) -> str | None:
+        info = self.members[name]
+        if info.flag_bits & _ENCRYPTED:
+            return "it is encrypted"
+        known = info.compress_type in (_STORED, _DEFLATED)
+        return None if known else f"it is compressed by zip's method {info.compress_type}"
+
+    def read(self, name: str, most_bytes: int | None = None) -> bytes:
+        """Return the start of a member, or the whole of a small one, with its CRC checked."""
+        if most_bytes is None and self.members[name].file_size > MAX_HEADER_BYTES:
+            raise ValueError(
+                f"{name!r} in {self.file.location} has {self.members[name].file_size:,} bytes; "
+                f"the limit is {MAX_HEADER_BYTES >> 20} MiB"
+            )
+        with self._naming_errors(), self._zip.open(name) as member:
+            return member.read(self.members[name].file_size if most_bytes is None else most_bytes)
+
+    def locate(self, names: Sequence[str]) -> None:
+        """Find where these members' data starts, with all the requests in flight together."""
+        infos = [self.members[name] for name in names if name not in self._offsets]
+        starts = [self._start + max(info.header_offset, 0) for info in infos]
+        spans = [
+            Span(self.file.key, start, start + _LOCAL_HEADER.size + len(info.filename.encode()))
+            for start, info in zip(starts, infos, strict=True)
+        ]
+        heads = self.file.folder.read_many(spans, MAX_IN_FLIGHT)
+        for info, start, head in zip(infos, starts, heads, strict=True):
+            self._offsets[info.filename] = start + self._header_bytes(info, head or b"")
+
+    def _header_bytes(self, info: zipfile.ZipInfo, head: bytes) -> int:
+        name = first_name(head)
+        if name and info.filename in (name.decode(errors="replace"), name.decode("cp437")):
+            length = _LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack_from(head)[1:])
+            fits = 0 <= info.header_offset <= self._size_bytes - length - info.compress_size
+            if fits and (info.compress_type != _STORED or info.compress_size == info.file_size):
+                return length
+        raise corrupt(self.file.location, f"{info.filename!r} is not where its zip directory says")
+
+    def array(
+        self, name: str, offset: int, shape: Shape, dtype: np.dtype[Any], metadata: Metadata
+    ) -> Source:
+        """Return the row-major array that lies at `offset` of a member."""
+        info = self.members[name]
+        if offset + math.prod(shape) * dtype.itemsize > info.file_size:
+            raise corrupt(self.file.location, f"{name!r} is too short for {dtype} of shape {shape}")
+        if why := self.why_unreadable(name):
+            raise ValueError(f"cannot read {name!r} in {self.file.location}: {why}")
+        if name not in self._offsets:
+            self.locate([name])
+        if info.compress_type == _STORED:
+            return self.file.raw(self._offsets[name] + offset, shape, dtype, metadata)
+        stream = Stream(self._offsets[name], info.compress_size, info.file_size, info.CRC)
+        return DeflatedSource(self.file, stream, offset, shape, dtype, metadata)
+
+
+def window(file: StoredFile, start: int, size_bytes: int) -> BinaryIO:
+    """Return part of a file as a stream that holds nothing open."""
+    buffer_bytes = 2**16 if file.folder.remote else 2**9
+    return io.BufferedReader(_Window(file, start, size_bytes), buffer_bytes)
+
+
+class _Window(io.RawIOBase):
+    def __init__(self, file: StoredFile, start: int, size_bytes: int) -> None:
+        self._file, self._start, self._size_bytes, self._position = file, start, size_bytes, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if (position := offset + (0, self._position, self._size_bytes)[whence]) < 0:
+            raise OSError(f"{self._file.location} is truncated or corrupt")
+        self._position = position
+        return position
+
+    def readall(self) -> bytes:
+        self.readinto(rest := bytearray(max(0, self._size_bytes - self._position)))
+        return bytes(rest)
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")
+        if length := max(0, min(len(view), self._size_bytes - self._position)):
+            (view[:length],) = self._file.read_ranges([(self._start + self._position, length)])
+        self._position += length
+        return length
