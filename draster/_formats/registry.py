@@ -7,7 +7,7 @@ import os
 import warnings
 from collections.abc import Iterator
 
-from draster._formats import hdf5, netcdf3, npy, safetensors, tiff, zarr
+from draster._formats import binary, hdf5, netcdf3, npy, npz, safetensors, tiff, torch, zarr, zips
 from draster._formats.protocol import Format
 from draster._io.folder import (
     Folder,
@@ -33,9 +33,15 @@ BUILT_IN = (
     hdf5.NETCDF4,
     netcdf3.FORMAT,
     tiff.FORMAT,
+    npz.FORMAT,
+    torch.WEIGHTS,
+    torch.FORMAT,
+    torch.INDEX,
+    torch.DISTRIBUTED,
     safetensors.INDEX,
     safetensors.FORMAT,
     hdf5.AFTER_LONG_USER_BLOCK,
+    binary.FORMAT,
 )
 
 
@@ -110,8 +116,10 @@ def open_contents(location: Location, *, storage_options: StorageOptions = None)
     location = parent.locate(name)
     if stat and not stat.size_bytes:
         raise ValueError(f"{location} is empty")
+    if stat and (archive := zips.why_unknown(StoredFile(parent, name, *stat))):
+        raise ValueError(f"{location} is {archive}")
     if stat:
-        known = ", ".join(dict.fromkeys(one.name for one in formats()))
+        known = ", ".join(dict.fromkeys(one.name for one in formats() if one is not binary.FORMAT))
         raise ValueError(
             f"{location} is truncated, corrupt or in none of the formats {known}; "
             "for a raw binary file, give its dtype and shape"

@@ -8,19 +8,20 @@ import pytest
 import tifffile
 
 import draster as dr
-from draster._formats import registry
+from draster._formats import binary, registry
 from draster._io.opening import open_parent
 from draster._regions.box import Box
 from draster._storage.source import StaleSourceError
 from draster.scheduling.running.journal import Markers
-from tests.formats import plug_in
+from tests.formats import plug_in, torch_files
 from tests.formats.files import write_netcdf
 from tests.storage.boxes import assert_reads, make_writer
 from tests.support import arange, assert_same
 
 DATA = arange(16, 128, 256) + 1
 OBJECT_BYTES = 2**17  # for Python's own objects, which no budget counts one by one
-FORMATS = [*registry.BUILT_IN, plug_in.FORMAT]
+# Raw binary has no header by which to be recognised or checked.
+FORMATS = [one for one in [*registry.BUILT_IN, plug_in.FORMAT] if one is not binary.FORMAT]
 PACKED = {"chunks": (2, 64, 64), "compressor": "gzip"}
 TARGETS = {f"a{one.suffixes[0]}": {} for one in FORMATS if one.create}
 TARGETS |= {
@@ -31,6 +32,13 @@ TARGETS |= {
 OTHERS = {
     "a.tif": lambda path, x: tifffile.imwrite(path, x),
     "tiles.tif": lambda path, x: tifffile.imwrite(path, x, tile=(64, 64), compression="zlib"),
+    "a.npz": lambda path, x: np.savez(path, x=x),
+    "deflated.npz": lambda path, x: np.savez_compressed(path, x=x),
+    "a.pt": torch_files.save_one,
+    "old.pt": lambda path, x: torch_files.save_one(path, x, _use_new_zipfile_serialization=False),
+    "strided.pt": torch_files.save_with_gaps,
+    "a.bin.index.json": torch_files.save_indexed,
+    "a.dcp": torch_files.save_in_tiles,
     "classic.nc": lambda path, x: write_netcdf(
         path, {"x": (tuple("abc"), x)}, format="NETCDF3_CLASSIC"
     ),

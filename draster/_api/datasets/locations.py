@@ -13,6 +13,7 @@ from collections.abc import Iterable
 
 from draster._api.datasets.order import natural_order
 from draster._formats import registry
+from draster._formats.protocol import Format
 from draster._io.folder import Folder, Location, StorageOptions, is_url, local_path, public_location
 from draster._io.opening import open_folder, open_parent
 
@@ -100,12 +101,12 @@ def _files(folder: Folder) -> list[str]:
     return [name for name in names if not name.startswith(".")]
 
 
-def _kind_of(folder: Folder, name: str) -> str | None:
-    """Return a file's family of formats. A known suffix counts even if the file is corrupt."""
+def _format_of(folder: Folder, name: str) -> Format | None:
+    """Return a file's format. A known suffix counts even if the file is corrupt."""
     found = registry.by_suffix(name)
-    if not found and not name.endswith(".json"):  # a settings file can start like a header
-        found = registry.by_content(folder, name)
-    return (found.family or found.name) if found else None
+    if (found and not found.precedence) or name.endswith(".json"):  # it can start like a header
+        return found
+    return registry.by_content(folder, name) or found
 
 
 def _in_folder(location: str, storage_options: StorageOptions, raw: bool) -> list[str]:
@@ -115,7 +116,11 @@ def _in_folder(location: str, storage_options: StorageOptions, raw: bool) -> lis
     names = _files(folder)
     if not raw:
         indexes = [name for name in names if (f := registry.by_suffix(name)) and f.find_shards]
-        kinds = {name: kind for name in indexes or names if (kind := _kind_of(folder, name))}
+        found = {name: one for name in indexes or names if (one := _format_of(folder, name))}
+        first = min([one.precedence for one in found.values()], default=0)
+        if first and any(map(registry.names_store, folder.subfolders())):
+            first = 0
+        kinds = {name: f.family or f.name for name, f in found.items() if f.precedence == first}
         names, examples = list(kinds), {kind: name for name, kind in kinds.items()}
         if len(examples) > 1:
             a, b, *_ = examples.values()
