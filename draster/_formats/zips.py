@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import functools
 import io
+import itertools
 import math
 import struct
 import zlib
@@ -15,9 +18,10 @@ import numpy as np
 from draster._io.folder import Span
 from draster._io.ranges import MAX_IN_FLIGHT, corrupt
 from draster._limits import MAX_HEADER_BYTES
-from draster._regions.box import Shape
+from draster._regions.box import Box, Shape
 from draster._storage.deflated import DeflatedSource, Stream
 from draster._storage.metadata import Metadata
+from draster._storage.reference import LibrarySource
 from draster._storage.source import Source
 from draster._storage.stored_file import StoredFile
 
@@ -27,7 +31,10 @@ if TYPE_CHECKING:
 _SIGNATURE = b"PK\x03\x04"
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # the lengths of the name and of the extra fields
 _STORED, _DEFLATED = 0, 8
-_ENCRYPTED = 1
+_ENCRYPTED, _DESCRIBED = 1, 8  # flags; with the second, a descriptor follows the data
+_DESCRIPTOR_BYTES = (12, 16, 20, 24)
+_HEADER_BYTES = _LOCAL_HEADER.size + 128  # without the name; enough to see its extra fields
+_CHECKED_BYTES = 2**18
 
 
 def first_name(head: bytes) -> bytes:
@@ -67,7 +74,9 @@ class Archive:
         with self._naming_errors():
             self._zip = zipfile.ZipFile(window(file, start, self._size_bytes))
         self.members = {info.filename: info for info in self._zip.infolist() if not info.is_dir()}
-        self.has_prefix = min([i.header_offset for i in self._zip.infolist()], default=0) != 0
+        edges = [*sorted(info.header_offset for info in self._zip.infolist()), self._zip.start_dir]
+        self._next = dict(itertools.pairwise(edges))
+        self.has_prefix = edges[0] != 0
 
     @contextlib.contextmanager
     def _naming_errors(self) -> Iterator[None]:
@@ -100,7 +109,7 @@ class Archive:
         infos = [self.members[name] for name in names if name not in self._offsets]
         starts = [self._start + max(info.header_offset, 0) for info in infos]
         spans = [
-            Span(self.file.key, start, start + _LOCAL_HEADER.size + len(info.filename.encode()))
+            Span(self.file.key, start, start + _HEADER_BYTES + len(info.filename.encode()))
             for start, info in zip(starts, infos, strict=True)
         ]
         heads = self.file.folder.read_many(spans, MAX_IN_FLIGHT)
@@ -108,11 +117,19 @@ class Archive:
             self._offsets[info.filename] = start + self._header_bytes(info, head or b"")
 
     def _header_bytes(self, info: zipfile.ZipInfo, head: bytes) -> int:
+        """Return the length of a member's header, if all that the archive says of it agrees."""
         name = first_name(head)
         if name and info.filename in (name.decode(errors="replace"), name.decode("cp437")):
             length = _LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack_from(head)[1:])
-            fits = 0 <= info.header_offset <= self._size_bytes - length - info.compress_size
-            if fits and (info.compress_type != _STORED or info.compress_size == info.file_size):
+            gap = self._next[info.header_offset] - info.header_offset - length - info.compress_size
+            fits = gap == 0
+            if info.flag_bits & _DESCRIBED:
+                end = _LOCAL_HEADER.size + len(name)
+                while end < length:  # each extra field is a tag, a length, and that many bytes
+                    end += 4 + int.from_bytes(head[end + 2 : end + 4], "little")
+                fits = gap in _DESCRIPTOR_BYTES and end == length
+            sized = info.compress_type != _STORED or info.compress_size == info.file_size
+            if fits and info.header_offset >= 0 and (sized or info.flag_bits & _ENCRYPTED):
                 return length
         raise corrupt(self.file.location, f"{info.filename!r} is not where its zip directory says")
 
@@ -127,10 +144,36 @@ class Archive:
             raise ValueError(f"cannot read {name!r} in {self.file.location}: {why}")
         if name not in self._offsets:
             self.locate([name])
-        if info.compress_type == _STORED:
-            return self.file.raw(self._offsets[name] + offset, shape, dtype, metadata)
         stream = Stream(self._offsets[name], info.compress_size, info.file_size, info.CRC)
-        return DeflatedSource(self.file, stream, offset, shape, dtype, metadata)
+        if info.compress_type != _STORED:
+            return DeflatedSource(self.file, stream, offset, shape, dtype, metadata)
+        source = self.file.raw(stream.offset + offset, shape, dtype, metadata)
+        if stream.crc:  # PyTorch can be told to leave it out
+            source.library = functools.partial(_with_crc, copy.copy(source), self.file, stream)
+        return source
+
+
+def _with_crc(ours: Source, file: StoredFile, stream: Stream) -> Source:
+    """Return the reader for `verify`. A read by range alone cannot check the member's CRC."""
+    read = functools.partial(_read_checked, ours, file, stream)
+    return LibrarySource(ours, read, whole_boxes=True, library_bytes=2 * _CHECKED_BYTES)
+
+
+def _read_checked(
+    ours: Source, file: StoredFile, stream: Stream, box: Box, out: np.ndarray
+) -> None:
+    _check_crc(file, stream)
+    ours.read(box, out)
+
+
+@functools.lru_cache(1024)
+def _check_crc(file: StoredFile, stream: Stream) -> None:
+    crc, stop = 0, stream.offset + stream.size_bytes
+    for start in range(stream.offset, stop, _CHECKED_BYTES):
+        (data,) = file.read_ranges([(start, min(_CHECKED_BYTES, stop - start))])
+        crc = zlib.crc32(data, crc)
+    if crc != stream.crc:
+        raise corrupt(file.location, "its data does not match its CRC-32")
 
 
 def window(file: StoredFile, start: int, size_bytes: int) -> BinaryIO:

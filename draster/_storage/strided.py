@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from draster._io.buffers import MIN_BUFFER_BYTES, copy
+from draster._io import buffers
 from draster._io.runs import find_runs
 from draster._regions.box import Box, Shape, c_strides
 from draster._storage.metadata import Metadata
@@ -75,7 +76,7 @@ class StridedSource(FileSource):
             first = sum([a * s for a, s in zip(part.start, self.strides, strict=True)])
             self.flat.read(Box((first,), (first + items,)), run := np.empty(items, self.dtype))
             view = np.ndarray(part.shape, self.dtype, run.view(np.uint8), 0, byte_strides)
-            copy(part.relative_to(box.start).of(out), view)
+            buffers.copy(part.relative_to(box.start).of(out), view)
             del run, view
 
     def _is_sparse(self, box: Box) -> bool:
@@ -94,6 +95,11 @@ class StridedSource(FileSource):
         start, stop = ((*end[:axis], middle, *end[axis + 1 :]) for end in box)
         return [Box(start, box.stop), Box(box.start, stop)]
 
+    def reference(self) -> Source:
+        twin = copy.copy(self)
+        twin.flat = self.flat.reference()
+        return twin
+
     def overhead_bytes(self, box_bytes: int) -> int:
         run_bytes = _buffer_bytes(box_bytes)
         return run_bytes + self.flat.overhead_bytes(run_bytes)
@@ -108,7 +114,7 @@ class StridedSource(FileSource):
 
 
 def _buffer_bytes(box_bytes: int) -> int:
-    return min(max(box_bytes, MIN_BUFFER_BYTES), _SPAN_BYTES)
+    return min(max(box_bytes, buffers.MIN_BUFFER_BYTES), _SPAN_BYTES)
 
 
 def _place(source: Source) -> object:
@@ -156,8 +162,13 @@ class TiledSource(FileSource):
                 tile.read(src, view)
             else:
                 tile.read(src, values := np.empty(src.shape, self.dtype))
-                copy(view, values)
+                buffers.copy(view, values)
                 del values
+
+    def reference(self) -> Source:
+        twin = copy.copy(self)
+        twin.tiles = [(box, tile.reference()) for box, tile in self.tiles]
+        return twin
 
     def overhead_bytes(self, box_bytes: int) -> int:
         return box_bytes + max([t.overhead_bytes(box_bytes) for _, t in self.tiles], default=0)

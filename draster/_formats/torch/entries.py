@@ -16,11 +16,23 @@ from draster._regions.box import Shape
 from draster._storage.raw import checked_shape
 
 _STORAGES = {
-    "Bool": "bool", "Byte": "uint8", "Untyped": "uint8", "Char": "int8", "Short": "int16",
-    "Int": "int32", "Long": "int64", "Half": "float16", "Float": "float32",
-    "Double": "float64", "BFloat16": "bfloat16",
-    "ComplexFloat": "complex64", "ComplexDouble": "complex128",
-    "QInt8": "int8", "QUInt8": "uint8", "QInt32": "int32", "QUInt4x2": "uint8",
+    "Bool": "bool",
+    "Byte": "uint8",
+    "Untyped": "uint8",
+    "Char": "int8",
+    "Short": "int16",
+    "Int": "int32",
+    "Long": "int64",
+    "Half": "float16",
+    "Float": "float32",
+    "Double": "float64",
+    "BFloat16": "bfloat16",
+    "ComplexFloat": "complex64",
+    "ComplexDouble": "complex128",
+    "QInt8": "int8",
+    "QUInt8": "uint8",
+    "QInt32": "int32",
+    "QUInt4x2": "uint8",
     "QUInt2x4": "uint8",
 }
 _FLOAT8 = ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")

@@ -127,8 +127,8 @@ def _open_old(file: StoredFile) -> Saved:
         *_, root, keys = [pickles.load(stream, label, found) for _ in range(5)]
         start = stream.tell()
     entries = Entries(root, label, start)
-    # Those in entries that cannot be read take room too. A module's source code is no storage.
-    storages = {s.key: s for s in [Storage.of(p) for p in found if p.id[0] != "module"]}
+    # Those in entries that cannot be read take room too.
+    storages = {s.key: s for s in map(Storage.of, found)}
     offsets = {}
     for key in keys:
         offsets[key] = start = start + _COUNT_BYTES

@@ -70,7 +70,9 @@ class _Unpickler(pickle._Unpickler):
         module = "builtins" if module == "__builtin__" else module
         return _record_class(f"{module}.{name}")
 
-    def persistent_load(self, pid: Any) -> Persistent:
+    def persistent_load(self, pid: Any) -> Any:
+        if pid[0] == "module":  # the older layout refers so to a class, with its source code
+            return pid[1]
         self.persistent.append(Persistent(pid))
         return self.persistent[-1]
 
