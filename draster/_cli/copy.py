@@ -21,6 +21,7 @@ from draster._cli.parsing import (
     parse_dtypes,
     parse_keepbits,
     parse_labels,
+    parse_renaming,
     parse_selection,
     parse_shards,
     parse_sizes,
@@ -71,6 +72,12 @@ _PLAN_FIGURES = ("passes", "tasks", "memory_bytes", "read_bytes", "written_bytes
     multiple=True,
     metavar="NAME",
     help="Leave these arrays out. May be repeated or hold wildcards.",
+)
+@merging_option(
+    "--rename",
+    type=parse_renaming,
+    metavar="OLD=NEW",
+    help="Rename arrays, as in 'module.*=*'. May be repeated.",
 )
 @source_options
 @merging_option(

@@ -145,14 +145,24 @@ def parse_labels(text: str) -> dict[str, list[str]]:
     return labels
 
 
-def parse_concat(text: str) -> list[int | str] | dict[str, int]:
+def parse_concat(text: str) -> list[int | str] | dict[str, int | str]:
     """Parse "time", "member,time", or for the arrays that a glob matches "*o_proj*=1"."""
     if "=" not in text:
         return list(map(parse_axis, text.split(",")))
     try:
-        return {name or "*": int(axis) for name, axis in parse_by_name(text).items()}
+        return {
+            name or "*": axis if ":" in axis else int(axis)  # as in 0:3+1+1, for a fused array
+            for name, axis in parse_by_name(text).items()
+        }
     except ValueError:
         raise ValueError(f"{text!r} is not of the form GLOB=AXIS, such as '*o_proj*=1'") from None
+
+
+def parse_renaming(text: str) -> dict[str, str]:
+    old, _, new = map(str.strip, text.partition("="))
+    if not (old and new) or "=" in new:
+        raise ValueError(f"{text!r} is not of the form OLD=NEW, such as 'module.*=*'")
+    return {old: new}
 
 
 def merged_concat(context: click.Context, option: click.Parameter, values: Sequence[Any]) -> Any:

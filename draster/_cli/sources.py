@@ -30,7 +30,7 @@ def source_options(command: Command) -> Command:
             callback=merged_concat,
             metavar="AXIS|DIM",
             help="Join the files along this axis, instead of stacking them on a new one. "
-            "Repeat it for several dimensions.",
+            "Repeat it for several dimensions, or give it by name: '*o_proj*=1'.",
         ),
         click.option("--dtype", metavar="TYPE", help="For raw binary files: uint16, '>f4', ..."),
         click.option(

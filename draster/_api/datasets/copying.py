@@ -15,6 +15,7 @@ from draster._api.datasets.group import Group
 from draster._api.datasets.labels import select_labels
 from draster._api.datasets.opening import Concat
 from draster._api.datasets.picking import pick
+from draster._api.datasets.renaming import renamed
 from draster._api.lazy.array import Array
 from draster._api.storing.by_name import by_name, data_arrays
 from draster._formats.registry import target_format
@@ -34,6 +35,7 @@ def prepare_copy(
     sizes: dict[str, int] | None,
     astype: Mapping[str | None, np.dtype[Any]] | None,
     sel: Mapping[str, Sequence[str]] | None = None,
+    rename: Mapping[str, str] | None = None,
     **options: Any,
 ) -> tuple[Array | Group, dict[str, Any]]:
     """Pick, join, select and rearrange the arrays. Return them, and the options for `plan`."""
@@ -43,7 +45,7 @@ def prepare_copy(
     if new and new.find_shards and isinstance(options["shards"], tuple):
         shards = options["shards"]
         options["shards"] = shards[0] if len(shards) == 1 else shards  # a number of files
-    if isinstance(x, Group) and names and len(x) == 1 and new and not new.needs_names:
+    if isinstance(x, Group) and names and len(x) == 1 and new and not (new.needs_names or rename):
         (only,) = x.values()
         # Only xarray needs the group, and it cannot open an array with an unnamed axis.
         if not all(only._expr.metadata.dims or [None]):
@@ -56,7 +58,10 @@ def prepare_copy(
         x = Array(x._expr.with_metadata(metadata))
     x = edited(x, apply_to, select, pattern, sizes or {})
     if isinstance(x, Group):
-        return _cast(x, astype) if astype else x, options
+        x = _cast(x, astype) if astype else x
+        return renamed(x, rename) if rename else x, options
+    if rename:
+        raise ValueError("--rename is for the arrays of a group, and the result is one array")
     # A lone array goes by the name that picked it.
     own = [names[0] if len(names) == 1 else ""]
     for key in ("compressor", "keepbits"):

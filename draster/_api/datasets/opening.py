@@ -12,7 +12,7 @@ from draster._io.folder import Location, StorageOptions
 
 Sources = Location | Iterable[Location]
 # An axis or dimension, several of them, or an axis for the arrays that each glob matches.
-Concat = int | str | Sequence[int | str] | Mapping[str, int] | None
+Concat = int | str | Sequence[int | str] | Mapping[str, int | str] | None
 
 
 def open(
@@ -52,7 +52,7 @@ def open_group(
 
     Arrays that lie along the dimension `concat` are joined along it, in order of time if it is
     one. Any other is kept once, and must be the same in each file that has it. `drop` leaves
-    arrays out, by name or glob.
+    arrays out, by name or glob. A `concat` such as `{"*o_proj*": 1}` gives the axis by name.
     """
     from draster._api.datasets.files import read_files
     from draster._api.datasets.picking import whole_group

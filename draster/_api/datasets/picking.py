@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from numpy.lib.array_utils import normalize_axis_index
 
-from draster._api.datasets import conventions, joining, time_units
+from draster._api.datasets import conventions, joining, ranks, time_units
 from draster._api.datasets.files import Opened, matching
 from draster._api.datasets.group import Group
 from draster._api.datasets.joining import File, listed
@@ -30,7 +30,7 @@ def pick(
     `names` may hold wildcards. A variable brings its coordinates with it. `edit` changes
     the result while it still has them.
     """
-    files = opened.files
+    files, concat = opened.files, ranks.resolved(opened, concat)
     if edit and lone and not any("" in file.names for file in files):
         chosen = matching(opened.names, names, files[0].label) or [_only_name(files[0])]
         if len(chosen) == 1:
@@ -50,7 +50,8 @@ def pick(
     picked = [file.only(conventions.with_coordinates(file.variables, chosen)) for file in files]
     parts = joining.parts_of(picked, chosen[0])
     stacks = concat is None and len(parts) > 1
-    if len(chosen) == 1 and (stacks or parts[0].metadata.dims is None):
+    plain = parts[0].metadata.dims is None and not isinstance(concat, ranks.Joins)
+    if len(chosen) == 1 and (stacks or plain):
         array = opened.protect(one_array(opened, chosen[0], concat))
         return Group({chosen[0]: array}, joining.merged_group_attrs(picked))
     return whole_group(opened._replace(files=picked), concat)
@@ -72,10 +73,13 @@ def _check_readable(files: Sequence[File], names: Sequence[str] | None = None) -
 def whole_group(opened: Opened, concat: int | str | None) -> Group:
     files = opened.files
     _check_readable(files)
+    if isinstance(joins := ranks.resolved(opened, concat), ranks.Joins):
+        arrays = opened.protect_all(ranks.join_ranks(files, joins))
+        return Group(arrays, joining.merged_group_attrs(files))
     if isinstance(concat, int):
         # By position, every coordinate would be joined too, whatever its dimension.
-        ranks = {name: len(source.shape) for name, source in files[0].contents.arrays.items()}
-        if dims := conventions.main_dims(files[0].variables, ranks, "concat"):
+        ndims = {name: len(source.shape) for name, source in files[0].contents.arrays.items()}
+        if dims := conventions.main_dims(files[0].variables, ndims, "concat"):
             concat = dims[normalize_axis_index(concat, len(dims), f"cannot join {files[0].label}")]
     if isinstance(concat, str):
         concat = conventions.dimension_of(files[0].variables, concat)
@@ -109,6 +113,8 @@ def one_array(opened: Opened, name: str | None, concat: int | str | None) -> Exp
         held = opened.names
         has = "holds one array, with no name" if held == [""] else f"has {listed(held)}"
         raise ValueError(f"{files[0].label} has no array {name!r}; it {has}")
+    if isinstance(joins := ranks.resolved(opened, concat), ranks.Joins):
+        return ranks.join_one(files, name, joins)
     first = holders[0].contents.arrays[name]
 
     # Files that share no data are the parts of one data set, such as a checkpoint's shards.
