@@ -1,5 +1,6 @@
 """Runs every command and example of the how-tos, in order, on small files."""
 
+import os
 import re
 import shlex
 
@@ -10,6 +11,8 @@ import tifffile
 import xarray as xr
 import zarr
 
+from benchmarks import checkpoints
+from tests.formats import torch_files
 from tests.formats.files import draster, write_netcdf
 from tests.support import ROOT, arange, assert_same
 
@@ -28,7 +31,7 @@ def follow(page):
         if language == "python":
             exec(code, variables)
         else:
-            for program, *arguments in map(shlex.split, code.splitlines()):
+            for program, *arguments in map(shlex.split, code.replace("\\\n", "").splitlines()):
                 assert program == "draster"
                 draster(*arguments)
 
@@ -78,10 +81,25 @@ def test_microscopy(tmp_path, capsys):
 
 
 def test_weights():
+    torch, model = torch_files.pytorch(), checkpoints.tiny_model()
+    os.mkdir("SmolLM2-135M")
+    checkpoints.save_safetensors(model, "SmolLM2-135M/model.safetensors")
+    checkpoints.save_ranks(model, "trained")
+    trained = torch_files.save_by_two_processes("step-1000")
     layer = "transformer.h.0.attn"
     fused, rest = arange(4, 12, dtype="f4"), {"transformer.wte.weight": arange(9, 4, dtype="f4")}
     safetensors.numpy.save_file({f"{layer}.c_attn.weight": fused, **rest}, "model.safetensors")
     follow("weights.md")
+
+    checkpoints.check("merged.safetensors", model)
+    for rank in range(3):
+        checkpoints.check(f"tp/rank{rank}.safetensors", torch.load(f"trained/rank{rank}.pt"))
+    converted = {}
+    for number in (1, 2):
+        converted |= safetensors.numpy.load_file(
+            f"converted/model-0000{number}-of-00002.safetensors"
+        )
+    np.testing.assert_equal(converted, trained)
 
     split = {f"{layer}.{c}.weight": fused[:, 4 * i : 4 * i + 4].T for i, c in enumerate("qkv")}
     for path, expected in {
