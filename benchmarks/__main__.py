@@ -16,6 +16,7 @@ RUNS = [
     ["planning", "--peers"],
     ["real_files", "--repeat", "1"],
     ["xarray_job", "--repeat", "1"],
+    ["checkpoints"],
     ["cluster"],
     ["s3"],
 ]
