@@ -7,6 +7,7 @@ from typing import Any, Literal
 from draster._api.namespace import reductions
 from draster._api.namespace.delegated import matmul, tensordot, vecdot
 from draster._api.namespace.dispatch import apply, binary, delegate, unary
+from draster._api.namespace.lowering import lowered
 from draster._api.namespace.manipulation import matrix_transpose
 from draster._expr import ops
 
@@ -43,6 +44,7 @@ def __dir__() -> list[str]:
     return __all__
 
 
+@lowered()
 def diagonal(x: Any, /, *, offset: int = 0) -> Any:
     """Return a diagonal of each matrix. It only moves values, so it stays lazy."""
     return apply(lambda e: ops.diagonal(e, offset, -2, -1), x)

@@ -10,8 +10,11 @@ import numpy as np
 
 from draster._api.conversion.array_conversion import from_buffer, is_lazy, to_buffer, to_expr
 from draster._api.conversion.streams import on_callers_stream
+from draster._api.frameworks.lookup import framework_of
+from draster._api.frameworks.shapes import Moves, as_tuple, inverse
 from draster._api.namespace import manipulation
 from draster._api.namespace.dispatch import apply, lazy_result
+from draster._api.namespace.lowering import lowered
 from draster._expr import build, ops
 from draster._expr.nodes import Expr
 from draster._kernels import kernels_for
@@ -34,6 +37,26 @@ def region(ints: Sequence[int], origin: int = 0) -> Region:
     return Region(ints[8:], View(ints[0], ints[1:4]), View(ints[4], ints[5:8]), origin)
 
 
+def _lowered_pack(xp: Any, x: Any, lanes: int = 4, order: _Order = "block") -> Any:
+    batch, channels, *space = x.shape
+    if spare := -channels % lanes:
+        x = xp.concat([x, xp.full(x, (batch, spare, *space), 0)], axis=1)
+    split = (batch, (channels + spare) // lanes, lanes, *space)
+    return xp.moved(x, Moves(split, _packed_axes(len(split), order), None, None))
+
+
+def _lowered_unpack(xp: Any, packed: Any, channels: int, order: _Order = "block") -> Any:
+    back = inverse(_packed_axes(packed.ndim, order))
+    batch, blocks, lanes, *space = [packed.shape[axis] for axis in back]
+    if channels < 0 or blocks != -(-channels // lanes):
+        raise ValueError(f"{channels} channels do not make {blocks} blocks of {lanes} lanes")
+    plain = xp.moved(packed, Moves(None, back, None, (batch, blocks * lanes, *space)))
+    if channels == blocks * lanes:
+        return plain
+    return xp.reshape(plain[:, :channels], (batch, channels, *space), copy=True)
+
+
+@lowered(_lowered_pack)
 def pack(x: Any, lanes: int = 4, order: _Order = "block") -> Any:
     """Pack `(N, C, ...)` as `(ceil(C / lanes), N, ..., lanes)`, with zeros in the spare lanes.
 
@@ -62,6 +85,7 @@ def pack(x: Any, lanes: int = 4, order: _Order = "block") -> Any:
         return from_buffer(packed, x)
 
 
+@lowered(_lowered_unpack)
 def unpack(packed: Any, channels: int, order: _Order = "block") -> Any:
     """Undo `pack`, and return the first `channels` channels as `(N, channels, ...)`."""
     channels = operator.index(channels)
@@ -97,12 +121,18 @@ def reshape(x: Any, shape: Sequence[int], dim_type: Literal["NCHW", "NHWC"] = "N
     """
     if dim_type not in ("NCHW", "NHWC"):
         raise ValueError(f"dim_type must be 'NCHW' or 'NHWC', not {dim_type!r}")
-    old, new = np.shape(x), ops.as_shape(shape)
+    xp = framework_of(x)
+    old, new = (x.shape, as_tuple(shape)) if xp else (np.shape(x), ops.as_shape(shape))
     if 0 in new[len(old) :]:
         raise ValueError(f"a 0 in {new} keeps an extent that the shape {tuple(old)} does not have")
     new = tuple(extent or old[axis] for axis, extent in enumerate(new))
     if dim_type == "NCHW":
         return manipulation.reshape(x, new)
+    if xp:
+        axes = _channels_last(len(new))
+        moved = manipulation.permute_dims(x, _channels_last(x.ndim))
+        moved = manipulation.reshape(moved, [new[axis] for axis in axes])
+        return manipulation.permute_dims(moved, inverse(axes))
 
     def through_channels_last(expr: Expr) -> Expr:
         resolved, axes = ops.reshape(expr, new).shape, _channels_last(len(new))

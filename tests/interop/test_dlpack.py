@@ -53,7 +53,7 @@ def test_a_tensor_comes_out_as_a_tensor(torch, dtype):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_jax_array_comes_out_as_a_jax_array(jnp, dtype):
     array = jnp.asarray(values(dtype))
-    for call in CALLS:
+    for call in CALLS if dtype == "bfloat16" else CALLS[:2]:  # JAX compiles each for each dtype
         result = call(array)
         assert isinstance(result, jnp.ndarray)
         assert result.device == array.device
@@ -87,13 +87,15 @@ def test_an_export_copies_only_as_allowed():
         np.from_dlpack(stored(array), copy=False)
 
 
-def test_a_tensor_that_needs_gradients_is_refused(torch):
+def test_a_tensor_is_refused_where_its_gradient_would_be_lost(torch):
     weight = torch.nn.Parameter(torch.ones(3, 4))
-    for call in [*CALLS, dr.asarray, dr.from_dlpack, dr.sum, lambda x: dr.copyto(x, x.detach())]:
+    for call in [dr.asarray, dr.from_dlpack, dr.sum, lambda x: dr.copyto(np.ones((3, 4)), x)]:
         with pytest.raises(TypeError, match="requires gradients"):
             call(weight)
-    with pytest.raises(TypeError, match="requires gradients"):
-        dr.concat([weight.detach(), weight])
+        with torch.no_grad():
+            call(weight)
+    with pytest.raises(TypeError, match="lazy array cannot be combined"):
+        dr.concat([dr.ones((3, 4)), weight])
 
 
 def test_conjugated_and_negated_views_have_their_own_values(torch):

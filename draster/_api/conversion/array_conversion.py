@@ -10,6 +10,7 @@ import numpy as np
 
 from draster._api.conversion import values
 from draster._api.conversion.dlpack import export_array, import_array
+from draster._api.conversion.tracking import check_untracked
 from draster._api.datasets.attribute_checks import check_joinable
 from draster._api.handle import Handle
 from draster._expr import build, ops
@@ -62,6 +63,7 @@ def to_buffer(obj: Any) -> Any:
         if _is_foreign(obj):
             obj = import_array(obj)
         else:
+            check_untracked(obj)
             check_is_array(obj)
             obj = np.asarray(obj)
     check_dtype(obj.dtype)
@@ -87,6 +89,7 @@ def on_host(indices: Any) -> Any:
     if is_lazy(indices):
         return values.load_copy(to_expr(indices), "turning this array into NumPy", "cpu")
     if not hasattr(indices, "__dlpack_device__"):
+        check_untracked(indices)
         return indices
     buffer = to_buffer(indices)
     return buffer if device_of(buffer) == "cpu" else buffer.get()

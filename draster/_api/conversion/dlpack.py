@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from draster._api.conversion.tracking import check_untracked
 from draster._extras import is_instance
 from draster._kernels import kernels_for
 from draster._storage.memory import device_of
@@ -22,14 +23,15 @@ _NARROW_FLOATS = ("bfloat16", "float8")
 
 def import_array(obj: Any) -> Any:
     """Return the memory of an object with `__dlpack__`, as a NumPy or CuPy array."""
+    check_untracked(obj)
+    return share_memory(obj)
+
+
+def share_memory(obj: Any) -> Any:
+    """Do as `import_array` does, for a caller that itself answers for gradients and traces."""
     if is_instance(obj, "torch", "Tensor"):
-        if obj.requires_grad:
-            raise TypeError(
-                "this tensor requires gradients, which draster does not track; "
-                "pass `tensor.detach()` to move its values alone"
-            )
         # These two views are flags on the tensor, which DLPack does not carry.
-        obj = obj.resolve_conj().resolve_neg()
+        obj = obj.detach().resolve_conj().resolve_neg()
     device_type, _ = obj.__dlpack_device__()
     if device_type in (CPU, CUDA_PINNED):
         library = np
@@ -55,6 +57,12 @@ def check_writable(obj: Any) -> None:
         raise ValueError("assignment destination is read-only: JAX arrays are immutable")
     if is_instance(obj, "torch", "Tensor") and (obj.is_conj() or obj.is_neg()):
         raise ValueError("cannot write into a conjugated or negated view of a tensor")
+
+
+def mark_written(obj: Any) -> None:
+    """Tell autograd that a tensor's memory has changed, so that it refuses a stale backward."""
+    if is_instance(obj, "torch", "Tensor"):
+        sys.modules["torch"].autograd.graph.increment_version(obj)
 
 
 def export_array(array: Any, like: Any) -> Any:

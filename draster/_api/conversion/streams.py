@@ -24,6 +24,8 @@ def on_callers_stream(arrays: Sequence[Any]) -> contextlib.AbstractContextManage
         return _UNCHANGED
     if type(arrays[0]).__module__ == "cupy":
         return on_gpu_holding(arrays)
+    if is_instance(arrays[0], "jax.core", "Tracer"):
+        return _UNCHANGED
     if is_instance(arrays[0], "torch", "Tensor") and arrays[0].is_cuda:
         return _as_torch(arrays[0].device)
     if is_instance(arrays[0], "jax", "Array") and arrays[0].__dlpack_device__()[0] == CUDA:

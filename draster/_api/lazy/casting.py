@@ -8,6 +8,7 @@ import numpy as np
 
 from draster._api.conversion import values
 from draster._api.conversion.array_conversion import to_expr
+from draster._api.conversion.dtypes import as_dtype
 from draster._api.formulas import MAX_TERMS, Formula, Term
 from draster._api.handle import Handle
 from draster._expr import build
@@ -21,7 +22,7 @@ H = TypeVar("H", bound=Handle)
 
 def astype(array_type: type[H], x: Any, dtype: Any, *, copy: bool = True) -> H:
     """Return the values of `x`, a lazy array of any kind, as `dtype`."""
-    expr, dtype = to_expr(x), np.dtype(dtype)
+    expr, dtype = to_expr(x), as_dtype(dtype)
     if dtype.hasobject:
         raise TypeError(f"dtype {dtype} holds references; compute() the array first")
     if dtype.kind in "SUVmM":  # NumPy completes a dtype such as `str` from the one that it casts

@@ -15,9 +15,11 @@ from draster._api.conversion.array_conversion import (
     to_buffer,
     to_expr,
 )
-from draster._api.conversion.dlpack import check_writable
+from draster._api.conversion.dlpack import check_writable, mark_written
 from draster._api.conversion.streams import on_callers_stream
+from draster._api.frameworks import composed
 from draster._api.namespace.dispatch import lazy_result
+from draster._api.namespace.lowering import lowered
 from draster._expr import build, ops
 from draster._expr.materialize import empty_on, materialize
 from draster._kernels import Kernels, kernels_for
@@ -26,6 +28,7 @@ from draster._regions.region import NormalRegion, Region, covers_output, normali
 from draster._storage.memory import device_of
 
 
+@lowered(writes=True)
 def copyto(dst: Any, src: Any, casting: Any = "same_kind") -> None:
     """Do `dst[...] = src`, with broadcasting. The two may overlap."""
     if is_lazy(dst) or not hasattr(dst, "__dlpack__"):
@@ -38,6 +41,7 @@ def copyto(dst: Any, src: Any, casting: Any = "same_kind") -> None:
             raise ValueError("assignment destination is read-only")
         if is_lazy(src):
             src = lazy_result(to_expr(src), []).compute(device=device)
+        mark_written(dst)
         source: Any = src if isinstance(src, int | float | complex) else to_buffer(src)
         if getattr(source, "dtype", None) != target.dtype:
             cast_into(target, source, casting)
@@ -52,6 +56,7 @@ def copyto(dst: Any, src: Any, casting: Any = "same_kind") -> None:
         kernels.copy(target, source)
 
 
+@lowered(composed.raster, lists=True)
 def raster(
     sources: Sequence[Any], regions: Sequence[Region], shape: Sequence[int], fill_value: Any = 0
 ) -> Any:

@@ -17,10 +17,15 @@ from draster._api.conversion.array_conversion import (
     to_buffer,
     to_expr,
 )
+from draster._api.conversion.dtypes import as_dtype, optional_dtype
+from draster._api.conversion.tracking import check_untracked
 from draster._api.formulas import layout_of
+from draster._api.frameworks import composed
+from draster._api.frameworks.lookup import framework_of
 from draster._api.lazy import casting
 from draster._api.lazy.array import Array
 from draster._api.namespace.dispatch import apply, published
+from draster._api.namespace.lowering import lowered
 from draster._expr import build, ops
 from draster._expr.materialize import device_of
 from draster._expr.nodes import Expr
@@ -40,10 +45,12 @@ def asarray(
     `copy=True`, one in memory is copied now. A list of stored arrays is stacked; scalars and other
     lists are converted as by NumPy.
     """
+    dtype = optional_dtype(dtype)
     if is_instance(obj, "xarray", "DataArray"):
         obj = obj.data
     if not (is_lazy(obj) or is_lazy_list(obj) or hasattr(obj, "__dlpack_device__")):
         check_is_array(obj)
+        check_untracked(obj)
         obj, copy = np.asarray(obj, dtype, copy=copy), None
     array = obj if isinstance(obj, Array) else Array(to_expr(obj))
     cast = dtype is not None and array.dtype != dtype
@@ -65,8 +72,10 @@ def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = Non
     return asarray(x if isinstance(x, Array) else to_buffer(x), device=device, copy=copy)
 
 
+@lowered()
 def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: str | None = None) -> Any:
     """Cast to `dtype`. A lazy array is cast as each block is read."""
+    dtype = as_dtype(dtype)
     if not is_lazy(x):
         buffer = to_buffer(x)
         if checked_device(device) is not None:
@@ -82,7 +91,8 @@ def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: str | None = Non
 
 def _constant(shape: Extents, value: Any, dtype: Any, device: Any) -> Array:
     """Return one value, which takes no memory however large the shape."""
-    item = np.zeros((), dtype) if value is None else np.full((), value, np.dtype(dtype))
+    dtype = as_dtype(dtype)
+    item = np.zeros((), dtype) if value is None else np.full((), value, dtype)
     return Array(ops.broadcast_to(asarray(item, device=device)._expr, shape))
 
 
@@ -101,6 +111,7 @@ def _constant_like(x: Any, value: Any, dtype: Any, device: Any) -> Any:
     return apply(operation, x)
 
 
+@lowered()
 def full_like(x: Any, /, fill_value: Any, *, dtype: Any = None, device: str | None = None) -> Any:
     """Return one value, with the shape, dtype and kind of `x`."""
     return _constant_like(x, fill_value, dtype, device)
@@ -116,7 +127,7 @@ def arange(
     device: str | None = None,
 ) -> Array:
     """Return values from `start` up to `stop`, `step` apart, in memory."""
-    return asarray(np.arange(start, stop, step, dtype=dtype), device=device)  # type: ignore[arg-type]
+    return asarray(np.arange(start, stop, step, dtype=optional_dtype(dtype)), device=device)  # type: ignore[arg-type]
 
 
 def linspace(
@@ -130,7 +141,9 @@ def linspace(
     endpoint: bool = True,
 ) -> Array:
     """Return `num` evenly spaced values from `start` to `stop`, in memory."""
-    return asarray(np.linspace(start, stop, num, endpoint, dtype=dtype), device=device)
+    return asarray(
+        np.linspace(start, stop, num, endpoint, dtype=optional_dtype(dtype)), device=device
+    )
 
 
 def eye(
@@ -143,9 +156,10 @@ def eye(
     device: str | None = None,
 ) -> Array:
     """Return a matrix with ones on diagonal `k`, in memory."""
-    return asarray(np.eye(n_rows, n_cols, k, dtype), device=device)
+    return asarray(np.eye(n_rows, n_cols, k, as_dtype(dtype)), device=device)
 
 
+@lowered(composed.meshgrid)
 def meshgrid(*arrays: Any, indexing: Literal["xy", "ij"] = "xy") -> tuple[Any, ...]:
     """Return coordinate arrays from coordinate vectors. Each is of its vector's kind."""
     if indexing not in ("xy", "ij"):
@@ -171,6 +185,8 @@ def _filled(name: str, value: Any, doc: str) -> Callable[..., Array]:
 
 def _filled_like(name: str, value: Any, doc: str) -> Callable[..., Any]:
     def function(x: Any, /, *, dtype: Any = None, device: str | None = None) -> Any:
+        if framework_of(x):
+            return full_like(x, value or 0, dtype=dtype, device=device)
         return _constant_like(x, value, dtype, device)
 
     return published(function, name, doc)

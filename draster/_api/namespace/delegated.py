@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from draster._api.namespace.dispatch import binary, delegate, unary
+from draster._api.namespace.lowering import lowered
 from draster._kernels.taking import triangle
 
 
@@ -16,6 +17,7 @@ def clip(x: Any, /, min: Any = None, max: Any = None) -> Any:
     return delegate("clip", x, min, max)
 
 
+@lowered()
 def where(condition: Any, x1: Any, x2: Any, /) -> Any:
     """Choose `x1` where `condition` holds, and `x2` elsewhere."""
     return delegate("where", condition, x1, x2)
@@ -31,6 +33,7 @@ def vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> Any:
     return delegate("vecdot", x1, x2, axis=axis)
 
 
+@lowered()
 def tril(x: Any, /, *, k: int = 0) -> Any:
     """Return the matrices with zeros above diagonal `k`."""
     if type(x) is np.ndarray and (lower := triangle(x, k, upper=False)) is not None:
@@ -38,6 +41,7 @@ def tril(x: Any, /, *, k: int = 0) -> Any:
     return delegate("tril", x, k=k)
 
 
+@lowered()
 def triu(x: Any, /, *, k: int = 0) -> Any:
     """Return the matrices with zeros below diagonal `k`."""
     if type(x) is np.ndarray and (upper := triangle(x, k, upper=True)) is not None:

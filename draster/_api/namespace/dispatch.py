@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -14,12 +16,17 @@ from draster._api.conversion.array_conversion import (
     to_buffer,
     to_expr,
 )
+from draster._api.conversion.dtypes import as_dtype
 from draster._api.conversion.streams import on_callers_stream
+from draster._api.conversion.tracking import uncompiled
+from draster._api.frameworks.lookup import framework_of
 from draster._api.lazy.array import Array
+from draster._api.namespace.lowering import lowered
 from draster._expr import build
 from draster._expr.materialize import materialize
 from draster._expr.nodes import Expr
 from draster._expr.replay import replayed
+from draster._extras import is_instance
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -47,8 +54,16 @@ def lazy_result(expr: Expr, arrays: Sequence[Any]) -> Any:
 
 
 def delegate(name: str, *args: Any, **options: Any) -> Any:
-    """Call the array API standard's function `name` in NumPy, CuPy or dask.array."""
-    return delegation.call_by_name(Array, name, args, options)
+    """Call the array API standard's function `name` in NumPy, CuPy, dask.array or traced JAX."""
+    if options.get("dtype") is not None:
+        options["dtype"] = as_dtype(options["dtype"])
+    call = delegation.call_by_name
+    if any(map(framework_of, args)):
+        if any(is_instance(x, "jax.core", "Tracer") for x in args):
+            given = {key: value for key, value in options.items() if value is not None}
+            return operator.attrgetter(name)(sys.modules["jax.numpy"])(*args, **given)
+        call = uncompiled(call)
+    return call(Array, name, args, options)
 
 
 def published(function: F, name: str, doc: str = "") -> F:
@@ -63,7 +78,9 @@ def unary(name: str, doc: str = "") -> Callable[[Any], Any]:
     def function(x: Any, /) -> Any:
         return delegate(name, x)
 
-    return published(function, name, doc)
+    published(function, name, doc)
+    # These two are views, which autograd must know of.
+    return lowered()(function) if name in ("real", "imag") else function
 
 
 def binary(name: str, doc: str = "") -> Callable[[Any, Any], Any]:

@@ -20,7 +20,9 @@ from draster._api.conversion.array_conversion import (
 )
 from draster._api.conversion.streams import on_callers_stream
 from draster._api.datasets.attribute_checks import check_joinable
+from draster._api.frameworks import composed
 from draster._api.namespace.dispatch import apply, lazy_result
+from draster._api.namespace.lowering import lowered
 from draster._expr import ops, padding, patterns
 from draster._expr.nodes import Expr
 from draster._expr.ops import Axes
@@ -51,6 +53,7 @@ def _numpy_if_small(function: Callable[..., Any], x: Any, *args: Any, **options:
     return None
 
 
+@lowered()
 def permute_dims(x: Any, /, axes: Sequence[int]) -> Any:
     """Reorder the axes: axis `i` of the result is axis `axes[i]` of `x`."""
     if type(x) is np.ndarray and not x.dtype.hasobject:  # small calls count microseconds
@@ -58,11 +61,13 @@ def permute_dims(x: Any, /, axes: Sequence[int]) -> Any:
     return _copied(x, lambda a: a.transpose(axes), lambda e: ops.permute_dims(e, axes))
 
 
+@lowered()
 def matrix_transpose(x: Any, /) -> Any:
     """Swap the last two axes."""
     return _copied(x, lambda a: a.mT, ops.matrix_transpose)
 
 
+@lowered()
 def moveaxis(x: Any, source: Axes, destination: Axes, /) -> Any:
     """Move axes to new places, keeping the others in order."""
     return _copied(
@@ -72,6 +77,7 @@ def moveaxis(x: Any, source: Axes, destination: Axes, /) -> Any:
     )
 
 
+@lowered()
 def flip(x: Any, /, *, axis: Axes | None = None) -> Any:
     """Reverse the given axes, or all of them."""
 
@@ -82,6 +88,7 @@ def flip(x: Any, /, *, axis: Axes | None = None) -> Any:
     return _copied(x, view, lambda e: ops.flip(e, axis))
 
 
+@lowered()
 def reshape(x: Any, /, shape: int | Sequence[int], *, copy: bool | None = None) -> Any:
     """Return the same elements, in row-major order, under another shape. One extent may be -1.
 
@@ -108,17 +115,20 @@ def reshape(x: Any, /, shape: int | Sequence[int], *, copy: bool | None = None) 
     return _viewed(x, eager, lambda e: ops.reshape(e, shape))
 
 
+@lowered()
 def squeeze(x: Any, /, axis: Axes | None = None) -> Any:
     """Remove axes of length 1. An eager result is a view."""
     return _viewed(x, lambda a: a.squeeze(axis), lambda e: ops.squeeze(e, axis))
 
 
+@lowered()
 def expand_dims(x: Any, /, axis: Axes = 0) -> Any:
     """Insert axes of length 1. An eager result is a view."""
     axes = ops.as_shape(axis)
     return _viewed(x, lambda a: np.expand_dims(a, axes), lambda e: ops.expand_dims(e, axes))
 
 
+@lowered()
 def broadcast_to(x: Any, /, shape: int | Sequence[int]) -> Any:
     """Repeat `x` to fill `shape`. An eager result is a view."""
     return _viewed(x, lambda a: np.broadcast_to(a, shape), lambda e: ops.broadcast_to(e, shape))
@@ -129,12 +139,14 @@ def broadcast_shapes(*shapes: Sequence[int]) -> tuple[int, ...]:
     return np.broadcast_shapes(*shapes)
 
 
+@lowered()
 def broadcast_arrays(*arrays: Any) -> tuple[Any, ...]:
     """Broadcast the arrays to their common shape. Eager results are views."""
     shape = np.broadcast_shapes(*[x.shape if hasattr(x, "shape") else np.shape(x) for x in arrays])
     return tuple(broadcast_to(x, shape) for x in arrays)
 
 
+@lowered()
 def sliding_window_view(x: Any, window_shape: Axes, axis: Axes | None = None) -> Any:
     """Return every window of `window_shape`, on new last axes.
 
@@ -171,16 +183,19 @@ def _apply_join(join: Callable[[Sequence[Expr]], Expr], arrays: Sequence[Any], k
     return apply(operation, *arrays, key=key)
 
 
+@lowered(lists=True)
 def concat(arrays: Sequence[Any], /, *, axis: int | None = 0) -> Any:
     """Join arrays along an axis they have; with `axis=None`, flatten them first."""
     return _joined(arrays, axis, stack=False)
 
 
+@lowered(lists=True)
 def stack(arrays: Sequence[Any], /, *, axis: int = 0) -> Any:
     """Join arrays of one shape along a new axis."""
     return _joined(arrays, axis, stack=True)
 
 
+@lowered()
 def unstack(x: Any, /, *, axis: int = 0) -> tuple[Any, ...]:
     """Split an array into its slices along an axis."""
     if is_lazy(x):
@@ -193,6 +208,7 @@ def unstack(x: Any, /, *, axis: int = 0) -> tuple[Any, ...]:
         return tuple(from_buffer(moved[i, ...], x) for i in range(len(moved)))
 
 
+@lowered(composed.block, lists=True)
 def block(arrays: Any) -> Any:
     """Assemble an array from nested lists of blocks, as `numpy.block` does."""
     key = "block", _nested(itertools.count(), arrays)
@@ -203,6 +219,7 @@ def _nested(items: Iterator[Any], like: Any) -> Any:
     return [_nested(items, part) for part in like] if isinstance(like, list) else next(items)
 
 
+@lowered()
 def roll(x: Any, /, shift: Axes, *, axis: Axes | None = None) -> Any:
     """Shift elements along axes, wrapping around; with `axis=None`, along the flattened array."""
     if (rolled := _numpy_if_small(np.roll, x, shift, axis)) is not None:
@@ -210,6 +227,7 @@ def roll(x: Any, /, shift: Axes, *, axis: Axes | None = None) -> Any:
     return apply(lambda e: ops.roll(e, shift, axis), x, key=("roll", shift, axis))
 
 
+@lowered(composed.fftshift)
 def fftshift(x: Any, axes: Axes | None, sign: int) -> Any:
     """Roll each axis by half its length. A `sign` of -1 gives the inverse."""
 
@@ -220,11 +238,13 @@ def fftshift(x: Any, axes: Axes | None, sign: int) -> Any:
     return apply(operation, x, key=("half roll", axes, sign))
 
 
+@lowered(composed.tile)
 def tile(x: Any, repetitions: Axes, /) -> Any:
     """Repeat the whole array along each axis."""
     return apply(lambda e: ops.tile(e, repetitions), x, key=("tile", repetitions))
 
 
+@lowered()
 def repeat(x: Any, repeats: Any, /, *, axis: int | None = None) -> Any:
     """Repeat each element, by one count or by a count for each."""
     if type(repeats) is not int and not is_lazy(x):
@@ -241,6 +261,7 @@ def repeat(x: Any, repeats: Any, /, *, axis: int | None = None) -> Any:
     return apply(lambda e: ops.repeat(e, on_host(repeats), axis), x, key=key)
 
 
+@lowered()
 def take(x: Any, indices: Any, /, *, axis: int | None = None) -> Any:
     """Return the elements at `indices` along an axis. The indices are read at once."""
     if not is_lazy(x):
@@ -266,6 +287,7 @@ def _along(buffer: Any, axis: int | None) -> tuple[Any, int]:
     return buffer.reshape(-1), 0
 
 
+@lowered()
 def take_along_axis(x: Any, indices: Any, /, *, axis: int = -1) -> Any:
     """Take the elements at `indices` along one axis, separately for each position on the others."""
     if type(x) is np.ndarray and not x.dtype.hasobject:
@@ -275,6 +297,7 @@ def take_along_axis(x: Any, indices: Any, /, *, axis: int = -1) -> Any:
     return apply(lambda e: ops.take_along_axis(e, on_host(indices), axis), x)
 
 
+@lowered(composed.pad)
 def pad(array: Any, pad_width: Any, mode: str = "constant", **kwargs: Any) -> Any:
     """Pad as `numpy.pad` does, in the modes constant, edge, reflect, symmetric and wrap."""
     padding.check_mode(mode, kwargs)
@@ -284,6 +307,7 @@ def pad(array: Any, pad_width: Any, mode: str = "constant", **kwargs: Any) -> An
     return apply(lambda e: padding.pad(e, pad_width, mode, kwargs), array, key=key)
 
 
+@lowered(composed.rearrange, lists=True)
 def rearrange(x: Any, pattern: str, /, **sizes: int) -> Any:
     """Split, reorder, merge and repeat axes by an einops pattern, such as "t y x -> (y x) t".
 

@@ -1,0 +1,300 @@
+"""Lower draster's functions to PyTorch's. Each has the signature of the function of its name.
+
+Views are always PyTorch's own, so autograd knows of them. Only the copy that ends a call may go to
+`torch_kernels`.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from draster._api.frameworks import composed, shapes
+from draster._api.frameworks.shapes import as_tuple, axis_index
+from draster._api.frameworks.torch_kernels import (
+    contiguous,
+    evaluate,
+    is_watched,
+    suits_copy,
+    suits_expression,
+)
+
+# ruff: noqa: I001 (it would give each name a statement of its own)
+from draster._api.frameworks.torch_values import (
+    alike,
+    arange as arange,
+    asarray as asarray,
+    astype as astype,
+    copyto as copyto,
+    full as full,
+    full_like as full_like,
+    has_fixed_shape as has_fixed_shape,
+    integers,
+    where as where,
+)
+from draster._expr import ops, padding
+
+_PAD_MODES = {"edge": "replicate", "reflect": "reflect"}
+
+
+def is_array(x: Any) -> bool:
+    return isinstance(x, torch.Tensor)
+
+
+def check_dtype(x: Any) -> None:
+    """Accept any dtype."""
+
+
+def is_final(error: Exception) -> bool:
+    """Return whether an error must reach the caller as it is."""
+    return is_dynamo_compiling() or isinstance(error, torch.cuda.OutOfMemoryError)
+
+
+def _can_fail(x: Any) -> bool:
+    """Return whether a bad index raises at once, and leaves nothing in a trace or on a GPU."""
+    return has_fixed_shape(x) and x.is_cpu and not is_watched(x)
+
+
+def put(x: Any, indices: Any, values: Any) -> Any:
+    return x.index_put((indices,), values)
+
+
+def moved(x: Any, moves: shapes.Moves) -> Any:
+    split, order, spread, merged = moves
+    x = x if split is None else x.reshape(split)
+    x = x if order is None else x.permute(order)
+    x = contiguous(x if spread is None else x.expand(spread))
+    return x if merged is None else x.view(merged)
+
+
+def permute_dims(x: Any, /, axes: Sequence[int]) -> Any:
+    if type(axes) is not tuple:
+        axes = as_tuple(range(x.ndim)[::-1] if axes is None else axes)
+    return contiguous(x.permute(axes))
+
+
+def matrix_transpose(x: Any, /) -> Any:
+    if x.ndim < 2:
+        raise ValueError(f"a matrix transpose needs at least 2 dimensions, not {x.ndim}")
+    return contiguous(x.mT)
+
+
+def moveaxis(x: Any, source: Any, destination: Any, /) -> Any:
+    return contiguous(x.movedim(as_tuple(source), as_tuple(destination)))
+
+
+def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Any:
+    if type(shape) is not tuple:
+        shape = as_tuple(shape)
+    if copy:
+        return contiguous(x).view(shape)
+    if copy is None and (is_dynamo_compiling() or x.is_contiguous() or not suits_copy(x)):
+        return x.reshape(shape)
+    try:
+        return x.view(shape)
+    except RuntimeError:
+        if copy is False:
+            raise ValueError(f"cannot reshape to {shape} without a copy") from None
+    return contiguous(x).view(shape)
+
+
+def squeeze(x: Any, /, axis: Any = None) -> Any:
+    if axis is None:
+        return x.squeeze()
+    axes = (axis,) if type(axis) is int else as_tuple(axis)
+    squeezed = x.squeeze(axes)
+    if squeezed.ndim + len(axes) != x.ndim and x.ndim:
+        raise ValueError(f"cannot squeeze axes {axes}: their size is not 1")
+    return squeezed
+
+
+def expand_dims(x: Any, /, axis: Any = 0) -> Any:
+    if type(axis) is int:
+        return x.unsqueeze(axis)
+    axes = as_tuple(axis)
+    places = sorted({axis_index(a, x.ndim + len(axes)) for a in axes})
+    if len(places) < len(axes):
+        raise ValueError("repeated axis")
+    for place in places:
+        x = x.unsqueeze(place)
+    return x
+
+
+def broadcast_to(x: Any, /, shape: Any) -> Any:
+    shape = shape if type(shape) is tuple else as_tuple(shape)
+    if has_fixed_shape(x) and -1 in shape:
+        raise ValueError("all elements of broadcast shape must be non-negative")
+    return x.expand(shape)
+
+
+def broadcast_arrays(*arrays: Any) -> tuple[Any, ...]:
+    return tuple(torch.broadcast_tensors(*arrays))
+
+
+def sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Any:
+    ndim = x.ndim
+    axes = range(ndim) if axis is None else as_tuple(axis)
+    for a, window in zip(axes, as_tuple(window_shape), strict=True):
+        x = x.unfold(axis_index(a, ndim), window, 1)
+    return x
+
+
+def real(x: Any, /) -> Any:
+    return x.real
+
+
+def imag(x: Any, /) -> Any:
+    return x.imag if x.is_complex() else torch.zeros_like(x)
+
+
+def diagonal(x: Any, /, *, offset: int = 0) -> Any:
+    return contiguous(x.diagonal(offset, -2, -1))
+
+
+def unstack(x: Any, /, *, axis: int = 0) -> tuple[Any, ...]:
+    return contiguous(x.movedim(axis, 0)).unbind()
+
+
+def tril(x: Any, /, *, k: int = 0) -> Any:
+    return x.tril(k)
+
+
+def triu(x: Any, /, *, k: int = 0) -> Any:
+    return x.triu(k)
+
+
+def flip(x: Any, /, *, axis: Any = None) -> Any:
+    axes = as_tuple(range(x.ndim) if axis is None else axis)
+    if suits_expression([x]):
+        return evaluate(lambda e: ops.flip(e, axes), [x], lambda g: [flip(g, axis=axes)])
+    return x.flip(axes).contiguous()
+
+
+def roll(x: Any, /, shift: Any, *, axis: Any = None) -> Any:
+    shifts, axes = shapes.shifts_and_axes(shift, 0 if axis is None else axis)
+    if axis is None:
+        return roll(reshape(x, (-1,)), shifts, axis=axes).view(x.shape)
+    if not axes:
+        return contiguous(x)
+    if suits_expression([x]):
+        back = [-distance for distance in shifts]
+        return evaluate(
+            lambda e: ops.roll(e, shifts, axes), [x], lambda g: [roll(g, back, axis=axes)]
+        )
+    return x.roll(shifts, axes).contiguous()
+
+
+def concat(arrays: Sequence[Any], /, *, axis: int | None = 0) -> Any:
+    tensors = alike(arrays)
+    if axis is None:
+        tensors, axis = [reshape(x, (-1,)) for x in tensors], 0
+    if suits_expression(tensors):
+        lengths = [x.shape[axis] for x in tensors]
+        return evaluate(lambda *es: ops.concat(es, axis), tensors, lambda g: g.split(lengths, axis))
+    return torch.cat(tensors, axis).contiguous()
+
+
+def stack(arrays: Sequence[Any], /, *, axis: int = 0) -> Any:
+    tensors = alike(arrays)
+    if suits_expression(tensors):
+        return evaluate(lambda *es: ops.stack(es, axis), tensors, lambda g: g.unbind(axis))
+    return torch.stack(tensors, axis).contiguous()
+
+
+def _along(x: Any, axis: int | None) -> tuple[Any, int]:
+    if axis is None or not x.ndim:
+        x = reshape(x, (-1,))
+    return x, axis_index(axis or 0, x.ndim)
+
+
+def repeat(x: Any, repeats: Any, /, *, axis: int | None = None) -> Any:
+    x, axis = _along(x, axis)
+    if isinstance(repeats, (list, tuple)) and len(repeats) == 1:
+        repeats = repeats[0]
+    if isinstance(repeats, (int, torch.SymInt)):
+        if repeats < 0:
+            raise ValueError("negative dimensions are not allowed")
+        shape = list(x.shape)
+        spread = [*shape[: axis + 1], repeats, *shape[axis + 1 :]]
+        return contiguous(x.unsqueeze(axis + 1).expand(spread)).flatten(axis, axis + 1)
+    listed = isinstance(repeats, (list, tuple))
+    if listed and min(repeats, default=0) < 0:
+        raise ValueError("repeats may not contain negative values")
+    total = sum(repeats) if listed else None  # a compiler then knows the result's shape
+    return x.repeat_interleave(integers(repeats, x), axis, output_size=total)
+
+
+def take(x: Any, indices: Any, /, *, axis: int | None = None) -> Any:
+    x, axis = _along(x, axis)
+    places = _indices(indices, x, axis)
+    if places.ndim != 1:
+        shape = (*x.shape[:axis], *places.shape, *x.shape[axis + 1 :])
+        return take(x, places.reshape(-1), axis=axis).view(shape)
+    if _can_fail(x):
+        try:
+            return x.index_select(axis, places)
+        except (IndexError, RuntimeError):
+            pass  # it takes no negative indices, which are too rare to look for first
+    return x[(slice(None),) * axis + (places,)].contiguous()
+
+
+def take_along_axis(x: Any, indices: Any, /, *, axis: int = -1) -> Any:
+    axis = axis_index(axis, x.ndim)
+    places = _indices(indices, x, axis)
+    if places.ndim != x.ndim:
+        raise ValueError("`indices` and the array must have the same number of dimensions")
+    ours, theirs = list(x.shape), list(places.shape)
+    extent, count = ours.pop(axis), theirs.pop(axis)
+    if ours != theirs:
+        common = [b if a == 1 else a for a, b in zip(ours, theirs, strict=True)]
+        x = x.expand([*common[:axis], extent, *common[axis:]])
+        places = places.expand([*common[:axis], count, *common[axis:]])
+    if _can_fail(x):
+        try:
+            return x.gather(axis, places)
+        except RuntimeError:
+            pass  # as in `take`
+    return x.gather(axis, places.add(places < 0, alpha=extent))
+
+
+def _indices(indices: Any, x: Any, axis: int) -> Any:
+    """Check indices that come from the host, since a bad one on a GPU ends the process's work."""
+    if x.is_cuda and has_fixed_shape(x) and not getattr(indices, "is_cuda", False):
+        indices = integers(indices, x.new_empty(0, device="cpu"))
+        if ((indices < -x.shape[axis]) | (indices >= x.shape[axis])).any():
+            raise IndexError(f"an index is out of bounds for an axis of size {x.shape[axis]}")
+    return integers(indices, x)
+
+
+def pad(x: Any, widths: Sequence[Any], mode: str, options: Mapping[str, Any]) -> Any:
+    value = options.get("constant_values", 0)
+    if isinstance(value, (int, float)):
+        if suits_expression([x], invertible=mode == "constant"):
+            inner = tuple([slice(w[0], w[0] + n) for w, n in zip(widths, x.shape, strict=True)])
+            return evaluate(
+                lambda e: padding.pad(e, widths, mode, options), [x], lambda g: [g[inner]]
+            )
+        ends = [n for pair in widths[::-1] for n in pair]
+        if mode == "constant":
+            return torch.constant_pad_nd(x, ends, value).contiguous()
+        if mode in _PAD_MODES and (padded := _pad_images(x, ends, mode)) is not None:
+            return padded
+    return composed.pad_each_axis(sys.modules[__name__], x, widths, mode, options)
+
+
+def _pad_images(x: Any, ends: list[int], mode: str) -> Any:
+    """Pad in one operation if PyTorch has one: for floats, a little, on the last three axes."""
+    while ends[-2:] == [0, 0]:
+        ends = ends[:-2]
+    rank = len(ends) // 2
+    if not (0 < rank <= 3 and has_fixed_shape(x) and x.is_floating_point() and x.itemsize > 1):
+        return None
+    space = x.shape[-rank:]
+    if not x.numel() or max(ends) >= min(space) or torch.is_autocast_enabled("cpu"):
+        return None
+    padded = torch.nn.functional.pad(x.reshape(-1, *space), ends, _PAD_MODES[mode])
+    return padded.view(x.shape[:-rank] + padded.shape[1:])

@@ -1,0 +1,63 @@
+"""The rearranging functions under JAX's transformations, against NumPy."""
+
+import numpy as np
+import pytest
+
+import draster as dr
+from tests.frameworks.calls import CALLS, every_call
+from tests.support import arange, assert_same
+
+jax = pytest.importorskip("jax")
+
+X = arange(2, 3, 4, dtype="float32")
+QUICK = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+
+
+def test_jit_vmap_and_grad():
+    """One program holds all three, since compiling is what takes the time."""
+
+    def loss(x):
+        return sum((y * y).sum() for y in every_call(x))
+
+    def program(x):
+        return every_call(x), jax.vmap(every_call)(jax.numpy.stack([-x, x])), jax.grad(loss)(x)
+
+    plain, mapped, gradient = jax.jit(program, compiler_options=QUICK)(X)
+    for name, a, b, expected in zip(CALLS, plain, mapped, every_call(X), strict=True):
+        assert a.tolist() == np.asarray(b)[1].tolist() == expected.tolist(), name
+    # The loss is quadratic, so a central difference is exact.
+    step = np.random.default_rng(0).integers(-1, 2, X.shape) / 4
+    assert (np.asarray(gradient) * step).sum() == (loss(X + step) - loss(X - step)) / 2
+
+
+def test_a_constant_joins_a_traced_operand():
+    def program(places, x):
+        return dr.take(X, places, axis=2), dr.concat([X, x])
+
+    taken, joined = jax.jit(program)(np.array([3, -4]), -X)
+    assert_same(taken, X[..., [3, 0]])
+    assert_same(joined, np.concatenate([X, -X]))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_large_array_is_rearranged_by_the_kernels(dtype):
+    x = np.random.default_rng(0).random((64, 96, 128)).astype(dtype)
+    array = jax.device_put(x)
+    expected = x.transpose(2, 0, 1).reshape(128, -1)
+    result = dr.rearrange(array, "a b c -> c (a b)")
+    assert isinstance(result, jax.Array) and result.device == array.device
+    assert_same(result, expected)
+    assert_same(jax.jit(lambda: dr.rearrange(array, "a b c -> c (a b)"))(), expected)
+
+
+def test_errors_name_their_cause():
+    with pytest.raises(IndexError, match="out of bounds"):
+        jax.jit(lambda x: dr.take(x, [4], axis=2))(X)
+    with pytest.raises(ValueError, match="does not divide by 2"):
+        jax.jit(lambda x: dr.rearrange(x, "a (b d) c -> a b d c", d=2))(X)
+    with pytest.raises(TypeError, match="being traced"):
+        jax.jit(dr.asarray)(X)
+
+
+def test_traced_arithmetic_goes_to_jax():
+    assert_same(jax.jit(jax.grad(lambda x: dr.sum(dr.multiply(X, x))))(X), X)

@@ -1,0 +1,308 @@
+"""The rearranging functions inside PyTorch's autograd, compilers and tracers, against NumPy."""
+
+import copy
+
+import einops
+import numpy as np
+import pytest
+
+import draster as dr
+from tests.frameworks.calls import CALLS, every_call
+from tests.support import assert_same
+
+torch = pytest.importorskip("torch")
+
+from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
+
+from draster._api.frameworks import torch_kernels  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning"
+)
+
+
+@pytest.fixture
+def kernels(monkeypatch):
+    """Send even the smallest tensor to draster's kernels."""
+    monkeypatch.setattr(torch_kernels, "COPY_BYTES", 1)
+    monkeypatch.setattr(torch_kernels, "EXPRESSION_BYTES", 1)
+
+
+@pytest.fixture(params=["pytorch", "kernels"])
+def path(request):
+    if request.param == "kernels":
+        request.getfixturevalue("kernels")
+
+
+def tensor(seed=0):
+    return torch.tensor(np.random.default_rng(seed).permutation(24).reshape(2, 3, 4), dtype=float)
+
+
+def check_every_call(results, x):
+    for name, result, expected in zip(CALLS, results, every_call(x.detach().numpy()), strict=True):
+        assert result.tolist() == expected.tolist(), name
+
+
+class Calling(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_values_and_gradients(path, name):
+    call, x = CALLS[name], tensor().requires_grad_()
+    result, expected = call(x), call(values := x.detach().numpy())
+    assert_same(result.detach().numpy(), expected)
+    assert torch._C._is_alias_of(result, x) == np.may_share_memory(expected, values)
+    assert result.is_contiguous() or not expected.flags.c_contiguous or name == "where"
+    assert torch.autograd.gradcheck(call, x, check_forward_ad=True, fast_mode=True)
+    assert torch.autograd.gradgradcheck(call, x, check_fwd_over_rev=True, fast_mode=True)
+
+
+def test_large_tensors_use_the_kernels_and_pytorchs_memory():
+    x = torch.arange(2.0**20).reshape(64, 128, 128).requires_grad_()
+    y = dr.permute_dims(x, (2, 0, 1))
+    assert "Rearrangement" in y.grad_fn.name()
+    (gradient,) = torch.autograd.grad(y, x, y.detach())
+    assert torch.equal(gradient, x) and gradient.is_contiguous()
+    for result in (y, gradient, dr.flip(x), dr.stack([x, x], axis=-1), dr.pad(x, 1), x):
+        assert result.untyped_storage().resizable()
+
+
+@pytest.mark.parametrize(
+    "tracer",
+    [
+        lambda f, x: torch.compile(f, backend="aot_eager", fullgraph=True),
+        lambda f, x: torch.export.export(Calling(f), (x,)).module(),
+        lambda f, x: torch.jit.trace(f, x, check_trace=False),
+        lambda f, x: make_fx(f)(x),
+        lambda f, x: make_fx(f, pre_dispatch=True)(x),
+        lambda f, x: torch.func.functionalize(f),
+    ],
+    ids=["compile", "export", "trace", "make_fx", "pre_dispatch", "functionalize"],
+)
+def test_a_traced_model_follows_its_input(kernels, tracer):
+    check_every_call(tracer(every_call, tensor())(tensor(1)), tensor(1))
+
+
+def test_the_batch_size_stays_open(kernels):
+    def model(x):
+        x = dr.rearrange(x, "b n (h d) -> (b h) n d", h=2)
+        x = dr.pad(dr.roll(dr.concat([x, dr.flip(x, axis=1)]), 1, axis=1), 1)
+        return dr.tile(dr.reshape(dr.matrix_transpose(x), (x.shape[0], -1)), (1, 2))
+
+    x, other = torch.randn(5, 3, 4), torch.randn(7, 3, 4)
+    shapes = [{0: torch.export.Dim("batch", min=2)}]
+    for traced in (
+        torch.export.export(Calling(model), (x,), dynamic_shapes=shapes, strict=True).module(),
+        torch.export.export(Calling(model), (x,), dynamic_shapes=shapes).module(),
+        torch.jit.trace(model, x),
+    ):
+        assert_same(traced(other).numpy(), model(other.numpy()))
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_vmap_and_func_grad(kernels):
+    batch = torch.stack([tensor(0), tensor(1)])
+    check_every_call([y[1] for y in torch.vmap(every_call)(batch)], batch[1])
+
+    def loss(x):
+        return sum((y * y).sum() for y in every_call(x))
+
+    x = tensor().requires_grad_()
+    assert torch.equal(torch.func.grad(loss)(x), torch.autograd.grad(loss(x), x)[0])
+
+
+def test_the_meta_device(kernels):
+    for result, real in zip(every_call(tensor().to("meta")), every_call(tensor()), strict=True):
+        assert (result.is_meta, result.shape, result.dtype) == (True, real.shape, real.dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_autocast_changes_no_dtype(path, dtype):
+    with torch.autocast("cpu"):
+        results = every_call(tensor().to(dtype))
+    check_every_call(results, tensor())
+    assert {result.dtype for result in results} == {dtype}
+
+
+def test_subclasses_and_parameters(kernels):
+    class Tagged(torch.Tensor):
+        pass
+
+    results = every_call(tensor().as_subclass(Tagged))
+    check_every_call(results, tensor())
+    assert set(map(type, results)) == {Tagged}
+    weight = torch.nn.Parameter(tensor())
+    assert all(result.requires_grad for result in every_call(weight))
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            check_every_call(every_call(weight), weight)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda b: dr.copyto(b, torch.full((2, 2), 5.0)),
+        lambda b: dr.copyto(b, 5),
+        lambda b: dr.copyto(b, np.ones((2, 2))),
+        lambda b: dr.copyto(b, dr.zeros((2, 2), dtype="float32")),
+        lambda b: dr.reshape(b, 4).mul_(5),
+        lambda b: dr.expand_dims(b, 0).mul_(5),
+        lambda b: dr.real(b).mul_(5),
+    ],
+)
+def test_a_write_is_seen_by_the_version_check(path, write):
+    b = torch.ones(2, 2)
+    y = (torch.ones(2, 2, requires_grad=True) * b).sum()
+    write(b)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.backward()
+
+
+def test_copyto(path):
+    def shifted(x):
+        out = x * 2
+        dr.copyto(out[:, 1:, :2].mT, out[:, :2, 1:3])
+        dr.copyto(out[0], x[None, 1, :1])
+        return out
+
+    x = tensor().requires_grad_()
+    expected = shifted(tensor().numpy())
+    for run in (shifted, torch.compile(shifted, backend="eager", fullgraph=True)):
+        assert_same(run(x).detach().numpy(), expected)
+    assert_same(shifted(tensor()).numpy(), expected)
+    assert_same(torch.vmap(shifted)(tensor()[None])[0].numpy(), expected)
+    assert torch.autograd.gradcheck(shifted, x, check_forward_ad=True, fast_mode=True)
+    assert torch.autograd.gradgradcheck(shifted, x, fast_mode=True)
+    with pytest.raises(RuntimeError, match="leaf"):
+        dr.copyto(x, tensor())
+    for source in (tensor(), 1.5):
+        with pytest.raises(TypeError, match="same_kind"):
+            dr.copyto(tensor().int(), source)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: dr.permute_dims(x, (0, 0, 1)),
+        lambda x: dr.reshape(x, (5, -1)),
+        lambda x: dr.reshape(x.mT, -1, copy=False),
+        lambda x: dr.squeeze(x, 0),
+        lambda x: dr.broadcast_to(x, (-1, 3, 4)),
+        lambda x: dr.flip(x, axis=3),
+        lambda x: dr.concat([x, x[0]]),
+        lambda x: dr.take(x, [3], axis=1),
+        lambda x: dr.take(x, [0.5], axis=1),
+        lambda x: dr.take_along_axis(x, [[[-5]]]),
+        lambda x: dr.take_along_axis(x, [[[0], [0]]]),
+        lambda x: dr.repeat(x, -1),
+        lambda x: dr.tile(x, (-1,)),
+        lambda x: dr.pad(x, -1),
+        lambda x: dr.rearrange(x, "a b c -> c b a", a=3, b=2),
+        lambda x: dr.rearrange(x, "a (b d) c -> a b d c", d=2),
+        lambda x: dr.rearrange(x, "a b -> b a"),
+    ],
+)
+def test_errors_are_those_of_numpy_arrays(path, call):
+    with pytest.raises((ValueError, TypeError, IndexError)) as expected:
+        call(tensor().numpy())
+    for x in (tensor(), tensor().requires_grad_()):
+        with pytest.raises(expected.type):
+            call(x)
+
+
+def test_other_operands_join_a_tracked_tensor():
+    x = torch.ones(2, requires_grad=True)
+    for arrays in ([x, np.zeros(1)], [np.zeros(1), x], [torch.zeros(1, dtype=torch.int64), x]):
+        joined = dr.concat(arrays)
+        assert joined.dtype == torch.float64  # as NumPy promotes
+        assert torch.autograd.grad(joined.sum(), x)[0].tolist() == [1, 1]
+
+
+def test_arithmetic_never_becomes_a_constant():
+    x = tensor()
+    for trace in (lambda f: torch.jit.trace(f, x), lambda f: make_fx(f)(x), torch.vmap):
+        with pytest.raises(TypeError, match="being traced"):
+            trace(lambda a: dr.sum(a))(x)
+    with pytest.raises(TypeError, match="being traced"):
+        torch.func.jvp(dr.sum, (x,), (x,))
+    compiled = torch.compile(lambda a: dr.sum(a + 1, axis=0) * 2, backend="eager")
+    for x in (tensor(0), tensor(1)):
+        assert torch.equal(compiled(x), (x + 1).sum(0) * 2)
+
+
+@pytest.mark.parametrize("old", ["uint8", "float32", "float64", "float16", "bfloat16"])
+@pytest.mark.parametrize(
+    "new", ["float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "int32"]
+)
+def test_casts_give_pytorchs_values(path, old, new):
+    edges = [1 + 2**-11 + 2**-30, 1 + 2**-8 + 2**-30, 448, 464, 465, 500, 7e4, 1e-7, 0, 255]
+    x = torch.tensor([edges, [-value for value in edges]], dtype=torch.float64)
+    x = x.to(getattr(torch, old)).T
+    expected = x.to(getattr(torch, new))
+    dr.copyto(copied := torch.empty(x.shape, dtype=expected.dtype), x, "unsafe")
+    for result in (dr.astype(x, new), dr.astype(x, expected.dtype), copied):
+        assert result.dtype == expected.dtype and result.is_contiguous()
+        assert torch.equal(result.double(), expected.double())
+
+
+def test_a_cast_has_a_gradient(path):
+    x = tensor().float().requires_grad_()
+    y = dr.astype(x.mT, "bfloat16")
+    assert torch.equal(torch.autograd.grad(y, x, y.detach())[0], x)
+
+
+class Attention(torch.nn.Module):
+    def __init__(self, rearrange):
+        super().__init__()
+        self.rearrange = rearrange
+        self.embed, self.qkv, self.out = (torch.nn.Linear(8, n) for n in (8, 24, 8))
+
+    def forward(self, images):
+        x = self.embed(self.rearrange(images, "b c (h p) (w q) -> b (h w) (p q c)", p=2, q=2))
+        q, k, v = self.rearrange(self.qkv(x), "b n (t h d) -> t b h n d", t=3, h=2)
+        mixed = torch.softmax(q @ k.mT / 2, -1) @ v
+        return x + self.out(self.rearrange(mixed, "b h n d -> b n (h d)")).relu()
+
+
+@pytest.mark.parametrize("how", ["eager", "kernels", "compiled"])
+def test_a_transformer_trains_as_with_einops(request, how):
+    def losses(model):
+        optimizer, found = torch.optim.SGD(model.parameters(), 0.1), []
+        for _ in range(5):
+            optimizer.zero_grad()
+            (loss := (model(images) - 1).square().mean()).backward()
+            optimizer.step()
+            found.append(loss.item())
+        return found
+
+    if how == "kernels":
+        request.getfixturevalue("kernels")
+    torch.manual_seed(0)
+    images, theirs = torch.randn(3, 2, 4, 6).double(), Attention(einops.rearrange).double()
+    ours = copy.deepcopy(theirs)
+    ours.rearrange = dr.rearrange
+    if how == "compiled":
+        ours = torch.compile(ours, backend="aot_eager", fullgraph=True)
+    expected = losses(theirs)
+    assert losses(ours) == pytest.approx(expected, rel=1e-12) and expected[-1] < expected[0]
+
+
+@pytest.mark.gpu
+def test_on_the_gpu_and_in_a_cuda_graph(kernels, monkeypatch):
+    if not torch.cuda.is_available():
+        pytest.skip("needs PyTorch with CUDA")
+    monkeypatch.setattr(torch_kernels, "GPU_COPY_BYTES", 1)
+    x = tensor().cuda()
+    check_every_call(every_call(x), tensor())
+    assert torch.autograd.gradgradcheck(CALLS["rearrange"], x.clone().requires_grad_())
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = CALLS["rearrange"](x)
+    x.copy_(tensor(1))
+    graph.replay()
+    assert torch.equal(y.cpu(), CALLS["rearrange"](tensor(1)))
