@@ -16,6 +16,7 @@ from draster._cli.sources import source_options, typed_sources
 from draster._cli.terminal import printable
 from draster._formats.json_values import json_value
 from draster._sizes import format_size
+from draster._storage.axis_attrs import attrs_with_axes
 from draster._storage.chains import compressor_in
 from draster._storage.metadata import Metadata
 
@@ -91,7 +92,7 @@ def _array(array: Any, metadata: Any) -> dict[str, Any]:
             "shards": metadata.shards,
             "compressor": _compressor_name(metadata),
             "fill_value": metadata.fill_value,
-            "attrs": metadata.attrs,
+            "attrs": attrs_with_axes(metadata),
         }
     )
 

@@ -25,6 +25,8 @@ class Axis:
     kind: str | None = None  # "space", "time", "channel", or a format's own word
     # The coordinate system that the offset is in, such as a CRS. It is lost with the offset.
     frame: str | None = None
+    # By how much each of the source's lower resolutions is coarser than the one before it.
+    factors: tuple[int, ...] | None = None
     # What a format knows of each label, such as a channel's colour.
     details: tuple[Mapping[str, Any] | None, ...] | None = field(default=None, compare=False)
 
@@ -41,7 +43,7 @@ def sliced(axis: Axis, start: int, step: int, length: int) -> Axis:
         return picked(axis, range(start, start + step * length, step))
     if axis.scale is None:
         return axis
-    return _moved(axis, start, step)
+    return moved(axis, start, step)
 
 
 def picked(axis: Axis, positions: Sequence[int | None]) -> Axis:
@@ -61,13 +63,13 @@ def downsampled(axis: Axis, factor: float, *, centred: bool = True) -> Axis:
         return picked(axis, range(0, len(axis.labels), int(factor)))
     if axis.scale is None:
         return Axis(kind=axis.kind)
-    return _moved(axis, (factor - 1) / 2 if centred else 0, factor)
+    return moved(axis, (factor - 1) / 2 if centred else 0, factor)
 
 
 def padded(axis: Axis, before: int, after: int) -> Axis:
     if axis.labels is not None:
         return picked(axis, [*[None] * before, *range(len(axis.labels)), *[None] * after])
-    return axis if axis.scale is None else _moved(axis, -before, 1)
+    return axis if axis.scale is None else moved(axis, -before, 1)
 
 
 def unplaced(axis: Axis) -> Axis:
@@ -124,7 +126,7 @@ def concatenated(parts: Sequence[Axis], lengths: Sequence[int]) -> Axis:
         spaced = replace(first, scale=step)
         even = all(_at(part, (first.offset or 0) + i * step, first.frame) for part, i in known)
         return spaced if even else Axis(kind=first.kind)
-    whole = _moved(first, -start, 1)
+    whole = moved(first, -start, 1)
     places = [(part, (whole.offset or 0) + i * first.scale) for part, i in known]
     return whole if all(_at(part, at, first.frame) for part, at in places) else unplaced(first)
 
@@ -153,7 +155,7 @@ def _at(axis: Axis, offset: float, frame: str | None) -> bool:
     return axis.frame == frame and abs((axis.offset or 0) - offset) <= abs(axis.scale or 0) / 1000
 
 
-def _moved(axis: Axis, start: float, step: float) -> Axis:
+def moved(axis: Axis, start: float, step: float) -> Axis:
     assert axis.scale is not None
     offset = (axis.offset or 0) + start * axis.scale if start else axis.offset
     return replace(axis, scale=axis.scale * step if step != 1 else axis.scale, offset=offset)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from draster._storage.axes import Axis
@@ -43,21 +43,32 @@ def with_axes_of(own: Metadata, common: Metadata, shape: tuple[int, ...]) -> Met
     return common if axes is common.axes else dataclasses.replace(common, axes=axes)
 
 
-def attrs_with_axes(metadata: Metadata) -> Mapping[str, Any]:
-    """Return the attributes, with what is true of the named axes now."""
+def attrs_with_axes(metadata: Metadata, axes: Sequence[Axis] = ()) -> Mapping[str, Any]:
+    """Return the attributes, with what is true of the named axes now, or with `axes` instead."""
     attrs = metadata.attrs
     if metadata.axes is None and not any(attrs.get(key) == {} for key in _FIELDS):
         return attrs
-    attrs = dict(attrs)
-    axes = [axis for axis in metadata.named_axes(len(metadata.dims or ())) if axis.name]
+    own = metadata.named_axes(len(metadata.dims or ()))
+    attrs, stale = dict(attrs), {*unfollowed(metadata), *[a.name for a in own if a.scale]}
+    axes = [axis for axis in axes or own if axis.name]
     for key, name in _FIELDS.items():
         values = {axis.name: value for axis in axes if (value := getattr(axis, name))}
-        values = {dim: list(v) if isinstance(v, tuple) else v for dim, v in values.items()}
+        if name == "labels":
+            values = {dim: list(v) for dim, v in values.items() if set(v) != {None}}
         if isinstance(others := attrs.get(key, {}), Mapping):
-            attrs[key] = {**others, **values}
+            attrs[key] = {**{k: v for k, v in others.items() if k not in stale}, **values}
             if not attrs[key] and not (key == "pixel_unit" and attrs.get("pixel_size")):
                 del attrs[key]
     return attrs
+
+
+def unfollowed(metadata: Metadata) -> list[str]:
+    """Return the dimensions whose size a file stated before any axis had their name."""
+    sizes = metadata.attrs.get("pixel_size")
+    if metadata.axes is None or not isinstance(sizes, Mapping):
+        return []
+    axes = metadata.named_axes(len(metadata.axes))
+    return [a.name for a in axes if a.name and not a.scale and _is_number(sizes.get(a.name))]
 
 
 def _is_number(value: Any) -> bool:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import posixpath
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -17,8 +18,10 @@ from draster._api.datasets.group import Group
 from draster._api.datasets.joining import listed
 from draster._api.lazy.array import Array
 from draster._expr import build, indexing
+from draster._expr.levels import coarser_names
 from draster._expr.nodes import Expr
 from draster._expr.patterns import ELLIPSIS, Factor, Side, name_of, parse, rearrange
+from draster._storage.pyramid import pyramid_of
 
 Arrays = Mapping[str, Expr]
 Axis = int | str
@@ -38,6 +41,10 @@ def edited(
         if isinstance(x, Array):
             raise ValueError("--apply-to picks among several arrays, and this job has only one")
         arrays = {name: arrays[name] for name in matching(list(arrays), apply_to, "the source")}
+    # An image's lower levels are made to follow its full resolution when it is stored.
+    if following := coarser_names(arrays):
+        arrays = {name: expr for name, expr in arrays.items() if name not in following}
+        whole = {name: expr for name, expr in whole.items() if name not in following}
     if selection is not None:
         arrays = _selected(arrays, selection)
         _check_in_step(whole, arrays)
@@ -72,10 +79,29 @@ def _selected(arrays: Arrays, selection: tuple[Any, ...] | Mapping[Axis, Any]) -
                 if not -x.ndim <= axis < x.ndim:
                     raise ValueError(f"--select names axis {axis}, which shape {x.shape} lacks")
                 index[axis] = entry
+        if pyramid := pyramid_of(x.metadata):
+            images = [pyramid.annotated.get(dim or "") for dim in _dims(x)]
+            index = list(map(_on_labels, index, x.shape, images))
         whole = all(entry == slice(None) for entry in index)
         return x if whole else _indexed(x, tuple(index))
 
     return _keeping_coordinates(arrays, _each(arrays, select))
+
+
+def _on_labels(entry: Any, length: int, image: tuple[int, float] | None) -> Any:
+    """Convert positions in an image to those in its labels, which may be coarser."""
+    if image is None or (image[1] == 1 and length > 1) or not isinstance(entry, int | slice):
+        return entry
+    positions, ratio = range(image[0])[entry], image[1] if length > 1 else math.inf
+    if isinstance(positions, int):
+        return min(int(positions / ratio), length - 1)
+    if not positions:
+        return slice(0, 0)
+    low, high = sorted([min(int(i / ratio), length - 1) for i in (positions[0], positions[-1])])
+    step = max(1, int(abs(positions.step) / ratio))
+    if positions.step > 0:
+        return slice(low, high + 1, step)
+    return slice(high, low - 1 if low else None, -step)
 
 
 def _indexed(x: Expr, index: tuple[Any, ...]) -> Expr:

@@ -11,12 +11,14 @@ from typing import Any
 from draster._api.datasets.conventions import data_variables
 from draster._expr.nodes import Expr, Leaf
 from draster._regions.box import Shape, ceil_div
+from draster._storage.pyramid import kinds_of, pyramid_of
 from draster._storage.sink import ArraySpec
 
 _CHUNK_BYTES = 4 * 2**20
 _SMALLEST_CARRIED_BYTES = 256 * 2**10  # chunks that slicing has made smaller are chosen afresh
 _LARGEST_CARRIED_BYTES = 256 * 2**20
 _CHUNKS_IN_BUDGET = 16
+_VIEWED_BYTES = 2 * 2**20  # a viewer fetches whole chunks to show one plane
 
 Asked = list[int | None]  # for each axis; -1 is the whole axis, None is left to us
 
@@ -116,6 +118,9 @@ def _spec(
     """With `keep`, the source's chunks or shards are kept where only the others are asked for."""
     lengths = [length or 1 for length in expr.shape]
     carried = _carried(expr, most_bytes)
+    is_level = carried and isinstance(expr, Leaf) and pyramid_of(expr.source.metadata)
+    if expr.metadata.encoding.get("image") and not is_level:
+        carried = _for_viewers(expr, carried, most_bytes)
     kept = carried is not None and chunks is None and (keep or shards is None)
     if carried and kept:
         pairs = zip(carried, shards or [None] * expr.ndim, strict=True)
@@ -172,6 +177,22 @@ def _carried(expr: Expr, most_bytes: int) -> Shape | None:
     if nbytes > 2 * most_bytes or (nbytes < _SMALLEST_CARRIED_BYTES and not meant):
         return None
     return chunks
+
+
+def _for_viewers(expr: Expr, carried: Shape | None, most_bytes: int) -> Shape:
+    """Return chunks of one time point and one channel: the source's, or else about cubes."""
+    space = [kind == "space" for kind in kinds_of(expr.metadata.named_axes(expr.ndim))]
+    itemsize = max(1, expr.dtype.itemsize)
+    if carried:
+        kept = tuple([c if spatial else 1 for c, spatial in zip(carried, space, strict=True)])
+        if _SMALLEST_CARRIED_BYTES <= math.prod(kept) * itemsize <= 4 * _CHUNK_BYTES:
+            return kept
+    lengths = [max(n, 1) if spatial else 1 for n, spatial in zip(expr.shape, space, strict=True)]
+    # Powers of two, so that the chunks of one level nest in those of the next.
+    cell = [1 << (n - 1).bit_length() for n in lengths]
+    while math.prod(map(min, cell, lengths)) > max(1, min(_VIEWED_BYTES, most_bytes) // itemsize):
+        cell[max(range(expr.ndim), key=cell.__getitem__)] //= 2
+    return tuple(map(min, cell, lengths))
 
 
 def _shards(asked: Asked, chunks: Shape, lengths: list[int]) -> Shape:

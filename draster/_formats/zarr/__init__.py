@@ -21,11 +21,12 @@ FORMAT = Format(
     (".zarr",),
     lambda folder, name, head: any(map(folder.child(name).stat, MARKERS)),
     lazy("zarr.reader:open_zarr"),
-    lazy("zarr.writer:ZarrWriter"),
+    lazy("ome.writer:OmeWriter"),
     options=("chunks", "shards", "compressor", "checksum", "zarr_format"),
     needs_names=False,
     typed_attrs=False,
     utf8_only=True,
+    holds_levels=True,
     folder_rules=FolderRules(MARKERS, _OPENERS, _rank, lazy("zarr.stray:why_not_replaceable")),
     open_region=lazy("zarr.region:region_writers"),
 )

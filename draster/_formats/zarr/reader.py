@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import re
 from collections import UserDict
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from draster._formats.ome.multiscales import level_paths
+from draster._formats.ome.reader import describe_level, with_images
+from draster._formats.ome.versions import is_known, ome_of
 from draster._formats.zarr.layout import ZarrLayout, parse_layout
 from draster._formats.zarr.masks import MASK, decode_mask
 from draster._formats.zarr.nodes import Node, members, read_node
@@ -26,7 +31,7 @@ def open_zarr(folder: Folder) -> Contents | None:
     if root is None:
         return None
     if root.is_array:
-        return Contents("zarr", {"": open_array(folder, root)})
+        return Contents("zarr", {"": _open_alone(folder, root)})
     arrays, groups, unreadable = {}, {"": root.attrs}, {}
     for path, node in members(folder, root):
         if isinstance(node, str):
@@ -39,7 +44,19 @@ def open_zarr(folder: Folder) -> Contents | None:
                 arrays[path] = node
             except (ValueError, TypeError) as error:
                 unreadable[path] = str(error)
-    return Contents("zarr", _Arrays(folder, arrays), groups, unreadable, lazy=True)
+    contents = Contents("zarr", _Arrays(folder, arrays), groups, unreadable, lazy=True)
+    return with_images(contents, folder)
+
+
+def _open_alone(folder: Folder, node: Node) -> Source:
+    """Open an array. One that is named like a level gets the axes that its image states."""
+    source = open_array(folder, node)
+    with contextlib.suppress(OSError, ValueError):
+        parent, name = folder.split()
+        image = read_node(parent) if re.fullmatch(r"s?\d+", name) else None
+        if image and is_known(image.attrs) and name in level_paths(ome_of(image.attrs)):
+            describe_level(parent, image.attrs, name, source)
+    return source
 
 
 class _Arrays(UserDict[str, Any]):

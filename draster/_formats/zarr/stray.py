@@ -7,6 +7,7 @@ import json
 import posixpath
 import re
 
+from draster._formats.ome.versions import XML, XML_GROUP
 from draster._formats.zarr import MARKERS, METADATA_NAMES
 from draster._io.folder import Folder
 from draster._io.ownership import LITTER
@@ -50,6 +51,8 @@ def _foreign_file(store: Folder, unfinished: bool) -> str | None:
         if _LITTER.fullmatch(key) or (unfinished and _UNFINISHED.fullmatch(key)):
             continue
         path, rank = array_above(folder) or (None, None)
+        if path is None and (posixpath.basename(folder), name) == (XML_GROUP, XML):
+            continue
         if name in _METADATA and (rank is None or path == folder):
             continue
         chunk = "" if path is None else key[len(path) :].lstrip("/")

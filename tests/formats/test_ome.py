@@ -1,0 +1,254 @@
+"""An OME-Zarr image, read and written: valid, and true to its values."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tifffile
+import xarray as xr
+import zarr
+
+import draster as dr
+from tests.formats.files import draster
+from tests.formats.ome_stores import (
+    SCALES,
+    WINDOW,
+    assert_levels,
+    ome,
+    pyramid,
+    read_image,
+    write_group,
+    write_image,
+)
+from tests.support import assert_same
+
+VALUES = np.random.default_rng(0).integers(0, 999, (2, 4, 15, 24), "u2")
+YX = (1, 1, 2, 2)
+pytestmark = pytest.mark.filterwarnings("error::UserWarning:draster")
+
+
+@pytest.fixture(autouse=True)
+def in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def levels():
+    return write_image("in.zarr", VALUES)
+
+
+@pytest.mark.parametrize("version", ["0.4", "0.5"])
+def test_open_gives_the_full_resolution_and_its_axes(version):
+    levels = write_image("in.zarr", VALUES, version=version)
+    x = dr.open("in.zarr")
+    assert_same(x, VALUES)
+    assert [axis.name for axis in x.axes] == list("czyx")
+    assert x.axes[0].labels == ("DAPI", "GFP")
+    assert (x.axes[3].scale, x.axes[3].unit) == (0.5, "micrometer")
+    for level in (dr.open("in.zarr", "1"), dr.open_group("in.zarr")["1"], dr.open("in.zarr/1")):
+        assert_same(level, levels[1])
+        assert (level.axes[3].scale, level.axes[3].offset) == (1, 0.25)
+
+    # A level that is picked by name is an array like any other.
+    dr.store(dr.open("in.zarr", "1"), "level.zarr")
+    assert_same(zarr.open_array("level.zarr")[...], levels[1])
+
+
+@pytest.mark.parametrize(("old", "zarr_format"), [("0.4", 2), ("0.4", 3), ("0.5", 2), ("0.5", 3)])
+def test_a_copy_keeps_the_levels_in_the_version_of_its_format(old, zarr_format):
+    levels = write_image("in.zarr", VALUES, version=old)
+    draster("copy", "in.zarr", "out.zarr", "--zarr-format", zarr_format, "--chunks", "z=2")
+    assert assert_levels("out.zarr", levels)[0].chunks[1] == 2
+    attrs = zarr.open_group("out.zarr").attrs
+    assert set(attrs) == ({"ome"} if zarr_format == 3 else {"multiscales", "omero"})
+    assert ome("out.zarr")["omero"]["channels"] == ome("in.zarr")["omero"]["channels"]
+    if zarr_format == 2:
+        assert json.loads(Path("out.zarr/0/.zarray").read_text())["dimension_separator"] == "/"
+
+
+@pytest.mark.parametrize(
+    ("options", "change"),
+    [
+        (["--select", "c=1:2,z=::2"], lambda x, f: x[1:2, ::2]),
+        (["--select", "z=1,y=4:,x=8:20"], lambda x, f: x[:, 1, 4 // f :, 8 // f : 20 // f]),
+        (["--pattern", "c z y x -> c x y z"], lambda x, f: x.transpose(0, 3, 2, 1)),
+        (["in.zarr", "--concat", "c"], lambda x, f: np.concatenate([x, x])),
+        (["--pixel-size", "y,x=1um"], lambda x, f: x),
+    ],
+)
+def test_levels_are_copied_when_they_can_be(levels, options, change):
+    draster("copy", "in.zarr", *options, "--target", "out.zarr", "--verify")
+    assert_levels("out.zarr", [change(x, 2**number) for number, x in enumerate(levels)])
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        (["--select", "x=3:20"], pyramid(VALUES[..., 3:20], YX, YX)),
+        (["--select", "y=::2", "--levels", 2], pyramid(VALUES[:, :, ::2], YX)),
+        (["--downsample", "nearest"], pyramid(VALUES, YX, YX, method="stride")),
+        (["--astype", "i4", "--select", "z=:2"], pyramid(VALUES[:, :2].astype("i4"), YX, YX)),
+        (["in.zarr", "--concat", "y"], pyramid(np.concatenate([VALUES] * 2, 2), YX, YX)),
+    ],
+)
+def test_levels_are_rebuilt_when_they_must_be(levels, options, expected):
+    draster("copy", "in.zarr", *options, "--target", "out.zarr", "--verify")
+    assert_levels("out.zarr", expected)
+
+
+def test_every_level_tells_where_its_voxels_are():
+    """A voxel holds its position along the axis that its channel stands for."""
+    shape = (8, 32, 48)
+    places = [np.arange(n) * SCALES[dim] for dim, n in zip("zyx", shape, strict=True)]
+    write_image("in.zarr", np.stack(np.meshgrid(*places, indexing="ij")), method="mean")
+    rng = np.random.default_rng(1)
+    for case in range(10):
+        x = dr.open("in.zarr")
+        for _ in range(3):
+            axis, step = int(rng.integers(1, 4)), int(rng.choice([1, 1, 1, 2, 3, -1]))
+            start = int(rng.choice([0, 1, 4])) % x.shape[axis]
+            x = x[*[slice(None)] * axis, start:][*[slice(None)] * axis, ::step]
+            x = x.transpose(0, *rng.permutation([1, 2, 3]).tolist())
+        how = [{}, {"downsample": "nearest"}, {"zarr_format": 2}][case % 3]
+        dr.store(x, target := f"{case}.zarr", **how)
+        full, *_ = levels = read_image(target)
+        assert len(levels) == 3
+        for level in levels:
+            for number, name in enumerate([axis.name for axis in x.axes[1:]]):
+                held = np.moveaxis(level.values["zyx".index(name)], number, 0)[:, 0, 0]
+                said = level.offset[name] + np.arange(len(held)) * level.scale[name]
+                # A partial block at the edge is the mean of fewer voxels than its size says.
+                whole = x.shape[number + 1] // round(level.scale[name] / full.scale[name])
+                np.testing.assert_allclose(said[:whole], held[:whole], err_msg=str(case))
+
+
+def test_channels_keep_their_names_and_colours(levels):
+    dr.store(dr.open("in.zarr")[[1, 0, 0]], "out.zarr")
+    assert_levels("out.zarr", [level[[1, 0, 0]] for level in levels])
+    channels = ome("out.zarr")["omero"]["channels"]
+    found = [(channel["label"], channel["color"], channel["window"]) for channel in channels]
+    assert found == [("GFP", "000003", WINDOW), *[("DAPI", "000004", WINDOW)] * 2]
+
+    with pytest.warns(UserWarning, match="names and colours of the channels"):
+        dr.store(dr.open("in.zarr")[1], "one.zarr")
+    assert_levels("one.zarr", [level[1] for level in levels])
+    assert "omero" not in ome("one.zarr")
+
+
+def test_what_is_no_image_any_more_claims_to_be_none(levels):
+    group = dr.open_group("in.zarr")
+    group["0"] = group["0"].transpose(1, 2, 3, 0)
+    with pytest.warns(UserWarning, match="leaving out the OME metadata"):
+        dr.store(group, "out.zarr")
+    assert not zarr.open_group("out.zarr").attrs
+    assert_same(zarr.open_array("out.zarr/1")[...], levels[1].transpose(1, 2, 3, 0))
+    with pytest.warns(UserWarning, match="storing a plain array"):
+        dr.store(dr.open("in.zarr")[0, 0, 0], "row.zarr")
+    assert zarr.open_array("row.zarr").attrs["pixel_size"] == {"x": 0.5}
+
+
+def test_a_group_of_other_arrays(levels):
+    dr.store(zarr.open_group("in.zarr", mode="r"), "wrapped.zarr", zarr_format=2)
+    assert assert_levels("wrapped.zarr", levels)[2].scale["x"] == 2
+
+    group = dr.open_group("in.zarr")
+    dr.store(group | {"0": VALUES + 1}, "new.zarr")
+    assert assert_levels("new.zarr", pyramid(VALUES + 1, YX, YX))[2].scale["x"] == 2
+    dr.store(group | {"2": levels[2] + 1}, "own.zarr")
+    assert_levels("own.zarr", [*levels[:2], levels[2] + 1])
+    draster("copy", "in.zarr", "fewer.zarr", "--drop", "0")
+    assert assert_levels("fewer.zarr", levels[1:])[0].scale["x"] == 1
+
+
+def test_other_formats_take_an_image():
+    levels = write_image("in.zarr", VALUES, version="0.4")
+    draster("copy", "in.zarr", "out.npy", "--select", "c=1")
+    assert_same(np.load("out.npy"), VALUES[1])
+    draster("copy", "in.zarr", "out.nc", "--select", "x=4:")
+    assert_same(xr.load_dataset("out.nc")["1"], levels[1][..., 2:])
+    draster("copy", "in.zarr", "out.zarr", "--name", "1")
+    assert_same(zarr.open_array("out.zarr")[...], levels[1])
+
+
+def test_an_old_version_becomes_a_current_one():
+    group = write_group("in.zarr", "0.4", {})
+    group.attrs["multiscales"] = [{"version": "0.2", "datasets": [{"path": "0"}, {"path": "1"}]}]
+    for number, level in enumerate(levels := pyramid(VALUES[None], (1, *YX), method="max")):
+        group.create_array(str(number), data=level)
+    draster("copy", "in.zarr", "out.zarr")
+    assert assert_levels("out.zarr", levels)[1].scale["x"] == 2
+
+
+@pytest.mark.parametrize("zarr_format", [None, 2])
+def test_a_new_image_tends_to_cubes_and_ends_at_one_chunk(zarr_format):
+    values = np.random.default_rng(0).integers(0, 255, (2, 12, 64, 61), "u1")
+    sizes = {"z": "2um", "y": "400nm", "x": (0.4, "micrometer")}
+    dr.store(
+        values,
+        "out.ome.zarr",
+        dims=("c", "z", "y", "x"),
+        pixel_size=sizes,
+        channels=["DAPI", "<GFP>"],
+        chunks=(1, 8, 8, 8),
+        zarr_format=zarr_format,
+    )
+    last = assert_levels("out.ome.zarr", pyramid(values, YX, YX, (1, 2, 2, 2)))[-1]
+    assert last.scale == pytest.approx({"c": 1, "z": 4, "y": 3200, "x": 3.2})
+    assert last.offset == pytest.approx({"c": 0, "z": 1, "y": 1400, "x": 1.4})
+    found = ome("out.ome.zarr")
+    version = found["multiscales"][0]["version"] if zarr_format else found["version"]
+    assert version == ("0.4" if zarr_format else "0.5")
+    units = [axis.get("unit") for axis in found["multiscales"][0]["axes"]]
+    assert units == [None, "micrometer", "nanometer", "micrometer"]
+    assert [channel["label"] for channel in found["omero"]["channels"]] == ["DAPI", "<GFP>"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "chunks", "count"),
+    [((3, 2, 300, 700, 900), (1, 1, 64, 128, 128), 4), ((5000, 3000), (1024, 1024), 4)],
+)
+def test_default_chunks_suit_a_viewer(shape, chunks, count):
+    encodings = dr.plan(dr.zeros(shape, dtype="u2"), "out.ome.zarr")._job.writer.encodings()
+    assert (encodings["0"].chunks, len(encodings)) == (chunks, count)
+
+
+def test_colours_move_to_the_front():
+    rgb = VALUES[0, :3].transpose(1, 2, 0).astype("u1")
+    tifffile.imwrite("rgb.tif", rgb, photometric="rgb")
+    with pytest.warns(UserWarning, match="in the order s, y, x"):
+        dr.store(dr.open("rgb.tif"), "out.ome.zarr", chunks=(8, 12, 3), levels=2)
+    expected = pyramid(rgb.transpose(2, 0, 1), (1, 2, 2))
+    assert assert_levels("out.ome.zarr", expected)[0].chunks == (3, 8, 12)
+
+
+def test_a_pattern_names_the_axes_of_a_mosaic():
+    np.save("tiles.npy", VALUES[0])
+    pattern = ["--pattern", "(r c) y x -> (r y) (c x)", "--size", "r=2"]
+    draster("copy", "tiles.npy", "out.ome.zarr", *pattern, "--levels", 2)
+    assert_levels("out.ome.zarr", pyramid(np.block([[*VALUES[0, :2]], [*VALUES[0, 2:]]]), (2, 2)))
+
+
+@pytest.mark.parametrize(
+    ("x", "target", "options", "message"),
+    [
+        (VALUES, "a.ome.zarr", {}, "each axis needs a name"),
+        (VALUES[0, 0, 0], "a.ome.zarr", {}, "2 to 5 axes"),
+        (VALUES, "a.ome.zarr", {"dims": "a,b,y,x"}, "at most one each"),
+        (VALUES, "a.zarr", {"dims": "z,y,x"}, "one name for each axis"),
+        (VALUES, "a.zarr", {"dims": "z,y,x,x"}, "twice"),
+        (VALUES[0], "a.ome.zarr", {"levels": 0}, "levels must be"),
+        (VALUES[0], "a.ome.zarr", {"levels": 9}, "at most 6 levels"),
+        (VALUES[0], "a.npy", {"levels": 2}, "has no levels"),
+        (VALUES[0], "a.ome.zarr", {"downsample": "max"}, "downsample must be"),
+        (VALUES[0], "a.ome.zarr", {"pixel_size": {"w": 1}}, "names the axis 'w'"),
+        (VALUES[0], "a.ome.zarr", {"pixel_size": {"x": "1 furlong"}}, "a unit of length"),
+        (VALUES[0], "a.ome.zarr", {"pixel_size": {"x": 0}}, "positive"),
+        (VALUES[0, 0], "a.ome.zarr", {"channels": ["a"]}, "an axis of channels"),
+        (VALUES, "a.ome.zarr", {"channels": ["a"]}, "has 1 names, and the image has 2"),
+    ],
+)
+def test_bad_options_are_refused_before_anything_is_written(x, target, options, message):
+    with pytest.raises(ValueError, match=message):
+        dr.store(x, target, **options)
+    assert not list(Path().iterdir())
