@@ -16,6 +16,7 @@ from draster._api.datasets.copying import prepare_copy
 from draster._api.datasets.files import read_files
 from draster._cli.parsing import (
     merging_option,
+    parse_axis,
     parse_by_name,
     parse_chunks,
     parse_dtypes,
@@ -117,6 +118,22 @@ _PLAN_FIGURES = ("passes", "tasks", "memory_bytes", "read_bytes", "written_bytes
     help="Cast the data: float32, or '*.weight=bfloat16'. A bare float type is for floats.",
 )
 @click.option("--zarr-format", type=int, metavar="2|3", help="[default: the source's, else 3]")
+@click.option(
+    "--levels",
+    type=parse_axis,
+    metavar="N|auto",
+    help="An image's number of resolutions.  [default: the source's, else auto]",
+)
+@click.option(
+    "--downsample",
+    type=click.Choice(["mean", "mode", "nearest"], case_sensitive=False),
+    help="How lower resolutions are made.  [default: mean; mode for labels]",
+)
+@merging_option("--dims", metavar="NAMES", help="Name the result's axes: z,y,x.")
+@merging_option(
+    "--pixel-size", type=parse_by_name, metavar="AXIS=SIZE", help="z=2um,y=0.4um,x=0.4um"
+)
+@merging_option("--channels", metavar="NAMES", help="Name an image's channels: DAPI,GFP.")
 @click.option("--memory", metavar="SIZE", help="The budget of each process, such as 512MiB.")
 @click.option(
     "--scheduler", metavar="NAME", help="threads, synchronous or a dask scheduler's address."

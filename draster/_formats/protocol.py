@@ -32,6 +32,8 @@ class Format:
     needs_names: bool = True  # False if it can hold an array outside any group
     typed_attrs: bool = True  # its attributes have dtypes, which JSON's do not
     utf8_only: bool = False  # its variable-length strings cannot hold other bytes
+    holds_levels: bool = False  # it can hold an image at several resolutions
+    only_images: bool = False  # whatever is stored in it becomes an image
     family: str | None = None  # the name of another format whose files may be joined with its own
     precedence: int = 0  # a folder of sources stands for its files with the lowest of these
     folder_rules: FolderRules | None = None  # set if it is a folder and not a file

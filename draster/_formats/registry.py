@@ -7,7 +7,19 @@ import os
 import warnings
 from collections.abc import Iterator
 
-from draster._formats import binary, hdf5, netcdf3, npy, npz, safetensors, tiff, torch, zarr, zips
+from draster._formats import (
+    binary,
+    hdf5,
+    netcdf3,
+    npy,
+    npz,
+    ome,
+    safetensors,
+    tiff,
+    torch,
+    zarr,
+    zips,
+)
 from draster._formats.protocol import Format
 from draster._io.folder import (
     Folder,
@@ -27,6 +39,7 @@ from draster._storage.stored_file import StoredFile
 _HEAD_BYTES = 4096 + 8
 # The first that fits is taken.
 BUILT_IN = (
+    ome.FORMAT,
     zarr.FORMAT,
     npy.FORMAT,
     hdf5.FORMAT,

@@ -135,4 +135,6 @@ class Contents:
     encoding: Mapping[str, Any] = field(default_factory=dict)  # added to each array's own
     spans_files: bool = False  # opening any one of the files that its arrays lie in opens them all
     may_be_shard: bool = False  # other files may hold the other arrays of the same data set
+    # The array that holds each image's full resolution, by the image's path. "" is the main one.
+    images: Mapping[str, str] = field(default_factory=dict)
     lazy: bool = False  # its arrays are opened on first use, and lie inside its own folder

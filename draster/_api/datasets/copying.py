@@ -48,10 +48,14 @@ def prepare_copy(
     if isinstance(x, Group) and names and len(x) == 1 and new and not (new.needs_names or rename):
         (only,) = x.values()
         # Only xarray needs the group, and it cannot open an array with an unnamed axis.
-        if not all(only._expr.metadata.dims or [None]):
+        metadata = only._expr.metadata
+        if not all(metadata.dims or [None]) or metadata.encoding.get("inferred_dims"):
             x = only
     asked = [options[key] for key in ("chunks", "shards") if isinstance(options[key], dict)]
     by_dim = any(isinstance(axis, str) for option in asked for axis in option)
+    by_dim |= bool(new and new.only_images) or any(
+        map(options.get, ("levels", "pixel_size", "channels"))
+    )
     if pattern and isinstance(x, Array) and x._expr.metadata.dims is None and by_dim:
         # With `dims` set, the pattern names the axes, so that the options can refer to them.
         metadata = dataclasses.replace(x._expr.metadata, dims=(None,) * x.ndim)

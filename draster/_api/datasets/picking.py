@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -40,6 +41,8 @@ def pick(
     if any("" in file.names for file in files):
         return opened.protect(one_array(opened, names[0] if names else None, concat))
     chosen = matching(opened.names, names, files[0].label)
+    if lone and len(names) == 1 and names[0].strip("/") in files[0].contents.images:
+        return opened.protect(one_array(opened, names[0], concat))
     if lone:
         if len(chosen) > 1:
             raise ValueError(f"the target holds one array, but --name picks {listed(chosen)}")
@@ -100,6 +103,11 @@ def _only_name(file: File) -> str:
 
 def one_array(opened: Opened, name: str | None, concat: int | str | None) -> Expr:
     files = opened.files
+    full = files[0].contents.images.get((name or "").strip("/"))
+    if full in opened.names and (name or len(files[0].names) > 1):
+        x = one_array(opened, full, concat)
+        encoding = {**x.metadata.encoding, "opened_as_image": True}
+        return x.with_metadata(dataclasses.replace(x.metadata, encoding=encoding))
     if name is None:
         name = _only_name(files[0])
         for file in files:

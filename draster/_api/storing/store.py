@@ -9,7 +9,6 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from draster._api.storing.axes import warn_of_dropped, with_axes_as_attrs
 from draster._api.storing.chunking import array_specs
 from draster._api.storing.compressors import with_codecs
 from draster._api.storing.contents import contents_of
@@ -46,6 +45,11 @@ def store(
     checksum: bool | Mapping[str, bool] | None = None,
     keepbits: int | Mapping[str, int] | None = None,
     zarr_format: int | None = None,
+    levels: int | str | None = None,
+    downsample: str | None = None,
+    dims: Sequence[str] | None = None,
+    pixel_size: Mapping[str, Any] | None = None,
+    channels: Sequence[str] | None = None,
     memory: int | str | None = None,
     scheduler: Any = None,
     device: str | None = None,
@@ -76,6 +80,12 @@ def store(
         The mantissa bits to keep in floating-point data, or a dict of them by name or glob.
     zarr_format
         2 or 3. By default the source's, else 3.
+    levels, downsample
+        An image's number of resolutions, or "auto"; and "mean", "mode" or "nearest" to make them.
+        By default the source's, else "auto"; and "mean", or "mode" for labels.
+    dims, pixel_size, channels
+        The result's axis names, as in ("z", "y", "x"); its scales, as in {"z": "2um"}; and the
+        names of its channels. By default the source's.
     memory
         The most that the job adds to each process that runs it, such as "512MiB".
     scheduler
@@ -110,6 +120,11 @@ def plan(
     checksum: bool | Mapping[str, bool] | None = None,
     keepbits: int | Mapping[str, int] | None = None,
     zarr_format: int | None = None,
+    levels: int | str | None = None,
+    downsample: str | None = None,
+    dims: Sequence[str] | None = None,
+    pixel_size: Mapping[str, Any] | None = None,
+    channels: Sequence[str] | None = None,
     memory: int | str | None = None,
     scheduler: Any = None,
     device: str | None = None,
@@ -127,6 +142,7 @@ def plan(
         return plan_several(plan, **locals())
     x, make_plan = x if isinstance(x, OneOfSeveral) else (x, None)
 
+    from draster._api.storing.images import ImageOptions, with_images
     from draster._expr.dask_source import without_round_trips
     from draster._expr.materialize import on_gpu_of
     from draster._formats.registry import open_staging, target_format
@@ -148,6 +164,11 @@ def plan(
         "checksum": checksum,
         "keepbits": keepbits,
         "zarr_format": zarr_format,
+        "levels": levels,
+        "downsample": downsample,
+        "dims": dims,
+        "pixel_size": pixel_size,
+        "channels": channels,
     }
     # A region's array must exist, so there `overwrite` speaks only of an unfinished job.
     staging = open_staging(
@@ -159,12 +180,13 @@ def plan(
     if region is None:
         kind = target_format(target)
         check_text(exprs, kind)
-        warn_of_dropped(exprs)
-        exprs = {name: with_axes_as_attrs(expr) for name, expr in exprs.items()}
         exprs = {name: for_new_target(e, typed_attrs=kind.typed_attrs) for name, e in exprs.items()}
         if not kind.typed_attrs:
             exprs = {name: with_finite_marks(name, expr) for name, expr in exprs.items()}
         exprs = with_kept_bits(exprs, group_attrs, keepbits)
+        image = ImageOptions(levels, downsample, dims, pixel_size, channels, chunks, shards, memory)
+        exprs, group_attrs = with_images(exprs, group_attrs, kind, image)
+        chunks, shards = image.chunks, image.shards
         # An index takes as `shards` a number of files, or the size of each.
         files = shards if kind.find_shards and isinstance(shards, int | str) else None
         shards = shards if files is None else None

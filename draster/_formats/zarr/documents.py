@@ -72,7 +72,7 @@ def array_node(name: str, spec: ArraySpec, zarr_format: int) -> Node:
             "dtype": data_type,
             "fill_value": dtypes.spell_fill(fill, dtype, 2),
             "order": "C",
-            "dimension_separator": ".",
+            "dimension_separator": "/" if metadata.encoding.get("nested_chunks") else ".",
             **version_2_fields(chain, dtype),
         }
         return Node(".zarray", document, _array_attrs(attrs, owner))

@@ -32,7 +32,7 @@ class ZarrWriter(Writer):
     def __init__(self, request: WriteRequest) -> None:
         name, arrays, group_attrs = request.name, request.arrays, request.group_attrs
         self.root, self.entries = request.folder.child(name), (name,)
-        self.zarr_format = _choose_version(arrays, request)
+        self.zarr_format = choose_version(arrays, request)
         self.nodes: dict[str, Node] = {}
         self.sinks = {}
         if list(arrays) != [""]:
@@ -103,7 +103,7 @@ def _encoded(document: Any) -> bytes:
     return json.dumps(document, indent=2, allow_nan=False).encode()
 
 
-def _choose_version(arrays: Mapping[str, ArraySpec], request: WriteRequest) -> int:
+def choose_version(arrays: Mapping[str, ArraySpec], request: WriteRequest) -> int:
     """Return the version asked for, else the sources', unless the request needs version 3."""
     if request.zarr_format is not None:
         if request.zarr_format not in (2, 3):
