@@ -9,7 +9,7 @@ import numpy as np
 
 from draster._regions.box import Shape, contiguous_boxes
 
-_STEP_ITEMS = 2**15  # of the source, at a time
+_STEP_ITEMS = 2**14  # of the source, at a time
 _ITEM_BYTES = 48  # the temporary arrays for each of those
 _LOOPED_ITEMS = 64  # Python loops over windows of up to this size
 
@@ -41,10 +41,10 @@ def _mean(values: np.ndarray) -> np.ndarray:
     # Floats are added in row-major order, so the result does not depend on how an array is cut.
     wide: Any = values.dtype if values.itemsize >= 4 else np.dtype(np.float32)
     if len(values) > _LOOPED_ITEMS:
-        total = np.add.accumulate(values.astype(wide))[-1] + wide.type(0)
+        total = np.add.accumulate(values.astype(wide))[-1]
     else:
-        total = np.zeros(values.shape[1], wide)
-        for row in values:
+        total = values[0].astype(wide)
+        for row in values[1:]:
             total += row
     parts = total.view(total.real.dtype)
     return (parts / parts.dtype.type(len(values))).view(wide)
