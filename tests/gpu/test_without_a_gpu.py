@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 from draster._kernels import on_gpu_holding
-from draster._kernels.cuda_plans import conversions, tiled
+from draster._kernels.cuda_plans import conversions, downsampling, tiled
 from draster._kernels.cuda_plans.launches import launches_for
 from draster._kernels.cuda_plans.loops import MAX_LAUNCH_BYTES, Variant, divisor
 from draster._kernels.cuda_plans.sources import options_of, source_of
@@ -32,6 +32,8 @@ def every_variant():
     for old, new in ("f8", "f2"), ("f2", "bfloat16"), ("i2", "f4"), ("i8", "u1"), ("f4", "f8"):
         yield conversions.cast(np.dtype(old), np.dtype(new)).variant
     yield conversions.rounding(np.dtype("f4"), 12, (), None, None).variant
+    for name, method in ("u2", "mean"), ("i8", "mean"), ("f2", "mean"), ("bfloat16", "mode"):
+        yield downsampling.variant_for(np.dtype(name), (2, 2), method)
     for name in "strided", "take", "joined":
         yield from (Variant(name, (("UNIT", unit),)) for unit in UNITS)
     yield from (Variant("runs", (("FILL", fill),)) for fill in [0, *UNITS[:-1]])

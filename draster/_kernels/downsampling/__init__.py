@@ -35,7 +35,7 @@ def downsample(dst: Any, src: Any, factors: Shape, method: str, threads: int | N
     elif not on_host:
         from draster._kernels.cuda import downsampling
 
-        downsampling.downsample(dst, src, factors, method)
+        downsampling.downsample(dst, src, factors, method, on_host=downsample)
     elif (count := min(src.nbytes // _THREAD_BYTES, threads or usable_cores())) > 1:
         _in_threads(dst, src, factors, method, count)
     else:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from draster._kernels import jit
-from draster._kernels.downsampling.vector_code import Loop, assembly
+from draster._kernels.downsampling.vector_code import Loop, assembly, kind_of
 from draster._kernels.reference import address
 from draster._regions.box import Shape, contiguous_boxes
 
@@ -30,14 +30,11 @@ def reduce(dst: np.ndarray, src: np.ndarray, window: Shape, method: str) -> bool
     if dtype.kind == "c" and method == "mean":
         dst, src = (array[..., None].view(src.real.dtype) for array in (dst, src))
         return reduce(dst, src, (*window, 1), method)
-    kind = "b" if dtype.name == "bfloat16" else {"b": "u", "u": "u", "i": "i"}.get(dtype.kind)
-    kind = "f" if dtype.char in "efd" and dtype.isbuiltin != 2 else kind
-    if not kind or not dtype.isnative or math.prod(window) > _MOST_ITEMS[method]:
+    if (kind := kind_of(dtype)) is None or math.prod(window) > _MOST_ITEMS[method]:
         return False
 
-    axes = [
-        axis for axis in zip(dst.shape, src.strides, dst.strides, window, strict=True) if axis[0] * axis[3] > 1
-    ]
+    layout = zip(dst.shape, src.strides, dst.strides, window, strict=True)
+    axes = [(n, step, to, f) for n, step, to, f in layout if n * f > 1]
     channels = pixels = factor = 1
     size = dtype.itemsize
     if axes[-1][1:] == (size, size, 1) and axes[-1][0] <= _MOST_CHANNELS:

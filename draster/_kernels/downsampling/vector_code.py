@@ -6,8 +6,11 @@ The loop is specialised on the item type and the window, and takes milliseconds 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
+
+KINDS = "uifb"  # unsigned, signed, floating-point and bfloat16, as `downsample.cu` numbers them
 _VECTOR_BYTES = 64  # LLVM splits it where registers are narrower
 _FLOATS = {2: "float", 4: "float", 8: "double"}  # that hold sums and comparisons, by item size
 
@@ -55,11 +58,20 @@ attributes #0 = {{ nounwind }}
 """
 
 
+def kind_of(dtype: np.dtype[Any]) -> str | None:
+    """Return one of `KINDS`, or None for a dtype that compiled code does not reduce."""
+    if not dtype.isnative:
+        return None
+    if dtype.isbuiltin == 2:  # from another package
+        return "b" if dtype.name == "bfloat16" else None
+    return "f" if dtype.char in "efd" else {"b": "u", "u": "u", "i": "i"}.get(dtype.kind)
+
+
 class Loop(NamedTuple):
     """Describes a window as `rows` runs, each of `factor` pixels of `channels` items."""
 
     method: str
-    kind: str  # "u", "i", "f", or "b" for bfloat16
+    kind: str  # one of KINDS
     itemsize: int
     rows: int
     factor: int
