@@ -9,28 +9,42 @@ import dataclasses
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, SupportsIndex
+from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
 
-from draster._expr import build, tree
+from draster._expr import build, following, tree
 from draster._expr.blocks import Limits, largest_block_bytes
+from draster._expr.dask_source import without_round_trips
 from draster._expr.estimate import estimate
 from draster._expr.evaluate import Evaluator
 from draster._expr.materialize import device_of
 from draster._expr.nodes import Expr, Leaf, Move
 from draster._expr.reference import through_libraries
 from draster._kernels import downsampling as kernels
-from draster._regions.box import Box, Shape, ceil_div, contiguous_boxes
+from draster._regions.box import Box, Grid, Shape, ceil_div, contiguous_cell
 from draster._storage.converted import fingerprints
 from draster._storage.metadata import Metadata
 from draster._storage.source import Source, Traffic, digest
 
 METHODS = ("mean", "mode", "nearest")
 _MAX_WINDOW_ITEMS = 2**30  # sums of 32-bit halves must fit 64 bits
-_MOST_GROWTH = 16  # a read holds at most this many times its size of the finer array
-_ROWS, _ROW_BYTES = 2**10, 256  # of the shift tables that a read may hold
+_MOST_GROWTH = 16  # a read holds at most this many times its size of the finer array,
+_HELD_BYTES = 2**22  # and no more than this, unless a compressed chunk is larger
+_BLOCK_BYTES = 2**20
+_ROW_BYTES = 1024  # a row of the shift tables, in all the copies that clipping makes
 _UNLIMITED = Limits(2**62, cached_bytes=2**62)
+
+
+class Reduction(NamedTuple):
+    """Turns one level of a pyramid into the next."""
+
+    factors: Shape
+    method: str
+
+    def coarser_box(self, box: Box) -> Box:
+        """Return the result for a box that starts at the corner of a window."""
+        return Box(coarser(box.start, self.factors), coarser(box.stop, self.factors))
 
 
 def downsample(
@@ -41,10 +55,10 @@ def downsample(
     if all(factor == 1 for factor in factors):
         return expr
     shape = coarser(expr.shape, factors)
-    metadata = _metadata(expr.metadata, shape, factors, method)
+    metadata = _metadata(expr.metadata, tuple([n or 1 for n in shape]), factors, method)
     if not expr.size:
         return build.full(shape, None, expr.dtype, metadata, beside=[expr])
-    return Leaf(DownsampledSource(expr, factors, method), metadata)
+    return Leaf(DownsampledSource(without_round_trips(expr), factors, method), metadata)
 
 
 def checked_factors(shape: Shape, dtype: np.dtype[Any], factors: Any, method: str) -> Shape:
@@ -72,10 +86,10 @@ def coarser(shape: Shape, factors: Shape) -> Shape:
 
 
 def _metadata(metadata: Metadata, shape: Shape, factors: Shape, method: str) -> Metadata:
-    """Return the metadata of a strided view, but with chunks of the same size as before."""
-    same = build.viewed(metadata, shape, [Move(axis, 1) for axis in range(len(shape))])
-    strided = build.viewed(metadata, shape, [Move(*pair) for pair in enumerate(factors)])
-    return dataclasses.replace(strided, chunks=same.chunks, shards=same.shards)
+    """Rescale the axes, and keep the size of chunks."""
+    chunks, shards = (c and tuple(map(min, c, shape)) for c in (metadata.chunks, metadata.shards))
+    metadata = dataclasses.replace(metadata, chunks=chunks, shards=shards)
+    return following.downsampled(metadata, factors, method)
 
 
 class DownsampledSource(Source):
@@ -101,35 +115,47 @@ class DownsampledSource(Source):
     def finer(self) -> Expr:
         return self._nodes[-1]
 
+    @property
+    def reduction(self) -> Reduction:
+        return Reduction(self.factors, self.method)
+
     def finer_box(self, box: Box) -> Box:
         """Return the windows of a box."""
         stop = map(min, map(operator.mul, box.stop, self.factors), self.finer.shape)
         return Box(tuple(map(operator.mul, box.start, self.factors)), tuple(stop))
 
     def read(self, box: Box, out: np.ndarray) -> None:
-        evaluator = Evaluator(Limits(out.nbytes, _ROWS))
+        evaluator = Evaluator(_limits(out.nbytes))
         if self.method == "nearest":
             moves = [Move(*pair) for pair in enumerate(self.factors)]
             evaluator.fill(build.view(self.finer, self.shape, (0,) * out.ndim, moves), box, out)
             return
-        items = max(1, box.size * _MOST_GROWTH // math.prod(self.factors))
-        for part in contiguous_boxes(box.shape, items):
+        items = self._held_items(out.nbytes) // math.prod(self.factors)
+        cell = contiguous_cell(tuple(map(min, self.chunks, box.shape)), items)
+        counts = contiguous_cell(Grid(box.shape, cell).counts, items // math.prod(cell))
+        for part in Grid(box.shape, tuple(map(operator.mul, cell, counts))).boxes():
             windows = self.finer_box(part.relative_to(tuple([-start for start in box.start])))
             evaluator.fill(self.finer, windows, values := np.empty(windows.shape, self.dtype))
             kernels.downsample(part.of(out), values, self.factors, self.method)
             del values
 
-    def overhead_bytes(self, box_bytes: int) -> int:
-        limits = Limits(box_bytes, _ROWS)
-        blocks = [(source, largest_block_bytes(source, limits)) for source in self._read]
-        reading = max([nbytes for _, nbytes in blocks]) + _ROWS * _ROW_BYTES
-        reading += max([source.overhead_bytes(nbytes) for source, nbytes in blocks])
-        if self.method == "nearest":
-            return reading
+    def _held_items(self, box_bytes: int) -> int:
+        """Return how many elements of the finer array a read holds at once."""
         window, itemsize = math.prod(self.factors), self.dtype.itemsize
-        items = max(window, ceil_div(box_bytes, itemsize) * min(window, _MOST_GROWTH))
-        items = min(items, self.finer.size)
-        return reading + items * itemsize + kernels.overhead_bytes(window, items)
+        most = max(_HELD_BYTES // itemsize, self.compressed * math.prod(self.chunks) * window)
+        return max(window, min(most, ceil_div(box_bytes, itemsize) * min(window, _MOST_GROWTH)))
+
+    def overhead_bytes(self, box_bytes: int) -> int:
+        limits = _limits(box_bytes)
+        blocks = [(source, largest_block_bytes(source, limits)) for source in self._read]
+        block_bytes = max([nbytes for _, nbytes in blocks]) + limits.max_rows * _ROW_BYTES
+        reading = max([source.overhead_bytes(nbytes) for source, nbytes in blocks])
+        if self.method == "nearest":
+            return block_bytes + reading
+        items = min(self._held_items(box_bytes), self.finer.size)
+        reducing = kernels.overhead_bytes(math.prod(self.factors), items)
+        # Only one level of a chain reduces at a time.
+        return items * self.dtype.itemsize + block_bytes + max(reading, reducing)
 
     def traffic(self, box: Box) -> Traffic:
         finer, box = self.finer, self.finer_box(box)
@@ -155,6 +181,11 @@ class DownsampledSource(Source):
 
     def reference(self) -> Source:
         return DownsampledSource(through_libraries(self.finer), self.factors, self.method)
+
+
+def _limits(box_bytes: int) -> Limits:
+    block_bytes = min(box_bytes, _BLOCK_BYTES)
+    return Limits(block_bytes, max(32, block_bytes // _ROW_BYTES))
 
 
 def _grain(expr: Expr) -> Shape:
