@@ -47,6 +47,7 @@ from draster._api.namespace.delegated import (
     where as where,
 )
 from draster._api.namespace.dispatch import binary as _binary, unary as _unary
+from draster._api.namespace.downsampling import downsample as downsample
 from draster._api.namespace.dtypes import (
     can_cast as can_cast,
     finfo as finfo,

@@ -25,6 +25,7 @@ from draster._storage.converted import innermost
 from draster._storage.source import Source
 from draster.scheduling.graphs import grids
 from draster.scheduling.graphs.dependencies import DaskSource, with_dask_sources
+from draster.scheduling.graphs.downsampling import downsampled_by_dask
 from draster.scheduling.graphs.query_planning import as_user_array
 from draster.scheduling.graphs.rounds import shared_by_tasks
 from draster.scheduling.graphs.shuffle import Shuffle
@@ -51,7 +52,7 @@ def from_dask(array: da.Array) -> Expr:
 
 def to_dask(expr: Expr, chunks: Any, *, device: str | None) -> da.Array:
     chosen = choose_device(device, [expr])
-    expr = held_by(chosen, expr)
+    (expr,) = with_downsampled_blocks([held_by(chosen, expr)], memory=True)
     if isinstance(expr, Leaf) and isinstance(source := expr.source, DaskSource):
         same = _is_auto(chunks) or normalized_chunks(expr, chunks) == source.array.chunks
         if same and source.device == chosen:
@@ -65,6 +66,12 @@ def to_dask(expr: Expr, chunks: Any, *, device: str | None) -> da.Array:
     if chosen == device_of(origin):
         _origins[next(_shared(made))] = result.name, origin
     return result
+
+
+def with_downsampled_blocks(exprs: Sequence[Expr], *, memory: bool) -> list[Expr]:
+    """Let dask downsample dask arrays, and with `memory` arrays in memory, chunk by chunk."""
+    kinds = ("dask", "memory") if memory else ("dask",)
+    return downsampled_by_dask(exprs, kinds, lambda x, chunks: to_dask(x, chunks, device=None))
 
 
 def _shared(source: DaskSource) -> Iterator[Any]:
