@@ -50,6 +50,7 @@ class Sink(ABC):
     encoding: ChunkEncoding | None = None  # set if it can `write_chunks`
     packs: bool = False  # whether it can `write_packed`
     remote: bool = False
+    copies: float = 1  # of a slab that a task holds: more if it makes lower resolutions too
     takes_full_size: bool = True  # False where the space it will take cannot be known
 
     @abstractmethod

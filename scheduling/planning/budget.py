@@ -162,6 +162,7 @@ class TaskMemory:
         spills: bool = False,
     ) -> None:
         found, rank, gathers = summary(expr)
+        copies *= sink.copies if sink else 1
         self._sources = [
             source
             for source in found

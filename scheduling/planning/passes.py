@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from draster._expr.blocks import Limits
+from draster._expr.downsampling import Reduction
 from draster._expr.encoded import copies_chunks
 from draster._expr.estimate import estimate
 from draster._expr.nodes import Expr, Leaf
@@ -29,6 +30,7 @@ from draster.scheduling.planning.budget import (
     page_cache_bytes,
     request_cost,
 )
+from draster.scheduling.planning.pyramids import Pyramids
 from draster.scheduling.planning.route import Route, Router, UntiledIntermediate, footprint
 from draster.scheduling.planning.sharing import Family, families, with_shared_sources
 
@@ -63,6 +65,7 @@ class Pass:
     buffer_bytes: int = 0  # of those, for the slabs of its sweep
     early: int = 0  # how many passes before its turn it runs, to share a sweep
     written: Expr | None = None  # what `sink` holds, if it is to be verified
+    reductions: tuple[Reduction, ...] = ()  # that make its slab from the first of its sweep
 
     @property
     def expr(self) -> Expr:
@@ -107,7 +110,7 @@ class Pass:
 
 
 class Sweep(NamedTuple):
-    """Reads the data once, for one pass or for several that are views of one array."""
+    """Reads the data once, for one pass, or for several: views of one array, or its levels."""
 
     numbers: tuple[int, ...]  # of the passes
     reading: Pass  # what is read: the one pass, or the hull of the family
@@ -116,7 +119,7 @@ class Sweep(NamedTuple):
     def tasks(self, passes: Sequence[Pass]) -> Iterator[list[tuple[int, int]]]:
         """Yield for each task the numbers of its passes, each with that of its slab."""
         if self.family is None:
-            yield from ([(self.numbers[0], slab)] for slab in range(self.reading.grid.size))
+            yield from ([(n, slab) for n in self.numbers] for slab in range(self.reading.grid.size))
             return
         grids = [passes[number].grid for number in self.numbers]
         for box in self.reading.grid.boxes():
@@ -146,6 +149,7 @@ def schedule(
 ) -> Schedule:
     """Plan every output. Given the `routes` of an unfinished job, fit those to the budget."""
     cost = request_cost(sum([output.expr.nbytes for output in outputs]))
+    pyramids = Pyramids([(output.expr, output.sink) for output in outputs])
     device, exprs = budget.device, with_shared_sources([output.expr for output in outputs])
     outputs = [output._replace(expr=expr) for output, expr in zip(outputs, exprs, strict=True)]
     cause = "for the slabs that this job was begun with"
@@ -154,12 +158,15 @@ def schedule(
     if routes is None:
         cause = "to hold a source chunk and a target chunk or shard"
         needs = [TaskMemory(o.expr, o.sink, verify=verify, device=device).need() for o in outputs]
+        needs += pyramids.needs(scratch, budget, verify)
         slots, task_bytes = budget.share(Need.of_all(needs), cause, verify_bytes)
         workers = min(slots * budget.processes, _MAX_WORKERS)
         cache_bytes = page_cache_bytes() if budget.local else 0
         router = Router(scratch, task_bytes, workers, cost, verify, device, cache_bytes)
-        routes = [router.route(output.expr, output.sink) for output in outputs]
+        levels = pyramids.routes(router)
+        routes = [levels.get(n) or router.route(o.expr, o.sink) for n, o in enumerate(outputs)]
         for numbers, count in itertools.product(families(exprs), (0, 1)):
+            numbers = [n for n in numbers if n not in levels]
             if len(numbers := [n for n in numbers if len(routes[n].spills) == count]) > 1:
                 family, sinks = (
                     Family([exprs[n] for n in numbers]),
@@ -188,14 +195,20 @@ def schedule(
         )
 
     memories = list(map(memory, passes))
+    descents = pyramids.descents(routes, passes)
+    for number, sink in pyramids.sinks(descents, passes).items():
+        memories[number] = memory(dataclasses.replace(passes[number], sink=sink))
     if not slots or any(
         m.least_bytes(p.slab) > task_bytes for m, p in zip(memories, passes, strict=True)
     ):
         needs = [each.need(p.slab) for each, p in zip(memories, passes, strict=True)]
         slots, task_bytes = budget.share(Need.of_all(needs), cause, verify_bytes)
     sweeps = {number: Sweep((number,), pass_) for number, pass_ in enumerate(passes)}
+    descending = set(itertools.chain(*descents))
     for sweep in _shared_sweeps(passes):
         assert sweep.family is not None
+        if not descending.isdisjoint(sweep.numbers):
+            continue
         together = {
             n: memory(passes[n], sweep.family.copies(i)) for i, n in enumerate(sweep.numbers)
         }
@@ -211,7 +224,12 @@ def schedule(
             pass_ = passes[number]
             pass_.limits, pass_.buffer_bytes = limits, buffer_bytes
             pass_.task_bytes = memories[number].bytes_for(pass_.slab, limits) + verify_bytes
-    return Schedule(tiled, passes, [sweeps[number] for number in sorted(sweeps)], slots)
+    for first, *later in descents:
+        sweeps[first] = Sweep((first, *later), passes[first])
+        for number in later:
+            passes[number].early = number - first
+            del sweeps[number]
+    return Schedule(tiled, passes, [sweeps[n] for n in pyramids.in_order(sweeps, routes)], slots)
 
 
 def _shared_sweeps(passes: Sequence[Pass]) -> Iterator[Sweep]:

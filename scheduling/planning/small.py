@@ -14,6 +14,7 @@ from draster._regions.box import Box
 from draster._storage.raw import RawSink, RawSource
 from draster.scheduling.planning.budget import Budget, Need, TaskMemory, library_bytes
 from draster.scheduling.planning.passes import Output, Pass, Schedule, Sweep, schedule
+from draster.scheduling.planning.pyramids import Pyramids
 from draster.scheduling.planning.route import Route
 
 _MANY = 32  # with fewer arrays, a search and a task for each take no time to speak of
@@ -77,10 +78,12 @@ def _small_passes(
     small = {}
     if len(outputs) >= _MANY and budget.device == "cpu" and budget.memory > BATCH_BYTES:
         _, task_bytes = budget.share(Need(1, 1), "")
+        levels = Pyramids([(output.expr, output.sink) for output in outputs]).members
         for index, output in enumerate(outputs):
             whole = routes is None or routes[index] == Route((), output.expr.shape)
             if (
                 whole
+                and index not in levels
                 and (found := _small(output, budget, verify))
                 and found.task_bytes <= task_bytes
             ):

@@ -86,8 +86,9 @@ def _batches(numbers: Sequence[int], context: TaskContext, remote: bool) -> Iter
 def _phases(sweeps: Sequence[Sweep], passes: Sequence[Pass]) -> Iterator[Sequence[Sweep]]:
     """Yield the sweeps that can run together. Arrays that spill take turns, to share the disk."""
     spilling = {pass_.name for pass_ in passes if pass_.intermediate}
-    yield [sweep for sweep in sweeps if passes[sweep.numbers[0]].name not in spilling]
-    yield from ([sweep] for sweep in sweeps if passes[sweep.numbers[0]].name in spilling)
+    alone = [any(passes[n].name in spilling for n in sweep.numbers) for sweep in sweeps]
+    yield [sweep for sweep, spills in zip(sweeps, alone, strict=True) if not spills]
+    yield from ([sweep] for sweep in itertools.compress(sweeps, alone))
 
 
 def _graph_maker(
@@ -102,11 +103,13 @@ def _graph_maker(
         return lambda tasks: {k: task(k, run_slabs, v) for k, v in tasks.items()}, runner.max_tasks
 
     from draster.scheduling.graphs import grids
+    from draster.scheduling.graphs.arrays import with_downsampled_blocks
     from draster.scheduling.graphs.dependencies import DaskInputs, with_dask_sources
     from draster.scheduling.graphs.shuffle import Shuffle
 
     # Each slab depends on the blocks that it needs, so dask computes and drops them in step.
-    exprs = with_dask_sources([pass_.expr for pass_ in passes], memory=runner.remote)
+    exprs = with_downsampled_blocks([pass_.expr for pass_ in passes], memory=runner.remote)
+    exprs = with_dask_sources(exprs, memory=runner.remote)
     exprs = [
         Shuffle(device_of(x)).prepared(x, grids.regular(x.shape, pass_.slab)) if x.size else x
         for x, pass_ in zip(exprs, passes, strict=True)
@@ -121,7 +124,7 @@ def _graph_maker(
     task = runner.share(shared)
 
     def with_blocks(key: Any, slabs: Slabs) -> Any:
-        number, slab = slabs[0]  # only slabs of stored arrays share a task
+        number, slab = slabs[0]  # the others are of stored arrays, or are made from this one
         arguments = inputs.arguments(exprs[number], passes[number].box(slab))
         return task(key, _run_with_blocks, slabs, *arguments)
 

@@ -7,7 +7,7 @@ import hashlib
 import itertools
 import queue
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +15,6 @@ import numpy as np
 
 from draster._expr.encoded import chunks_of
 from draster._expr.evaluate import Buffer, Evaluator
-from draster._expr.nodes import Expr
 from draster._io.buffers import as_bytes
 from draster._kernels import reference_kernels
 from draster._regions.box import Box
@@ -26,6 +25,7 @@ from draster.scheduling.planning.small import BATCH_BYTES, SmallPass, raw_copy
 from draster.scheduling.running.checkpoints import Checkpoints
 from draster.scheduling.running.gpu import GpuRoom
 from draster.scheduling.running.journal import Markers
+from draster.scheduling.running.levels import LevelWriter, lower_levels
 
 if TYPE_CHECKING:
     from draster._expr.evaluate_cuda import GpuStream
@@ -39,6 +39,7 @@ class Workspace:
     def __init__(self, budget: Budget, stop: threading.Event, room: GpuRoom) -> None:
         self._budget, self._stop, self._room = budget, stop, room
         self._buffer = Buffer()
+        self._levels = Buffer()  # for the lower resolutions of a slab
         self._evaluating: tuple[Pass, Evaluator | GpuStream] | None = None
 
     def write(self, parts: Sequence[tuple[Pass, Box]]) -> list[Any]:
@@ -61,10 +62,22 @@ class Workspace:
             for (pass_, box), start, stop in zip(parts, edges, edges[1:], strict=False)
         ]
 
+    def write_levels(self, parts: Sequence[tuple[Pass, Box]], needed: Collection[int]) -> list[Any]:
+        """Fill the first box, downsample it into the others, and write those that are `needed`."""
+        first, box = parts[0]
+        writer = LevelWriter(parts, needed, self._levels)
+        if not isinstance(evaluator := self._evaluator(first), Evaluator):
+            evaluator.write([(first.expr, box, writer)])
+        else:
+            evaluator.fill(first.expr, box, data := self._slab(first, box))
+            writer.write(box, data)
+        return writer.results
+
     def write_small(self, parts: Sequence[tuple[Pass, Box]]) -> list[Any]:
         """Do as `write` for whole arrays that have nothing in common."""
         copies = [raw_copy(pass_) for pass_, _ in parts]
         if any(copies):
+            self._levels.trim(0)
             self._evaluating = None  # so that its block buffer does not count too
             self._buffer.trim(BATCH_BYTES)
             buffer = self._buffer.array((BATCH_BYTES,), np.dtype(np.uint8))
@@ -76,26 +89,35 @@ class Workspace:
         assert encoding is not None
 
         def evaluate(box: Box) -> np.ndarray:
-            values = self._host_array(pass_, box.size).reshape(box.shape)
+            values = self._slab(pass_, box)
             evaluator.fill(pass_.expr, box, values)
             return values
 
         self._buffer.trim(0)  # the plan counts one chunk, not an earlier pass's slab
         return pass_.sink.write_chunks(box, lambda b: chunks_of(pass_.expr, b, encoding, evaluate))
 
-    def matches(self, pass_: Pass, box: Box) -> bool:
-        """Whether what was written equals the sources, as their own libraries read them."""
-        assert pass_.written is not None
-        data = self._host_array(pass_, box.size).reshape(box.shape)
+    def first_wrong(self, parts: Sequence[tuple[Pass, Box]]) -> int | None:
+        """Return which of a slab and its lower levels differs from the sources, if any does.
+
+        The sources are read by their own libraries.
+        """
+        first, box = parts[0]
+        data = self._slab(first, box)
         if self._budget.device == "cpu":
             self._evaluating = None  # so that its block buffer does not count twice
+        with reference_kernels():
+            Evaluator(first.limits).fill(first.reference, box, data)
+            for index, values in lower_levels(parts, data, self._levels):
+                pass_, box = parts[index]
+                assert pass_.written is not None
+                expected = _digest(values)  # so that one buffer serves for both
+                Evaluator(first.limits).fill(pass_.written, box, values)
+                if _digest(values) != expected:
+                    return index
+        return None
 
-        def digest(expr: Expr) -> bytes:  # so that one slab buffer serves for both
-            with reference_kernels():
-                Evaluator(pass_.limits).fill(expr, box, data)
-            return hashlib.sha256(as_bytes(data).data).digest()
-
-        return digest(pass_.reference) == digest(pass_.written)
+    def _slab(self, pass_: Pass, box: Box) -> np.ndarray:
+        return self._host_array(pass_, box.size).reshape(box.shape)
 
     def _host_array(self, pass_: Pass, items: int) -> np.ndarray:
         if not isinstance(evaluator := self._evaluator(pass_), Evaluator):
@@ -105,6 +127,7 @@ class Workspace:
 
     def _evaluator(self, pass_: Pass) -> Evaluator | GpuStream:
         if self._evaluating is None or self._evaluating[0] is not pass_:
+            self._levels.trim(0)
             if self._budget.device == "cuda":  # pinning is slow, so one stream serves every pass
                 last: Any = self._evaluating and self._evaluating[1]
                 made: Evaluator | GpuStream = self._room.stream_for(pass_, last, self._stop)
@@ -114,6 +137,10 @@ class Workspace:
                 made.stop = self._stop
             self._evaluating = pass_, made
         return self._evaluating[1]
+
+
+def _digest(values: np.ndarray) -> bytes:
+    return hashlib.sha256(as_bytes(values).data).digest()
 
 
 @dataclass
@@ -168,21 +195,33 @@ def _run_slabs(context: TaskContext, slabs: Slabs) -> list[Any]:
     small = isinstance(context.passes[slabs[0][0]], SmallPass)
     has = markers and (markers.shares if small else markers.has)
     needed = [slab for slab in parts if not (has and has(*slab))]
+    levels = len(slabs) > 1 and bool(context.passes[slabs[-1][0]].reductions)
     with context.workspace() as workspace:
-        write = workspace.write_small if small else workspace.write
-        written = write([parts[slab] for slab in needed]) if needed else []
-        for (number, slab), (pass_, box) in parts.items():
-            if markers and pass_.written is not None and not workspace.matches(pass_, box):
-                markers.forget([(number, slab)])
-                where = ", ".join(f"{a}:{b}" for a, b in zip(*box, strict=True))
-                raise OSError(
-                    f"verification failed: [{where}] of {pass_.name or 'the result'} differs from "
-                    "its sources. Nothing was published; running the job again rewrites that part"
-                )
+        if not needed:
+            written = []
+        elif levels:
+            written = workspace.write_levels(list(parts.values()), list(map(slabs.index, needed)))
+        else:
+            write = workspace.write_small if small else workspace.write
+            written = write([parts[slab] for slab in needed])
+        if markers and context.passes[slabs[0][0]].written is not None:
+            for group in [slabs] if levels else [[slab] for slab in slabs]:
+                if (wrong := workspace.first_wrong([parts[slab] for slab in group])) is not None:
+                    markers.forget([group[wrong]])
+                    raise _verification_error(*parts[group[wrong]])
     results = dict(zip(needed, written, strict=True))
     if markers and small and results:
         markers.add_shared(results)
     elif markers:
-        for (number, slab), stored_bytes in results.items():
+        # The first slab last: once it is done, a rerun may no longer have what it was read from.
+        for (number, slab), stored_bytes in reversed(results.items()):
             markers.add(number, slab, stored_bytes)
     return [results.get(slab, False) for slab in parts]
+
+
+def _verification_error(pass_: Pass, box: Box) -> OSError:
+    where = ", ".join(f"{a}:{b}" for a, b in zip(*box, strict=True))
+    return OSError(
+        f"verification failed: [{where}] of {pass_.name or 'the result'} differs from "
+        "its sources. Nothing was published; running the job again rewrites that part"
+    )
