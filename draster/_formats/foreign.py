@@ -19,6 +19,7 @@ from draster._formats.reached import files_behind
 from draster._io.buffers import as_bytes
 from draster._io.folder import local_path
 from draster._io.opening import open_folder, open_parent
+from draster._io.stores import as_location
 from draster._regions.box import Box, Grid, contiguous_cell
 from draster._storage.memory import check_dtype
 from draster._storage.metadata import Metadata
@@ -193,6 +194,18 @@ class _ZarrPythonSource(ForeignSource):
         place = getattr(store, "root", None) or getattr(store, "path", None)
         if place and os.path.exists(place):
             self.locations, self.part = (local_path(place),), array.path
+        self._folder = open_folder(as_location(array))
+        self.locations = self.locations or (self._folder.location,)
+
+    def fingerprint(self) -> str:
+        if self.part is not None:
+            return super().fingerprint()
+        versions = sum([int(digest(version), 16) for version in self._folder.versions()])
+        return digest(self.label, self.shape, self.dtype, versions)
+
+    def first_fingerprint(self) -> str | None:
+        hashed = None if self.part is not None else self._hash_values()
+        return hashed and digest(self.label, self.shape, self.dtype, hashed)
 
     def _values(self, box: Box) -> Any:
         values = self.array[box.slices]

@@ -9,11 +9,13 @@ from collections.abc import Iterator
 
 from draster._formats import (
     binary,
+    grib,
     hdf5,
     netcdf3,
     npy,
     npz,
     ome,
+    others,
     safetensors,
     tiff,
     torch,
@@ -53,6 +55,8 @@ BUILT_IN = (
     torch.DISTRIBUTED,
     safetensors.INDEX,
     safetensors.FORMAT,
+    zarr.ZIPPED,
+    grib.FORMAT,
     hdf5.AFTER_LONG_USER_BLOCK,
     binary.FORMAT,
 )
@@ -131,6 +135,8 @@ def open_contents(location: Location, *, storage_options: StorageOptions = None)
         raise ValueError(f"{location} is empty")
     if stat and (archive := zips.why_unknown(StoredFile(parent, name, *stat))):
         raise ValueError(f"{location} is {archive}")
+    if stat and (other := others.describe_file(parent.read(name, 0, _HEAD_BYTES) or b"")):
+        raise ValueError(f"{location} is {other}")
     if stat:
         known = ", ".join(dict.fromkeys(one.name for one in formats() if one is not binary.FORMAT))
         raise ValueError(

@@ -104,6 +104,21 @@ class Archive:
         with self._naming_errors(), self._zip.open(name) as member:
             return member.read(self.members[name].file_size if most_bytes is None else most_bytes)
 
+    def read_range(self, name: str, start: int, stop: int) -> bytes:
+        """Return part of a member. The CRC is checked if that is the whole."""
+        info = self.members[name]
+        if why := self.why_unreadable(name):
+            raise ValueError(f"cannot read {name!r} in {self.file.location}: {why}")
+        if info.compress_type != _STORED:
+            with self._naming_errors(), self._zip.open(name) as member:
+                member.seek(start)
+                return member.read(max(0, stop - start))
+        self.locate([name])
+        (data,) = self.file.read_ranges([(self._offsets[name] + start, max(0, stop - start))])
+        if len(data) == info.file_size and zlib.crc32(data) != info.CRC:
+            raise corrupt(self.file.location, f"{name!r} does not match its CRC-32")
+        return bytes(data)
+
     def locate(self, names: Sequence[str]) -> None:
         """Find where these members' data starts, with all the requests in flight together."""
         infos = [self.members[name] for name in names if name not in self._offsets]

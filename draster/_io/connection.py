@@ -9,7 +9,7 @@ import os
 import re
 import urllib.parse
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from draster._io.folder import StorageOptions
@@ -43,14 +43,15 @@ class Connection:
     scheme: str
     host: str
     options: tuple[tuple[str, Any], ...] = field(repr=False)
+    given: Any = field(default=None, repr=False, compare=False)  # the caller's own obstore store
 
     @property
     def kind(self) -> str:
-        return _KINDS[self.scheme]
+        return _KINDS.get(self.scheme, self.scheme)
 
     @property
     def store(self) -> Any:
-        return _open_store(self)
+        return _open_store(self) if self.given is None else self.given
 
     def scrubbed(self, text: str) -> str:
         options = dict(self.options)
@@ -61,6 +62,25 @@ class Connection:
         for secret in filter(None, secrets):
             text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", text)
         return text
+
+
+def connection_of(store: Any) -> tuple[Connection, str] | None:
+    """Return the connection for an obstore store's whole bucket, and the store's path in it."""
+    kind = type(store)
+    if kind.__name__ not in ("S3Store", "GCSStore", "AzureStore", "HTTPStore"):
+        return None
+    _, options = store.__getnewargs_ex__()
+    if kind.__name__ == "HTTPStore":
+        connection, path = parse_url(store.url, None)
+        query = dict(connection.options)["query"]
+        root = f"{connection.scheme}://{connection.host}{query and f'?{query}'}"
+        return replace(connection, given=kind(root, **options)), path
+    # The work folder lies beside the target, which is outside the store's prefix.
+    path, config = options.pop("prefix", None) or "", store.config
+    scheme = {"S3Store": "s3", "GCSStore": "gs", "AzureStore": "az"}[kind.__name__]
+    bucket = config.get("bucket") or config.get("container_name", "")
+    secrets = tuple([(key, config[key]) for key in config if re.search("key|token|secret", key)])
+    return Connection(scheme, bucket, (("headers", secrets),), kind(**options)), path.strip("/")
 
 
 def parse_url(url: str, storage_options: StorageOptions) -> tuple[Connection, str]:

@@ -84,6 +84,10 @@ class Folder(ABC):
     def scan(self) -> Iterator[tuple[str, Stat]]:
         """Yield every file in and below this folder, in any order; none if it is absent."""
 
+    def versions(self) -> Iterable[tuple[str, Any]]:
+        """Return, by key, facts that change when the files do."""
+        return self.scan()
+
     def exists(self) -> bool:
         return any(self.scan())
 

@@ -6,12 +6,15 @@ import os
 
 from draster._io.folder import Folder, Location, StorageOptions, is_url, local_path
 from draster._io.local import LocalFolder
+from draster._io.stores import StoreLocation
 
 
 def open_folder(
     location: Location, *, sync: bool = True, storage_options: StorageOptions = None
 ) -> Folder:
     """Return the folder at a path or URL. `storage_options` apply to URLs only."""
+    if isinstance(location, StoreLocation):
+        return location.folder
     if is_url(location):
         from draster._io.remote import RemoteFolder  # obstore is slow to import
 

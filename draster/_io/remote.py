@@ -6,8 +6,6 @@ Requests run on one event loop in the background. A thread for each would take a
 from __future__ import annotations
 
 import asyncio
-import collections
-import concurrent.futures
 import functools
 import itertools
 import os
@@ -22,6 +20,7 @@ from obstore import exceptions
 from draster._errors import UnreachableError
 from draster._io.connection import Connection, parse_url
 from draster._io.folder import Folder, Parts, Span, Stat, StorageOptions, checked_key
+from draster._io.requests import finish, in_turn
 from draster._regions.box import ceil_div
 
 T = TypeVar("T")
@@ -117,31 +116,10 @@ class RemoteFolder(Folder):
         ahead_bytes: int | None = None,
         sizes: dict[str, int] | None = None,
     ) -> Iterator[bytes | None]:
-        pending: collections.deque[tuple[Future[Any], int]] = collections.deque()
-        pending_bytes = 0
+        def send(span: Span) -> Future[Any]:
+            return self._send(span.key, functools.partial(_get, span, self._path(span.key), sizes))
 
-        def oldest() -> bytes | None:
-            nonlocal pending_bytes
-            future, size_bytes = pending.popleft()
-            pending_bytes -= size_bytes
-            data = future.result()
-            return None if data is None else bytes(data)
-
-        try:
-            for span in spans:
-                size_bytes = 0 if ahead_bytes is None else (span.stop or 0) - span.start
-                while len(pending) >= ahead or (
-                    pending and pending_bytes + size_bytes > (ahead_bytes or 0)
-                ):
-                    yield oldest()
-                request = functools.partial(_get, span, self._path(span.key), sizes)
-                pending.append((self._send(span.key, request), size_bytes))
-                pending_bytes += size_bytes
-            while pending:
-                yield oldest()
-        finally:
-            for future, _ in pending:
-                future.cancel()
+        return in_turn(spans, send, ahead, ahead_bytes)
 
     def write_many(
         self, files: Iterable[tuple[str, Parts]], ahead: int = 1, file_bytes: int = 0
@@ -149,7 +127,7 @@ class RemoteFolder(Folder):
         """`file_bytes`, about the most that a file holds, sets the size of an upload's parts."""
         self.check_writable()
         upload = functools.partial(self._upload, _part_bytes(file_bytes))
-        _finish(itertools.starmap(upload, files), ahead)
+        finish(itertools.starmap(upload, files), ahead)
 
     def _upload(self, part_bytes: int, key: str, parts: Parts) -> Future[Any]:
         path, blocks = self._path(key), _blocks(parts)
@@ -208,7 +186,7 @@ class RemoteFolder(Folder):
         def copy(key: str) -> Future[Any]:
             return other._send(key, lambda s: s.copy_async(self._path(key), other._path(key)))
 
-        _finish(map(copy, keys), _COPIES_IN_FLIGHT)
+        finish(map(copy, keys), _COPIES_IN_FLIGHT)
 
     def scan(self) -> Iterator[tuple[str, Stat]]:
         """A web server cannot be listed: it shows no files."""
@@ -335,18 +313,3 @@ def _blocks(parts: Parts) -> Iterator[bytearray]:
             block, rest = bytearray(), rest[room:]
         block += rest
     yield block
-
-
-def _finish(requests: Iterator[Future[Any]], ahead: int) -> None:
-    """Wait for requests, `ahead` at a time. None is left in flight, even after an error."""
-    pending: collections.deque[Future[Any]] = collections.deque()
-    try:
-        for future in requests:
-            pending.append(future)
-            if len(pending) >= ahead:
-                pending.popleft().result()
-        while pending:
-            pending.popleft().result()
-    except Exception:
-        concurrent.futures.wait(pending)
-        raise

@@ -70,6 +70,9 @@ class MemorySource(Source):
             parts = (box.of(self.array) for box in contiguous_boxes(self.shape, items))
             return digest(self.shape, self.dtype, values.digest(parts))
 
+    def first_fingerprint(self) -> str | None:
+        return self.fingerprint_on_host() if self.device == "cuda" else None
+
     def fingerprint_on_host(self) -> str:
         """Return the fingerprint of a NumPy array, which early journals hold for CuPy's too."""
         import xxhash

@@ -76,6 +76,10 @@ class Source(ABC):
         Raises if they cannot be reached, or are no longer laid out as when they were opened.
         """
 
+    def first_fingerprint(self) -> str | None:
+        """Return what release 0.1 took as the `fingerprint`, if that was something else."""
+        return None
+
     def check_current(self) -> None:  # noqa: B027
         """Raise, without listing or hashing, if it is no longer laid out as when it was opened."""
 

@@ -60,8 +60,11 @@ def _view(viewer: Viewer, block: Any, shape: Shape, steps: Sequence[Step]) -> An
 
 def viewer_of(source: DaskSource) -> Viewer | None:
     """Return what the tasks share, if the dask array is made by `as_views` and not persisted."""
-    task = source.array.dask.get((source.array.name, *[0] * source.array.ndim))
-    return task.args[0] if isinstance(task, Task) and task.func is _view else None
+    name = source.array.name
+    for key, task in source.array.dask.layers.get(name, {}).items():
+        if key[0] == name and isinstance(task, Task) and task.func is _view:
+            return task.args[0]
+    return None
 
 
 class _Views(NamedTuple):

@@ -22,7 +22,6 @@ from draster._io.opening import open_folder
 from draster._io.ownership import check_scratch_folder
 from draster._io.publishing import Staging
 from draster._storage.converted import fingerprints, innermost
-from draster._storage.memory import MemorySource
 from draster._storage.parallel_checks import one_for_each_file
 from draster._storage.raw import intact
 from draster._storage.sink import Writer
@@ -156,7 +155,7 @@ class Job:
             if earlier is not None and (earlier.sealed or markers.done()):
                 if earlier.sources == digest(states):  # written by a release that took no stamps
                     earlier.sources = state
-                if earlier.sources != state and earlier.sources == self._hashed_on_host():
+                if earlier.sources != state and earlier.sources == self._first_state():
                     earlier.sources = state
                 self._check_same(earlier, journal)
                 if earlier.flushed is not None or not earlier.cache_is_lost():
@@ -214,15 +213,12 @@ class Job:
             journal.unsynced_since_boot = journal.flushed = journal.host = None
         journal.save(work)
 
-    def _hashed_on_host(self) -> str | None:
-        """Return the sources' state as in a release that hashed GPU arrays on the host."""
-        sources = [source for expr in self.inputs for source in tree.sources(expr)]
-        stored = set(map(innermost, sources))
-        on_gpu = {s for s in stored if isinstance(s, MemorySource) and s.device == "cuda"}
-        if not on_gpu:
+    def _first_state(self) -> str | None:
+        """Return the sources' state as release 0.1 took it, if that differs."""
+        first = {source: source.first_fingerprint() for source in self._stored}
+        if not any(first.values()):
             return None
-        states = {s: s.fingerprint() for s in stored - on_gpu}
-        return digest(fingerprints(sources, states | {s: s.fingerprint_on_host() for s in on_gpu}))
+        return digest(fingerprints(self._sources, {s: first[s] or s.fingerprint() for s in first}))
 
     def _check_same(self, earlier: Journal, journal: Journal) -> None:
         if earlier.job != journal.job:

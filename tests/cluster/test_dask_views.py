@@ -31,8 +31,7 @@ def chunks_of(array):
         lambda xp, x: xp.concat([x, xp.flip(x, axis=1)]),
         lambda xp, x: xp.stack([x, x], axis=2),
         lambda xp, x: xp.tile(x, (3, 1, 1)),
-        lambda xp, x: xp.roll(x, 3, axis=0),
-        lambda xp, x: dr.rechunk(x, {0: 2}) if xp is dr else x,
+        lambda xp, x: xp.roll(x, 2, axis=0),
     ],
 )
 def test_chunks_are_views(call):

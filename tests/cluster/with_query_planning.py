@@ -69,11 +69,12 @@ def test_what_dask_lacks_is_named_if_it_does_not_fit(monkeypatch):
 
 
 def test_round_trips_collapse():
-    result = x = da.from_array(VALUES, 5)
+    x = da.from_array(VALUES, 5)
     assert dr.asarray(x).to_dask().name == x.name
+    result = taken = dr.take(x, [7, 1, 11], axis=0)
     for _ in range(5):
         result = dr.flip(result)
-    assert result.name == dr.flip(x).name
+    assert result.name == dr.flip(taken).name
 
 
 def test_an_array_that_wraps_a_graph_stays_lazy():

@@ -5,6 +5,7 @@ import os
 import struct
 import tracemalloc
 
+import ml_dtypes
 import numcodecs
 import numpy as np
 import pytest
@@ -223,5 +224,5 @@ def test_missing_times_with_no_fill_value_are_nat(tmp_path):
 
 
 def test_a_type_that_zarr_python_lacks_is_its_own_reference(tmp_path):
-    data = arange(4).astype("bfloat16")
+    data = arange(4).astype(ml_dtypes.bfloat16)
     assert_reads(opened(write(tmp_path / "a.zarr", data)).reference(), data)

@@ -19,6 +19,7 @@ from draster._formats.binary import open_binary
 from draster._formats.registry import open_contents
 from draster._io.folder import Location, StorageOptions, is_url, public_location
 from draster._io.opening import open_parent
+from draster._io.stores import as_location
 from draster._storage.parallel_checks import overlapped
 from draster._storage.source import Contents
 from draster._storage.stored_file import StoredFile
@@ -69,9 +70,10 @@ def read_files(
         raise ValueError(
             "a raw binary file needs both a dtype and a shape; no other file takes them"
         )
+    source = as_location(source)
     single = isinstance(source, str | bytes | os.PathLike)
     listed = not single and isinstance(source, Iterable) and not hasattr(source, "shape")
-    typed: list[Any] = list(source) if listed else [source]  # type: ignore[arg-type]
+    typed: list[Any] = list(map(as_location, source)) if listed else [source]  # type: ignore[arg-type]
     if not typed:
         raise ValueError("there are no files to open: the list is empty")
     locations = [found for one in typed for found in expand(one, storage_options, raw=raw)]

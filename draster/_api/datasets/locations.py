@@ -12,10 +12,11 @@ import warnings
 from collections.abc import Iterable
 
 from draster._api.datasets.order import natural_order
-from draster._formats import registry
+from draster._formats import others, registry
 from draster._formats.protocol import Format
 from draster._io.folder import Folder, Location, StorageOptions, is_url, local_path, public_location
 from draster._io.opening import open_folder, open_parent
+from draster._io.stores import StoreLocation
 
 _WILDCARD = re.compile(r"[*?[]")
 
@@ -24,9 +25,11 @@ def expand(location: Location, storage_options: StorageOptions, *, raw: bool) ->
     """List the sources at a location. An existing name is never taken for a glob."""
     if not isinstance(location, str | bytes | os.PathLike):
         raise TypeError(
-            f"cannot open this {type(location).__name__}: give a path, a URL or a list of them, "
-            "or wrap an array with draster.asarray"
+            f"cannot open this {type(location).__name__}: give a path, a URL, a store or a list of "
+            "them, or wrap an array with draster.asarray"
         )
+    if isinstance(location, StoreLocation):
+        return [location]
     text = os.fsdecode(location)
     if is_url(text):
         if text.lower().startswith("http"):  # nothing lists these, and "?" starts a query
@@ -113,6 +116,8 @@ def _in_folder(location: str, storage_options: StorageOptions, raw: bool) -> lis
     folder = open_folder(location, storage_options=storage_options)
     if registry.is_store(folder):
         return [location]
+    if other := others.describe_folder(folder):
+        raise ValueError(f"{folder.location} is {other}")
     names = _files(folder)
     if not raw:
         indexes = [name for name in names if (f := registry.by_suffix(name)) and f.find_shards]

@@ -6,6 +6,7 @@ from draster._io.publishing import FolderRules
 MARKERS = ("zarr.json", ".zarray", ".zgroup")  # any one makes a folder an array or a group
 METADATA_NAMES = (*MARKERS, ".zattrs", ".zmetadata")
 _OPENERS = (*MARKERS, ".zmetadata")
+_is_zipped = lazy("zarr.zipped:recognises")
 
 
 def _rank(key: str) -> int:
@@ -29,4 +30,11 @@ FORMAT = Format(
     holds_levels=True,
     folder_rules=FolderRules(MARKERS, _OPENERS, _rank, lazy("zarr.stray:why_not_replaceable")),
     open_region=lazy("zarr.region:region_writers"),
+)
+ZIPPED = Format(
+    "zipped Zarr",
+    (".zarr.zip",),
+    lambda folder, name, head: head.startswith(b"PK") and _is_zipped(folder, name, head),
+    lazy("zarr.zipped:open_zipped"),
+    family="Zarr",
 )

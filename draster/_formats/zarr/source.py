@@ -159,7 +159,7 @@ class ZarrSource(ChunkedSource):
         marker = self.marker and self.folder.require(self.marker)
         self.check_current()
         # A sum does not depend on the order of the listing, which need not be held.
-        files = (file for file in self.folder.scan() if not file[0].endswith(".DS_Store"))
+        files = (file for file in self.folder.versions() if not file[0].endswith(".DS_Store"))
         return digest(self.label, marker, sum(int(digest(file), 16) for file in files))
 
     def overhead_bytes(self, box_bytes: int) -> int:
