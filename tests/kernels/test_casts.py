@@ -49,6 +49,22 @@ def test_every_value(old):
             assert_same(converted(x, new), x.astype(new))
 
 
+@pytest.mark.parametrize("new", INTEGERS)
+def test_floats_to_integers(new):
+    x, limits = every_kind_of("f4"), np.iinfo(new)
+    edges = np.array([limits.min - 1, limits.max + 1, np.nan], "f4")
+    fitting = x[(x >= limits.min) & (x < edges[1])]
+    for values in fitting, x, *[np.append(edge, fitting[-999:]) for edge in edges]:
+        assert_same(converted(values, new), values.astype(new))
+
+
+@pytest.mark.parametrize("channels", [2, 3, 4])
+def test_bytes_of_images(channels):
+    for pixels in 272, 512, 513, 528, 529, 1100:
+        image = np.random.default_rng(0).integers(256, size=(pixels, channels), dtype="u1")
+        assert_same(converted(image.T, "f4"), image.T.astype("f4"))
+
+
 def test_the_usual_casts_are_compiled():
     usual = ["float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"]
     for old, new in itertools.product(["uint8", "int8", "uint16", "int16", *usual], usual):
@@ -96,6 +112,14 @@ def test_any_layout_on_any_threads(monkeypatch, tiles):
         expected, base[...] = base.copy(), before
         cpu.convert(dst, src, threads=1 + turn)
         assert_same(base, expected)
+
+
+def test_both_sides_reversed(monkeypatch):
+    monkeypatch.setattr(dispatch, "PLANNING_MOVES", 0)
+    for shape in (30_011,), (3001, 7):
+        x, out = np.random.default_rng(0).normal(size=shape), np.empty(shape, "f4")
+        cpu.convert(out[::-1], x[::-1])
+        assert_same(out, x.astype("f4"))
 
 
 def test_fields_of_records_and_other_byte_orders():

@@ -9,7 +9,7 @@ import pytest
 import draster as dr
 from draster._expr.nodes import Take
 from draster._kernels import cpu, reference, reference_kernels, taking
-from draster._kernels.cpu import parallel
+from draster._kernels.cpu import dispatch, parallel
 from draster.scheduling.running import compute
 from tests.kernels.test_casts import scrambled
 from tests.support import arange, assert_same
@@ -106,6 +106,17 @@ def test_triangles(dtype):
                 assert_same(getattr(dr, name)(view, k=k).astype(expected.dtype), expected)
                 with reference_kernels():
                     assert_same(getattr(dr, name)(view, k=k).astype(expected.dtype), expected)
+
+
+def test_long_runs_are_copied_with_prefetching(monkeypatch):
+    monkeypatch.setattr(dispatch, "_OWN_CACHE_BYTES", 0)
+    monkeypatch.setattr(dispatch, "PLANNING_MOVES", 0)
+    monkeypatch.setattr(cpu, "DIRECT_MOVES", 0)
+    for width in 64, 65, 200, 20_001:
+        x = np.random.default_rng(0).integers(256, size=(6, 5, width), dtype="u1")
+        for view in x, x.swapaxes(0, 1), x[::-1, 1:]:
+            assert_same(cpu.contiguous(view), view)
+            assert_same(dr.concat([view, view], axis=2), np.concat([view, view], axis=2))
 
 
 def test_a_large_array_in_memory_skips_the_planner(monkeypatch):

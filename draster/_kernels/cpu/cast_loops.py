@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 
 from draster._kernels.cpu import layout as at
@@ -50,13 +51,33 @@ def _cast_rows(code: Code, call: Int) -> None:
         with code.loop(0, count, batch) as first:
             source, target = src + first * src_step, dst + first * dst_step
             items = code.min(batch, count - first)
-            with code.when(gathers):
-                copy(source, buffers[0], items, src_step, src_bytes, src_bytes)
+            images = src_bytes.equals(1) & (items > _LANES)
+            cases = [images & src_step.equals(channels) for channels in at.CHANNELS]
+            for number in code.first_of([*cases, gathers]):
+                if number < len(cases):
+                    _one_channel(code, source, buffers[0], items, at.CHANNELS[number])
+                else:
+                    copy(source, buffers[0], items, src_step, src_bytes, src_bytes)
             read = code.select(gathers, buffers[0], source)
             written = code.select(scatters, buffers[1], target)
             code.call_address(cast[at.CAST_RUN], cast, read, written, items)
             with code.when(scatters):
                 copy(buffers[1], target, items, dst_bytes, dst_step, dst_bytes)
+
+
+def _one_channel(code: Code, src: Int, dst: Int, count: Int, channels: int) -> None:
+    """Pack more than a vector of bytes that lie `channels` apart, reading none beyond the ends."""
+
+    def pack(first: Int | int, before: int) -> None:
+        pixels = code.load(src + first * channels - before, _LANES * channels)
+        code.store(
+            dst + first, code.shuffle(pixels, pixels, range(before, _LANES * channels, channels))
+        )
+
+    pack(0, 0)
+    with code.loop(_LANES, count, _LANES) as first:
+        code.prefetch(src + first * channels + at.AHEAD_BYTES)
+        pack(code.min(first, count - _LANES), channels - 1)
 
 
 @inline
@@ -74,16 +95,19 @@ def _cast_run(code: Code, cast: Int, src: Int, dst: Int, count: Int) -> None:
     )
     for number in code.first_of(loop.equals(number) for number in range(len(at.CASTS))):
         kind, old, new = at.CASTS[number]
+        sizes = [at.NUMBER_BYTES.get(item, item) for item in (old, new)]
+        ahead = cast[at.CAST_AHEAD]
         with code.loop(0, last + _LANES, _LANES) as first:
             first = code.min(first, last)
+            source, target = read + first * sizes[0], written + first * sizes[1]
+            for address, size in zip((source, target), sizes, strict=True):
+                for line in range(0, size * _LANES, at.LINE_BYTES):
+                    code.prefetch(address + ahead + line)
             if kind == "table":
-                _look_up(code, detail, read + first * old, written + first * new, old, new)
+                _look_up(code, detail, source, target, old, new)
             else:
-                items = code.load(
-                    read + first * at.NUMBER_BYTES[old], _LANES * at.NUMBER_BYTES[old]
-                )
-                vector = _Cast(code, cast, detail).between(old, new, items)
-                code.store(written + first * at.NUMBER_BYTES[new], vector)
+                items = code.load(source, _LANES * sizes[0])
+                code.store(target, _Cast(code, cast, detail).between(old, new, items))
     with code.when(short):
         code.call_c("draster_memcpy", dst, spare, count * cast[at.CAST_DST_BYTES])
 
@@ -120,6 +144,8 @@ class _Cast:
             return builder.fpext(builder.bitcast(bits, _FLOATS), _DOUBLES)
         if new == "float16":
             return self._to_half(bits, old)
+        if new not in at.FLOATS:
+            return self._to_integer(builder.bitcast(bits, _FLOATS), new)
         odd = builder.and_(builder.lshr(bits, _all(16)), _all(1))
         rounded = builder.add(builder.add(bits, odd), _all(0x7FFF))
         if "float" in old:
@@ -151,6 +177,19 @@ class _Cast:
             return bits
         extend = builder.zext if old.startswith("u") else builder.sext
         return builder.bitcast(builder.sitofp(extend(items, _WORDS), _FLOATS), _WORDS)
+
+    def _to_integer(self, values: Vector, new: str) -> Vector:
+        """Truncate. What does not fit is noted, since its result varies with NumPy's build."""
+        builder, limits = self.builder, np.iinfo(new)
+        low, high = (_FLOATS([float(n)] * _LANES) for n in (limits.min, limits.max + 1))
+        below, above = (
+            builder.fcmp_unordered("<", values, low),
+            builder.fcmp_ordered(">=", values, high),
+        )
+        self._note_overflow(builder.or_(below, above))
+        return builder.trunc(
+            builder.fptosi(values, _WORDS), ir.VectorType(ir.IntType(limits.bits), _LANES)
+        )
 
     def _to_half(self, bits: Vector, old: str) -> Vector:
         builder = self.builder

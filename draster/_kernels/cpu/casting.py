@@ -43,10 +43,11 @@ def convert(
     if spec is not None and spec.worth_planning(1):
         dispatch.cast_tiles(spec, address(src), address(dst), cast, old, threads)
     else:
+        record[at.CAST_AHEAD] = at.AHEAD_BYTES
         arguments = address(nest), address(src), address(dst), cast
         run_parallel(library().cast_rows, dst.size, arguments, threads)
-    if record[at.CAST_OVERFLOWED] and np.geterr()["over"] != "ignore":
-        reference.convert(dst, src, saturate=saturate)  # so that NumPy warns or raises
+    if record[at.CAST_OVERFLOWED] and (dst.dtype.kind in "iu" or np.geterr()["over"] != "ignore"):
+        _convert_by_numpy(dst, src, threads, saturate)  # for its integers, warnings and errors
 
 
 def _convert_by_numpy(dst: np.ndarray, src: np.ndarray, threads: int, saturate: bool) -> None:
@@ -88,15 +89,18 @@ def _walk(
     nest = nest_of(shape, src, dst, (0,) * len(shape))
     axes = nest[1:].reshape(-1, 4)
     size, src_step, dst_step, _ = axes[0]
-    if (src_step, dst_step) == (old, new) and size >= _LONG_ROW:
+    packed = src_step == old or (old == 1 and src_step in at.CHANNELS)
+    if packed and dst_step == new and size >= _LONG_ROW:
         return nest, None
     # Tiles take the source as if it had been cast already, so its strides must be whole items.
     scaled = tuple(stride // old * new for stride in src)
     tiles = not any(stride % old for stride in src) and np.abs(axes[:, 1]).min() < at.LINE_BYTES
+    spec = dispatch.spec_of(shape, scaled, dst, new)
+    tiles &= spec.run_bytes < _LONG_ROW * new  # a tile would cut a longer run within an item
     if size < _LONG_ROW:
         longest = axes[:, 0].argmax()
         axes[[0, longest]] = axes[[longest, 0]]
-    return nest, dispatch.spec_of(shape, scaled, dst, new) if tiles else None
+    return nest, spec if tiles else None
 
 
 @functools.lru_cache(maxsize=128)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from draster._kernels.cpu import vectors
 from draster._kernels.cpu.emit import Code, Int, Variable, inline, words
 from draster._kernels.cpu.layout import (
+    AHEAD_BYTES,
     CACHE_BYTES,
     COPIED,
     LANE_BYTES,
@@ -12,6 +13,7 @@ from draster._kernels.cpu.layout import (
     NEEDS_PROGRAM,
     NEEDS_THREADS,
     TRANSPOSE_ITEMSIZES,
+    UNCACHED,
 )
 from draster._limits import MAX_RANK
 
@@ -119,7 +121,11 @@ def _copy_planes(
     declined = nbytes > most * code.select(suited, _SUITED_BYTES, plane.move_bytes)
     src_at, dst_at = Variable(code, src), Variable(code, dst)
     with code.loop(0, code.select(declined, 0, planes.get())):
-        plane.copy(src_at.get(), dst_at.get())
+        with code.either(most.equals(UNCACHED) & (run >= LINE_BYTES)) as (uncached, cached):
+            with uncached:
+                plane.move_lines(src_at.get(), dst_at.get())
+            with cached:
+                plane.copy(src_at.get(), dst_at.get())
         with code.escapable() as escape, code.loop(outer, end, _AXIS_BYTES) as axis:
             size, src_stride, dst_stride, position = axis.words(4)
             step = code.select(position + 1 < size, 1, position * -1)
@@ -159,6 +165,16 @@ class _Plane:
                             self._transpose(src, dst, sizes[number])
             with plain:
                 self._move(src, dst)
+
+    def move_lines(self, src: Int, dst: Int) -> None:
+        code, run = self.code, self.run
+        (width, src_step, dst_step), (height, src_pitch, dst_pitch) = self.inner, self.outer
+        runs_ahead = (run + (AHEAD_BYTES - 1)) // run
+        long = run > 8 * AHEAD_BYTES  # so that it is its own continuation that is prefetched
+        leads = [code.select(long, AHEAD_BYTES, runs_ahead * step) for step in (src_step, dst_step)]
+        with code.loop(0, height) as y, code.loop(0, width) as x:
+            a, b = src + y * src_pitch + x * src_step, dst + y * dst_pitch + x * dst_step
+            vectors.move_lines(code, a, b, run, a + leads[0], b + leads[1])
 
     def _transpose(self, src: Int, dst: Int, itemsize: int) -> None:
         code, side = self.code, LANE_BYTES // itemsize

@@ -10,7 +10,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from draster._kernels import Int64s
-from draster._kernels.cpu.layout import CACHE_BYTES, LANE_BYTES, NEEDS_THREADS, NO_LIMIT
+from draster._kernels.cpu.layout import (
+    CACHE_BYTES,
+    LANE_BYTES,
+    LINE_BYTES,
+    NEEDS_THREADS,
+    NO_LIMIT,
+    UNCACHED,
+)
 from draster._kernels.cpu.native import library
 from draster._kernels.cpu.parallel import address, run_parallel, thread_count
 from draster._kernels.cpu.program import TileProgram, make_program
@@ -21,6 +28,8 @@ from draster._kernels.cpu.tiling import Axis, normal_form
 DIRECT_MOVES = 2**15  # loads and stores; a region that needs more is worth a program
 PLANNING_MOVES = 2**18  # these take about as long as making a program
 _SHORT_RUN_BYTES = 1024  # a shorter run is copied with no program, even out of the cache
+_OWN_CACHE_BYTES = 2**22  # more is not in the caches of one core (`benchmarks.calls`)
+_FEW_REGIONS = 8  # are each split between threads
 _ADJACENT_BYTES = 256  # regions this close in the destination are written together
 
 _Pair = ctypes.c_int64 * 2
@@ -48,6 +57,25 @@ class RegionSpec:
     def is_one_run(self) -> bool:
         axes, *shifts = normal_form(self.axes, self.itemsize)
         return len(axes) == 1 and not any(shifts)
+
+    @functools.cached_property
+    def _inner_axes(self) -> list[Axis]:
+        return [*normal_form(self.axes, self.itemsize)[0], Axis(1, 0, 0)][:2]
+
+    @property
+    def run_bytes(self) -> int:
+        """Return the length of what is contiguous on both sides."""
+        return self._inner_axes[0].size
+
+    def streams(self, more_bytes: int = 0) -> bool:
+        """Tell whether to write past the cache. A transpose, which writes all over, gains first."""
+        transposes = self.run_bytes < LINE_BYTES <= abs(self._inner_axes[1].src)
+        return self.dst_span + more_bytes >= CACHE_BYTES * (1 if transposes else 2)
+
+    def suits_lines(self, count: int = 1, more_bytes: int = 0) -> bool:
+        """Tell whether a plain loop that prefetches is fastest: for long runs, in shared cache."""
+        large = count * self.nbytes >= _OWN_CACHE_BYTES
+        return large and self.run_bytes >= LINE_BYTES and not self.streams(more_bytes)
 
     def table(self, sources: Int64s | int, targets: Int64s | int, count: int) -> Int64s:
         table = np.empty((count, 2 + 3 * len(self.axes)), np.int64)
@@ -79,21 +107,21 @@ def _run(
 def copy_declined(spec: RegionSpec, src: int, dst: int, need: int, threads: int | None) -> None:
     """Copy a region that was too large for `direct.copy_region`, which returned `need`."""
     threads = thread_count(spec.nbytes, threads)
-    if need == NEEDS_THREADS or not spec.worth_planning(1):
+    if spec.suits_lines():
+        _copy_rows(_split(spec, src, dst, threads), spec.itemsize, threads, UNCACHED)
+    elif need == NEEDS_THREADS or not spec.worth_planning(1):
         _copy_rows(_split(spec, src, dst, threads), spec.itemsize, threads, NO_LIMIT)
     else:
         pair = _Pair(src, dst)
         lists = ctypes.addressof(pair)
-        _run(_program(spec, None, spec.dst_span >= CACHE_BYTES), 1, lists, lists + 8, threads)
+        _run(_program(spec, None, spec.streams()), 1, lists, lists + 8, threads)
 
 
 def cast_tiles(spec: RegionSpec, src: int, dst: int, cast: int, old: int, threads: int) -> None:
     """Cast a region of `old`-byte items by the record `cast`; see `program.make_program`."""
     pair = _Pair(src, dst)
     lists = ctypes.addressof(pair)
-    _run(
-        _program(spec, None, spec.dst_span >= CACHE_BYTES, old), 1, lists, lists + 8, threads, cast
-    )
+    _run(_program(spec, None, spec.streams(), old), 1, lists, lists + 8, threads, cast)
 
 
 def _split(spec: RegionSpec, src: int, dst: int, threads: int) -> Int64s:
@@ -114,7 +142,8 @@ def copy_interleaved(
     spec: RegionSpec, sources: Int64s, dst: int, step: int, threads: int | None
 ) -> None:
     """Copy a region from each source, `step` bytes apart, as one. A source of 0 gives zeros."""
-    stream = spec.dst_span + len(sources) * step >= CACHE_BYTES
+    row_bytes = len(sources) * step
+    stream = spec.dst_span + row_bytes >= CACHE_BYTES * (1 if row_bytes >= LINE_BYTES else 2)
     program = _program(spec, Axis(len(sources), 0, step, source=1), stream)
     target, threads = ctypes.c_int64(dst), thread_count(len(sources) * spec.nbytes, threads)
     _run(program, 1, address(sources), ctypes.addressof(target), threads)
@@ -134,9 +163,21 @@ def copy_many(spec: RegionSpec, sources: Int64s, targets: Int64s, threads: int |
         if step < 0:
             sources, targets = sources[::-1].copy(), targets[::-1]
         copy_interleaved(spec, sources, int(targets[0]), abs(step), threads)
+    elif (
+        spec.suits_lines(count, spread := int(targets.max() - targets.min()))
+        and count <= _FEW_REGIONS
+    ):
+        pairs = zip(sources.tolist(), targets.tolist(), strict=True)
+        table = np.concatenate([_split(spec, *pair, threads) for pair in pairs])
+        _copy_rows(table, spec.itemsize, threads, UNCACHED)
     else:
-        stream = spec.dst_span + int(targets.max() - targets.min()) >= CACHE_BYTES
-        _run(_program(spec, None, stream), count, address(sources), address(targets), threads)
+        _run(
+            _program(spec, None, spec.streams(spread)),
+            count,
+            address(sources),
+            address(targets),
+            threads,
+        )
 
 
 def _close_step(targets: Int64s) -> int:

@@ -6,11 +6,12 @@ from llvmlite import ir
 
 from draster._kernels.cpu import vectors
 from draster._kernels.cpu.emit import I64, Code, Int, Variable, inline
-from draster._kernels.cpu.layout import ARGUMENTS, FIRST, LINE_BYTES, STOP
+from draster._kernels.cpu.layout import AHEAD_BYTES, ARGUMENTS, FIRST, LINE_BYTES, STOP
 from draster._kernels.cpu.nests import rows_of
 
 _WIDTHS = (1, 2, 4, 8)  # of the items that get a loop of their own
 _AHEAD = 16  # indices, for prefetching
+_BATCH = 64  # items
 _MASK_STEP = 8
 
 
@@ -18,7 +19,8 @@ def pick_rows(call_address: int) -> int:
     """Copy indexed items. Arguments: the axes, source, destination, indices, and a record.
 
     The record holds a flag that is set if an index is out of bounds, the bytes of an item, the
-    number of indexed axes, then the size and stride of each. An item's indices are adjacent.
+    distance to the source's next row, the number of indexed axes, then the size and stride of
+    each. An item's indices are adjacent.
     """
     return _pick_rows(call_address)
 
@@ -26,7 +28,8 @@ def pick_rows(call_address: int) -> int:
 @inline
 def _pick_rows(code: Code, call: Int) -> None:
     record = call[ARGUMENTS + 4]
-    _, nbytes, columns, extent, stride = record.words(5)
+    _, nbytes, next_row, columns, extent, stride = record.words(6)
+    lead = code.min((nbytes + (AHEAD_BYTES - 1)) // nbytes, _AHEAD)
     with code.escapable() as stop, rows_of(code, call) as (count, starts, steps):
 
         def offset(index: Int, extent: Int, stride: Int) -> Int:
@@ -38,24 +41,35 @@ def _pick_rows(code: Code, call: Int) -> None:
                     stop()
             return position.get() * stride
 
+        def places(k: Int) -> list[Int]:
+            return [start + k * step for start, step in zip(starts, steps, strict=True)]
+
         own_loops = [columns.equals(1) & nbytes.equals(width) for width in _WIDTHS]
         for number in code.first_of([*own_loops, nbytes > 0]):
+            if number < len(_WIDTHS):
+                # The processor cannot foresee a random walk along a row, so fetch the next row.
+                with code.loop(0, count, _BATCH) as first:
+                    with code.loop(0, _BATCH * _WIDTHS[number], LINE_BYTES) as line:
+                        code.prefetch(starts[0] + next_row + first * stride + line)
+                    with code.loop(first, code.min(first + _BATCH, count)) as k:
+                        src, dst, indices = places(k)
+                        item = src + offset(indices[0], extent, stride)
+                        code.store(dst, code.load(item, _WIDTHS[number]))
+                continue
             with code.loop(0, count) as k:
-                src, dst, indices = (a + k * step for a, step in zip(starts, steps, strict=True))
-                source = Variable(code, src + offset(indices[0], extent, stride))
-                if number < len(_WIDTHS):
-                    code.store(dst, code.load(source.get(), _WIDTHS[number]))
-                    continue
-                later = code.min(count - 1 - k, _AHEAD)
-                ahead = Variable(code, src + later * steps[0])
-                ahead.set(ahead.get() + (indices + later * steps[2])[0] * stride)
-                with code.loop(1, columns) as column:
-                    size, step = (record + 24 + column * 16).words(2)
+                src, dst, indices = places(k)
+                next_src, next_dst, next_indices = places(code.min(k + lead, count - 1))
+                source, ahead = Variable(code, src), Variable(code, next_src)
+                with code.loop(0, columns) as column:
+                    size, step = (record + 32 + column * 16).words(2)
                     source.set(source.get() + offset(indices[column], size, step))
-                    ahead.set(ahead.get() + (indices + later * steps[2])[column] * step)
-                code.prefetch(ahead.get())
-                code.prefetch(ahead.get() + code.min(nbytes - 1, LINE_BYTES))
-                vectors.move(code, source.get(), dst, nbytes)
+                    ahead.set(ahead.get() + next_indices[column] * step)
+                with code.either(nbytes >= LINE_BYTES) as (long, short):
+                    with long:
+                        vectors.move_lines(code, source.get(), dst, nbytes, ahead.get(), next_dst)
+                    with short:
+                        code.prefetch(ahead.get())
+                        vectors.move_part_of_line(code, source.get(), dst, nbytes)
 
 
 def compress_parts(call_address: int) -> int:

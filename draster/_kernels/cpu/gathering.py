@@ -33,8 +33,9 @@ def pick(dst: np.ndarray, src: np.ndarray, indices: np.ndarray, threads: int | N
     if nbytes < LINE_BYTES and _transposes(axes, min(map(abs, src.strides[rank:]))):
         return False
     nest = np.array([len(axes), *itertools.chain(*axes)], np.int64)
+    next_row = axes[1][1] if len(axes) > 1 else 0
     indexed = zip(src.shape[rank:], src.strides[rank:], strict=True)
-    record = np.array([0, nbytes, columns, *itertools.chain(*indexed)], np.int64)
+    record = np.array([0, nbytes, next_row, columns, *itertools.chain(*indexed)], np.int64)
     count = dst.nbytes // nbytes
     arguments = tuple(map(address, (nest, src, dst, indices, record)))
     threads = thread_count(dst.nbytes + count * _INDEX_BYTES, threads)

@@ -62,9 +62,11 @@ MICROKERNELS: tuple[tuple[str, Any], ...] = (
 )
 
 # A cast's record: the address of `cast_run`, a place in CASTS, the two item sizes, a table's
-# address or the bit that NumPy sets in a signalling NaN, and whether a value became infinite.
-CAST_RUN, CAST_LOOP, CAST_SRC_BYTES, CAST_DST_BYTES, CAST_DETAIL, CAST_OVERFLOWED = range(6)
-CAST_WORDS = 6
+# address or the bit that NumPy sets in a signalling NaN, how far ahead to prefetch, and whether a
+# value was too large for the new type.
+CAST_RUN, CAST_LOOP, CAST_SRC_BYTES, CAST_DST_BYTES, CAST_DETAIL, CAST_AHEAD = range(6)
+CAST_OVERFLOWED, CAST_WORDS = 6, 7
+CHANNELS = (2, 3, 4)  # of images whose bytes are picked out by shuffles, before a cast
 CAST_LANES = 16
 FLOATS = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 NUMBER_BYTES = {"uint8": 1, "int8": 1, "uint16": 2, "int16": 2, "int32": 4, **FLOATS}
@@ -77,6 +79,7 @@ CASTS: tuple[tuple[str, Any, Any], ...] = (
         for new in ("float16", "bfloat16")
         if old != new
     ),
+    *(("vector", "float32", new) for new in NUMBER_BYTES if new not in FLOATS),
     *(("table", *sizes) for sizes in ((1, 1), (1, 2), (1, 4), (1, 8), (2, 1), (4, 1))),
 )
 
@@ -96,4 +99,6 @@ TUPLE_ITEMS = tuple.__basicsize__ // 8
 # What `direct.copy_region` returns.
 COPIED, NEEDS_PROGRAM, NEEDS_THREADS = range(3)
 NO_LIMIT = 2**52  # moves; times the bytes of one, it still fits an int64
+UNCACHED = NO_LIMIT + 1  # likewise, and the rows are to be prefetched
+AHEAD_BYTES = 2048  # how far prefetching runs ahead of a loop along rows
 CACHE_BYTES = 2**24  # a buffer that spans more is taken to be out of the cache

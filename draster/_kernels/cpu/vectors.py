@@ -89,5 +89,17 @@ def move(code: Code, src: Int, dst: Int, nbytes: Int) -> None:
         move_in_class(code, src, dst, nbytes, width)
 
 
+def move_lines(code: Code, src: Int, dst: Int, nbytes: Int, next_src: Int, next_dst: Int) -> None:
+    """Copy a cache line or more, and prefetch as much at two other addresses.
+
+    A core waits for few misses at once, so out of the cache this beats the C library's copy.
+    """
+    with code.loop(0, nbytes, LINE_BYTES) as at:
+        at = code.min(at, nbytes - LINE_BYTES)
+        code.prefetch(next_src + at)
+        code.prefetch(next_dst + at)
+        code.store(dst + at, code.load(src + at, LINE_BYTES))
+
+
 def move_part_of_line(code: Code, src: Int, dst: Int, nbytes: Int) -> None:
     move(code, src, dst, nbytes & (LINE_BYTES - 1))  # the mask lets LLVM drop the memcpy branch
