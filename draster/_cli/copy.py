@@ -220,7 +220,7 @@ def copy(
 
             options["scheduler"] = stack.enter_context(local_cluster(workers, options["device"]))
         plan = draster.plan(x, target, **options)
-        figures = {name: getattr(plan, name) for name in _PLAN_FIGURES}
+        figures = {name: getattr(plan, name) for name in _PLAN_FIGURES if as_json}
         if dry_run:
             click.echo(json.dumps(figures) if as_json else plan)
             return
