@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
 import operator
@@ -9,7 +10,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from draster._api.datasets import joining
+from draster._api.datasets import conventions, joining
 from draster._api.datasets.files import Opened
 from draster._api.datasets.joining import File
 from draster._api.datasets.reconcile import reconcile
@@ -81,11 +82,14 @@ def join_ranks(files: Sequence[File], joins: Joins) -> dict[str, Expr]:
     """Join the arrays that `joins` names, and keep one copy of every other."""
     way_out = "to join them, give their axis by name, as in --concat 'NAME=0'"
     arrays: dict[str, Expr] = {}
+    bounded = conventions.bounded_by(files[0].variables)
     for name in dict.fromkeys(name for file in files for name in file.contents.arrays):
+        # Looking at all of a file's arrays for each would take quadratic time.
+        own = [_only(file, [name, bounded.get(name, name)]) for file in files]
         if name in joins:
-            found = _joined(files, name, joins[name])
+            found = _joined(own, name, joins[name])
         else:
-            found = [(name, joining.kept_once(name, joining.parts_of(files, name), way_out))]
+            found = [(name, joining.kept_once(name, joining.parts_of(own, name), way_out))]
         for new, expr in found:
             if new in arrays:
                 raise ValueError(f"concat: two arrays would be named {new!r}")
@@ -96,8 +100,13 @@ def join_ranks(files: Sequence[File], joins: Joins) -> dict[str, Expr]:
 def join_one(files: Sequence[File], name: str, joins: Joins) -> Expr:
     if name in joins and joins[name].names:
         raise ValueError(f"concat makes several arrays of {name!r}, and one is asked for")
-    files = [file.only([name] if name in file.contents.arrays else []) for file in files]
-    return join_ranks(files, joins)[name]
+    return join_ranks([_only(file, [name]) for file in files], joins)[name]
+
+
+def _only(file: File, names: Sequence[str]) -> File:
+    held = file.contents.arrays
+    arrays = {name: held[name] for name in names if name in held}
+    return File(file.label, dataclasses.replace(file.contents, arrays=arrays))
 
 
 def _joined(files: Sequence[File], name: str, join: Join) -> list[tuple[str, Expr]]:
