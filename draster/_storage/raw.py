@@ -8,7 +8,7 @@ import functools
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -206,13 +206,23 @@ def intact(sinks: Iterable[Sink]) -> set[Sink]:
     return {sink for sink in raw if sink.offset + sink.nbytes <= sizes[sink.path]}
 
 
-def copy_whole(arrays: Sequence[tuple[RawSource, RawSink]], buffer: np.ndarray) -> None:
+class Run(NamedTuple):
+    """Adjacent bytes of a source's file."""
+
+    source: RawSource
+    offset: int
+    nbytes: int
+
+
+def copy_whole(arrays: Sequence[tuple[Sequence[Run], RawSink]], buffer: np.ndarray) -> None:
     """Copy whole arrays through bytes that hold them all. Neighbours in a file move together."""
-    sizes = [sink.nbytes for _, sink in arrays]
-    for first, offset, part in _joined([(s.label, s.offset) for s, _ in arrays], sizes, buffer):
-        source = arrays[first][0]
+    runs = [run for own, _ in arrays for run in own]
+    places, sizes = [(r.source.label, r.offset) for r in runs], [r.nbytes for r in runs]
+    for first, offset, part in _joined(places, sizes, buffer):
+        source = runs[first].source
         read = ranges.RangeRead(source.key, offset, (1,), part)
         ranges.read_all_ranges(source.folder, [read], part.nbytes)
+    sizes = [sink.nbytes for _, sink in arrays]
     for first, offset, part in _joined([(s.path, s.offset) for _, s in arrays], sizes, buffer):
         sink = arrays[first][1]
         _write_runs(sink.path, Runs(offset, part.nbytes, (), ()), part, sink.sync)

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import collections
+import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from draster._collector import collector_paused
 from draster._expr.blocks import Limits
-from draster._expr.nodes import Leaf
+from draster._expr.nodes import Affine, Concat, Expr, Leaf
 from draster._expr.tree import sources, walk
 from draster._io.folder import Folder
 from draster._regions.box import Box
-from draster._storage.raw import RawSink, RawSource
+from draster._storage.joined import JoinedSource
+from draster._storage.raw import RawSink, RawSource, Run
+from draster._storage.source import Source
 from draster.scheduling.planning.budget import Budget, Need, TaskMemory, library_bytes
 from draster.scheduling.planning.passes import Output, Pass, Schedule, Sweep, schedule
 from draster.scheduling.planning.pyramids import Pyramids
 from draster.scheduling.planning.route import Route
 
 _MANY = 32  # with fewer arrays, a search and a task for each take no time to speak of
-_SMALL_BYTES = 2**20  # of the array, and of its sources together
+_SMALL_BYTES = 2**20  # of the array, and of its sources together; a batch's if they are raw
 _LOW = 4  # the height of an expression that is too simple to need an intermediate
 _LIMITS = Limits(_SMALL_BYTES, 2**10)
 BATCH_BYTES = 2**22  # of the small arrays that share a task
@@ -28,6 +32,7 @@ class SmallPass(Pass):
     """A whole array, which shares its task with others."""
 
     slab_count = 1
+    group: int | None = None  # the same for arrays that are filled together, from one read
 
     def box(self, number: int) -> Box:
         return Box.whole(self.slab)
@@ -36,15 +41,42 @@ class SmallPass(Pass):
         return self.slab_bytes if list(slabs) else 0
 
     def read_bytes(self) -> int:
-        return self.slab_bytes if len(self.nodes) == 1 else super().read_bytes()
+        return self.slab_bytes if self._reads_itself() else super().read_bytes()
+
+    def _reads_itself(self) -> bool:
+        return len(self.nodes) == 1 or self.group is not None or bool(raw_copy(self))
 
 
-def raw_copy(pass_: Pass) -> tuple[RawSource, RawSink] | None:
-    """Return the two ends of a pass that only copies one run of bytes."""
-    expr, sink = pass_.expr, pass_.sink
-    if type(expr) is Leaf and type(expr.source) is RawSource and type(sink) is RawSink:
-        return expr.source, sink
+def group_of(pass_: Pass, default: int) -> int:
+    return pass_.group if isinstance(pass_, SmallPass) and pass_.group is not None else default
+
+
+def raw_copy(pass_: Pass) -> tuple[list[Run], RawSink] | None:
+    """Return the two ends of a pass that only copies runs of bytes, end to end."""
+    alone = isinstance(pass_, SmallPass) and pass_.group is None
+    if alone and type(pass_.sink) is RawSink and (runs := _runs(pass_.expr)):
+        return runs, pass_.sink
     return None
+
+
+def _runs(expr: Expr) -> list[Run] | None:
+    """Return the runs of raw files that make an array, if it is joined from ranges of rows."""
+    if type(expr) is Leaf:
+        if type(expr.source) is RawSource:
+            return [Run(expr.source, expr.source.offset, expr.nbytes)]
+        joined = expr.source.members if type(expr.source) is JoinedSource else ()
+        parts: Sequence[Expr] = [Leaf(member, expr.metadata) for member in joined]
+    elif type(expr) is Affine and type(leaf := expr.children[0]) is Leaf:
+        source, rows = leaf.source, enumerate(zip(expr.shape, expr.moves, strict=True))
+        if type(source) is not RawSource or not expr.ndim == leaf.ndim > 0:
+            return None
+        if expr.shape[1:] != leaf.shape[1:] or any(n > 1 and m != (a, 1) for a, (n, m) in rows):
+            return None
+        return [Run(source, source.offset + expr.origin[0] * source.strides[0], expr.nbytes)]
+    else:
+        parts = expr.children if type(expr) is Concat and expr.axis == 0 else ()
+    found = list(map(_runs, parts))
+    return [run for runs in found for run in runs or ()] if found and all(found) else None
 
 
 def schedule_group(
@@ -88,7 +120,39 @@ def _small_passes(
                 and found.task_bytes <= task_bytes
             ):
                 small[index] = found
+        small = {n: p for n, p in _grouped(small).items() if p.task_bytes <= task_bytes}
     return small
+
+
+def _grouped(small: dict[int, SmallPass]) -> dict[int, SmallPass]:
+    """Mark the arrays that share their sources. Leave out those that no batch can hold together."""
+    users = collections.defaultdict(list)
+    for index, pass_ in small.items():
+        users[tuple(sources(pass_.expr))].append(index)
+    for read, indexes in users.items():
+        if len(indexes) == 1 or any(source.kind != "stored" for source in read):
+            continue
+        copies = [raw_copy(small[index]) for index in indexes]
+        places = sorted([(id(r.source), *r[1:]) for ends in copies if ends for r in ends[0]])
+        pairs = itertools.pairwise(places)
+        if all(copies) and all(a[0] != b[0] or a[1] + a[2] <= b[1] for a, b in pairs):
+            continue  # each reads its own bytes
+        fit = sum([small[index].slab_bytes for index in indexes]) <= BATCH_BYTES
+        for index in indexes:
+            if fit and _stored_bytes(read) <= BATCH_BYTES:
+                small[index].group = indexes[0]
+                small[index].task_bytes += _evaluating_bytes(small[index]) if any(copies) else 0
+            elif not fit:
+                del small[index]
+    return small
+
+
+def _stored_bytes(read: Iterable[Source]) -> int:
+    return sum([math.prod(source.shape) * source.dtype.itemsize for source in read])
+
+
+def _evaluating_bytes(pass_: Pass, *, verify: bool = False) -> int:
+    return TaskMemory(pass_.expr, pass_.sink, verify=verify).task_bytes(pass_.expr.size, _LIMITS)
 
 
 @collector_paused()
@@ -116,20 +180,20 @@ def _merged(small: Mapping[int, SmallPass], rest: Schedule) -> Schedule:
 
 def _small(output: Output, budget: Budget, verify: bool) -> SmallPass | None:
     expr = output.expr
-    if not 0 < expr.nbytes <= _SMALL_BYTES or expr.height > _LOW:
+    if not 0 < expr.nbytes <= BATCH_BYTES or expr.height > _LOW:
         return None
     pass_ = SmallPass(output.name, walk(expr), output.sink, expr.shape, limits=_LIMITS)
-    pass_.buffer_bytes = BATCH_BYTES
-    if not verify and (ends := raw_copy(pass_)):
-        pass_.task_bytes = BATCH_BYTES + ends[0].overhead_bytes(BATCH_BYTES)
-        return pass_
+    pass_.buffer_bytes = pass_.task_bytes = BATCH_BYTES
+    if ends := raw_copy(pass_):
+        pass_.task_bytes += max([run.source.overhead_bytes(BATCH_BYTES) for run in ends[0]])
+        if not verify:
+            return pass_
     read = sources(expr)
     if any(source.kind == "dask" or source.device != "cpu" for source in read):
         return None
-    if sum([math.prod(source.shape) * source.dtype.itemsize for source in read]) > _SMALL_BYTES:
+    raw = type(output.sink) is RawSink and all(s.ranged and not s.compressed for s in read)
+    if max(expr.nbytes, _stored_bytes(read)) > (BATCH_BYTES if raw else _SMALL_BYTES):
         return None
-    memory = TaskMemory(expr, output.sink, verify=verify)
-    overhead_bytes = read[0].overhead_bytes(BATCH_BYTES) if raw_copy(pass_) else 0
-    overhead_bytes += library_bytes([expr], budget) if verify else 0
-    pass_.task_bytes = BATCH_BYTES + overhead_bytes + memory.task_bytes(expr.size, _LIMITS)
+    pass_.task_bytes += _evaluating_bytes(pass_, verify=verify)
+    pass_.task_bytes += library_bytes([expr], budget) if verify else 0
     return pass_

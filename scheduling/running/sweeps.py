@@ -12,7 +12,7 @@ from draster._expr.materialize import device_of
 from draster._expr.tree import sources, walk
 from draster._regions.box import ceil_div
 from draster.scheduling.planning.passes import Pass, Sweep
-from draster.scheduling.planning.small import BATCH_BYTES, SmallPass
+from draster.scheduling.planning.small import BATCH_BYTES, SmallPass, group_of
 from draster.scheduling.running.gpu import wait_for_stream
 from draster.scheduling.running.runners import Graph, Runner
 from draster.scheduling.running.task import Slabs, TaskContext, run_slabs
@@ -68,16 +68,19 @@ def _batches(numbers: Sequence[int], context: TaskContext, remote: bool) -> Iter
     most = min(_BATCH_ARRAYS, ceil_div(len(numbers), 2 * workers))
     batch: list[tuple[int, int]] = []
     batch_bytes = 0
+    groups: dict[int, list[int]] = {}
     for number in numbers:
-        pass_ = context.passes[number]
+        groups.setdefault(group_of(context.passes[number], ~number), []).append(number)
+    for group in groups.values():
+        pass_ = context.passes[number := group[0]]
         if remote and any(source.kind != "stored" for source in sources(pass_.expr)):
             yield [(number, 0)]  # dask hands its values to the task
             continue
-        slab_bytes = pass_.slab_bytes
-        if len(batch) == most or batch_bytes + slab_bytes > BATCH_BYTES:
+        slab_bytes = sum([context.passes[number].slab_bytes for number in group])
+        if len(batch) >= most or batch_bytes + slab_bytes > BATCH_BYTES:
             yield batch
             batch, batch_bytes = [], 0
-        batch.append((number, 0))
+        batch += [(number, 0) for number in group]
         batch_bytes += slab_bytes
     if batch:
         yield batch

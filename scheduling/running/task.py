@@ -21,7 +21,7 @@ from draster._regions.box import Box
 from draster._storage.raw import copy_whole
 from draster.scheduling.planning.budget import Budget
 from draster.scheduling.planning.passes import Pass
-from draster.scheduling.planning.small import BATCH_BYTES, SmallPass, raw_copy
+from draster.scheduling.planning.small import BATCH_BYTES, SmallPass, group_of, raw_copy
 from draster.scheduling.running.checkpoints import Checkpoints
 from draster.scheduling.running.gpu import GpuRoom
 from draster.scheduling.running.journal import Markers
@@ -74,7 +74,7 @@ class Workspace:
         return writer.results
 
     def write_small(self, parts: Sequence[tuple[Pass, Box]]) -> list[Any]:
-        """Do as `write` for whole arrays that have nothing in common."""
+        """Do as `write` for whole arrays. Only those of one group have anything in common."""
         copies = [raw_copy(pass_) for pass_, _ in parts]
         if any(copies):
             self._levels.trim(0)
@@ -82,7 +82,11 @@ class Workspace:
             self._buffer.trim(BATCH_BYTES)
             buffer = self._buffer.array((BATCH_BYTES,), np.dtype(np.uint8))
             copy_whole([ends for ends in copies if ends], buffer)
-        return [None if ends else self.write([p])[0] for p, ends in zip(parts, copies, strict=True)]
+        results: list[Any] = []
+        for _, group in itertools.groupby(range(len(parts)), lambda n: group_of(parts[n][0], ~n)):
+            numbers = list(group)
+            results += [None] if copies[numbers[0]] else self.write([parts[n] for n in numbers])
+        return results
 
     def _copy_chunks(self, pass_: Pass, box: Box, evaluator: Evaluator) -> int:
         encoding = pass_.sink.encoding

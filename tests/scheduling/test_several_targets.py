@@ -64,7 +64,7 @@ def test_targets_of_any_format_are_written_and_verified(parts):
 
 
 @pytest.mark.skipif(not hasattr(psutil.Process, "io_counters"), reason="needs Linux's counters")
-@pytest.mark.parametrize("tensors", [1])
+@pytest.mark.parametrize("tensors", [1, 40])
 def test_a_shared_source_is_read_once(tmp_path, tensors):
     model = {f"w{n}": DATA[: 1200 // (tensors + 1), :900] + n for n in range(tensors)}
     safetensors.numpy.save_file(model, source := tmp_path / "in.safetensors")

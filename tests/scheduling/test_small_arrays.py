@@ -124,3 +124,17 @@ def test_a_budget_too_small_to_share_tasks_resumes_beside_a_spill(group, tmp_pat
     report = dr.store(arrays, tmp_path / "out.zarr", memory="64MiB", **options)
     assert (report.tasks_skipped, report.tasks_run) == (len(added), plan.tasks - len(added))
     check(tmp_path / "out.zarr", TENSORS | {"large": large.mT, "last": TENSORS["t1"]})
+
+
+def test_ranges_of_rows_and_views_of_one_source(tmp_path):
+    tensors = {f"t{n}": arange(6, 4) + 24 * n for n in range(8)}
+    safetensors.numpy.save_file(tensors, tmp_path / "in.safetensors")
+
+    def made(group, xp):
+        a, b, c, d, e, f, g, h = (group[name] for name in tensors)
+        joins = [xp.concat([a[1:3], b[4:]]), xp.stack([c[:2], d[2:4]]), xp.concat([e, f])]
+        views = [g[:1], g[::-1], g[:, 1:], g.T, g, g[2], g[1:3, ::-1], h[:4], h[4:], h[5:]]
+        return {f"r{n}": x for n, x in enumerate([*joins, *views, *[g[n % 6] for n in range(30)]])}
+
+    dr.store(made(dr.open_group(tmp_path / "in.safetensors"), dr), tmp_path / "out.safetensors")
+    check(tmp_path / "out.safetensors", made(tensors, np))
