@@ -41,6 +41,9 @@ def test_files_on_an_object_store(tmp_path, port):
     for source in ("scan/*.tif", "scan/", "s*/1*.tif"):
         expected = planes[[0, 2, 3]] if source.startswith("s*") else planes
         assert_same(dr.open(f"{url}/{source}", **options), expected)
+    assert_same(dr.open(url + "/scan/{t:s}.tif", **options), planes)
+    with pytest.raises(FileNotFoundError, match=r"scan/3\.tif"):
+        dr.open(url + "/scan/{t}.tif", **options)
     group = dr.open_group(f"{url}/era5/*.nc", concat="time", **options)
     assert_same(group["t"], arange(46, 2, 4, dtype="f4"))
     assert_same(dr.open(f"{url}/model", "b", **options).T, planes[1].T)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import posixpath
 import re
 from collections.abc import Container, Iterable, Iterator, Mapping
@@ -105,6 +106,37 @@ def is_longitude(name: str, attrs: Mapping[str, Any]) -> bool:
     units = str(attrs.get("units", "degrees")).lower()
     named = name.lower() in ("lon", "longitude") or str(attrs.get("standard_name")) == "longitude"
     return bool(re.fullmatch(r"degrees?[ _]?e(ast)?", units)) or (named and units.startswith("deg"))
+
+
+def projections(variables: Variables) -> set[str]:
+    """Return the scalars that describe a map projection in their attributes."""
+    named = {name for user in variables for name in _referred(variables, user, ["grid_mapping"])}
+    return {name for name in named if not variables[name].dims}
+
+
+def with_references(
+    metadata: Metadata, user: str, names: Container[str], changes: Mapping[str, str | None]
+) -> Metadata:
+    """Rewrite the attributes of `user` that refer to variables now renamed, or gone if None."""
+    attrs = dict(metadata.attrs)
+    for key in (*_REFERENCES, "ancillary_variables"):
+        if not isinstance(text := attrs.get(key), str):
+            continue
+        # An entry is a name, "term: name" or, in a grid_mapping, "projection: x y".
+        entry = r"\S+:(?:\s+[^\s:]+(?!\S))*|\S+"
+        old, new = re.findall(entry, text), []
+        for words in map(str.split, old):
+            named = words if key == "grid_mapping" or len(words) == 1 else words[1:]
+            paths = {word: resolve(names, user, word.removesuffix(":")) for word in named}
+            changed = {word: changes[path] for word, path in paths.items() if path in changes}
+            if None not in changed.values():
+                new.append(" ".join(posixpath.basename(changed.get(w) or "") or w for w in words))
+        if not new and old:
+            del attrs[key]
+        elif " ".join(new).split() != text.split():
+            attrs[key] = " ".join(new)
+    unchanged = all(attrs.get(key) is value for key, value in metadata.attrs.items())
+    return metadata if unchanged else dataclasses.replace(metadata, attrs=attrs)
 
 
 def bounded_by(variables: Variables) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import fnmatch
 import operator
 import os
@@ -9,8 +10,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from draster._api.datasets import conventions
+from draster._api.datasets.fields import Fields
 from draster._api.datasets.joining import File, listed
-from draster._api.datasets.locations import expand
+from draster._api.datasets.locations import expand, find_fields
 from draster._api.lazy.array import Array
 from draster._collector import collector_paused
 from draster._expr.nodes import Expr
@@ -20,6 +23,7 @@ from draster._formats.registry import open_contents
 from draster._io.folder import Location, StorageOptions, is_url, public_location
 from draster._io.opening import open_parent
 from draster._io.stores import as_location
+from draster._storage.metadata import Metadata
 from draster._storage.parallel_checks import overlapped
 from draster._storage.source import Contents
 from draster._storage.stored_file import StoredFile
@@ -29,6 +33,7 @@ class Opened(NamedTuple):
     files: list[File]
     stacked: bool  # a list, glob or folder has an axis of files, however few it holds
     locations: frozenset[str] = frozenset()  # every file that was named, or that one refers to
+    fields: Fields | None = None  # what the files' names say
 
     @property
     def names(self) -> list[str]:
@@ -50,12 +55,40 @@ class Opened(NamedTuple):
         if not patterns:
             return self
         dropped = set(matching(self.names, patterns, self.files[0].label))
-        files = []
-        for label, contents in self.files:
-            arrays = {n: contents.arrays[n] for n in contents.arrays if n not in dropped}
-            unreadable = {n: why for n, why in contents.unreadable.items() if n not in dropped}
-            files.append(File(label, replace(contents, arrays=arrays, unreadable=unreadable)))
-        return self._replace(files=files)
+        if dropped.issuperset(self.names):
+            raise ValueError(f"drop (--drop) leaves no array of {self.files[0].label}")
+        gone = dict.fromkeys(dropped)
+        files = [_without(file, gone, patterns) for file in self.files]
+        # A file whose data is all left out must not stop the others from being joined.
+        data = [
+            {*conventions.data_variables(f.variables), *f.contents.unreadable} for f in self.files
+        ]
+        useful = [f for f, names in zip(files, data, strict=True) if not names or names - dropped]
+        return self._replace(files=useful or files)
+
+
+def _without(file: File, gone: Mapping[str, None], patterns: Sequence[str]) -> File:
+    """Leave out these arrays, the groups that `patterns` name, and references to them."""
+    contents, arrays = file.contents, {}
+    for name in contents.arrays:
+        if name not in gone:
+            arrays[name] = source = contents.arrays[name]
+            metadata = conventions.with_references(source.metadata, name, contents.arrays, gone)
+            if metadata is not source.metadata:
+                arrays[name] = copy.copy(source)
+                arrays[name].metadata = metadata
+    unreadable = {name: why for name, why in contents.unreadable.items() if name not in gone}
+    folders = tuple(f"{pattern.strip('/')}/" for pattern in patterns if pattern.strip("/"))
+    groups = {
+        path: conventions.with_references(
+            Metadata(attrs=attrs), f"{path}/_", file.names, gone
+        ).attrs
+        for path, attrs in contents.group_attrs.items()
+        if not f"{path}/".startswith(folders)
+    }
+    return File(
+        file.label, replace(contents, arrays=arrays, unreadable=unreadable, group_attrs=groups)
+    )
 
 
 def read_files(
@@ -76,7 +109,16 @@ def read_files(
     typed: list[Any] = list(map(as_location, source)) if listed else [source]  # type: ignore[arg-type]
     if not typed:
         raise ValueError("there are no files to open: the list is empty")
-    locations = [found for one in typed for found in expand(one, storage_options, raw=raw)]
+    fields, *more = (find_fields(one, storage_options) for one in typed)
+    if more and (fields or any(more)):
+        raise ValueError(
+            "a name with fields must be the only source; make what differs a field too"
+        )
+    locations = (
+        fields.paths
+        if fields
+        else [found for one in typed for found in expand(one, storage_options, raw=raw)]
+    )
 
     def read(location: Location) -> Contents:
         if not raw:
@@ -105,7 +147,12 @@ def read_files(
         named.update(contents.linked)
         if not contents.lazy:
             named.update(place for a in contents.arrays.values() for place in a.locations)
-    return Opened(files, not one_set, frozenset(named))
+    if fields and covered and not one_set:
+        raise ValueError(
+            f"{files[0].label} is part of a set of files that has axes of its own; write * in "
+            "place of the fields"
+        )
+    return Opened(files, not one_set, frozenset(named), None if one_set else fields)
 
 
 def matching(available: Sequence[str], patterns: Sequence[str], label: str) -> list[str]:

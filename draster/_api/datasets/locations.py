@@ -11,6 +11,7 @@ import re
 import warnings
 from collections.abc import Iterable
 
+from draster._api.datasets.fields import FIELD, Fields, as_glob, read_fields
 from draster._api.datasets.order import natural_order
 from draster._formats import others, registry
 from draster._formats.protocol import Format
@@ -43,12 +44,39 @@ def expand(location: Location, storage_options: StorageOptions, *, raw: bool) ->
         path = local_path(text)
         if os.path.isdir(path):
             return _in_folder(text, None, raw)
-        if os.path.lexists(path) or not _WILDCARD.search(text):
+        if os.path.lexists(path) or not (_WILDCARD.search(text) or FIELD.search(text)):
             return [text]
         found = _local_glob(path)
     if not found:
         raise FileNotFoundError(errno.ENOENT, "No file matches", public_location(text))
     return _in_order(found)
+
+
+def find_fields(location: Location, storage_options: StorageOptions) -> Fields | None:
+    """Find the files of a name with fields. Return None if its braces, if any, are real."""
+    text = os.fsdecode(location) if isinstance(location, str | bytes | os.PathLike) else ""
+    if not FIELD.search(text) or (is_url(text) and text.lower().startswith("http")):
+        return None
+    if is_url(text):
+        text = text.rstrip("/")
+        if not _WILDCARD.search(text):
+            parent, key = open_parent(text, storage_options=storage_options)
+            if parent.stat(key) or (
+                registry.names_store(key) and registry.is_store(parent.child(key))
+            ):
+                return None
+        root, pattern = "", text
+        found = _remote_glob(as_glob(text), storage_options)
+        if any(fnmatch.fnmatchcase(path, text) for path in found):
+            return None
+    else:
+        path = local_path(text)
+        root = os.path.join(_existing_folder(path), "")
+        pattern = path[len(root) :]
+        if os.path.lexists(path) or not FIELD.search(pattern) or _local_glob(path):
+            return None
+        found = _local_glob(root + as_glob(pattern))
+    return read_fields(root, pattern, found)
 
 
 def _in_order(paths: Iterable[str]) -> list[str]:
@@ -66,10 +94,15 @@ def _any_case_suffix(pattern: str) -> str:
     return stem + dot + "".join(f"[{c.lower()}{c.upper()}]" for c in suffix)
 
 
-def _local_glob(pattern: str) -> list[str]:
+def _existing_folder(pattern: str) -> str:
     root = os.path.dirname(pattern)
     while not os.path.isdir(root):  # a folder that exists is meant as it is, brackets and all
         root = os.path.dirname(root)
+    return root
+
+
+def _local_glob(pattern: str) -> list[str]:
+    root = _existing_folder(pattern)
     rest = _any_case_suffix(os.path.relpath(pattern, root))
     return [os.path.join(root, name) for name in glob.glob(rest, root_dir=root, recursive=True)]
 

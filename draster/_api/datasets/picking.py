@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 from numpy.lib.array_utils import normalize_axis_index
 
 from draster._api.datasets import conventions, joining, ranks, time_units
+from draster._api.datasets.arranging import leading_coordinate
+from draster._api.datasets.combining import combine
 from draster._api.datasets.files import Opened, matching
 from draster._api.datasets.group import Group
 from draster._api.datasets.joining import File, listed
@@ -16,6 +19,7 @@ from draster._api.lazy.array import Array
 from draster._errors import UnreadableArrayError
 from draster._expr import build
 from draster._expr.nodes import Expr
+from draster._storage.metadata import Metadata
 
 
 def pick(
@@ -52,7 +56,7 @@ def pick(
     _check_readable(files, chosen)
     picked = [file.only(conventions.with_coordinates(file.variables, chosen)) for file in files]
     parts = joining.parts_of(picked, chosen[0])
-    stacks = concat is None and len(parts) > 1
+    stacks = concat is None and len(parts) > 1 and not opened.fields
     plain = parts[0].metadata.dims is None and not isinstance(concat, ranks.Joins)
     if len(chosen) == 1 and (stacks or plain):
         array = opened.protect(one_array(opened, chosen[0], concat))
@@ -73,21 +77,98 @@ def _check_readable(files: Sequence[File], names: Sequence[str] | None = None) -
                 raise UnreadableArrayError(f"{what} cannot be read: {reason}{way_out}")
 
 
-def whole_group(opened: Opened, concat: int | str | None) -> Group:
+def whole_group(opened: Opened, concat: Any) -> Group:
     files = opened.files
     _check_readable(files)
     if isinstance(joins := ranks.resolved(opened, concat), ranks.Joins):
-        arrays = opened.protect_all(ranks.join_ranks(files, joins))
-        return Group(arrays, joining.merged_group_attrs(files))
-    if isinstance(concat, int):
-        # By position, every coordinate would be joined too, whatever its dimension.
-        ndims = {name: len(source.shape) for name, source in files[0].contents.arrays.items()}
-        if dims := conventions.main_dims(files[0].variables, ndims, "concat"):
-            concat = dims[normalize_axis_index(concat, len(dims), f"cannot join {files[0].label}")]
-    if isinstance(concat, str):
-        concat = conventions.dimension_of(files[0].variables, concat)
-    arrays = opened.protect_all(joining.join_files(files, concat))
-    return Group(arrays, joining.merged_group_attrs(files))
+        arrays = ranks.join_ranks(files, joins)
+    elif (dims := _named(opened, files[0].variables, concat, lambda: _main_dims(files[0]))) is None:
+        arrays = _joined_by_position(files, concat)
+    else:
+        arrays = _combined(opened, files, dims)
+        for name in opened.fields.values if opened.fields else ():
+            # A field becomes the coordinate of the dimension that it makes.
+            if opened.fields and name not in arrays and name not in _dims_in(files[0].variables):
+                values = build.from_array(opened.fields.coordinate(name))
+                arrays[name] = values.with_metadata(Metadata(dims=(name,), encoding={"text": True}))
+    return Group(opened.protect_all(arrays), joining.merged_group_attrs(files))
+
+
+def _dims_in(variables: conventions.Variables) -> set[str | None]:
+    return {dim for metadata in variables.values() for dim in metadata.dims or ()}
+
+
+def _main_dims(file: File) -> Sequence[str | None] | None:
+    # By position, every coordinate would be joined too, whatever its dimension.
+    ndims = {name: len(source.shape) for name, source in file.contents.arrays.items()}
+    return conventions.main_dims(file.variables, ndims, "concat")
+
+
+def _named(
+    opened: Opened,
+    variables: conventions.Variables,
+    concat: Any,
+    by_position: Callable[[], Sequence[str | None] | None],
+) -> list[str] | None:
+    """Return the dimensions to join along, fields first, or None for one axis with no name."""
+    axes = concat if isinstance(concat, tuple) else () if concat is None else (concat,)
+    label, fields, dims = (
+        opened.files[0].label,
+        list(opened.fields.values) if opened.fields else [],
+        [],
+    )
+    for axis in axes:
+        if isinstance(axis, int):
+            known = by_position()
+            dim = known and known[normalize_axis_index(axis, len(known), f"cannot join {label}")]
+            if not dim and len(axes) == 1 and not fields:
+                return None
+            if not dim:
+                raise ValueError(
+                    f"axis {axis} of {label} has no name, and a join along several needs names; "
+                    "open the parts one by one, and join them with dr.concat"
+                )
+            axis = dim
+        dims.append(conventions.dimension_of(variables, axis))
+    if len(set(dims)) < len(dims):
+        raise ValueError(f"concat names a dimension twice: {listed(dims)}")
+    return list(dict.fromkeys([*(conventions.dimension_of(variables, f) for f in fields), *dims]))
+
+
+def _combined(opened: Opened, files: Sequence[File], dims: Sequence[str]) -> dict[str, Expr]:
+    if not opened.fields:
+        return combine(files, dims, {})
+    # `dims` starts with the fields, under the names that the files have for them.
+    arrays = combine(files, dims, dict(zip(dims, opened.fields.places.values(), strict=False)))
+    if list(arrays) == [""]:
+        x, words = arrays[""], opened.fields.values
+        axes = list(x.metadata.named_axes(x.ndim))
+        for number, axis in enumerate(axes):
+            labels = words.get(axis.name or "", ())
+            if len(labels) == x.shape[number] and labels and isinstance(labels[0], str):
+                axes[number] = dataclasses.replace(axis, labels=axis.labels or tuple(labels))
+        arrays[""] = x.with_metadata(x.metadata.with_axes(axes))
+    return arrays
+
+
+def _joined_by_position(files: Sequence[File], axis: int) -> dict[str, Expr]:
+    """Join every array along the same axis. A scalar is kept once."""
+    names = list(dict.fromkeys(name for file in files for name in file.contents.arrays))
+    for name, file in itertools.product(names, files):
+        if name not in file.contents.arrays:
+            holder = next(other for other in files if name in other.contents.arrays)
+            raise ValueError(
+                f"{holder.label} has {name!r}, but {file.label} does not; leave it out with drop "
+                f"(--drop {name}), or pick the arrays that every file has with name (--name)"
+            )
+    joined = {}
+    for name in names:
+        parts = joining.parts_of(files, name)
+        if parts[0].shape:
+            joined[name] = joining.join_parts(name, parts, axis)
+        else:
+            joined[name] = joining.kept_once(name, parts, f"leave it out with drop (--drop {name})")
+    return joined
 
 
 def _only_name(file: File) -> str:
@@ -101,7 +182,7 @@ def _only_name(file: File) -> str:
     return data[0]
 
 
-def one_array(opened: Opened, name: str | None, concat: int | str | None) -> Expr:
+def one_array(opened: Opened, name: str | None, concat: Any) -> Expr:
     files = opened.files
     full = files[0].contents.images.get((name or "").strip("/"))
     if full in opened.names and (name or len(files[0].names) > 1):
@@ -137,29 +218,32 @@ def one_array(opened: Opened, name: str | None, concat: int | str | None) -> Exp
             wanted = f"the array {name!r}" if name else "a lone array"
             raise ValueError(f"{holders[0].label} holds {wanted}, but {file.label} does not")
     is_part = others or holders[0].contents.may_be_shard
-    if concat is None and len(holders) == 1 and (is_part or not opened.stacked):
+    if (
+        concat is None
+        and not opened.fields
+        and len(holders) == 1
+        and (is_part or not opened.stacked)
+    ):
         return build.from_source(holders[0].described(name))
 
-    dims = first.metadata.dims
-    if name and dims is not None:
-        if isinstance(concat, int):
-            axis = joining.axis_number(joining.parts_of(holders[:1], name)[0], concat)
-            concat = dims[axis] or axis
-        if isinstance(concat, str):
-            concat = conventions.dimension_of(holders[0].variables, concat)
-            needed = [file.only(_placing(file, name, concat)) for file in holders]
-            return joining.join_files(needed, concat)[name]
+    own = first.metadata.dims
+    if opened.fields or isinstance(concat, tuple) or (name and own is not None):
+        if dims := _named(opened, holders[0].variables, concat, lambda: own):
+            needed = [file.only(_placing(file, name, dims)) for file in holders]
+            return _combined(opened, needed, dims)[name]
         _check_grid(holders, name)
     return joining.join_parts(name, joining.parts_of(holders, name), concat)
 
 
-def _placing(file: File, name: str, dim: str) -> list[str]:
+def _placing(file: File, name: str, dims: Sequence[str]) -> list[str]:
     """Return `name`, and the coordinates that are needed to check and order its files."""
     variables = file.variables
     described = conventions.coordinates(variables, name)
-    leading = joining.leading_coordinate(variables, described, dim)
-    grid = [n for n in described if variables[n].dims and dim not in (variables[n].dims or ())]
-    return [name, *grid, *([leading] if leading else [])]
+    own = filter(None, (conventions.resolve(variables, name, dim) for dim in dims))
+    own = filter(lambda path: len(variables[path].dims or ()) <= 1, own)
+    leading = filter(None, (leading_coordinate(variables, described, dim) for dim in dims))
+    grid = [n for n in described if variables[n].dims and not {*dims} & {*variables[n].dims}]
+    return [name, *grid, *own, *leading]
 
 
 def _check_grid(files: Sequence[File], name: str) -> None:
@@ -167,4 +251,6 @@ def _check_grid(files: Sequence[File], name: str) -> None:
     for coordinate in conventions.dimension_coordinates(variables, name):
         if coordinate != name and not time_units.is_date(variables[coordinate].attrs.get("units")):
             way_out = "put them on one grid, or join them along it with concat (--concat)"
-            joining.kept_once(coordinate, joining.parts_of(files, coordinate), way_out)
+            joining.kept_once(
+                coordinate, joining.parts_of(files, coordinate), way_out, rounded=True
+            )
