@@ -173,7 +173,7 @@ def listing(name):
         (month(), month(3, u=month()["t"])),
         (month(), month(3, expver=(("time",), ["1"] * 3), **listing("expver"))),
         (month(m=((), 1), **listing("m")), month(m=((), 2), **listing("m"))),
-        (month(m=(("m",), [1])), month(m=(("m",), [2]))),
+        (month(m=(("m",), [1])), month(m=(("m",), [2]), t=month(3)["t"])),
     ],
     ids=["mask", "grid", "variable", "coordinate", "scalar member", "member"],
 )
