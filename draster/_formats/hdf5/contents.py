@@ -19,6 +19,7 @@ from draster._formats.hdf5.handles import LIBRARY_ERRORS, opened
 from draster._formats.hdf5.reach import DanglingError, Reach
 from draster._formats.hdf5.source import DatasetSource, call_boxes, check_chunks
 from draster._formats.hdf5.text import decoded, encoded, measure_text
+from draster._formats.text_numbers import with_numbers
 from draster._io.folder import local_path
 from draster._regions.box import Box, Shape
 from draster._storage.marks import DEFAULT_FILLS, fitting_fill
@@ -116,6 +117,7 @@ def _source(
         dtype = np.dtype((np.str_, width))
         encoding = {"text": True} if utf8 else {"text": True, "not_utf8": True}
     attrs = read_attrs(dataset, netcdf=netcdf)
+    attrs = with_numbers(attrs, dtype) if netcdf else attrs
     fill_value, own_fill = fitting_fill(attrs.get("_FillValue"), dtype), _own_fill(dataset)
     if own_fill is not None and not netcdf:
         fill_value = None if text else own_fill

@@ -133,6 +133,8 @@ def _link_name(name: bytes) -> str | bytes:
 def _create(hdf5: h5py.File, path: str, dataset: Dataset, netcdf: bool) -> h5py.Dataset:
     """Create a dataset by low-level calls: h5py's own drop a scalar's creation properties."""
     text = dataset.dtype.kind == "U"
+    if netcdf and dataset.dtype.kind == "b" and "dtype" in dataset.attrs:
+        dataset = dataset._replace(dtype=np.dtype("i1"))
     creation = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
     creation.set_obj_track_times(False)
     creation.set_attr_creation_order(h5py.h5p.CRT_ORDER_TRACKED | h5py.h5p.CRT_ORDER_INDEXED)

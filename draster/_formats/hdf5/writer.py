@@ -146,13 +146,17 @@ def _text_chunks(staged: Folder, shape: Shape, itemsize: int) -> Shape:
 
 def _dataset(name: str, spec: ArraySpec, request: WriteRequest, netcdf: bool) -> Dataset:
     metadata, dtype, attrs = spec.metadata, spec.dtype, dict(spec.metadata.attrs)
-    if netcdf and dtype.kind != "U" and dtype.str[1:] not in _NETCDF_DTYPES:
+    if netcdf and dtype.kind == "b":  # as xarray writes booleans; the bytes are the same
+        attrs["dtype"] = "bool"
+    elif netcdf and dtype.kind != "U" and dtype.str[1:] not in _NETCDF_DTYPES:
         raise TypeError(f"NetCDF has no type for {dtype}, the dtype of {name!r}; use .zarr")
     if dtype.kind != "U" and not made_of(dtype, "biufcSV"):
         raise TypeError(f"HDF5 has no type for {dtype}, the dtype of {name!r}; use .zarr")
     stated_fill = attrs.get("_FillValue", None if netcdf else metadata.fill_value)
     fill_value = fitting_fill(stated_fill, dtype)
-    if "_FillValue" in attrs and fill_value is not None and dtype.kind in "iuf":
+    if "_FillValue" in attrs and fill_value is not None and netcdf and dtype.kind == "b":
+        attrs["_FillValue"] = np.int8(fill_value)
+    elif "_FillValue" in attrs and fill_value is not None and dtype.kind in "iuf":
         attrs["_FillValue"] = fill_value
     elif "_FillValue" in attrs and fill_value is None and netcdf:
         warn_dropped("_FillValue", name, f"{attrs.pop('_FillValue')!r:.80} is not one {dtype}")

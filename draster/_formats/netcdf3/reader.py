@@ -15,6 +15,7 @@ from typing import Any, BinaryIO, NamedTuple, TypeVar
 import numpy as np
 
 from draster._formats.netcdf3.reference import library_source
+from draster._formats.text_numbers import with_numbers
 from draster._limits import MAX_HEADER_BYTES
 from draster._regions.box import ceil_div
 from draster._storage.marks import fitting_fill
@@ -62,6 +63,7 @@ def open_netcdf3(file: StoredFile) -> Contents:
     arrays = {}
     for variable in header.variables:
         name, dims, shape, attrs, dtype, offset = variable
+        attrs = with_numbers(attrs, dtype)
         fill_value = fitting_fill(attrs.get("_FillValue"), dtype)
         metadata = Metadata(dims=dims, attrs=attrs, fill_value=fill_value)
         if variable.in_records:
