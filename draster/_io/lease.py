@@ -10,11 +10,10 @@ import threading
 import time
 import uuid
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import psutil
-
-from draster._io.remote import RemoteFolder
+if TYPE_CHECKING:
+    from draster._io.remote import RemoteFolder
 
 RENEW_SECONDS = 2.0
 EXPIRY_SECONDS = 20.0  # a file that stays unchanged this long has lost its holder
@@ -28,7 +27,7 @@ class Lease:
         self._holder = {
             "host": socket.gethostname(),
             "pid": os.getpid(),
-            "pid_space": _pid_space(),
+            "pid_space": pid_space(),
             "job": uuid.uuid4().hex,
         }
         self._version: str | None = None
@@ -54,7 +53,7 @@ class Lease:
         if holder.get("job") in _abandoned:
             return False
         space = self._holder["pid_space"]
-        if space and holder.get("pid_space") == space and not _is_running(holder["pid"]):
+        if space and holder.get("pid_space") == space and not is_running(holder["pid"]):
             return False
         deadline = time.monotonic() + EXPIRY_SECONDS
         while time.monotonic() < deadline:
@@ -112,7 +111,7 @@ def _parse(data: bytes) -> dict[str, Any]:
         return {}
 
 
-def _pid_space() -> str | None:
+def pid_space() -> str | None:
     """Return a name that is equal for processes that share their process ids."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
@@ -121,7 +120,9 @@ def _pid_space() -> str | None:
         return None
 
 
-def _is_running(pid: int) -> bool:
+def is_running(pid: int) -> bool:
+    import psutil
+
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.Error:

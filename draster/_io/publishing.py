@@ -46,6 +46,13 @@ class Staging(ABC):
         """The staging of each target, where a job has several."""
         return [self]
 
+    def in_place(self, work: Folder, written: Callable[[], Iterable[str]]) -> Staging:
+        """Return the staging of a job that changes the target where it is, and replaces nothing.
+
+        That job keeps its state in `work`. `written` yields the folders that it writes files in.
+        """
+        return self
+
     @abstractmethod
     def check_apart(self, entries: Sequence[str], source_locations: Iterable[str]) -> None:
         """Raise `ValueError` for a target that is, lies inside or contains a source."""

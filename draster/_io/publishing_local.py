@@ -7,15 +7,16 @@ an old target, and `old/NAME` where the old one has to be moved aside first.
 from __future__ import annotations
 
 import contextlib
+import copy
 import errno
 import fcntl
 import json
 import os
 import socket
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from draster._io.flushing import flush, libc_function
-from draster._io.folder import checked_key
+from draster._io.flushing import flush, libc_function, with_folders
+from draster._io.folder import Folder, checked_key
 from draster._io.links import hops, links_below
 from draster._io.local import (
     LocalFolder,
@@ -35,6 +36,7 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # Linux's; macOS gives RENAME_SWAP the sa
 class LocalStaging(Staging):
     work: LocalFolder
     _lock_fd: int | None = None
+    _written: Callable[[], Iterable[str]] | None = None  # set if the target is changed in place
 
     def __init__(
         self, path: str, overwrite: bool, sync: bool, rules: FolderRules, shards: FindShards | None
@@ -46,8 +48,16 @@ class LocalStaging(Staging):
         self.work = LocalFolder(work, sync, temp=f"{work}/{_TEMP}")
         self.folder = self.work.child(NEW)
 
+    def in_place(self, work: Folder, written: Callable[[], Iterable[str]]) -> LocalStaging:
+        twin = copy.copy(self)
+        twin.work = LocalFolder(work.location, work.sync, temp=work.locate(_TEMP))
+        twin.folder, twin._written = twin.work.child(NEW), written
+        return twin
+
     def check(self, entries: Sequence[str]) -> None:
         self.parent.check_writable()
+        if self._written:
+            return
         existing = [entry for entry in entries if os.path.lexists(self.parent.locate(entry))]
         for entry in existing:
             self._check_entry(entry)
@@ -70,7 +80,11 @@ class LocalStaging(Staging):
         paths = [self.parent.locate(checked_key(entry)) for entry in entries]
         paths = list(filter(os.path.exists, [*paths, self.work.location]))
         # A region is written through the links to folders that its array holds.
-        links = [link for path in paths[:1] for link in links_below(path) if os.path.isdir(link)]
+        if self._written:  # a listing would take longer with each append
+            found = filter(os.path.islink, with_folders(self._written(), self.target))
+            links = list(filter(os.path.isdir, found))
+        else:
+            links = [link for p in paths[:1] for link in links_below(p) if os.path.isdir(link)]
         same = {_identity(path): path for path in paths + links}
         places = [nearest_existing(self.parent.location), *map(os.path.realpath, links)]
         above = {_identity(folder) for place in places for folder in _ancestors(place)}
@@ -135,11 +149,11 @@ class LocalStaging(Staging):
     def _acquire(self) -> int:
         path = self.work.locate(LOCK)
         while True:
-            self.work.make()
             try:
+                self.work.make()  # a job that ends removes the folder above it, if that is empty
                 fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
             except FileNotFoundError:
-                if os.path.islink(self.work.location):
+                if any(map(_dangles, _ancestors(self.work.location))):
                     raise
                 continue
             try:
@@ -244,6 +258,10 @@ class LocalStaging(Staging):
 
 def _existing(locations: Iterable[str]) -> list[str]:
     return [path for path in set(locations) if os.path.isabs(path) and os.path.exists(path)]
+
+
+def _dangles(path: str) -> bool:
+    return os.path.islink(path) and not os.path.exists(path)
 
 
 def _identity(path: str) -> tuple[int, int]:

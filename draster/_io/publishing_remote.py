@@ -7,8 +7,9 @@ built in the work folder and copied over once it is whole, again with its metada
 from __future__ import annotations
 
 import contextlib
+import copy
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from draster._errors import UnreachableError
 from draster._io.folder import Folder, Location, StorageOptions
@@ -25,6 +26,7 @@ _S3_COPY_BYTES = 5 * 2**30  # the most that one CopyObject request takes
 
 class RemoteStaging(Staging):
     work: RemoteFolder
+    _replaces = True
 
     def __init__(
         self, target: Location, overwrite: bool, storage_options: StorageOptions, rules: FolderRules
@@ -41,6 +43,13 @@ class RemoteStaging(Staging):
         self.folder = self.work.child(NEW) if overwrite else parent
         self._lease: Lease | None = None
 
+    def in_place(self, work: Folder, written: Callable[[], Iterable[str]]) -> RemoteStaging:
+        assert isinstance(work, RemoteFolder)
+        twin = copy.copy(self)
+        twin.work, twin.folder, twin._replaces = work, work.child(NEW), False
+        twin.staged = twin.work.child(NEW).child(self.name)
+        return twin
+
     def check_apart(self, entries: Sequence[str], source_locations: Iterable[str]) -> None:
         target = _canonical(self.target)
         for source in set(source_locations):
@@ -53,7 +62,7 @@ class RemoteStaging(Staging):
                 raise self._overlap_error(self.target, "contains", source)
 
     def check(self, entries: Sequence[str]) -> None:
-        if not self.final.exists():
+        if not self._replaces or not self.final.exists():
             return
         unfinished = not self._opens(self.final) and self.work.stat(_CLAIMED) is not None
         if not unfinished:
@@ -96,7 +105,7 @@ class RemoteStaging(Staging):
     def _unlock(self, lease: Lease) -> None:
         try:
             idle = all(key in (LOCK, _CLAIMED) for key, _ in self.work.scan())
-            if idle and not self.final.exists() and lease.renew():
+            if idle and self._replaces and not self.final.exists() and lease.renew():
                 self.work.delete([_CLAIMED])
         finally:
             lease.release()

@@ -8,7 +8,7 @@ import json
 import math
 import os
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,7 @@ from draster._io.folder import Folder
 from draster._io.opening import open_folder
 from draster._io.ownership import check_scratch_folder
 from draster._io.publishing import Staging
+from draster._io.sharing import TargetChangedError
 from draster._storage.converted import fingerprints, innermost
 from draster._storage.parallel_checks import one_for_each_file
 from draster._storage.raw import intact
@@ -61,6 +62,9 @@ class Job:
     overwrite: bool
     verify: bool
     progress: bool | None
+    # Plans and runs it anew, if another job has changed the target by the time that its turn comes.
+    again: Callable[[], Report] | None = None
+    merges: bool = False  # its outputs hold values of the target, which other jobs may change
 
     def schedule(self, journal: Journal | None = None) -> Schedule:
         routes = journal.routes if journal else None
@@ -81,6 +85,14 @@ class Job:
                 self.staging.check_file_size(math.prod(sink.unit) * sink.dtype.itemsize)
 
     def run(self, planned: Schedule) -> Report:
+        try:
+            return self._run(planned)
+        except TargetChangedError:
+            if self.again is None:
+                raise
+        return self.again()
+
+    def _run(self, planned: Schedule) -> Report:
         started = time.perf_counter()
         sources, work = self._sources, self.staging.work
         if not work.exists():  # refuse what we can before making so much as a lock
@@ -310,6 +322,8 @@ class Job:
     def _still_done(self, passes: Sequence[Pass], markers: Markers) -> dict[int, set[int]]:
         """The finished slabs, less those whose files are needed and are gone or cut short."""
         done = markers.done()
+        if self.merges:
+            done = {n: slabs for n, slabs in done.items() if not passes[n].intermediate}
         needless: dict[int, set[int]] = {}
         for number in reversed(range(len(passes) if done else 0)):
             pass_ = passes[number]

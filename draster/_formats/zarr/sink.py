@@ -42,6 +42,7 @@ class ZarrSink(Sink):
     def __init__(self, folder: Folder, layout: ZarrLayout, *, new: bool, name: str = "") -> None:
         self.folder, self.layout, self.new, self.name = folder, layout, new, name
         self.shape, self.dtype, self.unit = layout.shape, layout.dtype, layout.file_shape
+        self.smallest = self.unit  # the cells that a box must be made of
         self.remote = folder.remote
         self.takes_full_size = layout.codecs.raw
         self._file_bytes = math.prod(self.unit) * self.dtype.itemsize
@@ -52,9 +53,9 @@ class ZarrSink(Sink):
     def write(self, box: Box, data: np.ndarray) -> int:
         if not data.size:
             return 0
-        for start, stop, unit, extent in zip(*box, self.unit, self.shape, strict=True):
+        for start, stop, unit, extent in zip(*box, self.smallest, self.shape, strict=True):
             if start % unit or (stop % unit and stop != extent):
-                raise ValueError(f"{box} is not made of whole chunks of {self.unit}")
+                raise ValueError(f"{box} is not made of whole chunks of {self.smallest}")
         files = ((cell.position, parts) for cell, parts in self._files(box, data))
         return self._store(files, data.nbytes)
 

@@ -1,0 +1,113 @@
+"""Find the groups that an array or group lies in, and keep their consolidated metadata true."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import posixpath
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from draster._formats.zarr import FORMAT, METADATA_NAMES
+from draster._formats.zarr.nodes import Node, load_document, members, read_node
+from draster._io.folder import Folder
+
+
+def enclosing_groups(folder: Folder) -> list[tuple[Folder, Node | None]]:
+    """Return the groups above a path, the innermost first. Those yet to be made have no node."""
+    found: list[tuple[Folder, Node | None]] = []
+    while (split := folder.split())[1]:
+        folder, node = split[0], None
+        with contextlib.suppress(PermissionError, ValueError):  # keys may reach no further
+            node = read_node(folder)
+        in_store = any(name.endswith(FORMAT.suffixes) for name in folder.location.split("/")[:-1])
+        if node.is_array if node else not in_store:
+            break
+        found.append((folder, node))
+    while found and found[-1][1] is None:
+        found.pop()
+    return found
+
+
+def encoded(document: Any) -> bytes:
+    """Spell a document that another library may have written, with NaN if that is in it."""
+    # With `indent`, the standard library takes ten times as long, which each append would pay.
+    return json.dumps(document).encode()
+
+
+def files_of(path: str, node: Node) -> dict[str, Any]:
+    """Return a node's documents by key. Its attributes come first, as it may be misread without."""
+    prefix = path and f"{path}/"
+    attrs = {} if node.marker == "zarr.json" else {f"{prefix}.zattrs": node.attrs}
+    return {**attrs, prefix + node.marker: node.document}
+
+
+def nodes_below(top: Folder, path: str) -> dict[str, Node]:
+    """Return the node at a path and all below it, as they are stored."""
+    node = read_node(folder := top.child(path))
+    if node is None:
+        return {}
+    below = () if node.is_array else members(folder, node)
+    return {path: node} | {posixpath.join(path, k): n for k, n in below if isinstance(n, Node)}
+
+
+def consolidate(top: Folder, nodes: Mapping[str, Node], replaced: Collection[str] = ()) -> None:
+    """Restate `nodes` in each group above them that has consolidated metadata, innermost first.
+
+    What a group lists at or below the `replaced` paths is dropped first.
+    """
+    groups = {group for path in nodes for group in _above(path)}
+    version_3 = any(node.marker == "zarr.json" for node in nodes.values())
+    key = "zarr.json" if version_3 else ".zmetadata"
+    for group in sorted(groups, key=len, reverse=True):
+        folder, prefix = top.child(group), group and f"{group}/"
+        document = load_document(folder, key) or {}
+        holder = document.get("consolidated_metadata") if version_3 else document
+        if not isinstance(holder, dict) or not isinstance(old := holder.get("metadata"), dict):
+            continue
+        gone = tuple([f"{path}/" for path in replaced])
+        listed = {k: v for k, v in old.items() if not f"{prefix}{k}/".startswith(gone)}
+        for path, node in nodes.items():
+            if path.startswith(prefix) and (own := path.removeprefix(prefix)):
+                listed |= {own: inlined(node.document, {})} if version_3 else files_of(own, node)
+        # zarr-python nests consolidated metadata rightly only if siblings are listed together.
+        listed = dict(sorted(listed.items(), key=lambda item: (item[0].count("/"), item[0])))
+        if listed != old:
+            holder["metadata"] = listed
+            folder.write(key, [encoded(document)])
+
+
+def inlined(document: Mapping[str, Any], listed: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return a version 3 document, with these members as its consolidated metadata if a group's."""
+    if document["node_type"] != "group":
+        return document
+    inline = {"kind": "inline", "must_understand": False, "metadata": listed}
+    return {**document, "consolidated_metadata": inline}
+
+
+def group_node(attrs: Mapping[str, Any], zarr_format: int) -> Node:
+    if zarr_format == 2:
+        return Node(".zgroup", {"zarr_format": 2}, attrs)
+    return Node("zarr.json", {"zarr_format": 3, "node_type": "group", "attributes": attrs}, attrs)
+
+
+def add_member(top: Folder, path: str, zarr_format: int) -> None:
+    """Make what has been stored at `path` a member of the groups above, making any that lack."""
+    nodes = nodes_below(top, path)
+    for group in filter(None, reversed(_above(path))):
+        if (node := read_node(top.child(group))) is None:
+            node = group_node({}, zarr_format)
+            for key, document in files_of(group, node).items():
+                top.write(key, [encoded(document)])
+        nodes[group] = node
+    consolidate(top, nodes, [path])
+
+
+def check_member_path(path: str) -> None:
+    if any(name in METADATA_NAMES or "\\" in name for name in path.split("/")):
+        raise ValueError(f"the name {path!r} cannot be used in a Zarr group")
+
+
+def _above(path: str) -> list[str]:
+    names = path.split("/") if path else []
+    return ["/".join(names[:depth]) for depth in range(len(names))]

@@ -1,0 +1,194 @@
+"""Let jobs that change one store take turns wherever their parts of it overlap.
+
+A job writes its claim, and then reads the others'. Of two that overlap, at least one therefore sees
+the other. This needs neither locks nor conditional writes, so it works between hosts anywhere.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+import re
+import socket
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from draster._errors import UnreachableError
+from draster._io import lease
+from draster._io.folder import Folder
+from draster._io.local import LocalFolder
+from draster._regions.box import Box
+
+# By path in the store: a box of that array, or None for all that lies at or below the path.
+Parts = Mapping[str, Box | None]
+METADATA: Parts = {"/metadata": None}  # no path begins with "/", so this overlaps only itself
+
+_CLAIM, _BEAT = "claim.json", "beat"
+_NAME = re.compile(r"[0-9a-f]{16}-[0-9a-f]{16}")
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.01, 0.5
+_ATTEMPTS = 20
+_given_up: set[str] = set()  # claims of this process, which an outage may have left in place
+
+
+class Claim:
+    """Holds parts of a store. `lock` is the file that keeps two runs of one job apart."""
+
+    def __init__(self, folder: Folder, parts: Parts, lock: str) -> None:
+        self._folder = (
+            LocalFolder(folder.location, False) if type(folder) is LocalFolder else folder
+        )
+        self._parts = parts
+        self._job = hashlib.sha256(os.fsencode(lock)).hexdigest()[:16]
+        self._name = f"{self._job}-{os.urandom(8).hex()}"
+        self._own = self._folder.child(self._name)
+        self._holder = {
+            "host": socket.gethostname(),
+            "pid": os.getpid(),
+            "pid_space": lease.pid_space(),
+            "lock": lock,
+        }
+        self._others: dict[str, Any] = {}
+        self._beats: dict[str, tuple[bytes | None, float]] = {}  # the last, and when it was seen
+        self._announced = False
+        self._writing = threading.Lock()
+
+    @contextlib.contextmanager
+    def held(self, *, wait: bool = True, inside: Claim | None = None) -> Iterator[str | None]:
+        """Yield None once the parts are ours. Without `wait`, yield who holds them instead."""
+        ended = threading.Event()
+        threading.Thread(target=self._beat, args=[ended], name="draster-claim", daemon=True).start()
+        try:
+            yield self._take(wait, (self._name, inside._name) if inside else (self._name,))
+        except UnreachableError:
+            self._announced = False  # more requests would only delay the message
+            raise
+        finally:
+            ended.set()
+            with contextlib.suppress(OSError):
+                self._withdraw()
+            if self._folder.remote:
+                _given_up.add(self._name)
+
+    def is_held(self) -> bool:
+        """Tell whether the claim still stands. Others delete it if its holder falls silent."""
+        return self._own.stat(_CLAIM) is not None
+
+    def _take(self, wait: bool, ours: tuple[str, ...]) -> str | None:
+        pause = _FIRST_PAUSE_SECONDS
+        self._announce()
+        while (rivals := self._rivals(ours)) or not self._announced:
+            if not wait and (alive := [name for name in rivals if self._seen_alive(name)]):
+                return "process {pid} on {host}".format_map(self._others[alive[0]])
+            # The lowest name goes first, and the others step back so that it can.
+            if rivals and min(rivals) < self._name:
+                self._withdraw()
+            elif not self._announced:
+                self._announce()
+                continue
+            time.sleep(pause)
+            pause = min(1.5 * pause, _LONGEST_PAUSE_SECONDS)
+        return None
+
+    def _announce(self) -> None:
+        data = json.dumps({**self._holder, "parts": self._parts}).encode()
+        with self._writing:
+            self._announced = True
+            for attempts_left in reversed(range(_ATTEMPTS)):
+                try:
+                    return self._own.write(_CLAIM, [data])
+                except FileNotFoundError:  # a job that ended has removed the empty folders
+                    if self._folder.remote or not attempts_left:
+                        raise
+
+    def _withdraw(self) -> None:
+        with self._writing:
+            if self._announced:
+                self._announced = False
+                self._remove(self._name)
+
+    def _remove(self, name: str) -> None:
+        theirs = self._folder.child(name)
+        if theirs.remote:
+            theirs.delete([_CLAIM, _BEAT])
+        else:
+            with contextlib.suppress(OSError):  # another job may be removing it too
+                theirs.delete([_CLAIM])
+                theirs.remove()
+
+    def _beat(self, ended: threading.Event) -> None:
+        while not ended.wait(lease.RENEW_SECONDS):
+            with self._writing, contextlib.suppress(OSError):  # the job reports an outage itself
+                if self._announced and self.is_held():
+                    self._own.write(_BEAT, [os.urandom(8)])
+
+    def _rivals(self, ours: tuple[str, ...]) -> list[str]:
+        """Return the claims that overlap ours, and delete those of jobs that have died."""
+        folder, found = self._folder, []
+        names = {k.partition("/")[0] for k, _ in folder.scan()} if folder.remote else None
+        for name in folder.subfolders() if names is None else names:
+            if name in ours or not _NAME.fullmatch(name):
+                continue
+            if name.startswith(self._job) or name in _given_up:  # we hold that job's lock
+                self._remove(name)
+            elif (other := self._read(name)) is None:
+                continue
+            elif self._is_here(other) and not lease.is_running(other["pid"]):
+                self._remove(name)
+            elif _overlap(self._parts, other["parts"]):
+                if self._is_silent(name) and not _is_locked(other["lock"]):
+                    self._remove(name)
+                elif folder.child(name).stat(_CLAIM):
+                    found.append(name)
+        return found
+
+    def _read(self, name: str) -> Any:
+        if name not in self._others:
+            theirs = self._folder.child(name)
+            if not theirs.remote:
+                any(theirs.scan())  # NFS remembers that a file was absent until a listing
+            with contextlib.suppress(ValueError):  # a power cut can leave it empty
+                self._others[name] = json.loads(theirs.read(_CLAIM) or b"")
+        return self._others.get(name)
+
+    def _is_here(self, other: Mapping[str, Any]) -> bool:
+        return other["pid_space"] is not None and other["pid_space"] == self._holder["pid_space"]
+
+    def _is_silent(self, name: str) -> bool:
+        """No clocks are compared: a claim is watched until it has not changed for long enough."""
+        beat, now = self._folder.child(name).read(_BEAT), time.monotonic()
+        if self._beats.setdefault(name, (beat, now))[0] != beat:
+            self._beats[name] = beat, now
+            self._others[name]["beating"] = True
+        return now - self._beats[name][1] > lease.EXPIRY_SECONDS
+
+    def _seen_alive(self, name: str) -> bool:
+        return self._is_here(self._others[name]) or "beating" in self._others[name]
+
+
+def _overlap(ours: Parts, theirs: Mapping[str, Any]) -> bool:
+    def covers(parts: Mapping[str, Any], path: str) -> bool:
+        while path not in parts or parts[path] is not None:
+            if not path or path.startswith("/"):
+                return False
+            path = path.rpartition("/")[0]
+        return True
+
+    if any(covers(ours, path) for path in theirs) or any(covers(theirs, path) for path in ours):
+        return True
+    pairs = [(box, Box(*theirs[path])) for path, box in ours.items() if box and path in theirs]
+    return any(len(a.start) != len(b.start) or a.intersect(b).size for a, b in pairs)
+
+
+def _is_locked(path: str) -> bool:
+    """Tell whether a job holds its lock on a file system, as one that is suspended does."""
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
