@@ -12,6 +12,7 @@ from typing import Any
 import click
 
 import draster
+from draster._api.archives.destination import Destination
 from draster._api.datasets.copying import prepare_copy
 from draster._api.datasets.files import read_files
 from draster._cli.parsing import (
@@ -151,12 +152,23 @@ _PLAN_FIGURES = ("passes", "tasks", "memory_bytes", "read_bytes", "written_bytes
 @click.option("--scratch", metavar="DIR", help="Where intermediates go.  [default: beside DST]")
 @merging_option(
     "--region",
-    type=parse_selection,
-    metavar="SLICES",
-    help="Write into this part of an existing Zarr array.",
+    type=lambda text: text if text == "auto" else parse_selection(text),
+    metavar="SLICES|auto",
+    help="Write into this part of an existing Zarr array or group. auto goes by the coordinates.",
+)
+@merging_option(
+    "--append",
+    type=parse_axis,
+    metavar="AXIS|DIM",
+    help="Extend a Zarr array or group along this axis, skipping the steps that it holds.",
 )
 @click.option(
-    "--overwrite", is_flag=True, help="Replace DST, or another job's unfinished work on it."
+    "--template", is_flag=True, help="Write only metadata and coordinates, for --region to fill."
+)
+@click.option(
+    "--overwrite",
+    is_flag=True,
+    help="Replace DST, or another job's unfinished work on it. With --append, only steps.",
 )
 @click.option(
     "--sync/--no-sync",
@@ -199,16 +211,18 @@ def copy(
         raise click.UsageError("--size needs a --pattern")
     if options["apply_to"] and not options["pattern"] and options["select"] is None:
         raise click.UsageError("--apply-to needs a --pattern or a --select")
-    in_place = options["region"] is not None
+    modes = ("region", "append", "template", "overwrite", "sync", "storage_options")
+    place = Destination(target, **{name: options[name] for name in modes})
+    in_place = place.in_place
     # Without either flag nothing is replaced, so a job that was killed as it published may end.
     guessed &= in_place or options["overwrite"] or not os.path.exists(target + WORK_SUFFIX)
     if guessed and (in_place or not options["overwrite"]):
         check_not_a_source(paths)
-    if not in_place:
+    if not in_place and not place.is_member:
         check_suffix(paths)
 
     opened = read_files(typed_sources(sources), options["storage_options"], dtype, shape, offset)
-    x, options = prepare_copy(opened, target, **options)
+    x, options = prepare_copy(opened, place, **options)
     if guessed:
         check_not_a_source(paths, opened, None if in_place else x)
     if quiet:

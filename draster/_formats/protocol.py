@@ -38,9 +38,8 @@ class Format:
     precedence: int = 0  # a folder of sources stands for its files with the lowest of these
     folder_rules: FolderRules | None = None  # set if it is a folder and not a file
     find_shards: FindShards | None = None  # set if it is an index of other files
-    # Takes a `Folder` and a work folder. Returns the array there, and a function that makes
-    # a `Writer` for a `Box` of it. That writer's `outer` is the box widened to whole chunks.
-    open_region: Callable[[Folder, Folder], Any] | None = None
+    # Opens a `Folder` for appends, regions and new members, as `zarr.existing.Existing` does.
+    open_existing: Callable[[Folder], Any] | None = None
 
     def writer(self, request: WriteRequest) -> Writer:
         """Return the writer of a new target. Raise `ValueError` if the format cannot hold it."""

@@ -13,7 +13,8 @@ from zarr import codecs
 
 import draster as dr
 from draster._formats.registry import open_contents
-from draster._formats.zarr.region import open_region
+from draster._formats.zarr.existing import Existing
+from draster._formats.zarr.sink import ZarrSink
 from draster._io.opening import open_folder
 from draster._regions.box import Box
 from draster._storage.codecs import Codecs
@@ -79,13 +80,18 @@ def with_holes():
     return data
 
 
+def sink_of(path):
+    source = Existing(open_folder(path, sync=False)).arrays[""]
+    return ZarrSink(source.folder, source.layout, new=False)
+
+
 @pytest.mark.parametrize("options", LAYOUTS.values(), ids=LAYOUTS)
 def test_reads_and_updates_what_zarr_python_wrote(tmp_path, options):
     data = with_holes()
     array = saved(tmp_path, data, **options)
     assert_reads(opened(tmp_path), data)
 
-    _, sink = open_region(open_folder(tmp_path, sync=False))
+    sink = sink_of(tmp_path)
     for box, value in (Box(sink.unit, data.shape), 1000), (Box((0, 0, 0), sink.unit), 0):
         data[box.slices] = arange(*box.shape) + value
         sink.write(box, data[box.slices].copy())
@@ -318,12 +324,12 @@ def test_oversized_metadata_is_not_read(tmp_path):
 
 def test_a_region_needs_an_array_and_whole_chunks(tmp_path):
     with pytest.raises(FileNotFoundError, match="absent"):
-        open_region(open_folder(tmp_path / "absent"))
-    zarr.create_group(tmp_path / "group")
+        sink_of(tmp_path / "absent")
+    (tmp_path / "empty").mkdir()
     with pytest.raises(ValueError, match="is not one"):
-        open_region(open_folder(tmp_path / "group"))
+        sink_of(tmp_path / "empty")
     saved(tmp_path / "a", arange(4, 4, 4))
-    _, sink = open_region(open_folder(tmp_path / "a"), work=open_folder(tmp_path / "work"))
+    sink = sink_of(tmp_path / "a")
     with pytest.raises(ValueError, match="whole chunks"):
         sink.write(Box((0, 0, 0), (1, 3, 4)), arange(1, 3, 4))
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from draster._expr.build import NO_METADATA
 from draster._expr.nodes import Expr
@@ -39,7 +40,7 @@ def check_readable_as(x: Expr, label: str, host: Expr, host_label: str) -> None:
         raise ValueError(
             f"{difference(key)}, so their stored numbers do not mean the same; {_WAY_OUT}"
         )
-    if key := _unlike_quantity(x, host):  # often meant, as when variables become channels
+    if key := unlike_quantity(own, theirs):  # often meant, as when variables become channels
         warnings.warn(
             f"{difference(key)}, and the result claims the latter for all its values. Convert "
             "them by arithmetic, which drops the attributes; x * 1 only drops them",
@@ -52,11 +53,10 @@ def _stated(x: Expr, key: str) -> str:
     return f"{x.metadata.attrs.get(key)}{file}"
 
 
-def _unlike_quantity(x: Expr, host: Expr) -> str | None:
+def unlike_quantity(own: Mapping[str, Any], theirs: Mapping[str, Any]) -> str | None:
     """What both state and no conversion of ours can reconcile, such as K and degC."""
     from draster._api.datasets.reconcile import FLAG_ATTRS, same, single_spaced
 
-    own, theirs = x.metadata.attrs, host.metadata.attrs
     stated = (key for key in ("units", *FLAG_ATTRS) if key in own and key in theirs)
     return next((k for k in stated if not same(*map(single_spaced, (own[k], theirs[k])))), None)
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from draster._api.archives.destination import Destination
 from draster._api.datasets.editing import edited
 from draster._api.datasets.files import Opened
 from draster._api.datasets.group import Group
@@ -18,13 +19,12 @@ from draster._api.datasets.picking import pick
 from draster._api.datasets.renaming import renamed
 from draster._api.lazy.array import Array
 from draster._api.storing.by_name import by_name, data_arrays
-from draster._formats.registry import target_format
 from draster._storage.marks import is_float, is_real
 
 
 def prepare_copy(
     opened: Opened,
-    target: str,
+    place: Destination,
     *,
     names: Sequence[str],
     drop: Sequence[str],
@@ -39,9 +39,12 @@ def prepare_copy(
     **options: Any,
 ) -> tuple[Array | Group, dict[str, Any]]:
     """Pick, join, select and rearrange the arrays. Return them, and the options for `plan`."""
-    new = target_format(target) if options["region"] is None else None
+    new = None if place.in_place else place.format
+    lone = place.holds_one_array() or bool(new and place.is_member and len(names) == 1)
+    if concat is None and len(opened.files) > 1:
+        concat = place.append
     edit = functools.partial(select_labels, labels=sel) if sel else None
-    x = pick(opened.without(drop), names, concat, lone=not new or new.one_array, edit=edit)
+    x = pick(opened.without(drop), names, concat, lone=lone, edit=edit)
     if new and new.find_shards and isinstance(options["shards"], tuple):
         shards = options["shards"]
         options["shards"] = shards[0] if len(shards) == 1 else shards  # a number of files

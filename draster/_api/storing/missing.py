@@ -57,7 +57,7 @@ def for_new_target(expr: Expr, *, typed_attrs: bool = True) -> Expr:
     if len(doubtful) == 1 and _only_rounds(doubtful.pop(), marks):
         return map_sources(expr, lambda top: _rounded(top, casts, marks)).with_metadata(metadata)
 
-    own = _stated_fill(metadata, expr.dtype)
+    own = stated_fill(metadata, expr.dtype)
     candidates = _candidates(expr.dtype, casts.values())
     found = _survey(expr, casts, marks, candidates)
     if not found & (remarked.UNMASKED | remarked.MASKED):
@@ -95,7 +95,7 @@ def for_existing_target(expr: Expr, target: Metadata) -> Expr:
         )
     if not found & (remarked.UNMASKED | remarked.RESIGNED):
         return expr
-    fill = _stated_fill(target, expr.dtype)
+    fill = stated_fill(target, expr.dtype)
     if fill is None and is_float(expr.dtype):
         fill = np.nan
     if fill is None and found & remarked.UNMASKED:
@@ -185,7 +185,7 @@ def _filled_with(expr: Expr, metadata: Metadata, fill: Any) -> Metadata:
     return dataclasses.replace(metadata, attrs=attrs, fill_value=fill, encoding=encoding)
 
 
-def _stated_fill(metadata: Metadata, dtype: np.dtype[Any]) -> Any:
+def stated_fill(metadata: Metadata, dtype: np.dtype[Any]) -> Any:
     attrs = marking_attrs(metadata)
     marks = Marks.stated(attrs, dtype)
     numbers = (marks.number(v, dtype) for key in FILL_ATTRS for v in numbers_in(attrs.get(key)))

@@ -20,6 +20,7 @@ from draster._storage.converted import ConvertedSource, cast
 from draster._storage.joined import JoinedSource
 from draster._storage.marks import Marks
 from draster._storage.memory import MemorySource
+from draster._storage.metadata import Metadata
 from draster._storage.recoded import Packing, retime, unpack
 from draster._storage.source import Source
 
@@ -55,12 +56,12 @@ class Line(NamedTuple):
 def check_coordinates(expr: Expr, labelled: Any, target: Source, box: Box) -> None:
     """Raise ValueError if `expr`, or the DataArray that it came from, lies elsewhere than `box`."""
     for axis, dim in enumerate(target.metadata.dims or ()):
-        if not dim or not expr.size or dim not in (expr.metadata.dims or ()):
+        if not dim or not expr.size:
             continue
-        lines, places = _lines_along(expr, dim) if labelled is None else _labels(labelled, dim)
-        if not lines or (found := _coordinate(target, dim)) is None:
+        lines, places = own_lines(expr, labelled, dim)
+        if not lines or (found := coordinate(target, dim)) is None:
             continue
-        whole = _read(found)
+        whole = read_line(found)
         positions = np.arange(box.start[axis], box.stop[axis])
         for number, line in enumerate(lines):
             chosen = places[:, 0] == number
@@ -73,6 +74,13 @@ def check_coordinates(expr: Expr, labelled: Any, target: Source, box: Box) -> No
                 )
 
 
+def own_lines(expr: Expr, labelled: Any, dim: str) -> tuple[list[Line], np.ndarray]:
+    """Return the coordinates that `expr` comes with, and for each position a line and a place."""
+    if dim not in (expr.metadata.dims or ()):
+        return [], np.empty((0, 2), int)
+    return _lines_along(expr, dim) if labelled is None else _labels(labelled, dim)
+
+
 def _shown(line: Line, index: int) -> str:
     units = (line.attrs.get(key) for key in ("units", "calendar"))
     return " ".join(map(str, [line.values[index], *filter(None, units)]))
@@ -83,15 +91,17 @@ def _labels(labelled: Any, dim: str) -> tuple[list[Line], np.ndarray]:
 
     from draster._api.storing.xarray_group import group_from_dataset
 
-    count = labelled.sizes[dim]
+    count = labelled.sizes.get(dim, 1)
     places = np.stack([np.zeros(count, int), np.arange(count)], axis=1)
     if dim not in labelled.coords:
         return [], places
     own = labelled.coords[dim].variable
-    expr = group_from_dataset(xr.Dataset({"line": (dim, own.values, own.attrs)}))["line"]._expr
+    expr = group_from_dataset(xr.Dataset({"line": (dim, own.values.reshape(count), own.attrs)}))[
+        "line"
+    ]._expr
     source = MemorySource(materialize(expr, "cpu"))
     source.metadata = expr.metadata
-    return [_read(source)], places
+    return [read_line(source)], places
 
 
 def _lines_along(expr: Expr, dim: str) -> tuple[list[Line], np.ndarray]:
@@ -107,11 +117,11 @@ def _lines_along(expr: Expr, dim: str) -> tuple[list[Line], np.ndarray]:
         if isinstance(source, JoinedSource):
             return JoinedSource(list(map(positions, source.members)), stacked=source.stacked)
         codes, dims = np.array(-1, np.int64), source.metadata.dims or ()
-        if dim in dims and (found := _coordinate(source, dim)) is not None:
+        if dim in dims and (found := coordinate(source, dim)) is not None:
             axis = source.axes[dims.index(dim)] if source.axes else dims.index(dim)
             codes = np.arange(found.shape[0], dtype=np.int64) + (len(lines) << 32)
             codes = codes.reshape(-1, *[1] * (len(dims) - axis - 1))
-            lines.append(_read(found))
+            lines.append(read_line(found))
         return MemorySource(np.broadcast_to(codes, source.shape))
 
     axis = (expr.metadata.dims or ()).index(dim)
@@ -122,7 +132,7 @@ def _lines_along(expr: Expr, dim: str) -> tuple[list[Line], np.ndarray]:
     return lines, np.stack(np.divmod(materialize(placed, "cpu"), 2**32), axis=1)
 
 
-def _coordinate(source: Source, dim: str) -> Source | None:
+def coordinate(source: Source, dim: str) -> Source | None:
     found = source.metadata.encoding.get("coordinates", {}).get(dim)
     if found is None and source.open_sibling:
         # Keys may reach no further than the array itself.
@@ -134,10 +144,13 @@ def _coordinate(source: Source, dim: str) -> Source | None:
     return found if fits else None
 
 
-def _read(source: Source) -> Line:
+def read_line(source: Source) -> Line:
     from draster._api.datasets.joining import read_box
 
-    stored, metadata = read_box(source, Box.whole(source.shape)), source.metadata
+    return line_of(read_box(source, Box.whole(source.shape)), source.metadata)
+
+
+def line_of(stored: np.ndarray, metadata: Metadata) -> Line:
     if stored.dtype.kind == "M":
         seconds = (stored - np.datetime64(0, "s")) / np.timedelta64(1, "s")
         return Line(seconds, {"units": "seconds since 1970-01-01"})

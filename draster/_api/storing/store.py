@@ -11,11 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from draster._api.storing.chunking import array_specs
 from draster._api.storing.compressors import with_codecs
-from draster._api.storing.contents import contents_of
 from draster._api.storing.first_defaults import unfinished_writer
 from draster._api.storing.infinite_marks import with_finite_marks
 from draster._api.storing.missing import for_new_target
-from draster._api.storing.region import region_array, region_target
 from draster._api.storing.rounding import with_kept_bits
 from draster._api.storing.several import OneOfSeveral, plan_several
 from draster._api.storing.text import check_text
@@ -56,6 +54,8 @@ def store(
     device_memory: int | str | None = None,
     scratch: Location | None = None,
     region: Any = None,
+    append: str | int | None = None,
+    template: bool = False,
     overwrite: bool = False,
     sync: bool = True,
     verify: bool = False,
@@ -95,9 +95,16 @@ def store(
     scratch
         The folder or URL for intermediates. By default beside the target.
     region
-        Slices, or a dict of them by dimension, of an existing Zarr array to write into.
+        Slices, or a dict of them by dimension, of an existing Zarr array or group to write into.
+        "auto" finds them by the coordinates. Several jobs may fill one target at once.
+    append
+        The dimension or axis along which to extend a Zarr array or group, which is made if it
+        does not exist. Steps that it already holds are skipped.
+    template
+        Write only the metadata and the coordinates, for `region` jobs to fill.
     overwrite
-        Replace a finished target, or another job's unfinished one.
+        Replace a finished target, or another job's unfinished one. With `append`, replace only
+        the steps that the target holds with other values.
     sync
         Publish nothing, and record nothing as done, before it is on disk.
     verify
@@ -131,6 +138,8 @@ def plan(
     device_memory: int | str | None = None,
     scratch: Location | None = None,
     region: Any = None,
+    append: str | int | None = None,
+    template: bool = False,
     overwrite: bool = False,
     sync: bool = True,
     verify: bool = False,
@@ -138,25 +147,27 @@ def plan(
     storage_options: StorageOptions = None,
 ) -> Plan:
     """Plan what `store` would do with the same arguments. Write nothing until `.run()`."""
+    arguments = dict(locals())
     if isinstance(target, list | tuple):
-        return plan_several(plan, **locals())
+        return plan_several(plan, **arguments)
     x, make_plan = x if isinstance(x, OneOfSeveral) else (x, None)
 
+    from draster._api.archives.destination import Destination
     from draster._api.storing.images import ImageOptions, with_images
     from draster._expr.dask_source import without_round_trips
     from draster._expr.materialize import on_gpu_of
-    from draster._formats.registry import open_staging, target_format
     from draster.scheduling.planning.budget import choose_device
     from draster.scheduling.running.gpu import gpu_budget
     from draster.scheduling.running.job import Job, scratch_folder
     from draster.scheduling.running.plan import Plan
     from draster.scheduling.running.schedulers import runner_for
 
-    exprs, group_attrs = contents_of(x)
+    target = _location_of(target, region)
+    place = Destination(target, region, append, template, overwrite, sync, storage_options)
+    exprs, group_attrs = place.contents(x)
     exprs = {name: without_round_trips(expr) for name, expr in exprs.items()}
     memory = None if memory is None else parse_size(memory, "memory")
     device_memory = None if device_memory is None else parse_size(device_memory, "device_memory")
-    target = _location_of(target, region)
     layout = {
         "chunks": chunks,
         "shards": shards,
@@ -170,15 +181,9 @@ def plan(
         "pixel_size": pixel_size,
         "channels": channels,
     }
-    # A region's array must exist, so there `overwrite` speaks only of an unfinished job.
-    staging = open_staging(
-        target,
-        overwrite=overwrite or region is not None,
-        sync=sync,
-        storage_options=storage_options,
-    )
-    if region is None:
-        kind = target_format(target)
+    merges = False
+    if not place.in_place:
+        kind, staging, zarr_format = place.format, place.staging(), place.zarr_format(zarr_format)
         check_text(exprs, kind)
         exprs = {name: for_new_target(e, typed_attrs=kind.typed_attrs) for name, e in exprs.items()}
         if not kind.typed_attrs:
@@ -187,12 +192,13 @@ def plan(
         image = ImageOptions(levels, downsample, dims, pixel_size, channels, chunks, shards, memory)
         exprs, group_attrs = with_images(exprs, group_attrs, kind, image)
         chunks, shards = image.chunks, image.shards
+        exprs = place.prepared(x, exprs, group_attrs)
         # An index takes as `shards` a number of files, or the size of each.
         files = shards if kind.find_shards and isinstance(shards, int | str) else None
         shards = shards if files is None else None
 
         def specs_for(memory: int | None) -> dict[str, ArraySpec]:
-            specs = array_specs(exprs, chunks, shards, memory)
+            specs = place.specs(array_specs(exprs, chunks, shards, memory))
             return with_codecs(specs, exprs, compressor, checksum)
 
         @collector_paused()
@@ -213,13 +219,10 @@ def plan(
         if writer.encodings():
             asked = chunks, shards, memory
             writer = unfinished_writer(staging.work, exprs, specs, asked, writer_of) or writer
-        outputs = _outputs(exprs, writer)
-    elif given := [name for name, value in layout.items() if value is not None]:
-        raise ValueError(f"{given[0]} cannot be given with region: the existing array decides it")
+        outputs = _outputs(written := place.written(exprs, group_attrs), writer)
     else:
-        exprs = {"": region_array(x, exprs)}
-        folder = open_folder(target, sync=sync, storage_options=storage_options)
-        writer, outputs = region_target(x, exprs[""], region, folder, staging.work)
+        change = place.change(x, exprs, group_attrs, layout, memory)
+        writer, outputs, staging, overwrite, merges = change
 
     with runner_for(scheduler) as runner:
         budget = runner.budget(memory)
@@ -240,16 +243,18 @@ def plan(
         overwrite=overwrite,
         verify=verify,
         progress=progress,
+        again=lambda: plan(**arguments).run(),
+        merges=merges,
     )
 
     def plan_chunks_of(memory: int) -> None:
         other = writer_of(specs_for(memory))
-        Plan(dataclasses.replace(job, writer=other, outputs=_outputs(exprs, other)))
+        Plan(dataclasses.replace(job, writer=other, outputs=_outputs(written, other)))
 
     try:
         return (make_plan or Plan)(job)
     except MemoryBudgetError as error:
-        if region is not None or not writer.encodings():
+        if place.in_place or not writer.encodings():
             raise
         raise _lasting_advice(error, plan_chunks_of) from None
 

@@ -17,6 +17,7 @@ from draster._formats.zarr.reader import DIMS_ATTRIBUTE
 from draster._regions.box import Shape
 from draster._storage.sink import ArraySpec
 
+_MOST_PADDED_CHARACTERS = 64
 _LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
 
 
@@ -36,10 +37,21 @@ def _utf8_dims(dims: Any, owner: str) -> Any:
     return None
 
 
+def _is_padded(name: str, spec: ArraySpec) -> bool:
+    """Tell whether strings of varying length get a fixed width.
+
+    xarray reads NetCDF's so, and refuses to append them to strings of any other dtype.
+    """
+    encoding = spec.metadata.encoding
+    short = spec.dtype.itemsize <= 4 * _MOST_PADDED_CHARACTERS and MASK not in spec.metadata.attrs
+    return bool(name and short and encoding.get("netcdf") and not encoding.get("first_defaults"))
+
+
 def array_node(name: str, spec: ArraySpec, zarr_format: int) -> Node:
     """`name` is empty for a lone array."""
     metadata, owner = spec.metadata, name or "the array"
-    text = spec.dtype.kind == "U" and metadata.encoding.get("text")
+    in_group = bool(name or metadata.encoding.get("in_group"))
+    text = spec.dtype.kind == "U" and metadata.encoding.get("text") and not _is_padded(name, spec)
     dtype = dtypes.TEXT if text else dtypes.stored_dtype(spec.dtype, zarr_format)
     if not dtype.itemsize:
         raise TypeError(f"Zarr has no {dtype} type")
@@ -52,7 +64,7 @@ def array_node(name: str, spec: ArraySpec, zarr_format: int) -> Node:
     mask = dtypes.fit_fill(attrs.get(MASK), dtype)
     if fill is None:
         fill = mask
-    if dims is None and name and not spec.shape:
+    if dims is None and in_group and not spec.shape:
         dims = ()
     chain = choose_chain(spec, dtype)
     common = {"zarr_format": zarr_format, "shape": list(map(int, spec.shape))}
@@ -62,7 +74,7 @@ def array_node(name: str, spec: ArraySpec, zarr_format: int) -> Node:
             raise ValueError("Zarr 2 has no shards: leave them out, or use zarr_format=3")
         if dims is not None and None not in dims:
             attrs[DIMS_ATTRIBUTE] = dims
-            if name and (MASK in attrs or metadata.zarr_format != 2):
+            if in_group and (MASK in attrs or metadata.zarr_format != 2):
                 # xarray would take any other fill value to mark missing data.
                 attrs.pop(MASK, None)
                 fill = mask if mask is not None or fill == fill else fill

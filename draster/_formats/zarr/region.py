@@ -1,95 +1,240 @@
-"""Writing into a box of an existing Zarr array."""
+"""Write into boxes of Zarr arrays that exist, which may grow to take them."""
 
 from __future__ import annotations
 
-import functools
+import contextlib
+import dataclasses
+import itertools
+import json
 import operator
-from collections.abc import Callable, Mapping
-from typing import Any
+import posixpath
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from draster._formats.zarr.reader import open_array, read_node
+from draster._formats.zarr.commit import commit, finish_commit, is_committing
+from draster._formats.zarr.enclosing import encoded, files_of
+from draster._formats.zarr.nodes import Node
+from draster._formats.zarr.patching import ShardPatcher
+from draster._formats.zarr.rewriting import rewritten
 from draster._formats.zarr.sink import ZarrSink
 from draster._formats.zarr.source import ZarrSource
-from draster._io.folder import Folder, not_found
-from draster._io.local import LocalFolder
-from draster._regions.box import Box, Grid, ceil_div
+from draster._io.folder import Folder
+from draster._io.sharing import TargetChangedError, Turn
+from draster._regions.box import Box, Grid, Shape, ceil_div
+from draster._storage.metadata import Metadata
 from draster._storage.sink import Encoding, Sink, Writer
-from draster._storage.source import Source, Traffic
+from draster._storage.source import Source, Traffic, digest
 
+if TYPE_CHECKING:
+    from draster._formats.zarr.existing import Existing
 
-def open_region(folder: Folder, work: Folder | None = None) -> tuple[ZarrSource, ZarrSink]:
-    """Open an existing array, to read it and to replace whole chunks of it.
-
-    With `work`, a folder on the same file system, temporary files are kept out of the array.
-    """
-    folder.check_writable()
-    if isinstance(folder, LocalFolder) and work is not None:
-        folder.temp = work.locate("temp")
-    node = read_node(folder)
-    if node is None and not folder.exists():
-        raise not_found(folder.location)
-    if node is None or not node.is_array:
-        raise ValueError(f"a region needs an existing Zarr array, and {folder.location} is not one")
-    source = open_array(folder, node)
-    if source.metadata.encoding.get("text"):
-        raise TypeError(f"cannot write a region of {folder.location}: its strings vary in length")
-    return source, ZarrSink(folder, source.layout, new=False)
-
-
-def region_writers(folder: Folder, work: Folder) -> tuple[Source, Callable[[Box], Writer]]:
-    """Return an existing array, and a function that makes the writer for a box of it."""
-    source, sink = open_region(folder, work)
-    return source, functools.partial(RegionWriter, source, sink)
+_ENDLESS = 2**62
 
 
 class RegionWriter(Writer):
-    """Its one sink is `outer`: the region widened to whole chunks. There is nothing to publish."""
+    """Replaces whole chunks where they are. `seal` shows readers the arrays that have grown."""
 
     entries = ()
 
-    def __init__(self, source: ZarrSource, sink: ZarrSink, region: Box) -> None:
-        self.region = region
-        self.outer = Box(
-            tuple([a - a % unit for a, unit in zip(region.start, sink.unit, strict=True)]),
-            tuple(
-                min(ceil_div(b, unit) * unit, extent)
-                for b, unit, extent in zip(region.stop, sink.unit, sink.shape, strict=True)
-            ),
-        )
-        self._source = source
-        self.sinks = {"": _BoxSink(sink, self.outer)}
+    def __init__(self, store: Existing, work: Folder) -> None:
+        self._store, self._work = store, work
+        self.sinks: dict[str, _BoxSink] = {}
+        self.parts: dict[str, Box | None] = {}  # what no other job may change meanwhile
+        self.options: Any = None  # whatever else decides the values that are written
+        self._regions: dict[str, tuple[str, Box]] = {}  # for each sink, its array and what is new
+        self._nodes: dict[str, Node] = {}  # as they are to be
+        self._chunks: dict[str, bytes] = {}  # of the arrays that are rewritten whole
+        self._axes: dict[str, int] = {}  # along which the arrays grow
+        self._turn: Turn = contextlib.nullcontext
+        self._record = f"append-{digest(store.path)[:16]}.json"
+
+    def grow(self, name: str, axis: int, length: int, attrs_dropped: tuple[str, ...] = ()) -> None:
+        """Give an array a new length. Call this before `add`, even if the length stays."""
+        node, shape = self._store.nodes[name], list(self._store.arrays[name].shape)
+        start = [0] * len(shape)
+        start[axis], shape[axis] = shape[axis], length
+        document = {**node.document, "shape": shape}
+        attrs = {key: value for key, value in node.attrs.items() if key not in attrs_dropped}
+        if "attributes" in document:
+            document["attributes"] = attrs
+        self._nodes[name], self._axes[name] = Node(node.marker, document, attrs), axis
+        self._claim(name, Box(tuple(start), (_ENDLESS,) * len(shape)))
+
+    def rewrite(self, name: str, axis: int, values: np.ndarray, metadata: Metadata) -> None:
+        """Replace a small array whole, in the same step in which the others grow."""
+        source, key = self._store.arrays[name], self._store.key(name)
+        self._nodes[name], chunks = rewritten(key, source.layout, axis, values, metadata)
+        self._chunks |= {posixpath.join(key, chunk): data for chunk, data in chunks.items()}
+        self.parts[key] = None
+
+    def add(self, name: str, region: Box, width: int) -> list[tuple[str, Source, Box]]:
+        """Make the sinks for a box, widened to whole chunks. `width` is that of its strings.
+
+        Returns the name and box of each, with the array as it is, from which to fill its margins.
+        """
+        old, axis = self._store.arrays[name], self._axes.get(name)
+        shape = tuple(self._nodes[name].document["shape"]) if axis is not None else old.shape
+        patches = axis is not None and old.layout.sharding is not None
+        outer = _widened(region, old.chunks if patches else old.layout.file_shape, shape)
+        source = self._store.source(name, outer.intersect(Box.whole(old.shape)), width)
+        layout = dataclasses.replace(source.layout, shape=shape)
+        folder, boxes = self._store.writing(source.folder, self._work), [outer]
+        sink = ZarrSink(folder, layout, new=False, name=name)
+        if patches and axis is not None:
+            sink = ShardPatcher(folder, layout, old.shape, axis)
+            boxes = _cut_at_first_edge(outer, axis, sink.unit[axis])
+        self._claim(name, outer)
+        found: list[tuple[str, Source, Box]] = []
+        for box in boxes:
+            label = f"{name}//rest" if found else name
+            held = None if axis is None else (axis, old.shape[axis] - box.start[axis])
+            self.sinks[label], self._regions[label] = _BoxSink(sink, box, held), (name, region)
+            found.append((label, source, box))
+        return found
+
+    def _claim(self, name: str, box: Box) -> None:
+        key, unit = self._store.key(name), self._store.arrays[name].layout.file_shape
+        if known := self.parts.get(key):
+            box = Box(
+                tuple(map(min, known.start, box.start)), tuple(map(max, known.stop, box.stop))
+            )
+        self.parts[key] = _widened(box, unit, (_ENDLESS,) * len(unit))
+
+    def folders(self) -> Iterator[str]:
+        """Yield the folders in which files are written."""
+        yield from (self._store.folder.locate(name) for name in self._nodes)
+        for part in self.sinks.values():
+            layout, folder = part.sink.layout, part.sink.folder
+            spans = Grid(layout.shape, layout.file_shape).spans(part.box)
+            rows = itertools.product(*spans[:-1], [0]) if layout.separator == "/" else [()]
+            yield from (posixpath.dirname(folder.locate(layout.key(row))) for row in rows)
 
     def signature(self) -> Any:
-        source = self._source
-        # An array that was made anew lacks the slabs that an earlier run wrote.
-        made = source.marker and source.folder.require(source.marker)
-        return {"region": self.region, "shape": source.shape, "chunks": source.chunks, "made": made}
+        found: dict[str, Any] = {}
+        for label, (name, region) in self._regions.items():
+            old = self._store.arrays[name]
+            # An array that was made anew lacks the slabs that an earlier run wrote.
+            made = old.marker and old.folder.require(old.marker)
+            found[label] = {
+                "region": region,
+                "shape": old.shape,
+                "chunks": old.chunks,
+                "made": made,
+            }
+        if list(found) == [""] and not self._nodes and self.options is None:
+            return found[""]
+        return [found, repr(self.options), {n: x.document["shape"] for n, x in self._nodes.items()}]
 
     def encodings(self) -> Mapping[str, Encoding]:
-        return {"": self._source.layout.encoding}
+        return {label: part.sink.layout.encoding for label, part in self.sinks.items()}
 
     def written(self) -> Mapping[str, Source]:
-        return {"": self._source}
+        found = {}
+        for label, (name, _) in self._regions.items():
+            sink, old = self.sinks[label].sink, self._store.arrays[name]
+            marker = old.marker if sink.shape == old.shape else None
+            found[label] = ZarrSource(sink.folder, sink.layout, old.metadata, marker)
+        return found
+
+    def unfinished_append(self) -> dict[str, tuple[Shape, Shape]]:
+        """Return the old and new shape of each array, if an append was stopped here."""
+        shapes = json.loads(self._store.jobs.read(self._record) or b"{}")
+        return {name: (tuple(old), tuple(new)) for name, (old, new) in shapes.items()}
+
+    @contextlib.contextmanager
+    def changing(self, turn: Turn) -> Iterator[None]:
+        """Clear up after killed jobs. Raise `TargetChangedError` if the plan is out of date."""
+        store, self._turn = self._store, turn
+        jobs = store.writing(store.jobs, self._work)
+        if is_committing(jobs):
+            with turn():
+                finish_commit(store.writing(store.top, self._work), jobs)
+        names = {*self._nodes, *[name for name, _ in self._regions.values()]}
+        if not store.is_current(names):
+            raise TargetChangedError(store.folder.location)
+        if self._nodes:
+            self._remove_leftovers()
+            shapes = {
+                n: (store.arrays[n].shape, x.document["shape"]) for n, x in self._nodes.items()
+            }
+            if any(tuple(new) != old for old, new in shapes.values()):
+                jobs.sync = self._work.sync
+                jobs.write(self._record, [json.dumps(shapes).encode()])
+        yield
+        if self._nodes:
+            jobs.delete([self._record])
+
+    def _remove_leftovers(self) -> None:
+        """Delete the files that a killed append wrote beyond where this one will end."""
+        for name, (_, shape) in self.unfinished_append().items():
+            if name not in self._axes or len(shape) != len(self._store.arrays[name].shape):
+                continue
+            source, axis = self._store.arrays[name], self._axes[name]
+            unit = source.layout.file_shape
+            spans = list(map(range, Grid(shape, unit).counts))
+            spans[axis] = spans[axis][
+                ceil_div(self._nodes[name].document["shape"][axis], unit[axis]) :
+            ]
+            source.folder.delete(map(source.layout.key, itertools.product(*spans)))
+
+    def seal(self) -> None:
+        if not self._nodes:
+            return
+        store, attrs, documents = self._store, {}, {}
+        for name, node in self._nodes.items():
+            old = files_of(store.key(name), store.nodes[name])
+            for key, document in files_of(store.key(name), node).items():
+                if (data := encoded(document)) != encoded(old[key]):
+                    (attrs if key.endswith(".zattrs") else documents)[key] = data
+        nodes = {store.key(name): node for name, node in self._nodes.items()}
+        top, jobs = (store.writing(folder, self._work) for folder in (store.top, store.jobs))
+        with self._turn():
+            commit(top, jobs, [self._chunks, attrs, documents], nodes)
+
+
+def _widened(box: Box, unit: Shape, shape: Shape) -> Box:
+    return Box(
+        tuple([a - a % u for a, u in zip(box.start, unit, strict=True)]),
+        tuple([min(ceil_div(b, u) * u, n) for b, u, n in zip(box.stop, unit, shape, strict=True)]),
+    )
+
+
+def _cut_at_first_edge(box: Box, axis: int, unit: int) -> list[Box]:
+    """Slabs count from their sink's corner, so a sink that starts inside a shard ends with it."""
+    edge = ceil_div(box.start[axis], unit) * unit
+    if not box.start[axis] < edge < box.stop[axis]:
+        return [box]
+    start, stop = ((*corner[:axis], edge, *corner[axis + 1 :]) for corner in box)
+    return [Box(box.start, stop), Box(start, box.stop)]
 
 
 class _BoxSink(Sink):
-    def __init__(self, sink: ZarrSink, box: Box) -> None:
-        self._box = box
-        self._sink, self._origin = sink, tuple(map(operator.neg, box.start))
+    """In an array that grows, `held` is the axis, and how far along it the box has old values."""
+
+    def __init__(self, sink: ZarrSink, box: Box, held: tuple[int, int] | None) -> None:
+        self.sink, self.box, self._held = sink, box, held
+        self._origin = tuple(map(operator.neg, box.start))
         self.shape, self.dtype = box.shape, sink.dtype
         self.unit, self.remote = sink.unit, sink.remote
+        if held is not None:  # else a task would be planned for a whole shard's worth of memory
+            self.unit = tuple(map(min, sink.unit, box.shape))
         self.takes_full_size = False  # its chunks may replace others
 
     def write(self, box: Box, data: np.ndarray) -> int:
-        return self._sink.write(box.relative_to(self._origin), data)
+        return self.sink.write(box.relative_to(self._origin), data)
 
     def lost(self, slabs: Grid, written: Mapping[int, int | None]) -> set[int]:
-        return self._sink.lost_in(self._box, slabs, written)
+        lost = self.sink.lost_in(self.box, slabs, written)
+        if self._held is not None:
+            # Whoever has rewritten one of the array's last chunks since has dropped what we added.
+            axis, length = self._held
+            lost |= {n for n in written if slabs.position(n)[axis] * slabs.cell[axis] < length}
+        return lost
 
     def overhead_bytes(self, box_bytes: int) -> int:
-        return self._sink.overhead_bytes(box_bytes)
+        return self.sink.overhead_bytes(box_bytes)
 
     def traffic(self, box: Box) -> Traffic:
-        return self._sink.traffic(box.relative_to(self._origin))
+        return self.sink.traffic(box.relative_to(self._origin))

@@ -10,6 +10,7 @@ from typing import Any
 from draster._formats.json_values import is_utf8, json_attrs
 from draster._formats.zarr import METADATA_NAMES
 from draster._formats.zarr.documents import array_node
+from draster._formats.zarr.enclosing import group_node, inlined
 from draster._formats.zarr.layout import parse_layout
 from draster._formats.zarr.nodes import Node
 from draster._formats.zarr.sink import ZarrSink
@@ -38,7 +39,7 @@ class ZarrWriter(Writer):
         if list(arrays) != [""]:
             for path in _group_paths(arrays, group_attrs):
                 attrs = json_attrs(group_attrs.get(path, {}), f"the group {path or '/'}")
-                self.nodes[path] = _group_node(attrs, self.zarr_format)
+                self.nodes[path] = group_node(attrs, self.zarr_format)
         for path, spec in arrays.items():
             if self.zarr_format == 2 and not request.shards_given:
                 spec = replace(spec, shards=None)
@@ -88,11 +89,11 @@ class ZarrWriter(Writer):
             last = {".zmetadata": {"zarr_consolidated_format": 1, "metadata": dict(files)}, **last}
         elif not root.is_array:
             members = {
-                key.removesuffix("/zarr.json"): _consolidated(document, {})
+                key.removesuffix("/zarr.json"): inlined(document, {})
                 for key, document in files.items()
                 if key != root.marker
             }
-            last = {root.marker: _consolidated(root.document, members)}
+            last = {root.marker: inlined(root.document, members)}
         del files[root.marker]
         # Attributes go first: an array that opened without them could be misread.
         attrs = {key: files.pop(key) for key in list(files) if key.endswith(".zattrs")}
@@ -128,16 +129,3 @@ def _group_paths(arrays: Iterable[str], groups: Iterable[str]) -> set[str]:
     for path in paths.intersection(arrays):
         raise ValueError(f"{path!r} cannot name both an array and a group")
     return paths
-
-
-def _group_node(attrs: Mapping[str, Any], zarr_format: int) -> Node:
-    if zarr_format == 2:
-        return Node(".zgroup", {"zarr_format": 2}, attrs)
-    return Node("zarr.json", {"zarr_format": 3, "node_type": "group", "attributes": attrs}, attrs)
-
-
-def _consolidated(document: Mapping[str, Any], members: Mapping[str, Any]) -> Mapping[str, Any]:
-    if document["node_type"] != "group":
-        return document
-    inline = {"kind": "inline", "must_understand": False, "metadata": members}
-    return {**document, "consolidated_metadata": inline}

@@ -1,0 +1,1 @@
+"""Targets that exist and go on changing: appends, templates, regions and new members."""

@@ -1,0 +1,181 @@
+"""Pair new arrays with those of an existing target, and turn them into the outputs of a job."""
+
+from __future__ import annotations
+
+import dataclasses
+import posixpath
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from draster._api.archives import matching, times
+from draster._api.archives.encoding import as_stored
+from draster._api.datasets import conventions
+from draster._api.storing import placing
+from draster._api.storing.by_name import data_arrays
+from draster._api.storing.rounding import with_kept_bits
+from draster._expr import build
+from draster._expr.materialize import materialize
+from draster._expr.nodes import STILL, Expr, Move
+from draster._regions.box import Box
+from draster._storage.metadata import Metadata
+
+if TYPE_CHECKING:
+    from draster._formats.zarr.existing import Existing
+    from draster._formats.zarr.region import RegionWriter
+    from draster.scheduling.planning.passes import Output
+
+SMALL_BYTES = 2**26  # of times or strings that may be converted in memory
+
+
+class Incoming:
+    """`exprs` are the new arrays, with their axes in the target's order. `memory` bounds checks."""
+
+    def __init__(
+        self,
+        store: Existing,
+        exprs: Mapping[str, Expr],
+        group_attrs: Mapping[str, Any],
+        keepbits: Any,
+        memory: int,
+    ) -> None:
+        self.store, self.memory = store, memory
+        self.targets = {name: x.metadata for name, x in store.arrays.items()}
+        for name in exprs.keys() - self.targets.keys():
+            raise ValueError(store.unreadable.get(name) or self._lacks(name))
+        self.coordinates = exprs.keys() - data_arrays(exprs, group_attrs)
+        self.coordinates |= {n for n in exprs if self.targets[n].dims == (posixpath.basename(n),)}
+        self._bounded = conventions.bounded_by(self.targets)
+        self._group_attrs, self._keepbits = group_attrs, keepbits
+        # A file of one step often has its time as a scalar, and no such axis.
+        steps = {posixpath.basename(name) for name, x in exprs.items() if not x.ndim}
+        self.exprs = {
+            name: placing.aligned(
+                with_axes(x, self.targets[name].dims, steps), self.targets[name].dims
+            )
+            for name, x in exprs.items()
+        }
+        self._values: dict[str, np.ndarray] = {}
+
+    def _lacks(self, name: str) -> str:
+        where, held = self.store.folder.location, ", ".join(list(self.targets)[:8])
+        if not name:
+            return f"{where} is a group, which holds {held}: name the array, or give its path"
+        return (
+            f"{where} has no array {name!r}: leave it out (--drop {name}), or add it by storing "
+            f"it at {self.store.folder.locate(name)}"
+        )
+
+    def label(self, name: str) -> str:
+        return repr(name) if name else "the array"
+
+    def index(self, dim: str | None) -> str | None:
+        """Return the name of the target's coordinate for a dimension, if it has one."""
+        found = [n for n, m in self.targets.items() if m.dims == (dim,) == (posixpath.basename(n),)]
+        return min(found, key=len, default=None)
+
+    def values(self, name: str) -> np.ndarray:
+        if name not in self._values:
+            self._values[name] = materialize(self.exprs[name], "cpu")
+        return self._values[name]
+
+    def old(self, name: str, box: Box | None = None) -> Expr:
+        box = box or Box.whole(self.store.arrays[name].shape)
+        return build.crop(build.from_source(self.store.source(name, box)), box)
+
+    def lines(self, name: str, box: Box | None = None) -> tuple[placing.Line, placing.Line]:
+        """Return a coordinate's new labels and the target's, in the target's units."""
+        whole = placing.line_of(materialize(self.old(name, box), "cpu"), self.targets[name])
+        own = placing.line_of(self.values(name), self.exprs[name].metadata)
+        return matching.in_units_of(name, own, whole), whole
+
+    def family(self, name: str) -> list[str]:
+        """Return a coordinate and its bounds, which share their units."""
+        head = self._bounded.get(name, name)
+        return [head, *[n for n, user in self._bounded.items() if user == head and n != head]]
+
+    def with_units(self, name: str, metadata: Metadata, head: Metadata | None) -> Metadata:
+        keys = ("units", "calendar") if head else ()
+        inherited = {key: head.attrs[key] for key in keys if head and key in head.attrs}
+        return dataclasses.replace(metadata, attrs={**inherited, **metadata.attrs})
+
+    def times(self, name: str) -> tuple[times.Times, Metadata] | None:
+        """Return a small array of times, with the target's metadata, or None for another."""
+        expr, head = self.exprs[name], self.family(name)[0]
+        target = self.with_units(name, self.targets[name], self.targets[head])
+        kinds = {expr.dtype.kind, self.store.arrays[name].dtype.kind}
+        own_head = self.exprs[head].metadata if head in self.exprs else None
+        own = self.with_units(name, expr.metadata, own_head)
+        if not times.is_time(target.attrs) or (
+            "units" in own.attrs and not times.is_time(own.attrs)
+        ):
+            return None
+        # Each time that is converted exactly is a Python object for a moment.
+        if not kinds <= set("iuf") or (name not in self.coordinates and expr.size > 2**16):
+            return None
+        return times.Times(self.values(name), own), target
+
+    def stored(self, name: str) -> Expr | None:
+        """Return an array in the target's encoding, or None for times that do not fit it."""
+        dtype, target = self.store.arrays[name].dtype, self.targets[name]
+        if (found := self.times(name)) is None:
+            return as_stored(self.label(name), self.exprs[name], dtype, target)
+        values = times.converted(self.label(name), found[0], dtype, found[1])
+        return None if values is None else build.from_array(values).with_metadata(target)
+
+    def rounded(self, stored: Mapping[str, Expr]) -> dict[str, Expr]:
+        """Apply `keepbits` to the data among arrays that are in the target's encoding."""
+        return with_kept_bits(stored, self._group_attrs, self._keepbits)
+
+    def differs(self, name: str, stored: Expr | None, box: Box) -> bool:
+        """Tell whether an array differs from a box of the target's. A coordinate may round."""
+        if stored is None:
+            return True
+        rounding = name in self.coordinates and self.times(name) is None
+        return bool(
+            matching.differing(stored, self.old(name, box), None, self.memory, rounding=rounding)[0]
+        )
+
+    def check_labels(self, name: str, box: Box, way_out: str) -> None:
+        """Raise `ValueError` unless a coordinate has the labels that the target has in `box`."""
+        own, whole = self.lines(name, box)
+        found = matching.positions(own, whole)
+        wrong = (found < 0) | (whole.values[found] != whole.values)
+        # Those that have yet to be written do not count.
+        for at in np.flatnonzero(wrong & (whole.values == whole.values))[:1]:
+            raise ValueError(
+                f"the data to store has {name} = {matching.shown(own, at)} where the target, at "
+                f"position {box.start[0] + at}, has {matching.shown(whole, at)}; {way_out}"
+            )
+
+
+def with_axes(expr: Expr, dims: Iterable[str | None] | None, names: set[str]) -> Expr:
+    """Give `expr` an axis of length 1 for each of `dims` that it lacks and that is in `names`."""
+    own = expr.metadata.dims or ()
+    added = [dim for dim in dims or () if dim in names and dim not in own]
+    if not added or len(own) != expr.ndim:
+        return expr
+    moves = [*[STILL] * len(added), *[Move(axis, 1) for axis in range(expr.ndim)]]
+    wider = build.view(expr, (*[1] * len(added), *expr.shape), (0,) * expr.ndim, moves)
+    return wider.with_metadata(dataclasses.replace(wider.metadata, dims=(*added, *own)))
+
+
+def outputs_for(writer: RegionWriter, name: str, region: Box, expr: Expr) -> list[Output]:
+    """Plan to write `expr` at `region`. A chunk that it covers in part is merged and rewritten."""
+    from draster.scheduling.planning.passes import Output
+
+    outputs = []
+    for label, source, box in writer.add(name, region, expr.dtype.itemsize // 4):
+        old, inside = build.from_source(source), box.intersect(region)
+        patch = build.astype(expr, old.dtype)
+        if inside != region:
+            patch = build.crop(patch, inside.relative_to(region.start))
+        held = box.intersect(Box.whole(old.shape))
+        base = build.crop(old, held)
+        if held != box:  # the array grows, and the patch covers the difference
+            blank = build.full(box.shape, None, old.dtype, old.metadata)
+            base = build.paste(blank, (0,) * old.ndim, base) if held.size else blank
+        merged = build.paste(base, inside.relative_to(box.start).start, patch)
+        outputs.append(Output(label, merged, writer.sinks[label], box))
+    return outputs
