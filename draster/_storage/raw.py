@@ -27,6 +27,7 @@ from draster._storage.source import Source, StaleSourceError, Traffic, digest_of
 # bytes. Set by W2 of benchmarks/out_of_core.py.
 _RUN_COST_BYTES = 48 * 2**10
 _LONG_RUN_BYTES = 2**20
+_LONG_LONE_RUN_BYTES = 2**17  # a slab that is one run shares only its two ends
 
 
 def checked_shape(shape: Any, label: str) -> Shape:
@@ -268,7 +269,9 @@ def _write_runs(path: str, runs: Runs, data: np.ndarray, sync: bool) -> None:
             if not transfer(fd, runs, data, write=True):
                 raise OSError(f"{path} takes no more data")
             # Short runs share their pages with other slabs, which would write them again.
-            if sync and runs.run_bytes >= _LONG_RUN_BYTES:
+            if sync and runs.run_bytes >= (
+                _LONG_RUN_BYTES if runs.counts else _LONG_LONE_RUN_BYTES
+            ):
                 for offset in runs.offsets():
                     flushing.start_writing(fd, offset, runs.run_bytes)
             if sync and flushing.is_due(path):

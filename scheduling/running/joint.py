@@ -122,7 +122,8 @@ class JointStaging(Staging):
 
     def write_stub(self, member: Job, *, sealed: bool) -> None:
         Journal(self._tag, "", [], "", sealed=sealed).save(member.staging.work)
-        Markers(member.staging.work).add(0, 0, None)  # so that other jobs see work in progress
+        if not (markers := Markers(member.staging.work)).has(0, 0):
+            markers.add(0, 0, None)  # so that other jobs see work in progress
 
     def record_sealed(self, entries: Sequence[str]) -> None:
         for member in self.members:

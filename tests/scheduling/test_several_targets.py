@@ -12,7 +12,10 @@ import zarr
 
 import draster as dr
 from draster._io.publishing_local import LocalStaging
-from draster.scheduling.running.joint import JointWriter
+from draster._io.publishing_remote import RemoteStaging
+from draster.scheduling.running.joint import JointStaging, JointWriter
+from tests import s3_server
+from tests.formats.test_remote import port  # noqa: F401
 from tests.support import arange, assert_same
 
 DATA = arange(600, 1200) + 1
@@ -202,3 +205,21 @@ def test_the_two_lists_must_match(parts):
         dr.store(parts, NAMES[:2])
     with pytest.raises(TypeError, match="takes a list"):
         dr.store(DATA[:3], NAMES)
+
+
+def test_targets_in_an_object_store(parts, monkeypatch, port):  # noqa: F811
+    how, small = {"storage_options": s3_server.storage_options(port)}, [x[:2] for x in parts[1:]]
+    kills = [(JointStaging, "record_sealed", 1), (RemoteStaging, "publish", 1)]
+    kills += [(RemoteStaging, "finish", 1), (LocalStaging, "publish", 1)]
+    for number, kill in enumerate(kills):
+        targets = [f"s3://{s3_server.BUCKET}/{number}.zarr", f"{number}.npy"]
+        if kill[1] == "finish":
+            targets[1] = f"s3://{s3_server.BUCKET}/other.zarr"
+        for step, overwrite in ((1, False), (-1, True)):
+            arrays = [x[::step] for x in small]
+            stopped(monkeypatch, *kill, arrays, targets, overwrite=overwrite, **how)
+            assert dr.store(arrays, targets, overwrite=overwrite, **OPTIONS, **how).tasks_run == 0
+            for target, part in zip(targets, PARTS[1:], strict=True):
+                assert_same(dr.open(target, **how), part[:2][::step])
+    keys = [item["path"] for item in s3_server.reference_store(port).list().collect()]
+    assert keys and not [key for key in [*keys, *os.listdir()] if "draster-work" in key]
