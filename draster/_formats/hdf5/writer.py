@@ -158,6 +158,8 @@ def _dataset(name: str, spec: ArraySpec, request: WriteRequest, netcdf: bool) ->
         attrs["_FillValue"] = np.int8(fill_value)
     elif "_FillValue" in attrs and fill_value is not None and dtype.kind in "iuf":
         attrs["_FillValue"] = fill_value
+    elif isinstance(fill_value, str) and netcdf and dtype.kind == "U":
+        attrs["_FillValue"] = [fill_value]  # a list is written as strings, the variable's type
     elif "_FillValue" in attrs and fill_value is None and netcdf:
         warn_dropped("_FillValue", name, f"{attrs.pop('_FillValue')!r:.80} is not one {dtype}")
     dims = metadata.dims or (None,) * len(spec.shape)
