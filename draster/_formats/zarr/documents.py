@@ -89,7 +89,13 @@ def array_node(name: str, spec: ArraySpec, zarr_format: int) -> Node:
         }
         return Node(".zarray", document, _array_attrs(attrs, owner))
 
-    if mask is not None and (json_lacks(mask) or not metadata.encoding.get("plain_mask")):
+    spelled = isinstance(attrs.get(MASK), str | bytes) and (mask is None or dtype.kind in "SUO")
+    if name and spelled:  # xarray could not open the group
+        if (value := attrs.pop(MASK)) not in ("", "\0", b"", b"\0"):
+            what = f"holds {value!r:.80}, which xarray cannot read, so it masks nothing there"
+            warn_of_attribute(MASK, owner, what)
+        fill = fill if mask is None else mask
+    elif mask is not None and (json_lacks(mask) or not metadata.encoding.get("plain_mask")):
         attrs[MASK] = encode_mask(mask, dtype)
     if fill is None:
         fill = "" if text else np.zeros((), dtype)[()]

@@ -14,6 +14,7 @@ import numpy as np
 from draster._formats.ome.multiscales import level_paths
 from draster._formats.ome.reader import describe_level, with_images
 from draster._formats.ome.versions import is_known, ome_of
+from draster._formats.zarr.attribute_types import typed_attrs
 from draster._formats.zarr.layout import ZarrLayout, parse_layout
 from draster._formats.zarr.masks import MASK, decode_mask
 from draster._formats.zarr.nodes import Node, members, read_node
@@ -32,16 +33,18 @@ def open_zarr(folder: Folder) -> Contents | None:
         return None
     if root.is_array:
         return Contents("zarr", {"": _open_alone(folder, root)})
-    arrays, groups, unreadable = {}, {"": root.attrs}, {}
+    arrays, groups, unreadable = {}, {"": typed_attrs(root, root)}, {}
+    parents = {"": root}
     for path, node in members(folder, root):
         if isinstance(node, str):
             unreadable[path] = node
         elif not node.is_array:
-            groups[path] = node.attrs
+            groups[path], parents[path] = typed_attrs(node, node), node
         else:
             try:
                 parse_layout(node.document, folder.locate(path))
-                arrays[path] = node
+                group, _, name = path.rpartition("/")
+                arrays[path] = node._replace(attrs=typed_attrs(node, parents[group], name))
             except (ValueError, TypeError) as error:
                 unreadable[path] = str(error)
     contents = Contents("zarr", _Arrays(folder, arrays), groups, unreadable, lazy=True)

@@ -9,6 +9,7 @@ from typing import Any
 
 from draster._formats.json_values import is_utf8, json_attrs
 from draster._formats.zarr import METADATA_NAMES
+from draster._formats.zarr.attribute_types import with_records
 from draster._formats.zarr.documents import array_node
 from draster._formats.zarr.enclosing import group_node, inlined
 from draster._formats.zarr.layout import parse_layout
@@ -49,6 +50,7 @@ class ZarrWriter(Writer):
             if limited and layout.chunk_bytes > _MAX_BLOSC_BYTES:
                 raise ValueError(f"chunks of {spec.chunks} are too large for {limited[0]['id']}")
             self.sinks[path] = ZarrSink(self.root.child(path), layout, new=True, name=path or name)
+        self._given_attrs = {**group_attrs, **{p: s.metadata.attrs for p, s in arrays.items()}}
 
     def signature(self) -> Any:
         metadata = digest(json.dumps(self.nodes, sort_keys=True))
@@ -77,13 +79,14 @@ class ZarrWriter(Writer):
     def _documents(self) -> list[dict[str, Any]]:
         """Return the metadata files, in batches that must be written in turn."""
         files: dict[str, Any] = {}
+        nodes = with_records(self.nodes, self._given_attrs)
         # zarr-python nests consolidated metadata rightly only if siblings are listed together.
         for path in sorted(self.nodes, key=lambda path: (path.count("/"), path)):
-            node, prefix = self.nodes[path], path and f"{path}/"
+            node, prefix = nodes[path], path and f"{path}/"
             if self.zarr_format == 2:
                 files[prefix + ".zattrs"] = node.attrs
             files[prefix + node.marker] = node.document
-        root = self.nodes[""]
+        root = nodes[""]
         last = {root.marker: root.document}
         if not root.is_array and self.zarr_format == 2:
             last = {".zmetadata": {"zarr_consolidated_format": 1, "metadata": dict(files)}, **last}
