@@ -5,10 +5,12 @@ import re
 
 import numpy as np
 import pytest
+import tifffile
 import xarray as xr
 
 import draster as dr
 from tests.formats.files import draster, month, write_netcdf
+from tests.formats.test_how_tos import follow
 from tests.support import arange, assert_same
 
 GRID = np.linspace(-80, 80, 7)
@@ -238,3 +240,24 @@ def test_dropping_a_variable_drops_what_refers_to_it(tmp_path):
 def test_dropping_the_variable_of_some_files_leaves_those_files_out(tmp_path):
     save(tmp_path, [ensemble(), ensemble("uas", 10.0).isel(time=[0])])
     xr.testing.assert_identical(copied(tmp_path, "--concat", "time", "--drop", "uas"), ensemble())
+
+
+def test_the_guide(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    time = xr.date_range("2020", periods=24, freq="MS", calendar="360_day")
+    grid = {"lat": [70.0, 50, 30], "lon": [0.0, 40, 180, 350]}
+    data = ("member", "time", "lat", "lon"), arange(2, 24, 3, 4, dtype="f4")
+    whole = xr.Dataset({"tas": data}, {"member": [1, 2], "time": time, **grid})
+    for folder in ("runs", "planes"):
+        (tmp_path / folder).mkdir()
+    for member, year in itertools.product((1, 2), ("2020", "2021")):
+        whole.sel(member=member, time=year).to_netcdf(f"runs/r{member}_{year}.nc")
+    tifffile.imwrite("planes/z0_t0_c0.tif", arange(2, 3, dtype="u2"))
+    follow("joins.md")
+
+    spring = whole.isel(time=[14, 15, 16], lat=[1, 2], lon=[3, 0, 1])
+    xr.testing.assert_identical(
+        xr.load_dataset("spring.nc"), spring.assign_coords(lon=[-10.0, 0, 40])
+    )
+    assert_same(xr.open_zarr("numbered.zarr").tas.sel(run=2), whole.tas[1])
+    assert dr.open("volume.zarr").shape == (1, 1, 1, 2, 3)
