@@ -251,7 +251,18 @@ def test_casts_give_numpys_bits(converted, old):
             expected = x.astype(new)
         result = dr.asarray(x).astype(new).compute(device="cuda")
         assert result.view("u1").get().tobytes() == expected.tobytes(), new
-        assert converted.pop() is None
+        on_host = old in ("i4", "u4", "f8") and new is ml_dtypes.bfloat16
+        assert on_host or converted.pop() is None
+
+
+@pytest.mark.parametrize("narrow", ["float8_e4m3fn", "float8_e5m2"])
+def test_casts_to_float8_and_back(converted, narrow):
+    x = any_bits("bfloat16")
+    with np.errstate(all="ignore"):
+        expected = x.astype(narrow).astype("f4")
+    result = dr.asarray(x).astype(narrow).astype("f4").compute(device="cuda")
+    assert result.get().tobytes() == expected.tobytes()
+    assert converted
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

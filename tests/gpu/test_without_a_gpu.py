@@ -31,6 +31,8 @@ def every_variant():
         yield Variant(name, ())
     for old, new in ("f8", "f2"), ("f2", "bfloat16"), ("i2", "f4"), ("i8", "u1"), ("f4", "f8"):
         yield conversions.cast(np.dtype(old), np.dtype(new)).variant
+    for old, new in ("f4", "float8_e4m3fn"), ("float8_e5m2", "bfloat16"):
+        yield conversions.cast(np.dtype(old), np.dtype(new)).variant
     yield conversions.rounding(np.dtype("f4"), 12, (), None, None).variant
     for name, method in ("u2", "mean"), ("i8", "mean"), ("f2", "mean"), ("bfloat16", "mode"):
         yield downsampling.variant_for(np.dtype(name), (2, 2), method)

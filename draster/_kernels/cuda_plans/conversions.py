@@ -12,7 +12,8 @@ import numpy as np
 
 from draster._kernels.cuda_plans.loops import Variant
 
-_UNSIGNED, _SIGNED, _FLOAT, _BFLOAT = 0, 16, 32, 48
+_UNSIGNED, _SIGNED, _FLOAT = 0, 16, 32
+_ML_DTYPES = {"bfloat16": 48 + 2, "float8_e4m3fn": 64 + 1, "float8_e5m2": 80 + 1}
 _LISTED = 4
 _KEPT = struct.Struct(f"{2 + _LISTED}d")
 
@@ -31,6 +32,9 @@ def cast(old: np.dtype[Any], new: np.dtype[Any]) -> Conversion | None:
         return None
     if source < _FLOAT <= target and old.itemsize == 8:  # a double would round it once too often
         return None
+    inexact = old.itemsize == 8 or (source < _FLOAT and old.itemsize == 4)
+    if inexact and new.name in _ML_DTYPES:  # ml_dtypes may round once, not first to float32
+        return None
     return Conversion(_variant(source, target, rounds=False))
 
 
@@ -38,7 +42,7 @@ def rounding(
     dtype: np.dtype[Any], dropped: int, listed: Sequence[Any], least: Any, most: Any
 ) -> Conversion | None:
     """Round away low bits, unless a value is or would become listed, or out of these bounds."""
-    if (code := _type_of(dtype)) is None or len(listed) > _LISTED:
+    if (code := _type_of(dtype)) is None or dtype.itemsize == 1 or len(listed) > _LISTED:
         return None
     bounds = -math.inf if least is None else least, math.inf if most is None else most
     with np.errstate(all="ignore"):  # NumPy compares in the array's own type
@@ -52,7 +56,7 @@ def _variant(source: int, target: int, *, rounds: bool) -> Variant:
 
 def _type_of(dtype: np.dtype[Any]) -> int | None:
     if dtype.isbuiltin == 2:  # a type from another package
-        return _BFLOAT + 2 if dtype.name == "bfloat16" else None
+        return _ML_DTYPES.get(dtype.name)
     kind = {"u": _UNSIGNED, "i": _SIGNED, "f": _FLOAT}.get(dtype.kind)
     return (
         kind + dtype.itemsize
