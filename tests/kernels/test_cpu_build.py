@@ -18,8 +18,9 @@ PACKAGE = Path(native.__file__).parents[2]
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 TARGETS = {
     "AVX2": (
-        (X86, "haswell", "+ssse3"),
-        [r"vpunpcklbw.*ymm", r"vpunpcklwd.*ymm", r"vpshufb", r"vmovnt.*ymm", "prefetcht1"],
+        (X86, "haswell", "+ssse3,+avx,+f16c"),
+        [r"vpunpcklbw.*ymm", r"vpunpcklwd.*ymm", r"vpshufb", r"vmovnt.*ymm", "prefetcht1"]
+        + [r"vcvtps2ph.*ymm", r"vcvtdq2ps.*ymm"],
     ),
     "AVX-512": (
         (X86, "skylake-avx512", "+ssse3"),
@@ -28,7 +29,7 @@ TARGETS = {
     "NEON": (
         (ARM, "generic", "+neon"),
         [rf"zip1\s+v\d+\.{kind}" for kind in ("16b", "8h", "4s", "2d")]
-        + ["tbl", r"stnp\s+q", "prfm"],
+        + ["tbl", r"stnp\s+q", "prfm", r"fcvtn2?\s+v\d+\.\dh", r"[su]cvtf\s+v\d+\.4s"],
     ),
 }
 
@@ -140,6 +141,7 @@ def test_it_compiles_to_vector_instructions(assembly, name):
     for pattern in TARGETS[name][1]:
         assert re.search(pattern, assembly[name]), pattern
     assert not re.search(r"pinsrb|pextrb|mov\s+v\d+\.b\[", assembly[name])  # no byte-wise shuffles
+    assert not re.search(r"__(trunc|extend|gnu_)\w+", assembly[name])  # which a system may lack
 
 
 @pytest.mark.parametrize(
