@@ -77,6 +77,8 @@ def materialize_with(evaluator: Evaluator, expr: Expr) -> Any:
         evaluator.fill(node, Box.whole(node.shape), out)
         return out
 
+    if not held_bytes_of(expr):  # looking for tangles takes as long as copying megabytes
+        return evaluate(expr)
     return evaluate(untangled(expr, lambda node, _: build.from_array(evaluate(node))))
 
 

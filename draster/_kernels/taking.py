@@ -14,7 +14,7 @@ from draster._limits import MAX_RANK
 _LONG_RUN_BYTES = 1024
 _SMALL_BYTES = 2**17  # copied sooner than regions are worked out
 _LARGE_BYTES = 2**24  # from here on, threads make up for working them out
-_KERNEL_BYTES = 2**19  # NumPy takes this much in the time that the kernel needs to start
+_KERNEL_BYTES = 2**21  # for less, NumPy is done as soon (`benchmarks.calls`)
 
 
 def take(
@@ -69,7 +69,7 @@ def pick_along(
 
 def triangle(src: np.ndarray, k: int, *, upper: bool) -> np.ndarray | None:
     """Return NumPy's `triu` or `tril` of a large array of numbers, or None for any other."""
-    if src.ndim < 2 or src.nbytes < 2**12 or not (is_real(src.dtype) or src.dtype.kind == "c"):
+    if src.ndim < 2 or src.nbytes < 2**14 or not (is_real(src.dtype) or src.dtype.kind == "c"):
         return None
     if not isinstance(k, int) or any(np.zeros(1).astype(src.dtype).tobytes()):
         return None  # as for float8_e8m0fnu, which has no zero

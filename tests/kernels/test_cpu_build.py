@@ -19,8 +19,11 @@ X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 TARGETS = {
     "AVX2": (
         (X86, "haswell", "+ssse3,+avx,+f16c"),
-        [r"vpunpcklbw.*ymm", r"vpunpcklwd.*ymm", r"vpshufb", r"vmovnt.*ymm", "prefetcht1"]
-        + [r"vcvtps2ph.*ymm", r"vcvtdq2ps.*ymm"],
+        [
+            rf"{name}.*ymm"
+            for name in ("vpunpcklbw", "vpunpcklwd", "vmovnt", "vcvtps2ph", "vcvtdq2ps")
+        ]
+        + ["vpshufb", "prefetcht1"],
     ),
     "AVX-512": (
         (X86, "skylake-avx512", "+ssse3"),
