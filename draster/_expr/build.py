@@ -21,7 +21,7 @@ from draster._limits import MAX_ELEMENTS, MAX_RANK
 from draster._regions.box import Box, Shape, c_strides
 from draster._regions.divide import split_coordinate
 from draster._regions.piece import Piece
-from draster._storage.axis_attrs import with_axes_from_attrs
+from draster._storage.axis_attrs import with_axes_from_attrs, without_axis_attrs
 from draster._storage.converted import ConvertedSource
 from draster._storage.joined import JoinedSource
 from draster._storage.memory import MemorySource, check_dtype
@@ -74,7 +74,14 @@ def check_shape(shape: Shape) -> None:
 def view(child: Expr, shape: Shape, origin: Shape, moves: Sequence[Move]) -> Expr:
     """Return the strided view whose index `i` is `origin + sum(i[k] * moves[k])` in `child`."""
     check_shape(shape)
-    return _folded_view(child, shape, origin, moves, viewed(child.metadata, shape, moves, origin))
+    metadata = viewed(child.metadata, shape, moves, origin)
+    if (
+        "pixel_size" in metadata.attrs
+        and not child.metadata.dims
+        and any(abs(m.step) > 1 for m in moves)
+    ):
+        metadata = without_axis_attrs(metadata)
+    return _folded_view(child, shape, origin, moves, metadata)
 
 
 def permute(child: Expr, axes: Sequence[int]) -> Expr:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from draster._storage.axes import Axis
@@ -24,7 +26,7 @@ def with_axes_from_attrs(metadata: Metadata, shape: tuple[int, ...]) -> Metadata
     attrs, dims = metadata.attrs, metadata.dims
     if metadata.axes or not dims or ("pixel_size" not in attrs and "axis_labels" not in attrs):
         return metadata
-    left = {key: dict(attrs[key]) for key in _FIELDS if isinstance(attrs.get(key), Mapping)}
+    left = {key: found for key in _FIELDS if (found := _as_dict(attrs.get(key))) is not None}
     sizes, units, offsets, labels = (left.get(key, {}) for key in _FIELDS)
     axes = []
     for dim, length in zip(dims, shape, strict=True):
@@ -43,14 +45,14 @@ def with_axes_of(own: Metadata, common: Metadata, shape: tuple[int, ...]) -> Met
     return common if axes is common.axes else dataclasses.replace(common, axes=axes)
 
 
-def attrs_with_axes(metadata: Metadata, axes: Sequence[Axis] = ()) -> Mapping[str, Any]:
-    """Return the attributes, with what is true of the named axes now, or with `axes` instead."""
+def attrs_with_axes(metadata: Metadata, *, spelled: bool = True) -> Mapping[str, Any]:
+    """Return the attributes, with what is true of the named axes now if that is to be `spelled`."""
     attrs = metadata.attrs
     if metadata.axes is None and not any(attrs.get(key) == {} for key in _FIELDS):
         return attrs
     own = metadata.named_axes(len(metadata.dims or ()))
     attrs, stale = dict(attrs), {*unfollowed(metadata), *[a.name for a in own if a.scale]}
-    axes = [axis for axis in axes or own if axis.name]
+    axes = [axis for axis in own if axis.name and spelled]
     for key, name in _FIELDS.items():
         values = {axis.name: value for axis in axes if (value := getattr(axis, name))}
         if name == "labels":
@@ -62,6 +64,14 @@ def attrs_with_axes(metadata: Metadata, axes: Sequence[Axis] = ()) -> Mapping[st
     return attrs
 
 
+def without_axis_attrs(metadata: Metadata) -> Metadata:
+    """Leave out what the attributes say of axes that have no names, and so cannot be followed."""
+    stale = [key for key in _FIELDS if _as_dict(metadata.attrs.get(key))]
+    attrs = {key: value for key, value in metadata.attrs.items() if key not in stale}
+    notes = [f"the attribute {key}" for key in stale]
+    return dataclasses.replace(metadata, attrs=attrs, dropped=(*metadata.dropped, *notes))
+
+
 def unfollowed(metadata: Metadata) -> list[str]:
     """Return the dimensions whose size a file stated before any axis had their name."""
     sizes = metadata.attrs.get("pixel_size")
@@ -69,6 +79,13 @@ def unfollowed(metadata: Metadata) -> list[str]:
         return []
     axes = metadata.named_axes(len(metadata.axes))
     return [a.name for a in axes if a.name and not a.scale and _is_number(sizes.get(a.name))]
+
+
+def _as_dict(value: Any) -> dict[str, Any] | None:
+    if isinstance(value, str):  # as HDF5 holds a dict
+        with contextlib.suppress(ValueError, RecursionError):
+            value = json.loads(value)
+    return dict(value) if isinstance(value, Mapping) else None
 
 
 def _is_number(value: Any) -> bool:

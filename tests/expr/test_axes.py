@@ -102,6 +102,16 @@ def test_attributes_are_true_in_python_and_in_the_target(x, tmp_path):
     assert dict(zarr.open_array(tmp_path / "out.zarr").attrs) == y.attrs
 
 
+def test_axes_stay_true_by_way_of_other_formats(x, tmp_path):
+    dr.store(x, tmp_path / "a.h5")
+    assert axis(dr.open(tmp_path / "a.h5")[..., ::2], "x").scale == 0.5
+
+    dr.store(dr.stack([x, x]), tmp_path / "unnamed.zarr", zarr_format=2)
+    with pytest.warns(UserWarning, match="the attribute pixel_size"):
+        dr.store(dr.open(tmp_path / "unnamed.zarr")[..., ::2], tmp_path / "out.zarr")
+    assert zarr.open_array(tmp_path / "out.zarr").attrs == {"note": 1}
+
+
 def test_each_joined_file_keeps_its_own_place(x, tmp_path):
     image(tmp_path / "next.zarr", pixel_offset={"z": 22.0, "x": -1.0})
     paths = [tmp_path / "in.zarr", tmp_path / "next.zarr"]

@@ -21,6 +21,7 @@ from tests.formats.ome_stores import (
     write_labels,
 )
 from tests.support import assert_same
+from tests.test_urls import site  # noqa: F401
 
 VALUES = np.random.default_rng(0).integers(0, 999, (2, 4, 16, 24), "u2")
 CELLS = (VALUES[0] % 3 * 7).astype("i4")
@@ -108,6 +109,17 @@ def test_a_plate(version, zarr_format):
     assert_same(dr.open("in.zarr", "A/1/0"), VALUES)
     with pytest.raises(ValueError, match="pick one"):
         dr.open("in.zarr")
+
+
+@pytest.mark.usefixtures("no_cloud")
+def test_a_web_server_need_not_list_the_store(site):  # noqa: F811
+    write_group("in.zarr", "0.4", {"bioformats2raw.layout": 3})
+    for series in "01":
+        levels = write_image(f"in.zarr/{series}", VALUES, version="0.4")
+    write_labels("in.zarr/1", CELLS, version="0.4")
+    group = dr.open_group(f"{site}/in.zarr")
+    assert set(group) == set(dr.open_group("in.zarr"))
+    assert_same(group["1/2"], levels[2])
 
 
 def test_the_xml_of_bioformats2raw_stays_true():

@@ -116,6 +116,9 @@ def _rescaled(exprs: Arrays, option: Any) -> Arrays:
     def rescaled(x: Expr) -> Expr:
         annotated = pyramid.annotated if (pyramid := pyramid_of(x.metadata)) else {}
         axes = list(axes_of(x))
+        if placed := [axis.name for axis in axes if axis.frame and axis.name in sizes]:
+            what = f"the coordinate system of {', '.join(map(repr, placed))}"
+            warnings.warn(f"leaving out {what}: pixel_size replaces its scale", stacklevel=2)
         for number, axis in enumerate(axes):
             if axis.name in sizes:
                 size, unit = sizes[axis.name]

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import posixpath
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +18,6 @@ from draster._formats.ome.collections import Groups, new_collection, new_labels
 from draster._formats.ome.multiscales import image_order, why_no_image
 from draster._formats.ome.reader import annotated_image
 from draster._formats.ome.versions import ome_of, with_ome, without_ome
-from draster._storage.axes import Axis
 from draster._storage.axis_attrs import attrs_with_axes
 from draster._storage.pyramid import kinds_of, pyramid_of
 
@@ -44,16 +44,24 @@ def with_usual_names(x: Expr, *, has_channels: bool = False) -> Expr:
 
 def as_image(x: Expr) -> Expr:
     """Give each axis its kind, and each of space a scale. Only channels keep their labels."""
-    axes, others = list(axes_of(x)), []
+    axes = list(axes_of(x))
     for number, (axis, kind) in enumerate(zip(axes, kinds_of(axes), strict=True)):
         labels = axis.labels if kind == "channel" else None
-        others.append(Axis(axis.name, labels=None if labels else axis.labels))
+        if axis.labels and not labels and not _only_counts(axis.labels):
+            what = f"the labels of axis {axis.name!r}: an image has them only for channels"
+            warnings.warn(f"leaving out {what}", stacklevel=2)
         scale = axis.scale or (1.0 if kind == "space" else None)
         axes[number] = replace(axis, kind=kind, scale=scale, labels=labels)
     # The group states the scales, so the attributes do not repeat them.
-    attrs = attrs_with_axes(x.metadata, others)
+    attrs = attrs_with_axes(x.metadata, spelled=False)
     metadata = replace(x.metadata, attrs=attrs, encoding={**x.metadata.encoding, "image": True})
     return x.with_metadata(metadata.with_axes(axes))
+
+
+def _only_counts(labels: Sequence[Any]) -> bool:
+    """Tell whether labels are evenly spaced whole numbers, as those in the names of planes are."""
+    whole = all(isinstance(label, int) for label in labels)
+    return whole and len({b - a for a, b in itertools.pairwise(labels)}) <= 1
 
 
 def in_image_order(x: Expr, label: str) -> Expr:

@@ -38,6 +38,21 @@ def with_images(contents: Contents, folder: Folder) -> Contents:
     return replace(contents, format="OME-Zarr", group_attrs=groups, images=images)
 
 
+def named_members(path: str, attrs: Attrs) -> list[str]:
+    """Return the paths of what a group's metadata says lies, or may lie, below or beside it."""
+    ome = ome_of(attrs, path)
+    parent, name = posixpath.split(path)
+    names = [*level_paths(ome), *(ome.get("labels") or ())]
+    for key, listed in (("plate", "wells"), ("well", "images")):
+        names += [one["path"] for one in ome.get(key, {}).get(listed, ())]
+    names += ["labels"] * ("multiscales" in ome) + [XML_GROUP, "0"] * (LAYOUT in ome)
+    names += [name.rpartition("/")[0] for name in names if "/" in name]
+    beside = list(ome.get("series") or ())
+    if "multiscales" in ome and name.isdecimal():  # the images of a series may be only numbered
+        beside.append(str(int(name) + 1))
+    return [posixpath.join(path, n) for n in names] + [posixpath.join(parent, n) for n in beside]
+
+
 def annotated_image(path: str) -> str | None:
     """Return the path of the image whose labels are at `path`, or None if they are no labels."""
     image, found, _ = f"/{path}".rpartition("/labels/")

@@ -6,21 +6,22 @@ import contextlib
 import functools
 import re
 from collections import UserDict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from draster._formats.ome.multiscales import level_paths
-from draster._formats.ome.reader import describe_level, with_images
+from draster._formats.ome.reader import describe_level, named_members, with_images
 from draster._formats.ome.versions import is_known, ome_of
 from draster._formats.zarr.attribute_types import typed_attrs
 from draster._formats.zarr.layout import ZarrLayout, parse_layout
 from draster._formats.zarr.masks import MASK, decode_mask
 from draster._formats.zarr.nodes import Node, members, read_node
 from draster._formats.zarr.source import ZarrSource, measure_text
-from draster._io.folder import Folder
+from draster._io.folder import Folder, checked_key
 from draster._storage.metadata import Metadata
+from draster._storage.parallel_checks import overlapped
 from draster._storage.source import Contents, Source
 
 DIMS_ATTRIBUTE = "_ARRAY_DIMENSIONS"
@@ -35,7 +36,7 @@ def open_zarr(folder: Folder) -> Contents | None:
         return Contents("zarr", {"": _open_alone(folder, root)})
     arrays, groups, unreadable = {}, {"": typed_attrs(root, root)}, {}
     parents = {"": root}
-    for path, node in members(folder, root):
+    for path, node in _members(folder, root):
         if isinstance(node, str):
             unreadable[path] = node
         elif not node.is_array:
@@ -49,6 +50,29 @@ def open_zarr(folder: Folder) -> Contents | None:
                 unreadable[path] = str(error)
     contents = Contents("zarr", _Arrays(folder, arrays), groups, unreadable, lazy=True)
     return with_images(contents, folder)
+
+
+def _members(folder: Folder, root: Node) -> Iterable[tuple[str, Node | str]]:
+    """List a group. Where that cannot be done, as on a web server, OME metadata gives the names."""
+    try:
+        return list(members(folder, root))
+    except (ValueError, PermissionError):
+        if not folder.remote or not ome_of(root.attrs):
+            raise
+
+    def load(path: str) -> Node | None:
+        with contextlib.suppress(PermissionError):  # how some servers say that there is no such key
+            return read_node(folder.child(path))
+        return None
+
+    found, groups = {"": root}, {"": root}
+    while groups:
+        named = [name for p, node in groups.items() for name in named_members(p, node.attrs)]
+        paths = [checked_key(path) for path in dict.fromkeys(named) if path not in found]
+        loaded = zip(paths, overlapped(load, paths, remote=True), strict=True)
+        new = {path: node for path, node in loaded if node}
+        found, groups = found | new, {path: node for path, node in new.items() if not node.is_array}
+    return sorted(found.items())[1:]
 
 
 def _open_alone(folder: Folder, node: Node) -> Source:
