@@ -61,7 +61,8 @@ def save(path, data=DATA):
 
 
 def source_of(path):
-    (source,) = registry.open_contents(path).arrays.values()
+    contents = registry.open_contents(path)
+    (source,) = [contents.arrays[name] for name in contents.images.values() or contents.arrays]
     return source
 
 

@@ -14,6 +14,7 @@ import zarr
 from benchmarks import checkpoints
 from tests.formats import torch_files
 from tests.formats.files import draster, write_netcdf
+from tests.formats.ome_stores import assert_levels, pyramid, read_image
 from tests.support import ROOT, arange, assert_same
 
 
@@ -69,15 +70,23 @@ def test_microscopy(tmp_path, capsys):
         stack = planes[40 * number : 40 * number + 40]
         tifffile.imwrite(f"stacks/{number}.ome.tif", stack, metadata={"axes": "ZYX"})
         (tmp_path / f"raw/{number}.bin").write_bytes(bytes(512) + raw[number].tobytes())
+    embryo = planes[:12].reshape(2, 2, 3, 12, 10)
+    (tmp_path / "planes").mkdir()
+    for t, c, z in np.ndindex(embryo.shape[:3]):
+        tifffile.imwrite(f"planes/t{t}_c{c}_z{z}.tif", embryo[t, c, z])
     follow("microscopy.md")
 
-    scan = zarr.open_array("scan.zarr")
-    assert_same(scan[...], planes.reshape(2, 40, 12, 10))
-    assert (scan.chunks, scan.metadata.dimension_names) == ((1, 40, 256, 256), tuple("tzyx"))
-    assert "{'y': 0.5, 'x': 0.5} {'y': 'µm', 'x': 'µm'}" in capsys.readouterr().out
-    assert_same(zarr.open_array("deep.zarr")[...], planes)
-    np.testing.assert_array_equal(zarr.open_array("raw.zarr")[...], raw)
-    assert_same(zarr.open_array("preview.zarr")[...], scan[:, :, ::2, ::2])
+    (whole,) = assert_levels("embryo.ome.zarr", [embryo])
+    assert whole.scale == {"t": 1, "c": 1, "z": 2, "y": 0.4, "x": 0.4}
+    scan = assert_levels("scan.ome.zarr", pyramid(planes.reshape(2, 40, 12, 10), (1, 2, 2, 2)))
+    assert scan[0].scale["x"] == 0.5
+    assert_levels("deep.ome.zarr", [planes])
+    np.testing.assert_array_equal(read_image("raw.ome.zarr")[0].values, raw)
+    assert assert_levels("part.zarr", [embryo[:1, 1:, ..., 4:]])[0].offset["x"] == 1.6
+    assert "unit='micrometer', scale=0.8, offset=1.6" in capsys.readouterr().out
+    preview = embryo[0, :, :, ::2, 4::2]
+    assert_levels("preview.ome.zarr", pyramid(preview, (1, 1, 2, 2)))
+    assert_levels("segmented.ome.zarr/labels/cells", [(preview[0] > 100).astype("u1")])
 
 
 def test_weights():
