@@ -66,12 +66,14 @@ class Pyramids:
 
     def needs(self, scratch: Folder, budget: Budget, verify: bool) -> Iterator[Need]:
         """Yield what a task needs to make the next level too, where the budget allows that."""
+        room_bytes = min(budget.memory, budget.device_memory or math.inf)
         for chain in self._chains:
-            for above, below in itertools.pairwise(map(self._level, chain)):
+            for depth, (above, below) in enumerate(itertools.pairwise(map(self._level, chain))):
+                spills = [Spill((), above.expr.shape, None, scratch.remote)] if depth else []
+                expr = _after(spills, above.expr, scratch)
                 into = _Levels([above, _spilled(below, scratch)])
-                need = TaskMemory(above.expr, into, verify=verify, device=budget.device).need()
-                room = min(budget.memory - budget.reserve_bytes, budget.device_memory or math.inf)
-                if need.least_bytes <= room:
+                need = TaskMemory(expr, into, verify=verify, device=budget.device).need()
+                if need.least_bytes <= room_bytes:
                     yield need
 
     def routes(self, router: Router) -> dict[int, Route]:
