@@ -396,3 +396,14 @@ def test_a_dask_arrays_own_store_is_not_a_target(place):
     x = da.from_zarr(zarr.open_array(place.store("maps.zarr"), mode="r"))[::-1]
     with pytest.raises(ValueError, match="is the source"):
         dr.store(x, place.url("maps.zarr"), region=(), storage_options=place.options)
+
+
+def test_an_obstore_store_as_target_and_source(port):
+    store = server.reference_store(port, f"{uuid.uuid4().hex}/archive")
+    dr.store(DATA[:9], store, chunks=(4, -1, -1))
+    dr.store(DATA[9:], store, append=0)
+    wrapped = zarr.storage.ObjectStore(store)
+    assert_same(zarr.open_array(wrapped)[...], DATA)
+    assert_same(dr.open(wrapped).T.compute(), DATA.T)
+    with pytest.raises(ValueError, match="sources are never changed"):
+        dr.store(dr.asarray(zarr.open_array(wrapped)).T, store, overwrite=True)

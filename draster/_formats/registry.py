@@ -34,6 +34,7 @@ from draster._io.folder import (
 )
 from draster._io.opening import open_parent
 from draster._io.publishing import WORK_SUFFIX, Staging
+from draster._io.stores import StoreLocation
 from draster._storage.converted import innermost
 from draster._storage.source import Contents
 from draster._storage.stored_file import StoredFile
@@ -116,6 +117,8 @@ def target_format(location: Location) -> Format:
     for one in formats():
         if one.create and path.lower().endswith(one.suffixes):
             return one
+    if isinstance(location, StoreLocation):
+        return zarr.FORMAT
     suffixes = ", ".join(one.suffixes[0] for one in formats() if one.create)
     raise ValueError(f"cannot tell which format to write {path} in: end its name in {suffixes}")
 

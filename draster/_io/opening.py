@@ -13,7 +13,7 @@ def open_folder(
     location: Location, *, sync: bool = True, storage_options: StorageOptions = None
 ) -> Folder:
     """Return the folder at a path or URL. `storage_options` apply to URLs only."""
-    if isinstance(location, StoreLocation):
+    if isinstance(location, StoreLocation) and location.folder:
         return location.folder
     if is_url(location):
         from draster._io.remote import RemoteFolder  # obstore is slow to import

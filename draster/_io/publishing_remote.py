@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import cast
 
 from draster._errors import UnreachableError
 from draster._io.folder import Folder, Location, StorageOptions
 from draster._io.lease import Lease
+from draster._io.opening import open_folder
 from draster._io.ownership import check_work_folder
 from draster._io.publishing import LOCK, NEW, WORK_SUFFIX, FolderRules, Staging
 from draster._io.remote import RemoteFolder
@@ -32,7 +33,7 @@ class RemoteStaging(Staging):
         self, target: Location, overwrite: bool, storage_options: StorageOptions, rules: FolderRules
     ) -> None:
         self.overwrite, self.rules = overwrite, rules
-        self.final = RemoteFolder.at(os.fsdecode(target), storage_options)
+        self.final = cast(RemoteFolder, open_folder(target, storage_options=storage_options))
         self.final.check_writable()
         parent, self.name = self.final.split()
         if not self.name:
@@ -44,7 +45,7 @@ class RemoteStaging(Staging):
         self._lease: Lease | None = None
 
     def in_place(self, work: Folder, written: Callable[[], Iterable[str]]) -> RemoteStaging:
-        assert isinstance(work, RemoteFolder)
+        work = cast(RemoteFolder, work)
         twin = copy.copy(self)
         twin.work, twin.folder, twin._replaces = work, work.child(NEW), False
         twin.staged = twin.work.child(NEW).child(self.name)
@@ -69,7 +70,7 @@ class RemoteStaging(Staging):
             self._check_replaceable(*self.final.split(), is_folder=True)
 
     def check_file_size(self, file_bytes: int) -> None:
-        if self.overwrite and self.final.connection.kind == "s3" and file_bytes > _S3_COPY_BYTES:
+        if self.overwrite and self.target.startswith("s3") and file_bytes > _S3_COPY_BYTES:
             raise ValueError(
                 f"overwrite copies each chunk or shard into place, and S3 copies at most "
                 f"{format_size(_S3_COPY_BYTES)} at once, not {format_size(file_bytes)}: "

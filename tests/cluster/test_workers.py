@@ -259,3 +259,8 @@ def test_the_plan_outlives_every_worker_that_holds_it(client, source, tmp_path):
         report = running.result()
     assert (report.tasks_run, report.tasks_skipped) == (plan.tasks, 0)
     assert_same(stored(target), VALUES)
+
+
+def test_workers_cannot_write_to_a_copy_of_a_store(client):
+    with pytest.raises(ValueError, match="would be lost"):
+        dr.store(np.ones(3), zarr.storage.MemoryStore(), scheduler=client)

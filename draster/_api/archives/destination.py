@@ -118,6 +118,10 @@ class Destination:
         return SharedStaging(staging, store.jobs, {store.path: None}, wait=False, published=listed)
 
     def zarr_format(self, asked: int | None) -> int | None:
+        if self.store and self.store.folder.icechunk:
+            if asked not in (None, 3):
+                raise ValueError(f"Icechunk holds only Zarr 3, not zarr_format={asked}")
+            return 3
         if not (self.store and self.store.in_group):
             return asked
         self.store.check_new_member(asked)

@@ -20,9 +20,9 @@ from draster._api.storing.text import check_text
 from draster._collector import collector_paused
 from draster._errors import MemoryBudgetError
 from draster._expr.nodes import Expr
-from draster._extras import is_instance
 from draster._io.folder import Location, StorageOptions
 from draster._io.opening import open_folder
+from draster._io.stores import as_location
 from draster._regions.box import Box
 from draster._sizes import parse_size
 from draster._storage.sink import ArraySpec, Writer, WriteRequest
@@ -162,7 +162,7 @@ def plan(
     from draster.scheduling.running.plan import Plan
     from draster.scheduling.running.schedulers import runner_for
 
-    target = _location_of(target, region)
+    target = _location_of(target)
     place = Destination(target, region, append, template, overwrite, sync, storage_options)
     exprs, group_attrs = place.contents(x)
     exprs = {name: without_round_trips(expr) for name, expr in exprs.items()}
@@ -225,6 +225,11 @@ def plan(
         writer, outputs, staging, overwrite, merges = change
 
     with runner_for(scheduler) as runner:
+        if runner.remote and staging.work.in_this_process:
+            raise ValueError(
+                "what a cluster's workers write to a copy of a zarr-python store would be lost: "
+                'use scheduler="threads", or give a URL or an obstore store'
+            )
         budget = runner.budget(memory)
         if choose_device(device, exprs.values()) == "cuda":
             with on_gpu_of(exprs.values()):
@@ -288,11 +293,9 @@ def _lasting_advice(
     return error
 
 
-def _location_of(target: Any, region: Any) -> Location:
-    if region is not None and is_instance(target, "zarr", "Array"):
-        if is_instance(target.store, "zarr.storage", "LocalStore") and not target.read_only:
-            return os.path.join(target.store.root, target.path)
-        raise TypeError("a Zarr array as the target must be writable and local; or give its URL")
-    if not isinstance(target, str | os.PathLike):
-        raise TypeError(f"the target must be a path or a URL, not {type(target).__name__}")
-    return target
+def _location_of(target: Any) -> Location:
+    if getattr(target, "read_only", False):
+        raise TypeError(f"the target, a {type(target).__name__}, is read-only")
+    if not isinstance(location := as_location(target), str | os.PathLike):
+        raise TypeError(f"the target must be a path, a URL or a store, not {type(target).__name__}")
+    return location

@@ -67,6 +67,10 @@ class ZarrWriter(Writer):
             for path, sink in self.sinks.items()
         }
 
+    def create(self) -> None:
+        if self.root.icechunk:  # or every chunk would have to wait on the local disk
+            self.seal()
+
     def seal(self) -> None:
         for documents in self._documents():
             files = ((key, [_encoded(document)]) for key, document in documents.items())

@@ -1,0 +1,144 @@
+"""Stores of zarr-python, Icechunk and obstore, as sources and as targets."""
+
+import gc
+import os
+import pickle
+import tempfile
+
+import icechunk
+import numpy as np
+import obstore.store
+import pytest
+import xarray as xr
+import zarr
+from zarr.storage import MemoryStore, StorePath, WrapperStore
+
+import draster as dr
+from draster.scheduling.running.journal import Markers
+from tests.support import arange, assert_same
+
+pytestmark = pytest.mark.filterwarnings("ignore:::zarr")
+
+DATA = arange(12, 20, 30) + 1
+DATASET = xr.Dataset({"v": (("t", "y", "x"), DATA, {"units": "K"})}, {"t": np.arange(12)})
+
+
+def repository(path=None):
+    storage = icechunk.local_filesystem_storage(str(path)) if path else icechunk.in_memory_storage()
+    return icechunk.Repository.create(storage)
+
+
+STORES = {
+    "memory": MemoryStore,
+    "wrapped": lambda: WrapperStore(MemoryStore()),
+    "obstore": lambda: zarr.storage.ObjectStore(obstore.store.MemoryStore()),
+    "icechunk": lambda: repository().writable_session("main").store,
+}
+
+
+@pytest.fixture(params=STORES)
+def store(request):
+    return STORES[request.param]()
+
+
+def opened(store, **options):
+    return xr.open_zarr(store, consolidated=False, **options).load()
+
+
+@pytest.mark.parametrize(
+    "layout", [{"chunks": (5, 8, 30), "compressor": "none"}, {"chunks": 4, "shards": 12}], ids=str
+)
+def test_an_array_goes_in_and_out(store, layout, tmp_path):
+    dr.store(DATA, store, verify=True, **layout)
+    assert_same(zarr.open_array(store)[...], DATA)
+    assert_same(dr.open(store)[1:9, ::3].T.compute(), DATA[1:9, ::3].T)
+    dr.store(dr.open(store), tmp_path / "a.zarr", sync=False)
+    assert_same(zarr.open_array(tmp_path / "a.zarr")[...], DATA)
+
+
+def test_a_group_is_replaced_only_when_asked(store, tmp_path):
+    DATASET.rename(v="old").to_zarr(store, consolidated=False)
+    DATASET.to_zarr(tmp_path / "a.zarr", zarr_format=2)
+    with pytest.raises(FileExistsError):
+        dr.store(DATASET, store)
+    with pytest.raises(ValueError, match="sources are never changed"):
+        dr.store(dr.open_group(store), store, overwrite=True)
+    assert "old" in opened(store)
+    dr.store(dr.open_group(tmp_path / "a.zarr"), store, overwrite=True)
+    xr.testing.assert_identical(opened(store), DATASET)
+
+
+@pytest.mark.parametrize("shards", [None, {"t": 8}], ids=str)
+def test_appends_regions_and_new_members(store, shards):
+    for start, stop in [(0, 3), (3, 4), (2, 11), (11, 12)]:
+        part = DATASET.isel(t=slice(start, stop))
+        dr.store(part, store, append="t", chunks={"t": 2, "y": 10}, shards=shards)
+    xr.testing.assert_identical(opened(store), DATASET)
+    dr.store(-DATASET.isel(t=slice(3, 5)), store, region="auto")
+    dr.store(DATASET.v * 2, StorePath(store, "twice"))
+    expected = DATASET.assign(twice=DATASET.v * 2).copy(deep=True)
+    expected.v[3:5] *= -1
+    xr.testing.assert_equal(opened(store), expected)
+
+
+def test_a_job_that_fails_goes_on_and_leaves_nothing_behind(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    store, mark, calls = MemoryStore(), Markers.add, []
+
+    def failing(self, *args, **options):
+        calls.append(mark(self, *args, **options))
+        if len(calls) == 2:
+            raise OSError("stopped")
+
+    x = dr.broadcast_to(dr.asarray(DATA), (200, *DATA.shape))
+    options = {"chunks": (1, -1, -1, -1), "memory": "4MiB", "scheduler": "synchronous"}
+    monkeypatch.setattr(Markers, "add", failing)
+    with pytest.raises(OSError, match="stopped"):
+        dr.store(x, store, **options)
+    with pytest.raises(FileNotFoundError):
+        zarr.open_array(store, mode="r")
+    assert dr.store(x, store, **options).tasks_skipped
+    assert_same(zarr.open_array(store, mode="r")[...], x.compute())
+    del store
+    gc.collect()
+    assert not os.listdir(tmp_path)
+
+
+def test_icechunk_shows_nothing_before_the_commit(tmp_path):
+    repo = repository(tmp_path)
+    session = repo.writable_session("main")
+    with pytest.raises(ValueError, match="only Zarr 3"):
+        dr.store(DATASET, session.store, zarr_format=2)
+    dr.store(DATASET, session.store)
+    with pytest.raises(FileNotFoundError):
+        dr.open_group(repo.readonly_session("main").store)
+    session.commit("first")
+    snapshot = repo.readonly_session("main").store
+    assert_same(pickle.loads(pickle.dumps(dr.open(snapshot, "v"))).compute(), DATA)
+    with pytest.raises(TypeError, match="read-only"):
+        dr.store(DATASET, snapshot, overwrite=True)
+    with pytest.raises(ValueError, match="an Icechunk repository"):
+        dr.open_group(tmp_path)
+
+
+@pytest.mark.parametrize("opening", [dr.asarray, lambda array: dr.open(array.store)])
+def test_only_the_chunks_that_are_needed_are_read(tmp_path, opening):
+    reads = []
+
+    class Counting(WrapperStore):
+        async def get(self, key, *args, **options):
+            reads.append(key)
+            return await super().get(key, *args, **options)
+
+    array = zarr.create_array(Counting(MemoryStore()), data=DATA, chunks=(1, 20, 30))
+    reads.clear()
+    dr.store(opening(array)[3:4], tmp_path / "a.zarr", sync=False)
+    assert {key for key in reads if key.startswith("c/")} == {"c/3/0/0"}
+    assert_same(zarr.open_array(tmp_path / "a.zarr")[...], DATA[3:4])
+
+
+def test_local_stores_are_paths(tmp_path):
+    dr.store(DATA, zarr.storage.LocalStore(tmp_path / "b.zarr"), sync=False)
+    dr.store(DATA, zarr.storage.LocalStore(tmp_path / "no suffix"), sync=False)
+    for name in ("b.zarr", "no suffix"):
+        assert_same(dr.open(obstore.store.LocalStore(tmp_path / name)).compute(), DATA)
