@@ -173,7 +173,8 @@ class JointJob(Job):
         """Join jobs that have the same options, and each a new target."""
         # Only a local journal can tell which local files a power cut has lost.
         members = sorted(jobs, key=lambda job: job.staging.work.remote)
-        fields = {field.name: getattr(members[0], field.name) for field in dataclasses.fields(Job)}
+        needed = [f.name for f in dataclasses.fields(Job) if f.default is dataclasses.MISSING]
+        fields = {name: getattr(members[0], name) for name in needed}
         fields |= {
             "inputs": [expr for job in members for expr in job.inputs],
             "outputs": [o._replace(name=_name(j, o.name)) for j in members for o in j.outputs],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -28,8 +29,9 @@ def plan_several(plan: Callable[..., Any], x: Any, target: Sequence[Any], **opti
         )
     if len(x) != len(target) or not target:
         raise ValueError(f"give one array or group for each target, not {len(x)} for {len(target)}")
-    if any(isinstance(one, list | tuple) for one in target):
-        raise TypeError("each target must be a path or a URL, not another list")
+    for one in target:
+        if not isinstance(one, str | os.PathLike):
+            raise TypeError(f"each of several targets is a path or a URL, not {type(one).__name__}")
     for option in ("region", "append"):
         if options.get(option) is not None:
             raise ValueError(f"{option} takes one target: make a call for each")
