@@ -2,10 +2,23 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import os
+from typing import Any, NamedTuple
 
 from draster._kernels.cgroups import cgroup_quotas
+
+
+class OpenMP(NamedTuple):
+    """Holds another library's `GOMP_parallel` function, and the size of its pool of threads."""
+
+    parallel: Any
+    threads: int
+
+
+# A pool spins on every core for a while after its work, so threads of our own would get none.
+borrowed_pool = contextvars.ContextVar[OpenMP | None]("borrowed_pool", default=None)
 
 
 def usable_cores() -> int:

@@ -61,7 +61,8 @@ class Library:
         self.cast_run_address = self._engine.get_function_address("draster_cast_run")
         self.has_half = has_half(*host()[::2])
         launch = self._bind("launch", word, ctypes.c_void_p, ctypes.c_void_p, word, word)
-        self.launch = functools.partial(launch, self._engine.get_function_address("draster_work"))
+        self.work_address = self._engine.get_function_address("draster_work")
+        self.launch = functools.partial(launch, self.work_address)
         self.describe = self._bind("describe", array, word, word, prototype=ctypes.PYFUNCTYPE)
 
     def _bind(self, name: str, *arguments: Any, prototype: Any = ctypes.CFUNCTYPE) -> Any:

@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from draster._kernels.cores import usable_cores
+from draster._kernels.cores import borrowed_pool, usable_cores
 from draster._kernels.cpu.layout import ARGUMENTS, ARRAY_DATA, CALL_WORDS, LINE_BYTES
 from draster._kernels.cpu.native import library
 
 THREAD_BYTES = 2**22  # the least work that pays for starting a thread
+_POOL_BYTES = 2**19  # and for waking a pool
 _BATCHES_A_THREAD = 6  # so that a thread that is slow or late holds the others up little
 
 _CALL_FORMATS = [f"{n}q{8 * (CALL_WORDS - n)}x" for n in range(ARGUMENTS, CALL_WORDS)]
@@ -29,6 +30,8 @@ def address(array: np.ndarray) -> int:
 
 
 def thread_count(nbytes: int, threads: int | None) -> int:
+    if nbytes >= _POOL_BYTES and threads != 1 and (pool := borrowed_pool.get()):
+        return pool.threads
     if nbytes < 2 * THREAD_BYTES:
         return 1
     return max(1, min(nbytes // THREAD_BYTES, threads or usable_cores()))
@@ -51,6 +54,8 @@ def run_parallel(
 ) -> int:
     """Run `kernel` on `count` pieces of work. On one thread, return its result."""
     start = room = 0
+    if pool := borrowed_pool.get() if threads > 1 else None:
+        threads = pool.threads  # OpenMP would end those that a call leaves out
     if scratch_bytes:  # aligned for each thread, with a line of slack before it
         room = scratch_bytes + 2 * LINE_BYTES
         scratch = np.empty(room * threads, np.uint8)
@@ -59,4 +64,10 @@ def run_parallel(
     if threads == 1 or count == 1:
         return kernel(call)
     batches = min(count, threads * _BATCHES_A_THREAD)
+    if pool:
+        # A team as `threads` lays it out. It has one member more, so that none frees it.
+        addresses = [ctypes.cast(item, ctypes.c_void_p).value for item in (kernel, call)]
+        team = (ctypes.c_int64 * 7)(*addresses, batches, 0, 0, 0, threads + 1)
+        pool.parallel(library().work_address, team, threads, 0)
+        return 0
     return library().launch(kernel, call, batches, min(count, threads))
