@@ -13,6 +13,7 @@ import numpy as np
 from draster._api import delegation
 from draster._api.conversion import dlpack, values
 from draster._api.conversion.array_conversion import key_on_host
+from draster._api.conversion.dtypes import as_dtype
 from draster._api.handle import Handle
 from draster._api.lazy import assignment, display, xarray_patches
 from draster._api.lazy.casting import astype, cast
@@ -158,7 +159,7 @@ class Array(Handle):
 
     def astype(self, dtype: Any, *, casting: Any = "unsafe", copy: bool = True) -> Array:
         """Cast to `dtype` lazily, as each block is read."""
-        _check_casting(self.dtype, dtype, casting)
+        _check_casting(self.dtype, as_dtype(dtype), casting)
         return astype(Array, self, dtype, copy=copy)
 
     def copy(self) -> Array:
