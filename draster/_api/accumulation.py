@@ -13,7 +13,8 @@ _TABLE = """
     dot einsum inner matmul matrix_norm mean multiply.accumulate multiply.reduce nancumprod
     nancumsum nanmean nanprod nanstd nansum nanvar norm prod std sum tensordot trace var vdot vecdot
     vector_norm"""
-_ACCUMULATING = frozenset(_TABLE.split())
+# These two add nothing up, but array-api-compat and dask lack them for bfloat16.
+_ACCUMULATING = frozenset([*_TABLE.split(), "clip", "outer"])
 # For bfloat16 and float8, NumPy itself works in a wider type here, and returns it.
 _WIDENED_BY_NUMPY = {"matmul", "matrix_norm", "norm", "vecdot", "vector_norm"}
 

@@ -1,6 +1,7 @@
 """The rearranging functions inside PyTorch's autograd, compilers and tracers, against NumPy."""
 
 import copy
+import functools
 
 import einops
 import numpy as np
@@ -24,8 +25,8 @@ pytestmark = pytest.mark.filterwarnings(
 @pytest.fixture
 def kernels(monkeypatch):
     """Send even the smallest tensor to draster's kernels."""
-    monkeypatch.setattr(torch_kernels, "COPY_BYTES", 1)
-    monkeypatch.setattr(torch_kernels, "EXPRESSION_BYTES", 1)
+    for name in ("COPY_BYTES", "EXPRESSION_BYTES", "FRESH_BYTES"):
+        monkeypatch.setattr(torch_kernels, name, 1)
 
 
 @pytest.fixture(params=["pytorch", "kernels"])
@@ -69,7 +70,8 @@ def test_large_tensors_use_the_kernels_and_pytorchs_memory():
     assert "Rearrangement" in y.grad_fn.name()
     (gradient,) = torch.autograd.grad(y, x, y.detach())
     assert torch.equal(gradient, x) and gradient.is_contiguous()
-    for result in (y, gradient, dr.flip(x), dr.stack([x, x], axis=-1), dr.pad(x, 1), x):
+    others = dr.stack([x, x], axis=-1), dr.pad(x, 1), dr.raster([x.data], [], 2)
+    for result in (x, y, gradient, *others):
         assert result.untyped_storage().resizable()
 
 
@@ -87,6 +89,24 @@ def test_large_tensors_use_the_kernels_and_pytorchs_memory():
 )
 def test_a_traced_model_follows_its_input(kernels, tracer):
     check_every_call(tracer(every_call, tensor())(tensor(1)), tensor(1))
+
+
+def test_a_symbolic_trace_records_the_call():
+    traced = torch.fx.symbolic_trace(lambda x: dr.concat([dr.rearrange(x, "a b c -> c b a")] * 2))
+    assert torch.equal(traced(tensor()), tensor().permute(2, 1, 0).repeat(2, 1, 1))
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_the_kernels_run_on_pytorchs_threads(request, threads):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(threads)
+    x = torch.arange(1500 * 701).reshape(1500, 701)
+    order = torch.arange(701).flip(0) - 300
+    assert torch.equal(dr.matrix_transpose(x), x.T)
+    assert torch.equal(dr.roll(x, (1, 2), axis=(0, 1)), x.roll((1, 2), (0, 1)))
+    assert torch.equal(dr.take(x, order, axis=1), x[:, order])
+    with pytest.raises(IndexError):
+        dr.take_along_axis(x, x, axis=0)
 
 
 def test_the_batch_size_stays_open(kernels):
@@ -249,6 +269,17 @@ def test_casts_give_pytorchs_values(path, old, new):
     for result in (dr.astype(x, new), dr.astype(x, expected.dtype), copied):
         assert result.dtype == expected.dtype and result.is_contiguous()
         assert torch.equal(result.double(), expected.double())
+
+
+@pytest.mark.parametrize("new", sorted(torch_kernels._CAST_TO, key=str), ids=str)
+def test_the_kernels_cast_every_short_item_as_pytorch_does(new):
+    bits = torch.arange(2**20).reshape(1024, 1024).T
+    for old in torch_kernels._CAST_FROM:
+        x = (bits << 12).int() if old.itemsize == 4 else bits.to(torch.int16)
+        x = (x.to(torch.int8) if old.itemsize == 1 else x).view(old)
+        result, expected = dr.astype(x, new).float(), x.to(new).float()
+        assert torch.equal(result.isnan(), expected.isnan()), old
+        assert torch.equal(result.nan_to_num(), expected.nan_to_num()), old
 
 
 def test_a_cast_has_a_gradient(path):

@@ -21,9 +21,8 @@ class TrackedError(TypeError):
 
 
 def check_untracked(array: Any) -> None:
-    if is_instance(array, "jax.core", "Tracer") or (
-        is_instance(array, "torch", "Tensor") and is_traced(array)
-    ):
+    symbolic = is_instance(array, "jax.core", "Tracer") or is_instance(array, "torch.fx", "Proxy")
+    if symbolic or (is_instance(array, "torch", "Tensor") and is_traced(array)):
         raise TrackedError(
             "this array is being traced, or holds no values; only draster's rearranging functions "
             "take such arrays, so use the framework's own function here",

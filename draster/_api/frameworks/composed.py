@@ -6,7 +6,6 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from draster._api.conversion.array_conversion import is_lazy
 from draster._api.frameworks import shapes
 from draster._expr import ops, padding
 from draster._regions.region import Region, normalize_regions
@@ -103,18 +102,22 @@ def _folded(places: Any, extent: Any, mode: str) -> Any:
 def raster(
     xp: Any, sources: Sequence[Any], regions: Sequence[Region], shape: Any, fill_value: Any = 0
 ) -> Any:
+    """Number the sources' elements, copy the numbers by the regions, and then gather once."""
     first, shape = sources[0], shapes.as_tuple(shape)
-    if not isinstance(sources, (list, tuple)) or any(is_lazy(x) for x in sources):
-        raise TypeError("`sources` must be a list of arrays in memory")
+    if not isinstance(sources, (list, tuple)) or all(xp.is_concrete(x) for x in sources):
+        raise NotImplementedError("raster runs on these arrays' memory")
     flat = [xp.asarray(x, first).reshape(-1) for x in sources]
     if any(x.dtype != first.dtype for x in flat):
         raise TypeError("the sources must share one dtype")
-    out = xp.full(first, (math.prod(shape),), fill_value)
-    for copy in normalize_regions(regions, [x.shape[0] for x in flat], math.prod(shape)):
-        src, dst = xp.arange(copy.src, copy.src + 1, out), xp.arange(copy.dst, copy.dst + 1, out)
+    sizes, size = [x.shape[0] for x in flat], math.prod(shape)
+    places = xp.arange(0, size, first) * 0 + sum(sizes)  # the number of the fill value
+    for copy in normalize_regions(regions, sizes, size):
+        start = sum(sizes[: copy.origin]) + copy.src
+        src, dst = xp.arange(start, start + 1, first), xp.arange(copy.dst, copy.dst + 1, first)
         for axis in copy.axes:
-            steps = xp.arange(0, axis.size, out)
+            steps = xp.arange(0, axis.size, first)
             src = (src[:, None] + steps * axis.src_stride).reshape(-1)
             dst = (dst[:, None] + steps * axis.dst_stride).reshape(-1)
-        out = xp.put(out, dst, xp.take(flat[copy.origin], src, axis=0))
-    return out.reshape(shape)
+        places = xp.put(places, dst, src)
+    values = xp.concat([*flat, xp.full(first, (1,), fill_value)])
+    return xp.take(values, places, axis=0).reshape(shape)

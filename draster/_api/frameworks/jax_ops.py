@@ -31,6 +31,10 @@ def is_tracked(x: Any) -> bool:
     return isinstance(x, jax.core.Tracer)
 
 
+def is_concrete(x: Any) -> bool:
+    return is_array(x) and not is_tracked(x)
+
+
 def has_fixed_shape(x: Any) -> bool:
     return True
 

@@ -29,6 +29,8 @@ class Moves(NamedTuple):
 
 
 def as_tuple(value: Any) -> tuple[Any, ...]:
+    if type(value) is int:
+        return (value,)
     if isinstance(value, (tuple, list, range)):
         return tuple(value)
     return tuple(value.tolist()) if getattr(value, "ndim", 0) else (value,)
@@ -65,6 +67,8 @@ def repeating(shape: Sequence[Any], counts: Sequence[Any], *, each: bool) -> Mov
 
 def pairs(values: Any, ndim: int) -> list[tuple[Any, ...]]:
     """Return a (before, after) pair for each axis, as `numpy.pad` reads its arguments."""
+    if type(values) is int:
+        return [(values, values)] * ndim
     if isinstance(values, dict):
         by_axis = {axis_index(axis, ndim): value for axis, value in values.items()}
         values = [by_axis.get(axis, 0) for axis in range(ndim)]

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import importlib
+import math
 import mmap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.compiler import is_dynamo_compiling
+from torch.overrides import has_torch_function_unary
 
 from draster._api.conversion.dlpack import share_memory
 from draster._api.conversion.streams import on_callers_stream
@@ -20,45 +24,52 @@ from draster._expr import build
 from draster._expr.blocks import Limits
 from draster._expr.materialize import evaluator_for
 from draster._expr.nodes import Expr
-from draster._kernels import kernels_for
+from draster._kernels import kernels_for, taking
+from draster._kernels.cores import OpenMP, borrowed_pool
 from draster._regions.box import Box
 
 # Below these sizes PyTorch is done before our kernels have started: see `benchmarks.frameworks`.
 COPY_BYTES = 2**19  # one strided copy
 EXPRESSION_BYTES = 2**22  # several regions, which must first be worked out
+FRESH_BYTES = 2**25  # glibc maps so large a result anew, and we fault it in faster
 GPU_COPY_BYTES = 2**26
+LONG_RUN_ITEMS = 64  # PyTorch copies longer runs as fast as we do
 _HUGE_PAGES_BYTES = 2**22  # NumPy asks for huge pages from this size on
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _CONTIGUOUS = torch.contiguous_format
-
-
-def is_large(x: Any, nbytes: int, count: int = 1) -> bool:
-    """Return whether `count` times `x` is worth a kernel, and nothing would miss its work."""
-    return (
-        type(x) in PLAIN_TYPES
-        and not is_dynamo_compiling()  # first, since asking a symbolic size would fix it
-        and x.nbytes * count >= nbytes
-        and is_plain(x)
-        and (x.is_cpu or (x.nbytes * count >= GPU_COPY_BYTES and _gpu_is_free()))
-    )
+_is_tracing = torch._C._is_tracing  # `torch.jit.is_tracing` takes as long as a small copy
+_count_modes = torch._C._len_torch_dispatch_stack
 
 
 def suits_copy(x: Any) -> bool:
-    return is_large(x, COPY_BYTES)
+    """Return whether `x` is worth a kernel, and nothing would miss the kernel's work."""
+    return (
+        type(x) in PLAIN_TYPES
+        and not is_dynamo_compiling()  # first, since asking a symbolic size would fix it
+        and x.nbytes >= COPY_BYTES
+        and is_plain(x)
+        and (x.is_cpu or (x.nbytes >= GPU_COPY_BYTES and _gpu_is_free()))
+    )
 
 
-def is_watched(x: Any) -> bool:
-    """Return whether a mode, such as a tracer's or a counter's, sees each operation."""
-    return torch.overrides.has_torch_function_unary(x) or torch._C._len_torch_dispatch_stack() > 0
+def is_eager(x: Any) -> bool:
+    """Return whether operations run at once, unseen by any compiler, tracer or mode."""
+    return type(x) in PLAIN_TYPES and not (
+        is_dynamo_compiling() or _is_tracing() or has_torch_function_unary(x) or _count_modes()
+    )
+
+
+def has_fixed_shape(x: Any) -> bool:
+    """Return whether the extents are integers, and not symbols of a compiler or tracer."""
+    return type(x) in PLAIN_TYPES and not is_dynamo_compiling() and not _is_tracing()
 
 
 def is_plain(x: Any) -> bool:
     """Return whether the tensor is only memory, and nothing but backward follows it."""
     return not (
-        type(x) not in PLAIN_TYPES
+        not is_eager(x)
         or is_traced(x)
-        or is_watched(x)
         or torch._C._are_functorch_transforms_active()
         or not (x.is_cpu or x.is_cuda)
         or x.is_nested
@@ -73,6 +84,9 @@ _NAMES = """
     bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 bfloat16 float32 float64
     complex64 complex128 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz"""
 _DTYPES = {getattr(torch, name) for name in _NAMES.split() if hasattr(torch, name)}
+# Between these PyTorch rounds once, as NumPy does.
+_CAST_TO = {torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2}
+_CAST_FROM = {*_CAST_TO, torch.uint8, torch.int8}
 
 
 def _gpu_is_free() -> bool:
@@ -110,15 +124,30 @@ def _differentiable(run: Callable[..., Any], inverse: Any, tensors: Sequence[Any
 
 def contiguous(x: Any, dtype: Any = None) -> Any:
     """Return a new C-contiguous tensor with the values of `x`, cast as PyTorch does."""
-    if not is_large(x, COPY_BYTES) or (x.is_cuda and x.stride()[-1:] == (1,)):
-        if dtype is None:
-            return x.clone(memory_format=_CONTIGUOUS)
-        return x.to(dtype, memory_format=_CONTIGUOUS, copy=True)
-    dtype, old = dtype or x.dtype, x.dtype
-    if dtype != old:
-        return (x if x.is_contiguous() else contiguous(x)).to(dtype)
+    if suits_copy(x):
+        if _beats_pytorch(x, dtype or x.dtype):
+            return _contiguous(x, dtype or x.dtype)
+        if dtype not in (None, x.dtype) and _beats_pytorch(x, x.dtype):
+            return _contiguous(x, x.dtype).to(dtype)
+    if dtype is None:
+        return x.clone(memory_format=_CONTIGUOUS)
+    return x.to(dtype, memory_format=_CONTIGUOUS, copy=True)
+
+
+def _beats_pytorch(src: Any, dtype: Any) -> bool:
+    """Return whether a kernel can copy `src` as `dtype`, to the same values and faster."""
+    if dtype != src.dtype and not (src.is_cpu and src.dtype in _CAST_FROM and dtype in _CAST_TO):
+        return False
+    if src.stride()[-1:] != (1,):
+        return True
+    slow_cast = dtype != src.dtype and 1 in (dtype.itemsize, src.itemsize)
+    short_runs = src.shape[-1] < LONG_RUN_ITEMS and not src.is_contiguous()
+    return src.is_cpu and (slow_cast or short_runs or src.nbytes >= FRESH_BYTES)
+
+
+def _contiguous(x: Any, dtype: Any) -> Any:
     # The gradient is laid out as `x` is, so undoing the views that made `x` moves nothing.
-    strides = x.stride()
+    old, strides = x.dtype, x.stride()
     order = sorted(range(x.ndim), key=lambda axis: -strides[axis])
 
     def inverse(gradient: Any) -> tuple[Any]:
@@ -133,9 +162,10 @@ def contiguous(x: Any, dtype: Any = None) -> Any:
 def copy_into(dst: Any, src: Any) -> None:
     """Do `dst.copy_(src)` for tensors that share no memory."""
     if (
-        is_large(dst, COPY_BYTES)
+        suits_copy(dst)
         and is_plain(src)
-        and (dst.dtype, dst.device) == (src.dtype, src.device)
+        and dst.device == src.device
+        and _beats_pytorch(src if dst.is_contiguous() or dst.dtype != src.dtype else dst, dst.dtype)
         and not (needs_gradient(dst) or needs_gradient(src) or 0 in dst.stride())
         and (torch.is_inference_mode_enabled() or not dst.is_inference())
     ):
@@ -146,18 +176,46 @@ def copy_into(dst: Any, src: Any) -> None:
 
 
 def _copy(dst: Any, src: Any) -> Any:
-    with on_callers_stream([dst]):
-        kernels = kernels_for("cpu" if dst.is_cpu else "cuda")
-        kernels.copy(share_memory(dst), share_memory(src), torch.get_num_threads())
+    with on_callers_stream([dst]), _pytorchs_threads() as threads:
+        target, source = share_memory(dst), share_memory(src)
+        if dst.dtype == src.dtype:
+            kernels_for("cpu" if dst.is_cpu else "cuda").copy(target, source, threads)
+        else:
+            with np.errstate(all="ignore"):
+                kernels_for("cpu").convert(target, source, threads, saturate=_saturates())
     return dst
 
 
-def suits_expression(tensors: Sequence[Any], *, invertible: bool = True) -> bool:
-    """Return whether `evaluate` is quicker than PyTorch. On a GPU only transposes are."""
+@functools.cache
+def _saturates() -> bool:
+    """Return whether 500 becomes float8_e4m3fn's largest value. In older releases it is NaN."""
+    return torch.tensor(500.0, device="cpu").to(torch.float8_e4m3fn).item() == 448
+
+
+@contextlib.contextmanager
+def _pytorchs_threads() -> Iterator[int]:
+    threads, parallel = torch.get_num_threads(), _openmp()
+    token = borrowed_pool.set(parallel and OpenMP(parallel, threads))
+    try:
+        yield threads
+    finally:
+        borrowed_pool.reset(token)
+
+
+@functools.cache
+def _openmp() -> Any:
+    """Return the function that runs work on PyTorch's threads, or None if it has no OpenMP."""
+    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    if parallel is not None:
+        parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
+    return parallel
+
+
+def suits_expression(tensors: Sequence[Any], *, slow: bool, invertible: bool = True) -> bool:
+    """Return whether `evaluate` is quicker than PyTorch, whose own operation may be `slow`."""
     return (
-        is_large(tensors[0], EXPRESSION_BYTES, len(tensors))
-        and tensors[0].nbytes >= COPY_BYTES
-        and all(is_plain(x) and x.is_cpu for x in tensors)
+        all(is_plain(x) and x.is_cpu for x in tensors)
+        and sum([x.nbytes for x in tensors]) >= (EXPRESSION_BYTES if slow else FRESH_BYTES)
         and (invertible or not any(map(needs_gradient, tensors)))
     )
 
@@ -168,12 +226,24 @@ def evaluate(operation: Callable[..., Expr], tensors: Sequence[Any], inverse: An
     def run(*sources: Any) -> Any:
         expr = operation(*[build.from_array(share_memory(x)) for x in sources])
         out = empty(sources[0], expr.shape, sources[0].dtype)
-        if expr.size:
-            evaluator = evaluator_for("cpu", Limits(), torch.get_num_threads())
+        with _pytorchs_threads() as threads:
+            evaluator = evaluator_for("cpu", Limits(), threads)
             evaluator.fill(expr, Box.whole(expr.shape), share_memory(out))
         return out
 
     return _differentiable(run, inverse, tensors)
+
+
+def gathered(x: Any, indices: Any, axis: int) -> Any | None:
+    """Do as `torch.gather` does, with indices that may repeat by broadcasting, or return None."""
+    shape = (*x.shape[:axis], indices.shape[axis], *x.shape[axis + 1 :])
+    small = math.prod(shape) * x.itemsize < COPY_BYTES
+    if small or needs_gradient(x) or not (is_plain(indices) and indices.is_cpu and x.is_cpu):
+        return None
+    out = empty(x, shape, x.dtype)
+    with _pytorchs_threads() as threads:
+        buffers = map(share_memory, (out, x, indices))
+        return out if uncompiled(taking.pick_along)(*buffers, axis, threads) else None
 
 
 def empty(like: Any, shape: Sequence[int], dtype: Any) -> Any:

@@ -6,6 +6,7 @@ Views are always PyTorch's own, so autograd knows of them. Only the copy that en
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,12 +14,17 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from draster._api.conversion.tracking import needs_gradient
 from draster._api.frameworks import composed, shapes
 from draster._api.frameworks.shapes import as_tuple, axis_index
 from draster._api.frameworks.torch_kernels import (
+    LONG_RUN_ITEMS,
     contiguous,
     evaluate,
-    is_watched,
+    gathered,
+    has_fixed_shape as has_fixed_shape,
+    is_eager,
+    is_plain,
     suits_copy,
     suits_expression,
 )
@@ -32,7 +38,6 @@ from draster._api.frameworks.torch_values import (
     copyto as copyto,
     full as full,
     full_like as full_like,
-    has_fixed_shape as has_fixed_shape,
     integers,
     where as where,
 )
@@ -51,16 +56,20 @@ def check_dtype(x: Any) -> None:
 
 def is_final(error: Exception) -> bool:
     """Return whether an error must reach the caller as it is."""
-    return is_dynamo_compiling() or isinstance(error, torch.cuda.OutOfMemoryError)
+    return (
+        is_dynamo_compiling()
+        or isinstance(error, torch.cuda.OutOfMemoryError)
+        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    )
 
 
-def _can_fail(x: Any) -> bool:
-    """Return whether a bad index raises at once, and leaves nothing in a trace or on a GPU."""
-    return has_fixed_shape(x) and x.is_cpu and not is_watched(x)
+def is_concrete(x: Any) -> bool:
+    """Return whether code that works on memory may read `x`."""
+    return is_array(x) and is_eager(x) and is_plain(x) and not needs_gradient(x)
 
 
 def put(x: Any, indices: Any, values: Any) -> Any:
-    return x.index_put((indices,), values)
+    return x.index_put_((indices,), values)
 
 
 def moved(x: Any, moves: shapes.Moves) -> Any:
@@ -160,16 +169,16 @@ def unstack(x: Any, /, *, axis: int = 0) -> tuple[Any, ...]:
 
 
 def tril(x: Any, /, *, k: int = 0) -> Any:
-    return x.tril(k)
+    return (x.expand(x.shape * 2) if x.ndim == 1 else x).tril(k)
 
 
 def triu(x: Any, /, *, k: int = 0) -> Any:
-    return x.triu(k)
+    return (x.expand(x.shape * 2) if x.ndim == 1 else x).triu(k)
 
 
 def flip(x: Any, /, *, axis: Any = None) -> Any:
     axes = as_tuple(range(x.ndim) if axis is None else axis)
-    if suits_expression([x]):
+    if suits_copy(x) and suits_expression([x], slow=False):
         return evaluate(lambda e: ops.flip(e, axes), [x], lambda g: [flip(g, axis=axes)])
     return x.flip(axes).contiguous()
 
@@ -180,7 +189,7 @@ def roll(x: Any, /, shift: Any, *, axis: Any = None) -> Any:
         return roll(reshape(x, (-1,)), shifts, axis=axes).view(x.shape)
     if not axes:
         return contiguous(x)
-    if suits_expression([x]):
+    if suits_copy(x) and suits_expression([x], slow=len(axes) > 1):
         back = [-distance for distance in shifts]
         return evaluate(
             lambda e: ops.roll(e, shifts, axes), [x], lambda g: [roll(g, back, axis=axes)]
@@ -192,7 +201,7 @@ def concat(arrays: Sequence[Any], /, *, axis: int | None = 0) -> Any:
     tensors = alike(arrays)
     if axis is None:
         tensors, axis = [reshape(x, (-1,)) for x in tensors], 0
-    if suits_expression(tensors):
+    if suits_copy(tensors[0]) and _suits_join(tensors, axis, tensors[0].ndim):
         lengths = [x.shape[axis] for x in tensors]
         return evaluate(lambda *es: ops.concat(es, axis), tensors, lambda g: g.split(lengths, axis))
     return torch.cat(tensors, axis).contiguous()
@@ -200,14 +209,20 @@ def concat(arrays: Sequence[Any], /, *, axis: int | None = 0) -> Any:
 
 def stack(arrays: Sequence[Any], /, *, axis: int = 0) -> Any:
     tensors = alike(arrays)
-    if suits_expression(tensors):
+    if suits_copy(tensors[0]) and _suits_join(tensors, axis, tensors[0].ndim + 1):
         return evaluate(lambda *es: ops.stack(es, axis), tensors, lambda g: g.unbind(axis))
     return torch.stack(tensors, axis).contiguous()
 
 
+def _suits_join(tensors: Sequence[Any], axis: int, ndim: int) -> bool:
+    run_items = math.prod(tensors[0].shape[axis_index(axis, ndim) :])
+    slow = run_items < LONG_RUN_ITEMS or not tensors[0].is_contiguous()
+    return suits_expression(tensors, slow=slow)
+
+
 def _along(x: Any, axis: int | None) -> tuple[Any, int]:
     if axis is None or not x.ndim:
-        x = reshape(x, (-1,))
+        x = x.flatten()
     return x, axis_index(axis or 0, x.ndim)
 
 
@@ -229,17 +244,24 @@ def repeat(x: Any, repeats: Any, /, *, axis: int | None = None) -> Any:
 
 
 def take(x: Any, indices: Any, /, *, axis: int | None = None) -> Any:
-    x, axis = _along(x, axis)
+    if axis is None or not x.ndim:
+        x, axis = _along(x, axis)
     places = _indices(indices, x, axis)
     if places.ndim != 1:
+        axis = axis_index(axis, x.ndim)
         shape = (*x.shape[:axis], *places.shape, *x.shape[axis + 1 :])
         return take(x, places.reshape(-1), axis=axis).view(shape)
-    if _can_fail(x):
+    if is_eager(x) and x.is_cpu:  # where a bad index raises at once, and leaves no trace
+        # PyTorch is as fast as the kernel on longer runs.
+        if suits_copy(x) and axis in (-1, x.ndim - 1):
+            along = places.view([1] * (x.ndim - 1) + [len(places)])
+            if (taken := gathered(x, along, x.ndim - 1)) is not None:
+                return taken
         try:
             return x.index_select(axis, places)
         except (IndexError, RuntimeError):
             pass  # it takes no negative indices, which are too rare to look for first
-    return x[(slice(None),) * axis + (places,)].contiguous()
+    return x[(slice(None),) * axis_index(axis, x.ndim) + (places,)].contiguous()
 
 
 def take_along_axis(x: Any, indices: Any, /, *, axis: int = -1) -> Any:
@@ -253,7 +275,9 @@ def take_along_axis(x: Any, indices: Any, /, *, axis: int = -1) -> Any:
         common = [b if a == 1 else a for a, b in zip(ours, theirs, strict=True)]
         x = x.expand([*common[:axis], extent, *common[axis:]])
         places = places.expand([*common[:axis], count, *common[axis:]])
-    if _can_fail(x):
+    if suits_copy(x) and (taken := gathered(x, places, axis)) is not None:
+        return taken
+    if is_eager(x) and x.is_cpu:
         try:
             return x.gather(axis, places)
         except RuntimeError:
@@ -263,6 +287,12 @@ def take_along_axis(x: Any, indices: Any, /, *, axis: int = -1) -> Any:
 
 def _indices(indices: Any, x: Any, axis: int) -> Any:
     """Check indices that come from the host, since a bad one on a GPU ends the process's work."""
+    if (
+        type(indices) is torch.Tensor
+        and indices.dtype is torch.int64
+        and indices.is_cpu == x.is_cpu
+    ):
+        return indices
     if x.is_cuda and has_fixed_shape(x) and not getattr(indices, "is_cuda", False):
         indices = integers(indices, x.new_empty(0, device="cpu"))
         if ((indices < -x.shape[axis]) | (indices >= x.shape[axis])).any():
@@ -272,8 +302,10 @@ def _indices(indices: Any, x: Any, axis: int) -> Any:
 
 def pad(x: Any, widths: Sequence[Any], mode: str, options: Mapping[str, Any]) -> Any:
     value = options.get("constant_values", 0)
-    if isinstance(value, (int, float)):
-        if suits_expression([x], invertible=mode == "constant"):
+    if isinstance(value, (int, float)) and widths:
+        if suits_copy(x) and suits_expression(
+            [x], slow=mode not in _PAD_MODES, invertible=mode == "constant"
+        ):
             inner = tuple([slice(w[0], w[0] + n) for w, n in zip(widths, x.shape, strict=True)])
             return evaluate(
                 lambda e: padding.pad(e, widths, mode, options), [x], lambda g: [g[inner]]

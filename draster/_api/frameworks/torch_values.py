@@ -15,6 +15,7 @@ from draster._api.conversion.dlpack import check_writable
 from draster._api.conversion.dtypes import as_dtype
 from draster._api.conversion.tracking import constant
 from draster._api.frameworks import torch_kernels as kernels
+from draster._api.frameworks.torch_kernels import has_fixed_shape
 from draster._kernels import checked_device
 
 _SCALARS = (bool, int, float, complex)
@@ -42,14 +43,6 @@ def _can_cast(old: Any, new: Any, casting: Any) -> bool:
     if casting == "same_kind" and old.is_floating_point and new.is_floating_point:
         return True  # NumPy does not count bfloat16 and float8 as floats
     return np.can_cast(as_dtype(old), as_dtype(new), casting)
-
-
-def has_fixed_shape(x: Any) -> bool:
-    """Return whether the extents are integers, and not symbols of a compiler or tracer."""
-    return type(x) in kernels.PLAIN_TYPES and not is_dynamo_compiling() and not _is_tracing()
-
-
-_is_tracing = torch._C._is_tracing  # `torch.jit.is_tracing` takes as long as a small copy
 
 
 def asarray(value: Any, like: Any) -> Any:
@@ -147,7 +140,8 @@ def _operand(value: Any, other: Any, like: Any) -> Any:
 
 
 def copyto(dst: Any, src: Any, casting: Any = "same_kind") -> None:
-    if has_fixed_shape(dst) and (dst.is_conj() or dst.is_neg()):
+    eager = has_fixed_shape(dst)
+    if eager and (dst.is_conj() or dst.is_neg()):
         check_writable(dst)
     if not isinstance(src, torch.Tensor):
         if type(src) in _SCALARS:
@@ -161,7 +155,8 @@ def copyto(dst: Any, src: Any, casting: Any = "same_kind") -> None:
             raise TypeError(f"cannot cast {src.dtype} to {dst.dtype} by the rule {casting!r}")
     while src.ndim > dst.ndim and src.shape[0] == 1:
         src = src[0]
-    kernels.copy_into(dst, kernels.contiguous(src) if _may_overlap(dst, src) else src)
+    apart = eager and type(src) in kernels.PLAIN_TYPES and not _may_overlap(dst, src)
+    kernels.copy_into(dst, src if apart else kernels.contiguous(src))
 
 
 def _check_scalar(value: Any, dtype: Any, casting: Any) -> None:
@@ -176,8 +171,6 @@ def _try_scalar(value: Any, dtype: Any, casting: Any) -> None:
 
 def _may_overlap(dst: Any, src: Any) -> bool:
     """PyTorch detects only some overlaps, and copies wrongly in the others."""
-    if not has_fixed_shape(dst) or type(src) not in kernels.PLAIN_TYPES:
-        return True
     try:
         ours, theirs = dst.untyped_storage(), src.untyped_storage()
         distance = theirs.data_ptr() - ours.data_ptr()

@@ -22,6 +22,7 @@ from draster._api.namespace.dispatch import lazy_result
 from draster._api.namespace.lowering import lowered
 from draster._expr import build, ops
 from draster._expr.materialize import empty_on, materialize
+from draster._extras import is_instance
 from draster._kernels import Kernels, kernels_for
 from draster._kernels.casting import cast_into
 from draster._regions.region import NormalRegion, Region, covers_output, normalize_regions
@@ -87,14 +88,14 @@ def raster(
 
         device = common_device(arrays)
         kernels = kernels_for(device)
-        if covers_output(copies, math.prod(shape)):
-            out = empty_on(device, shape, dtype)
-        else:
-            out = materialize(ops.broadcast_to(fill, shape), device)
+        tensor = sources[0].new_empty(shape) if is_instance(sources[0], "torch", "Tensor") else None
+        out = empty_on(device, shape, dtype) if tensor is None else to_buffer(tensor)
+        if not covers_output(copies, math.prod(shape)):
+            kernels.copy(out, np.broadcast_to(materialize(fill, device), shape))
         if copies:
             flat = [a if a.flags.c_contiguous else kernels.contiguous(a) for a in arrays]
             kernels.run_table(_table(copies, flat, out, kernels), dtype.itemsize, ordered=True)
-        return from_buffer(out, sources[0])
+        return from_buffer(out, sources[0]) if tensor is None else tensor
 
 
 def _table(

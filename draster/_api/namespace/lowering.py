@@ -15,6 +15,7 @@ from draster._api.conversion.tracking import TrackedError
 from draster._api.frameworks.lookup import framework_of, module_for
 from draster._api.lazy.array import Array
 from draster._expr import build
+from draster._extras import is_instance
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -48,6 +49,8 @@ def lowered(
                 try:
                     return function(*args, **options)
                 except TrackedError as error:
+                    if is_instance(error.array, "torch.fx", "Proxy"):  # it has no shape yet
+                        return error.array.tracer.create_proxy("call_function", call, args, options)
                     if writes:
                         raise
                     args = _joining(error, args, lists)
@@ -64,6 +67,8 @@ def lowered(
                 refusal = error
             return _unlowered(function, refusal, args, options, writes)
 
+        # torch.compile limits how often it compiles one code object.
+        call.__code__ = call.__code__.replace(co_name=name)
         return cast(F, call)
 
     return decorate
