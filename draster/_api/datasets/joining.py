@@ -14,7 +14,7 @@ from draster._api.datasets import conventions
 from draster._api.datasets.reconcile import Part, reconcile, require_same, same
 from draster._api.datasets.tolerance import first_unequal
 from draster._expr import build
-from draster._expr.nodes import Expr
+from draster._expr.nodes import Expr, Leaf
 from draster._regions.box import Box, Shape
 from draster._storage.axis_attrs import with_axes_of
 from draster._storage.converted import ConvertedSource
@@ -110,8 +110,11 @@ def leaves_of(name: str, parts: Sequence[Part]) -> list[Expr]:
             common = dataclasses.replace(
                 common, dims=mine.dims, chunks=mine.chunks, shards=mine.shards, axes=mine.axes
             )
-        leaf = build.from_source(_sharing(part.source, common))
-        leaves.append(leaf.with_metadata(with_axes_of(mine, common, part.shape)))
+        source, metadata = _sharing(part.source, common), with_axes_of(mine, common, part.shape)
+        if source.axes is None:
+            leaves.append(Leaf(source, metadata))
+        else:
+            leaves.append(build.from_source(source).with_metadata(metadata))
     return leaves
 
 
