@@ -130,3 +130,17 @@ def test_the_demo_checks_and_cleans_up(draster, tmp_path, monkeypatch):
         words in result.stdout for words in ("Time:", "Peak memory:", "every value is right")
     )
     assert not list(tmp_path.glob("draster-demo-*"))
+
+
+def test_the_help_lists_every_option_once(draster):
+    lines = [line.split() for line in draster("copy", "--help").stdout.splitlines() if line]
+    listed = [word.strip(",") for words in lines if words[0][0] == "-" for word in words[:2]]
+    flags = [flag for one in commands.commands["copy"].params for flag in one.opts if "-" in flag]
+    assert [listed.count(flag) for flag in flags] == [1] * len(flags)
+
+
+def test_a_traceback_is_shown_only_when_asked_for(draster):
+    assert "Traceback" not in draster("info", "absent.zarr").stderr
+    result = draster("copy", "absent.zarr", "out.zarr", "--traceback")
+    assert result.exit_code == 1
+    assert result.stderr.startswith("Traceback") and "Error: " in result.stderr

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import signal
 import sys
+import traceback
 import warnings
 from typing import Any
 
@@ -32,6 +33,9 @@ class _Commands(click.Group):
         except BrokenPipeError:
             raise
         except _EXPECTED as error:
+            if ctx.meta.get("traceback"):
+                for line in "".join(traceback.format_exception(error)).splitlines():
+                    click.echo(printable(line), err=True)
             _report(f"Error: {_describe(error)}", error)
             ctx.exit(1)
 
@@ -53,9 +57,17 @@ def _report(message: str, error: BaseException) -> None:
         click.echo(printable(line), err=True)
 
 
+def _with_traceback_flag(command: click.Command) -> click.Command:
+    def remember(ctx: click.Context, _: click.Parameter, given: bool) -> None:
+        ctx.meta["traceback"] = given
+
+    settings: Any = {"is_flag": True, "is_eager": True, "expose_value": False, "callback": remember}
+    return click.option("--traceback", help="Show the traceback of an error.", **settings)(command)
+
+
 @click.group(
     cls=_Commands,
-    commands=[copy, info, demo],
+    commands=list(map(_with_traceback_flag, [copy, info, demo])),
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(draster.__version__, prog_name="draster")

@@ -15,6 +15,7 @@ import draster
 from draster._api.archives.destination import Destination
 from draster._api.datasets.copying import prepare_copy
 from draster._api.datasets.files import read_files
+from draster._cli.help import GroupedCommand
 from draster._cli.parsing import (
     merging_option,
     parse_axis,
@@ -36,7 +37,7 @@ from draster._io.publishing import WORK_SUFFIX
 _PLAN_FIGURES = ("passes", "tasks", "memory_bytes", "read_bytes", "written_bytes", "scratch_bytes")
 
 
-@click.command()
+@click.command(cls=GroupedCommand)
 @click.argument("paths", metavar="SRC... DST", nargs=-1)
 @click.option(
     "--target",
