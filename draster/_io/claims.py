@@ -22,13 +22,14 @@ from draster._errors import UnreachableError
 from draster._io import lease
 from draster._io.folder import Folder
 from draster._io.local import LocalFolder
+from draster._io.publishing import LOCK
 from draster._regions.box import Box
 
 # By path in the store: a box of that array, or None for all that lies at or below the path.
 Parts = Mapping[str, Box | None]
 METADATA: Parts = {"/metadata": None}  # no path begins with "/", so this overlaps only itself
 
-_CLAIM, _BEAT = "claim.json", "beat"
+_BEAT = ".beat"  # of a file beside the claim, which is never rewritten lest a listing miss it
 _NAME = re.compile(r"[0-9a-f]{16}-[0-9a-f]{16}")
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.01, 0.5
 _ATTEMPTS = 20
@@ -36,16 +37,16 @@ _given_up: set[str] = set()  # claims of this process, which an outage may have 
 
 
 class Claim:
-    """Holds parts of a store. `lock` is the file that keeps two runs of one job apart."""
+    """Holds parts of a store. Its job has the lock in `work`, so no other run of it is alive."""
 
-    def __init__(self, folder: Folder, parts: Parts, lock: str) -> None:
-        self._folder = (
-            LocalFolder(folder.location, False) if type(folder) is LocalFolder else folder
-        )
+    def __init__(self, folder: Folder, parts: Parts, work: Folder) -> None:
+        lock = work.locate(LOCK)
+        self._folder = folder
+        if isinstance(work, LocalFolder):  # a claim means nothing after a power cut
+            self._folder = LocalFolder(folder.location, sync=False, temp=work.temp)
         self._parts = parts
         self._job = hashlib.sha256(os.fsencode(lock)).hexdigest()[:16]
         self._name = f"{self._job}-{os.urandom(8).hex()}"
-        self._own = self._folder.child(self._name)
         self._holder = {
             "host": socket.gethostname(),
             "pid": os.getpid(),
@@ -54,29 +55,33 @@ class Claim:
         }
         self._others: dict[str, Any] = {}
         self._beats: dict[str, tuple[bytes | None, float]] = {}  # the last, and when it was seen
-        self._announced = False
+        self._announced, self._ended = False, threading.Event()
         self._writing = threading.Lock()
 
     @contextlib.contextmanager
     def held(self, *, wait: bool = True, inside: Claim | None = None) -> Iterator[str | None]:
         """Yield None once the parts are ours. Without `wait`, yield who holds them instead."""
-        ended = threading.Event()
-        threading.Thread(target=self._beat, args=[ended], name="draster-claim", daemon=True).start()
+        threading.Thread(target=self._beat, name="draster-claim", daemon=True).start()
         try:
             yield self._take(wait, (self._name, inside._name) if inside else (self._name,))
         except UnreachableError:
             self._announced = False  # more requests would only delay the message
             raise
         finally:
-            ended.set()
+            self.fall_silent()
             with contextlib.suppress(OSError):
                 self._withdraw()
             if self._folder.remote:
                 _given_up.add(self._name)
 
+    def fall_silent(self) -> None:
+        """Stop the heartbeat, which writes by way of the work folder."""
+        with self._writing:
+            self._ended.set()
+
     def is_held(self) -> bool:
         """Tell whether the claim still stands. Others delete it if its holder falls silent."""
-        return self._own.stat(_CLAIM) is not None
+        return self._folder.stat(self._name) is not None
 
     def _take(self, wait: bool, ours: tuple[str, ...]) -> str | None:
         pause = _FIRST_PAUSE_SECONDS
@@ -100,7 +105,7 @@ class Claim:
             self._announced = True
             for attempts_left in reversed(range(_ATTEMPTS)):
                 try:
-                    return self._own.write(_CLAIM, [data])
+                    return self._folder.write(self._name, [data])
                 except FileNotFoundError:  # a job that ended has removed the empty folders
                     if self._folder.remote or not attempts_left:
                         raise
@@ -112,25 +117,18 @@ class Claim:
                 self._remove(self._name)
 
     def _remove(self, name: str) -> None:
-        theirs = self._folder.child(name)
-        if theirs.remote:
-            theirs.delete([_CLAIM, _BEAT])
-        else:
-            with contextlib.suppress(OSError):  # another job may be removing it too
-                theirs.delete([_CLAIM])
-                theirs.remove()
+        self._folder.delete([name + _BEAT, name])
 
-    def _beat(self, ended: threading.Event) -> None:
-        while not ended.wait(lease.RENEW_SECONDS):
+    def _beat(self) -> None:
+        while not self._ended.wait(lease.RENEW_SECONDS):
             with self._writing, contextlib.suppress(OSError):  # the job reports an outage itself
-                if self._announced and self.is_held():
-                    self._own.write(_BEAT, [os.urandom(8)])
+                if self._announced and not self._ended.is_set() and self.is_held():
+                    self._folder.write(self._name + _BEAT, [os.urandom(8)])
 
     def _rivals(self, ours: tuple[str, ...]) -> list[str]:
         """Return the claims that overlap ours, and delete those of jobs that have died."""
         folder, found = self._folder, []
-        names = {k.partition("/")[0] for k, _ in folder.scan()} if folder.remote else None
-        for name in folder.subfolders() if names is None else names:
+        for name in folder.keys() if folder.remote else _names_in(folder.location):
             if name in ours or not _NAME.fullmatch(name):
                 continue
             if name.startswith(self._job) or name in _given_up:  # we hold that job's lock
@@ -142,17 +140,14 @@ class Claim:
             elif _overlap(self._parts, other["parts"]):
                 if self._is_silent(name) and not _is_locked(other["lock"]):
                     self._remove(name)
-                elif folder.child(name).stat(_CLAIM):
+                else:
                     found.append(name)
         return found
 
     def _read(self, name: str) -> Any:
         if name not in self._others:
-            theirs = self._folder.child(name)
-            if not theirs.remote:
-                any(theirs.scan())  # NFS remembers that a file was absent until a listing
             with contextlib.suppress(ValueError):  # a power cut can leave it empty
-                self._others[name] = json.loads(theirs.read(_CLAIM) or b"")
+                self._others[name] = json.loads(self._folder.read(name) or b"")
         return self._others.get(name)
 
     def _is_here(self, other: Mapping[str, Any]) -> bool:
@@ -160,7 +155,7 @@ class Claim:
 
     def _is_silent(self, name: str) -> bool:
         """No clocks are compared: a claim is watched until it has not changed for long enough."""
-        beat, now = self._folder.child(name).read(_BEAT), time.monotonic()
+        beat, now = self._folder.read(name + _BEAT), time.monotonic()
         if self._beats.setdefault(name, (beat, now))[0] != beat:
             self._beats[name] = beat, now
             self._others[name]["beating"] = True
@@ -168,6 +163,13 @@ class Claim:
 
     def _seen_alive(self, name: str) -> bool:
         return self._is_here(self._others[name]) or "beating" in self._others[name]
+
+
+def _names_in(path: str) -> list[str]:
+    try:
+        return os.listdir(path)
+    except FileNotFoundError:
+        return []
 
 
 def _overlap(ours: Parts, theirs: Mapping[str, Any]) -> bool:

@@ -50,7 +50,7 @@ class LocalStaging(Staging):
 
     def in_place(self, work: Folder, written: Callable[[], Iterable[str]]) -> LocalStaging:
         twin = copy.copy(self)
-        twin.work = LocalFolder(work.location, work.sync, temp=work.locate(_TEMP))
+        twin.work = LocalFolder(work.location, work.sync, temp=work.location)
         twin.folder, twin._written = twin.work.child(NEW), written
         return twin
 
@@ -253,7 +253,7 @@ class LocalStaging(Staging):
 
     def _names(self) -> list[str]:
         names = os.listdir(self.work.location) if self.work.exists() else []
-        return [name for name in names if name in _OURS]
+        return [name for name in names if name in _OURS or name.endswith(".draster-temp")]
 
 
 def _existing(locations: Iterable[str]) -> list[str]:

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 
 from draster._io.claims import METADATA, Claim, Parts
 from draster._io.folder import Folder
-from draster._io.publishing import LOCK, Staging
+from draster._io.publishing import Staging
 
 JOBS_SUFFIX = ".draster-jobs"
 _CLAIMS = "claims"
@@ -53,7 +53,8 @@ class SharedStaging(Staging):
         self._claim: Claim | None = None
 
     def _new_claim(self, parts: Parts) -> Claim:
-        return Claim(self._jobs.child(_CLAIMS), parts, self.work.locate(LOCK))
+        # An object store lists all that lies below a folder, and a disk is slow to remove one.
+        return Claim(self._jobs.child(_CLAIMS * self._jobs.remote), parts, self.work)
 
     @contextlib.contextmanager
     def lock(self) -> Iterator[None]:
@@ -67,9 +68,9 @@ class SharedStaging(Staging):
                         yield
         finally:
             self._claim = None
-            for folder in () if self._jobs.remote else (self._jobs.child(_CLAIMS), self._jobs):
+            if not self._jobs.remote:
                 with contextlib.suppress(OSError):  # unless it is empty, other jobs need it
-                    os.rmdir(folder.location)
+                    os.rmdir(self._jobs.location)
 
     @contextlib.contextmanager
     def _metadata_turn(self) -> Iterator[None]:
@@ -107,4 +108,6 @@ class SharedStaging(Staging):
         self._inner.discard()
 
     def finish(self) -> None:
+        if self._claim is not None:
+            self._claim.fall_silent()
         self._inner.finish()

@@ -30,6 +30,7 @@ from draster._storage.source import Source, StaleSourceError, digest
 from draster.scheduling.planning.budget import Budget
 from draster.scheduling.planning.disk import check_outside, check_space
 from draster.scheduling.planning.passes import Output, Pass, Schedule
+from draster.scheduling.planning.route import Route
 from draster.scheduling.planning.small import schedule_group
 from draster.scheduling.running.checkpoints import Checkpoints
 from draster.scheduling.running.journal import Journal, Markers, Slab
@@ -39,6 +40,7 @@ from draster.scheduling.running.sweeps import run_sweeps
 from draster.scheduling.running.task import TaskContext
 
 _SCRATCH = "scratch"
+_SLIGHT_BYTES = 2**21  # set by benchmarks/archives.py
 
 
 @dataclass
@@ -67,10 +69,20 @@ class Job:
     merges: bool = False  # its outputs hold values of the target, which other jobs may change
 
     def schedule(self, journal: Journal | None = None) -> Schedule:
-        routes = journal.routes if journal else None
-        return schedule_group(
-            self.outputs, self.scratch, self.budget, verify=self.verify, routes=routes
+        plan = functools.partial(
+            schedule_group, self.outputs, self.scratch, self.budget, verify=self.verify
         )
+        if journal is None and self._is_slight():
+            with contextlib.suppress(MemoryBudgetError):
+                return plan(routes=[Route((), output.expr.shape) for output in self.outputs])
+        return plan(routes=journal.routes if journal else None)
+
+    def _is_slight(self) -> bool:
+        """Tell whether a change in place is quicker to do than to cut up, or to journal."""
+        most_bytes = min(_SLIGHT_BYTES, self.budget.memory // 64)
+        sizes = [output.expr.nbytes for output in self.outputs]
+        small = all(0 < size <= most_bytes for size in sizes) and sum(sizes) <= 8 * most_bytes
+        return small and not self.writer.entries and not self.verify
 
     def check_apart(self) -> None:
         """Refuse a target or scratch that overlaps a source: no later run could do that job."""
@@ -102,20 +114,22 @@ class Job:
         states, stamps = fingerprints(sources), _stamps(self._stored)
         with runner_for(self.scheduler) as runner, self.staging.lock():
             journal, planned = self._begin(planned, states, stamps)
-            self._settle(journal, runner)
+            if resumable := not self._is_slight() or Journal.load(work) is not None:
+                self._settle(journal, runner)
             report = Report(tasks_skipped=sum([p.slab_count for p in planned.passes]))
             if not journal.sealed:
                 try:
-                    self._write(runner, journal, planned, report)
+                    self._write(runner, journal, planned, report, resumable=resumable)
                     self._check_unchanged(sources, states, stamps)
                 except BaseException as error:
                     self._abandon(error)
                     raise
                 self.staging.check_lock()  # on an object store, sealing publishes
                 self.writer.seal()
-                self.staging.record_sealed(self.writer.entries)
-                journal.sealed = True
-                journal.save(work)
+                if resumable:
+                    self.staging.record_sealed(self.writer.entries)
+                    journal.sealed = True
+                    journal.save(work)
             if self.writer.entries:
                 self.staging.publish(self.writer.entries, self._locations())
             self._remove_scratch()
@@ -251,7 +265,15 @@ class Job:
             check_scratch_folder(folder or self.scratch)
             (folder or self.scratch).remove()
 
-    def _write(self, runner: Runner, journal: Journal, planned: Schedule, report: Report) -> None:
+    def _write(
+        self,
+        runner: Runner,
+        journal: Journal,
+        planned: Schedule,
+        report: Report,
+        *,
+        resumable: bool,
+    ) -> None:
         from tqdm.auto import tqdm
 
         passes, markers = planned.passes, Markers(self.staging.work)
@@ -299,7 +321,8 @@ class Job:
                 if not bar.disable:
                     bar.update(passes[number].bytes_in([slab]))
 
-            context = TaskContext(passes, markers, self.budget, planned.slots, (), checkpoints)
+            marks = markers if resumable else None
+            context = TaskContext(passes, marks, self.budget, planned.slots, (), checkpoints)
             with checkpoints.running() if checkpoints else contextlib.nullcontext():
                 run_sweeps(runner, context, planned.sweeps, finished, skipped)
         if runner.remote:

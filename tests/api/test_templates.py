@@ -78,8 +78,8 @@ def test_a_region_that_does_not_suit_the_group_is_refused():
     assert files(".") == before
 
 
-def claim(parts, job="other"):
-    return claims.Claim(open_folder("a.zarr.draster-jobs/claims"), parts, job)
+def claim(parts):
+    return claims.Claim(open_folder("a.zarr.draster-jobs"), parts, open_folder("other"))
 
 
 def test_a_job_waits_only_for_those_that_share_a_chunk():

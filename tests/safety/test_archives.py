@@ -104,7 +104,12 @@ def test_a_killed_append_shows_the_old_archive_or_the_new(tmp_path, seed):
     target, sync = tmp_path / "a.zarr", seed % 5 == 0
 
     def killed(x, share):
-        run_until(dr.plan(x, target, append="time", sync=sync), 1 + int(share * 125))
+        shutil.copytree(target, trial := tmp_path / "trial.zarr")
+        # With `verify`, even so small a job keeps a journal.
+        options = {"append": "time", "sync": sync, "verify": seed % 7 < 3}
+        changes = run_until(dr.plan(x, trial, **options), float("inf"))
+        shutil.rmtree(trial)
+        run_until(dr.plan(x, target, **options), 1 + int(share * changes))
 
     kill_and_rerun(seed, target, target, killed, sync=sync)
     assert os.listdir(tmp_path) == ["a.zarr"]
@@ -223,7 +228,7 @@ def die_at_a_request(point, x, target, options):
 @pytest.mark.parametrize("seed", range(20 if FULL else 1))
 def test_a_killed_append_on_s3(bucket, seed):
     def killed(x, share):
-        point = 1 + int(share * 40)
+        point = 1 + int(share * 26)
         child = bucket.context.Process(
             target=die_at_a_request, args=(point, x, bucket.url, bucket.options)
         )

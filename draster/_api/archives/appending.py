@@ -160,7 +160,7 @@ class Append:
             if name in stored:
                 continue
             if name not in self.axes and name == new.index((old.metadata.dims or [None])[0]):
-                stored[name] = new.old(name)
+                stored[name] = build.from_source(old)  # its labels are the same
             elif name in self.axes and _has_longer_strings(expr, old):
                 rewritten[name] = build.astype(new.old(name), expr.dtype).with_metadata(
                     old.metadata
@@ -193,7 +193,7 @@ class Append:
         if len(pairs) < len(family) or any(new.old(n).nbytes > SMALL_BYTES for n in pairs):
             raise ValueError(f"the times of {name!r} do not fit the target's unit and type")
         own, targets = ({n: pair[side] for n, pair in pairs.items()} for side in (0, 1))
-        found = times.widened(own, targets, lambda n: materialize(new.old(n), "cpu"))
+        found = times.widened(own, targets, new.old_values)
         result = {}
         for member, ((before, metadata), after) in found.items():
             stated = new.targets[member].attrs

@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from draster._api.archives import creating
-from draster._api.archives.encoding import without_packing
 from draster._api.storing.by_name import data_arrays
 from draster._api.storing.contents import GroupAttrs, contents_of
 from draster._expr.nodes import Expr
@@ -92,7 +91,7 @@ class Destination:
 
     def contents(self, x: Any) -> tuple[dict[str, Expr], GroupAttrs]:
         """Return the arrays to store, by name, and the attributes of their groups."""
-        exprs, group_attrs = contents_of(without_packing(x) if self.in_place else x)
+        exprs, group_attrs = contents_of(x, packed=not self.in_place)
         labelled = is_instance(x, "xarray", "DataArray")
         if self.holds_one_array() if self.in_place else self.is_member and labelled:
             data = (
@@ -157,7 +156,6 @@ class Destination:
     ) -> Change:
         """Plan an append or a region. `layout` holds the options for chunks and codecs."""
         from draster._api.archives.incoming import Incoming
-        from draster.scheduling.planning.budget import default_memory
 
         store = self.store
         assert store is not None
@@ -170,9 +168,7 @@ class Destination:
         if store.is_committing():
             return self._waiting(store)
         try:
-            new = Incoming(
-                store, exprs, group_attrs, layout["keepbits"], memory or default_memory()
-            )
+            new = Incoming(store, exprs, group_attrs, layout["keepbits"], memory)
             return self._region(x, new) if self.append is None else self._append(new, layout)
         except ValueError:
             if store.is_committing() or not store.is_current(store.nodes):

@@ -15,14 +15,12 @@ from draster._expr import build
 from draster._expr.nodes import Expr
 from draster._expr.selection import held_values
 from draster._expr.tree import map_sources
-from draster._extras import is_instance
 from draster._storage.converted import ConvertedSource
-from draster._storage.marks import FILL_ATTRS, Marks, is_float, is_real, marking_attrs
+from draster._storage.marks import Marks, is_float, is_real, marking_attrs
 from draster._storage.metadata import Metadata
 from draster._storage.recoded import Packing, unpack
 
 _SCALING = ("scale_factor", "add_offset")
-_PACKING = ("dtype", *_SCALING, *FILL_ATTRS, "_Unsigned")
 _RUN_ITEMS = 2**15  # so that the steps work in the cache
 
 
@@ -41,20 +39,6 @@ class Coding(NamedTuple):
     @property
     def scales(self) -> bool:
         return self.packing[:2] != (1, 0)
-
-
-def without_packing(x: Any) -> Any:
-    """Return an xarray object whose numbers are not packed on their way to the archive's coding."""
-    if not any(is_instance(x, "xarray", kind) for kind in ("Dataset", "DataArray", "DataTree")):
-        return x
-    if is_instance(x, "xarray", "DataTree"):
-        return x.map_over_datasets(without_packing)
-    x = x.copy(deep=False)
-    lone = is_instance(x, "xarray", "DataArray")
-    for variable in [x.variable, *x.coords.variables.values()] if lone else x.variables.values():
-        if variable.dtype.kind == "f":
-            variable.encoding = {k: v for k, v in variable.encoding.items() if k not in _PACKING}
-    return x
 
 
 def as_stored(label: str, expr: Expr, dtype: np.dtype[Any], target: Metadata) -> Expr:

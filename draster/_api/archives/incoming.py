@@ -12,11 +12,11 @@ import numpy as np
 from draster._api.archives import matching, times
 from draster._api.archives.encoding import as_stored
 from draster._api.datasets import conventions
+from draster._api.datasets.reconcile import same
 from draster._api.storing import placing
 from draster._api.storing.by_name import data_arrays
 from draster._api.storing.rounding import with_kept_bits
 from draster._expr import build
-from draster._expr.materialize import materialize
 from draster._expr.nodes import STILL, Expr, Move
 from draster._regions.box import Box
 from draster._storage.metadata import Metadata
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from draster._formats.zarr.region import RegionWriter
     from draster.scheduling.planning.passes import Output
 
+_CODING = ("units", "calendar", "scale_factor", "add_offset")
 SMALL_BYTES = 2**26  # of times or strings that may be converted in memory
 
 
@@ -38,7 +39,7 @@ class Incoming:
         exprs: Mapping[str, Expr],
         group_attrs: Mapping[str, Any],
         keepbits: Any,
-        memory: int,
+        memory: int | None,
     ) -> None:
         self.store, self.memory = store, memory
         self.targets = {name: x.metadata for name, x in store.arrays.items()}
@@ -77,16 +78,20 @@ class Incoming:
 
     def values(self, name: str) -> np.ndarray:
         if name not in self._values:
-            self._values[name] = materialize(self.exprs[name], "cpu")
+            self._values[name] = matching.read(self.exprs[name])
         return self._values[name]
 
     def old(self, name: str, box: Box | None = None) -> Expr:
         box = box or Box.whole(self.store.arrays[name].shape)
         return build.crop(build.from_source(self.store.source(name, box)), box)
 
+    def old_values(self, name: str, box: Box | None = None) -> np.ndarray:
+        box = box or Box.whole(self.store.arrays[name].shape)
+        return matching.read(build.from_source(self.store.source(name, box)), box)
+
     def lines(self, name: str, box: Box | None = None) -> tuple[placing.Line, placing.Line]:
         """Return a coordinate's new labels and the target's, in the target's units."""
-        whole = placing.line_of(materialize(self.old(name, box), "cpu"), self.targets[name])
+        whole = placing.line_of(self.old_values(name, box), self.targets[name])
         own = placing.line_of(self.values(name), self.exprs[name].metadata)
         return matching.in_units_of(name, own, whole), whole
 
@@ -95,21 +100,15 @@ class Incoming:
         head = self._bounded.get(name, name)
         return [head, *[n for n, user in self._bounded.items() if user == head and n != head]]
 
-    def with_units(self, name: str, metadata: Metadata, head: Metadata | None) -> Metadata:
-        keys = ("units", "calendar") if head else ()
-        inherited = {key: head.attrs[key] for key in keys if head and key in head.attrs}
-        return dataclasses.replace(metadata, attrs={**inherited, **metadata.attrs})
-
     def times(self, name: str) -> tuple[times.Times, Metadata] | None:
         """Return a small array of times, with the target's metadata, or None for another."""
         expr, head = self.exprs[name], self.family(name)[0]
-        target = self.with_units(name, self.targets[name], self.targets[head])
+        target = _with_units(self.targets[name], self.targets[head])
+        if not times.is_time(target.attrs):
+            return None
         kinds = {expr.dtype.kind, self.store.arrays[name].dtype.kind}
-        own_head = self.exprs[head].metadata if head in self.exprs else None
-        own = self.with_units(name, expr.metadata, own_head)
-        if not times.is_time(target.attrs) or (
-            "units" in own.attrs and not times.is_time(own.attrs)
-        ):
+        own = _with_units(expr.metadata, self.exprs.get(head, expr).metadata)
+        if "units" in own.attrs and not times.is_time(own.attrs):
             return None
         # Each time that is converted exactly is a Python object for a moment.
         if not kinds <= set("iuf") or (name not in self.coordinates and expr.size > 2**16):
@@ -139,6 +138,14 @@ class Incoming:
 
     def check_labels(self, name: str, box: Box, way_out: str) -> None:
         """Raise `ValueError` unless a coordinate has the labels that the target has in `box`."""
+        coding = [
+            (m.attrs.get(key) for key in _CODING)
+            for m in (self.exprs[name].metadata, self.targets[name])
+        ]
+        if all(map(same, *coding)) and np.array_equal(
+            self.values(name), self.old_values(name, box)
+        ):
+            return
         own, whole = self.lines(name, box)
         found = matching.positions(own, whole)
         wrong = (found < 0) | (whole.values[found] != whole.values)
@@ -148,6 +155,11 @@ class Incoming:
                 f"the data to store has {name} = {matching.shown(own, at)} where the target, at "
                 f"position {box.start[0] + at}, has {matching.shown(whole, at)}; {way_out}"
             )
+
+
+def _with_units(metadata: Metadata, coordinate: Metadata) -> Metadata:
+    inherited = {k: coordinate.attrs[k] for k in ("units", "calendar") if k in coordinate.attrs}
+    return dataclasses.replace(metadata, attrs={**inherited, **metadata.attrs})
 
 
 def with_axes(expr: Expr, dims: Iterable[str | None] | None, names: set[str]) -> Expr:
@@ -171,6 +183,11 @@ def outputs_for(writer: RegionWriter, name: str, region: Box, expr: Expr) -> lis
         patch = build.astype(expr, old.dtype)
         if inside != region:
             patch = build.crop(patch, inside.relative_to(region.start))
+        if inside == box:
+            outputs.append(
+                Output(label, patch.with_metadata(old.metadata), writer.sinks[label], box)
+            )
+            continue
         held = box.intersect(Box.whole(old.shape))
         base = build.crop(old, held)
         if held != box:  # the array grows, and the patch covers the difference

@@ -12,9 +12,10 @@ from draster._api.datasets import time_units
 from draster._api.storing.placing import Line
 from draster._expr import build
 from draster._expr.materialize import materialize
-from draster._expr.nodes import Expr
-from draster._regions.box import Grid, Shape, contiguous_cell
+from draster._expr.nodes import Expr, Leaf
+from draster._regions.box import Box, Grid, Shape, contiguous_cell
 from draster._storage.marks import Marks, is_real
+from draster.scheduling.planning.budget import default_memory
 
 _COPIES = 12  # of a block, that a comparison holds at most, with those that reading it takes
 _MOST_BLOCK_BYTES = 2**24
@@ -67,7 +68,7 @@ def shown(line: Line, index: int) -> str:
 
 
 def differing(
-    new: Expr, old: Expr, axis: int | None, memory: int, *, rounding: bool = False
+    new: Expr, old: Expr, axis: int | None, memory: int | None, *, rounding: bool = False
 ) -> np.ndarray:
     """Tell for each position along `axis`, or for the whole, whether stored values differ.
 
@@ -78,7 +79,7 @@ def differing(
     others = tuple([a for a in range(new.ndim) if a != axis])
     marks = Marks.of(old.metadata, old.dtype) if is_real(old.dtype) else Marks()
     for box in Grid(new.shape, _block(old, memory)).boxes() if new.size else ():
-        ours, theirs = (materialize(build.crop(x, box), "cpu") for x in (new, old))
+        ours, theirs = (read(x, box) for x in (new, old))
         if ours.tobytes() == theirs.tobytes():
             continue
         unequal: Any = ours != theirs
@@ -92,8 +93,19 @@ def differing(
     return found
 
 
-def _block(old: Expr, memory: int) -> Shape:
+def read(expr: Expr, box: Box | None = None) -> np.ndarray:
+    """Return the values of a box, by default the whole."""
+    box = box or Box.whole(expr.shape)
+    if isinstance(expr, Leaf) and expr.source.device == "cpu" and box.size:
+        expr.source.read(box, out := np.empty(box.shape, expr.dtype))
+        return out
+    return materialize(build.crop(expr, box), "cpu")
+
+
+def _block(old: Expr, memory: int | None) -> Shape:
     """Return a shape of whole chunks, or at least one, of which several fit in the budget."""
+    if memory is None:
+        memory = default_memory() if old.nbytes > 2**20 else _COPIES * 2**20
     items = min(memory // _COPIES, _MOST_BLOCK_BYTES) // old.dtype.itemsize
     chunk = old.metadata.chunks or (1,) * old.ndim
     counts = contiguous_cell(Grid(old.shape, chunk).counts, max(1, items // math.prod(chunk)))

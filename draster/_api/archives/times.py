@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Callable, Mapping
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -47,10 +48,24 @@ def conversion(label: str, own: Mapping[str, Any], target: Mapping[str, Any]) ->
         )
     if ours == theirs:
         return 1, 0
+    if (
+        calendars[1] in ("standard", "proleptic_gregorian")
+        and (a := _plain(ours))
+        and (b := _plain(theirs))
+    ):
+        return Fraction(a[0], b[0]), Fraction(a[1] - b[1], b[0])
     if (common := time_units.common_units([theirs, ours], calendars[1])) is None:
         raise ValueError(f"{label} has the units {ours!r}, and the target's has {theirs!r}")
     (unit, _), (factor, shift) = common[1]
     return Fraction(factor, unit), Fraction(shift, unit)
+
+
+def _plain(units: str) -> tuple[int, int] | None:
+    """Return the unit and epoch in nanoseconds, if they are simple enough to need no cftime."""
+    found = re.fullmatch(r"(\w+) since (\d{4}-\d\d-\d\d([ T]\d\d:\d\d:\d\d)?)", units)
+    if not found or found[2] < "1583" or not (length := _length(found[1])):
+        return None
+    return length, int(np.datetime64(found[2], "s").astype(np.int64)) * _SECOND
 
 
 def converted(label: str, new: Times, dtype: np.dtype[Any], target: Metadata) -> np.ndarray | None:

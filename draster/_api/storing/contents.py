@@ -16,20 +16,23 @@ from draster._formats.foreign import wrap_group
 GroupAttrs = Mapping[str, Mapping[str, Any]]
 
 
-def contents_of(x: Any) -> tuple[dict[str, Expr], GroupAttrs]:
-    """The arrays by name, where a lone one is named "", and the attributes of their groups."""
+def contents_of(x: Any, *, packed: bool = True) -> tuple[dict[str, Expr], GroupAttrs]:
+    """The arrays by name, where a lone one is named "", and the attributes of their groups.
+
+    Unless `packed`, xarray's floats stay floats, whatever their encoding says.
+    """
     if isinstance(x, Handle):
         return {"": x._expr}, {}
     if isinstance(x, str | os.PathLike):
         raise TypeError(f"{x!r} stands where an array should; to store a file, use draster.open")
-    members, found = _as_group(x)
+    members, found = _as_group(x, packed)
     if members is None:
         return {"": to_expr(x)}, {}
     exprs, group_attrs = {}, dict(found)
     for name, value in members.items():
         if not isinstance(name, str) or not name:
             raise ValueError(f"the name of an array must be text that is not empty, not {name!r}")
-        inner, inner_attrs = contents_of(value)
+        inner, inner_attrs = contents_of(value, packed=packed)
         for path, expr in inner.items():
             if (key := _below(name, path)) in exprs:
                 raise ValueError(f"two arrays are named {key!r}")
@@ -43,11 +46,11 @@ def _below(name: str, path: str) -> str:
     return f"{name}/{path}" if path else name
 
 
-def _as_group(x: Any) -> tuple[Mapping[Any, Any] | None, GroupAttrs]:
+def _as_group(x: Any, packed: bool) -> tuple[Mapping[Any, Any] | None, GroupAttrs]:
     if any(is_instance(x, "xarray", kind) for kind in ("Dataset", "DataArray", "DataTree")):
         from draster._api.storing.xarray_group import group_from_dataset
 
-        x = group_from_dataset(x)
+        x = group_from_dataset(x, packed=packed)
     if isinstance(x, Group):
         return x._own(x._arrays), x._group_attrs
     if group := wrap_group(x):

@@ -35,9 +35,11 @@ _ENCODING_COPIES = 4  # of a block: as stored, decoded, masked and scaled
 _STORE_FIELDS = ("_filename", "_group")  # private to xarray
 _PROCESS = uuid.uuid4().hex
 _CHANGING_KEYS = ("scale_factor", "add_offset", "missing_value", "_Unsigned")
+_EPOCH = "seconds since 1970-01-01"
+_PACKING_KEYS = ("dtype", "_FillValue", *_CHANGING_KEYS)
 
 
-def group_from_dataset(data: Any) -> Group:
+def group_from_dataset(data: Any, *, packed: bool = True) -> Group:
     """Convert a Dataset, DataArray or DataTree, reading times, strings and values to pack."""
     if isinstance(data, xr.DataArray):
         data = data.to_dataset(name=_LONE_NAME if data.name is None else data.name)
@@ -48,6 +50,7 @@ def group_from_dataset(data: Any) -> Group:
     arrays, group_attrs = {}, {}
     for path, dataset in nodes.items():
         variables, group_attrs[path] = conventions.encode_dataset_coordinates(dataset)
+        variables = variables if packed else {k: _unpacked(v) for k, v in variables.items()}
         variables = {k: _encodable(with_fitting_encoding(str(k), v)) for k, v in variables.items()}
         # Together, because times share their units with their bounds.
         times = {name: v for name, v in variables.items() if v.dtype.kind in "mMO"}
@@ -55,8 +58,31 @@ def group_from_dataset(data: Any) -> Group:
         for name, variable in variables.items():
             if not isinstance(name, str):
                 raise TypeError(f"a variable's name must be a string, not {name!r}")
-            arrays[posixpath.join(path, name)] = _array(name, variable, encoded.get(name))
+            plain = not packed and variable.dtype.kind in "iuf" and _is_plain(variable)
+            ready = variable if plain else encoded.get(name)
+            arrays[posixpath.join(path, name)] = _array(name, variable, ready)
     return Group(arrays, group_attrs)
+
+
+def _unpacked(variable: xr.Variable) -> xr.Variable:
+    """Drop the encoding of values that are to take another's, so that they are rounded once."""
+    if isinstance(variable, xr.IndexVariable) and variable.dtype.kind in "iuf":
+        return xr.Variable(variable.dims, variable.values, variable.attrs)
+    if isinstance(variable, xr.IndexVariable) and isinstance(variable.dtype, np.dtype):
+        dates = variable.values
+        if dates.dtype.kind == "M" and ((seconds := dates.astype("M8[s]")) == dates).all():
+            attrs = {**variable.attrs, "units": _EPOCH, "calendar": "proleptic_gregorian"}
+            if not {"bounds", "climatology"} & attrs.keys():  # which would share its units
+                return xr.Variable(variable.dims, seconds.view(np.int64), attrs)
+    if variable.dtype.kind == "f" and not variable.encoding.keys().isdisjoint(_PACKING_KEYS):
+        variable = variable.copy(deep=False)
+        variable.encoding = {k: v for k, v in variable.encoding.items() if k not in _PACKING_KEYS}
+    return variable
+
+
+def _is_plain(variable: xr.Variable) -> bool:
+    in_memory = isinstance(wrapped_array(variable), np.ndarray)
+    return in_memory and variable.encoding.keys().isdisjoint(_PACKING_KEYS)
 
 
 def _encodable(variable: xr.Variable) -> xr.Variable:

@@ -9,7 +9,7 @@ import base64
 import json
 from collections.abc import Mapping, Sequence
 
-from draster._formats.zarr.enclosing import consolidate
+from draster._formats.zarr.enclosing import consolidated
 from draster._formats.zarr.nodes import Node, read_node
 from draster._io.flushing import flush
 from draster._io.folder import Folder, Span, checked_key
@@ -34,8 +34,7 @@ def commit(top: Folder, jobs: Folder, batches: Batches, nodes: Mapping[str, Node
         jobs.write(_LOG, [json.dumps(log).encode()])
         if jobs.sync and not jobs.remote:
             flush([jobs.split()[0].location])
-    _write(top, batches)
-    consolidate(top, nodes)
+    _write(top, [*batches[:-1], {**batches[-1], **consolidated(top, nodes)}])
     if logged:
         jobs.delete([_LOG])
 
@@ -57,11 +56,16 @@ def finish_commit(top: Folder, jobs: Folder) -> None:
         after = {key: digest(data) for batch in batches for key, data in batch.items()}
         now = dict(zip(after, _digests(top, list(after)), strict=True))
         ours = all(now[key] in (log["before"][key], after[key]) for key in now)
-        if ours and now != log["before"]:
+        # On an object store, consolidated metadata may have been the first to change.
+        if ours and (now != log["before"] or _outdated(top, log["paths"])):
             _write(top, batches)
-        nodes = {path: read_node(top.child(path)) for path in log["paths"]}
-        consolidate(top, {path: node for path, node in nodes.items() if node})
+        _write(top, [_outdated(top, log["paths"])])
     jobs.delete([_LOG])
+
+
+def _outdated(top: Folder, paths: Sequence[str]) -> dict[str, bytes]:
+    nodes = {path: read_node(top.child(path)) for path in paths}
+    return consolidated(top, {path: node for path, node in nodes.items() if node})
 
 
 def _digests(top: Folder, keys: Sequence[str]) -> list[str]:
@@ -69,5 +73,5 @@ def _digests(top: Folder, keys: Sequence[str]) -> list[str]:
 
 
 def _write(top: Folder, batches: Batches) -> None:
-    for batch in batches:
+    for batch in filter(None, batches):
         top.write_many(((key, [data]) for key, data in batch.items()), MAX_IN_FLIGHT)

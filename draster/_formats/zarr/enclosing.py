@@ -51,14 +51,17 @@ def nodes_below(top: Folder, path: str) -> dict[str, Node]:
     return {path: node} | {posixpath.join(path, k): n for k, n in below if isinstance(n, Node)}
 
 
-def consolidate(top: Folder, nodes: Mapping[str, Node], replaced: Collection[str] = ()) -> None:
-    """Restate `nodes` in each group above them that has consolidated metadata, innermost first.
+def consolidated(
+    top: Folder, nodes: Mapping[str, Node], replaced: Collection[str] = ()
+) -> dict[str, bytes]:
+    """Return the consolidated metadata above `nodes` that is out of date, with them restated.
 
     What a group lists at or below the `replaced` paths is dropped first.
     """
     groups = {group for path in nodes for group in _above(path)}
     version_3 = any(node.marker == "zarr.json" for node in nodes.values())
     key = "zarr.json" if version_3 else ".zmetadata"
+    files = {}
     for group in sorted(groups, key=len, reverse=True):
         folder, prefix = top.child(group), group and f"{group}/"
         document = load_document(folder, key) or {}
@@ -74,7 +77,8 @@ def consolidate(top: Folder, nodes: Mapping[str, Node], replaced: Collection[str
         listed = dict(sorted(listed.items(), key=lambda item: (item[0].count("/"), item[0])))
         if listed != old:
             holder["metadata"] = listed
-            folder.write(key, [encoded(document)])
+            files[prefix + key] = encoded(document)
+    return files
 
 
 def inlined(document: Mapping[str, Any], listed: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -100,7 +104,7 @@ def add_member(top: Folder, path: str, zarr_format: int) -> None:
             for key, document in files_of(group, node).items():
                 top.write(key, [encoded(document)])
         nodes[group] = node
-    consolidate(top, nodes, [path])
+    top.write_many((key, [data]) for key, data in consolidated(top, nodes, [path]).items())
 
 
 def check_member_path(path: str) -> None:

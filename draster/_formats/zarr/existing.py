@@ -127,7 +127,7 @@ class Existing:
         """Return `folder` with its temporary files in `work`, where no reader finds them."""
         if isinstance(folder, LocalFolder):
             folder = copy.copy(folder)
-            folder.temp = work.locate("temp")
+            folder.temp = work.location
         return folder
 
     def check_new_member(self, zarr_format: int | None) -> None:
