@@ -17,6 +17,7 @@ RUNS = [
     ["real_files", "--repeat", "1"],
     ["xarray_job", "--repeat", "1"],
     ["checkpoints"],
+    ["archives"],
     ["cluster"],
     ["s3"],
 ]

@@ -85,9 +85,7 @@ def main() -> None:
     parser.add_argument("--folder", help="where the stores go")
     options = parser.parse_args()
     warnings.filterwarnings("ignore", module="zarr")
-    print(
-        "| Layout | | A day, ms | xarray, ms | xarray / ours (2 or more) | Last / tenth (1.5 or less) |"
-    )
+    print("| Layout | | A day, ms | xarray, ms | xarray / ours (≥ 2) | Last / tenth (≤ 1.5) |")
     print("|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         for layout in options.layout or LAYOUTS:

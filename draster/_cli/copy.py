@@ -30,7 +30,7 @@ from draster._cli.parsing import (
     parse_sizes,
 )
 from draster._cli.sources import source_options, typed_sources
-from draster._cli.target import check_not_a_source, check_suffix
+from draster._cli.target import check_not_a_part, check_not_a_source, check_suffix
 from draster._cli.terminal import printable
 from draster._io.publishing import WORK_SUFFIX
 
@@ -215,6 +215,9 @@ def copy(
     modes = ("region", "append", "template", "overwrite", "sync", "storage_options")
     place = Destination(target, **{name: options[name] for name in modes})
     in_place = place.in_place
+    if guessed and in_place and place.append is not None:
+        check_not_a_part(paths)
+        guessed = False
     # Without either flag nothing is replaced, so a job that was killed as it published may end.
     guessed &= in_place or options["overwrite"] or not os.path.exists(target + WORK_SUFFIX)
     if guessed and (in_place or not options["overwrite"]):

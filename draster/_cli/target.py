@@ -56,10 +56,24 @@ def check_not_a_source(
     if opened and (alike or in_shell_order(paths) or paths == natural_order(paths)[0]):
         alike = _holds_a_source(sources, last, opened, result, named_alike=alike)
     if alike:
-        raise FileExistsError(
-            f"the target {last} exists already, and looks like one of the sources. If a glob put "
-            f"it there, add a target after it; to write to it, name it with --target {last}"
-        )
+        raise _source_error(last)
+
+
+def check_not_a_part(paths: Sequence[str]) -> None:
+    """Do as `check_not_a_source` for an append, whose target is meant to look like its sources."""
+    *sources, last = paths = [path.rstrip("/") for path in paths]
+    several, globbed = len(sources) > 1, in_shell_order(paths) or paths == natural_order(paths)[0]
+    if _unnumbered(last) in map(_unnumbered, sources) and (several or globbed):
+        raise _source_error(last)
+    if several and globbed and _could_match_too(sources, last):
+        raise _source_error(last)
+
+
+def _source_error(last: str) -> FileExistsError:
+    return FileExistsError(
+        f"the target {last} exists already, and looks like one of the sources. If a glob put "
+        f"it there, add a target after it; to write to it, name it with --target {last}"
+    )
 
 
 def _holds_a_source(
@@ -85,6 +99,11 @@ def _holds_a_source(
         return True
     if result is None or _shapes(held) == _shapes(_arrays(result)):  # an earlier run made it
         return False
+    return _could_match_too(sources, last)
+
+
+def _could_match_too(sources: list[str], last: str) -> bool:
+    numbered = len(set(map(_unnumbered, sources))) == 1
     # After day1.nc and day2.nc, out.nc is no glob's next match. After apr.nc and aug.nc, it may be.
     stem = os.path.commonprefix(list(map(os.path.basename, sources)))  # noqa: RUF071
     stem = (stem if numbered else stem.rstrip(string.ascii_letters)).rstrip(string.digits)

@@ -8,6 +8,7 @@ import warnings
 from pathlib import Path
 
 import dask.array as da
+import numcodecs
 import numpy as np
 import pytest
 import xarray as xr
@@ -227,6 +228,26 @@ def test_rounded_bits_are_equal_on_a_rerun():
     assert_holds(opened("b.zarr"))
 
 
+def test_the_archives_filters_round_new_values_and_bound_them():
+    noisy = days(0, 4).assign(t2m=lambda d: d.t2m / 7, rain=lambda d: d.rain / 7)
+    scaled = numcodecs.FixedScaleOffset(0, 10, "f8", "u1")
+    encoding = {"t2m": {"filters": [numcodecs.BitRound(4)]}, "rain": {"filters": [scaled]}}
+    noisy.isel(time=[0, 1]).to_zarr("a.zarr", zarr_format=2, encoding=encoding)
+    noisy.to_zarr("b.zarr", zarr_format=2, encoding=encoding)
+    append(noisy)
+    assert_holds(opened("b.zarr"))
+    assert_refused(days(4, 6), "does not fit")
+
+
+def test_an_append_runs_on_a_cluster():
+    from distributed import Client
+
+    append(days(0, 3), chunks={"time": 2}, shards={"time": 4})
+    with Client(processes=False, n_workers=2, dashboard_address=None) as client:
+        append(days(2, 11).chunk(time=2), scheduler=client)
+    assert_holds(days(0, 11))
+
+
 def test_a_plan_that_has_gone_out_of_date_is_made_again():
     append(days(0, 3), chunks={"time": 4})
     late = dr.plan(days(3, 6), "a.zarr", append="time")
@@ -254,6 +275,8 @@ def test_an_append_looks_at_none_of_the_older_files(monkeypatch):
 def test_a_glob_with_no_target_is_never_written_to():
     for day in range(3):
         dr.store(days(day, day + 1), f"day{day}.zarr")
+    for name, part in {"apr": days(3, 5), "aug": days(5, 7), "feb": days(0, 3)}.items():
+        dr.store(part, f"{name}.zarr")
     before = files(".")
     for flags in (
         ["--append", "time"],
@@ -262,8 +285,10 @@ def test_a_glob_with_no_target_is_never_written_to():
     ):
         error = draster("copy", "day0.zarr", "day1.zarr", "day2.zarr", *flags, fails=True)
         assert "looks like one of the sources" in error
+    for paths in (["day0.zarr", "day1.zarr"], ["apr.zarr", "aug.zarr", "feb.zarr"]):
+        assert "looks like" in draster("copy", *paths, "--append", "time", fails=True)
     assert files(".") == before
-    for last in (2, 3):
+    for last in (1, 2, 3):
         draster(
             "copy", *[f"day{day}.zarr" for day in range(last)], "whole.zarr", "--append", "time"
         )

@@ -9,19 +9,20 @@ import pytest
 import safetensors.numpy
 import tifffile
 import xarray as xr
-import zarr
 
 from benchmarks import checkpoints
 from tests.formats import torch_files
-from tests.formats.files import draster, write_netcdf
+from tests.formats.files import draster
 from tests.formats.ome_stores import assert_levels, pyramid, read_image
-from tests.support import ROOT, arange, assert_same
+from tests.support import ROOT, arange
+
+_TASK, _TASKS = "${SLURM_ARRAY_TASK_ID}", ["1993", "1991", "1992"]
 
 
 @pytest.fixture(autouse=True)
 def in_a_new_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in ("era5", "scan", "stacks", "raw"):
+    for name in ("era5", "incoming", "past", "scan", "stacks", "raw"):
         (tmp_path / name).mkdir()
 
 
@@ -32,32 +33,44 @@ def follow(page):
         if language == "python":
             exec(code, variables)
         else:
-            for program, *arguments in map(shlex.split, code.replace("\\\n", "").splitlines()):
+            lines = code.replace("\\\n", "").splitlines()
+            # A line that names its place in a job array runs once for each.
+            lines = [
+                line.replace(_TASK, n)
+                for line in lines
+                for n in _TASKS[: None if _TASK in line else 1]
+            ]
+            for program, *arguments in map(shlex.split, lines):
                 assert program == "draster"
                 draster(*arguments)
 
 
 def test_climate():
-    t2m = arange(48, 40, 36, dtype="f4")
-    for day in (1, 2):
-        variables = {
-            "time": (("time",), np.arange(24), {"units": f"hours since 2020-01-0{day}"}),
-            "lat": (("lat",), np.arange(40.0)),
-            "lon": (("lon",), np.arange(36.0)),
-            "t2m": (("time", "lat", "lon"), t2m[24 * day - 24 : 24 * day], {"units": "K"}),
-        }
-        write_netcdf(f"era5/{day}.nc", variables, zlib=True)
+    grid = {"lat": np.arange(90.0, -1, -10), "lon": np.arange(0.0, 360, 10)}
+
+    def saved(folder, *days):
+        parts = []
+        for day in days:
+            time = xr.date_range(day, periods=24, freq="h")
+            values = arange(24, 10, 36, dtype="f4") + 10**4 * time[0].dayofyear + time[0].year
+            parts.append(xr.Dataset({"t2m": (("time", *grid), values)}, {"time": time, **grid}))
+            parts[-1].to_netcdf(f"{folder}/{day}.nc")
+        return xr.concat(parts, "time")
+
+    first = saved("era5", "2021-05-30", "2021-05-31")
+    later = saved("incoming", "2021-05-31", "2021-06-01", "2021-06-02")
+    past = saved("past", "1991-12-31", "1992-01-01", "1992-01-02", "1993-01-01")
     follow("climate.md")
 
-    for store in ("era5.zarr", "series.zarr"):
-        assert_same(xr.open_zarr(store).t2m, t2m)
-        assert xr.open_zarr(store).t2m.encoding["chunks"] == (48, 32, 32)
-    assert_same(xr.load_dataset("first-day.nc").t2m, t2m[:24].transpose(1, 2, 0))
-    days = xr.open_zarr("days.zarr")
-    assert_same(days.t2m, t2m.reshape(2, 24, 40, 36))
-    assert days.coords["time"].values[1, 5] == np.datetime64("2020-01-02T05")
-    xr.testing.assert_identical(xr.load_dataset("t2m.h5"), xr.open_zarr("era5.zarr"))
-    assert_same(zarr.open_array("cut.zarr")[...], np.delete(t2m, 23, 0))
+    whole = xr.concat([first, later.isel(time=slice(24, None))], "time")
+    for store, expected in {"era5.zarr": whole, "series.zarr": whole, "past.zarr": past}.items():
+        xr.testing.assert_equal(xr.open_zarr(store), expected)
+    assert xr.open_zarr("series.zarr").t2m.encoding["chunks"] == (96, 8, 8)
+    europe = whole.sel(time="2021-06", lat=[70, 60, 50, 40], lon=[350, 0, 10, 20, 30, 40])
+    europe = europe.assign_coords(lon=np.arange(-10.0, 41, 10))
+    xr.testing.assert_equal(xr.load_dataset("summer.nc"), europe)
+    filled = past.where(past.time.dt.year == 1992).assign(celsius=past.t2m - 273.15)
+    xr.testing.assert_equal(xr.open_zarr("copy.zarr"), filled)
 
 
 def test_microscopy(tmp_path, capsys):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ from draster._storage.metadata import Metadata
 from draster._storage.recoded import Packing, unpack
 
 _SCALING = ("scale_factor", "add_offset")
+_ROUNDING_FILTERS = ("astype", "bitround", "fixedscaleoffset", "quantize")
 _RUN_ITEMS = 2**15  # so that the steps work in the cache
 
 
@@ -57,6 +59,35 @@ def as_stored(label: str, expr: Expr, dtype: np.dtype[Any], target: Metadata) ->
     if expr.dtype == dtype or (kinds in ({"U"}, {"S"}) and np.can_cast(expr.dtype, dtype)):
         return build.astype(expr, dtype).with_metadata(target)
     return _checked(expr, target, dtype=dtype, function=_cast_exactly, args=(label,), work_bytes=64)
+
+
+def through_filters(label: str, expr: Expr) -> Expr:
+    """Return stored values as they will be read back, if the target has filters that round them.
+
+    Raises `ValueError` for a value that a filter's own dtype does not hold.
+    """
+    chain = expr.metadata.compressor.configs if expr.metadata.compressor else ()
+    filters = tuple(itertools.takewhile(lambda config: config["id"] in _ROUNDING_FILTERS, chain))
+    if not filters or not is_real(expr.dtype):
+        return expr
+    conversion = {"function": _filter, "args": (filters, label), "work_bytes": 40}
+    return _checked(expr, expr.metadata, dtype=expr.dtype, **conversion)
+
+
+def _filter(values: np.ndarray, out: np.ndarray, filters: tuple[Any, ...], label: str) -> None:
+    import numcodecs
+
+    own = {} if filters[0]["id"] in ("bitround", "astype") else {"dtype": values.dtype.str}
+    codec = numcodecs.get_codec({**own, **filters[0]})
+    with np.errstate(all="ignore"):
+        coded = np.array(codec.encode(values.flatten()))
+        if filters[1:]:
+            _filter(coded.copy(), coded, filters[1:], label)
+        out[...] = np.reshape(codec.decode(coded), out.shape)
+    if coded.dtype.kind in "iu" and filters[0]["id"] != "bitround":
+        step = 1 / abs(filters[0].get("scale", 1))
+        if (wrong := ~np.isclose(out, values, rtol=2**-22, atol=step)).any():
+            raise _misfit(label, values[wrong][0], f"{filters[0]['id']} filter to {coded.dtype}")
 
 
 def check_units(label: str, own: Metadata, target: Metadata) -> None:

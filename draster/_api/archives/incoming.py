@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from draster._api.archives import matching, times
-from draster._api.archives.encoding import as_stored
+from draster._api.archives.encoding import as_stored, through_filters
 from draster._api.datasets import conventions
 from draster._api.datasets.reconcile import same
 from draster._api.storing import placing
@@ -119,7 +119,8 @@ class Incoming:
         """Return an array in the target's encoding, or None for times that do not fit it."""
         dtype, target = self.store.arrays[name].dtype, self.targets[name]
         if (found := self.times(name)) is None:
-            return as_stored(self.label(name), self.exprs[name], dtype, target)
+            label = self.label(name)
+            return through_filters(label, as_stored(label, self.exprs[name], dtype, target))
         values = times.converted(self.label(name), found[0], dtype, found[1])
         return None if values is None else build.from_array(values).with_metadata(target)
 
