@@ -30,7 +30,7 @@ from draster._storage.source import Source, StaleSourceError, digest
 from draster.scheduling.planning.budget import Budget
 from draster.scheduling.planning.disk import check_outside, check_space
 from draster.scheduling.planning.passes import Output, Pass, Schedule
-from draster.scheduling.planning.route import Route
+from draster.scheduling.planning.slight import is_slight, whole_routes
 from draster.scheduling.planning.small import schedule_group
 from draster.scheduling.running.checkpoints import Checkpoints
 from draster.scheduling.running.journal import Journal, Markers, Slab
@@ -40,7 +40,6 @@ from draster.scheduling.running.sweeps import run_sweeps
 from draster.scheduling.running.task import TaskContext
 
 _SCRATCH = "scratch"
-_SLIGHT_BYTES = 2**21  # set by benchmarks/archives.py
 
 
 @dataclass
@@ -64,8 +63,7 @@ class Job:
     overwrite: bool
     verify: bool
     progress: bool | None
-    # Plans and runs it anew, if another job has changed the target by the time that its turn comes.
-    again: Callable[[], Report] | None = None
+    again: Callable[[], Report] | None = None  # plans and runs anew, once the target has changed
     merges: bool = False  # its outputs hold values of the target, which other jobs may change
 
     def schedule(self, journal: Journal | None = None) -> Schedule:
@@ -74,15 +72,11 @@ class Job:
         )
         if journal is None and self._is_slight():
             with contextlib.suppress(MemoryBudgetError):
-                return plan(routes=[Route((), output.expr.shape) for output in self.outputs])
+                return plan(routes=whole_routes(self.outputs))
         return plan(routes=journal.routes if journal else None)
 
     def _is_slight(self) -> bool:
-        """Tell whether a change in place is quicker to do than to cut up, or to journal."""
-        most_bytes = min(_SLIGHT_BYTES, self.budget.memory // 64)
-        sizes = [output.expr.nbytes for output in self.outputs]
-        small = all(0 < size <= most_bytes for size in sizes) and sum(sizes) <= 8 * most_bytes
-        return small and not self.writer.entries and not self.verify
+        return not self.writer.entries and not self.verify and is_slight(self.outputs, self.budget)
 
     def check_apart(self) -> None:
         """Refuse a target or scratch that overlaps a source: no later run could do that job."""
@@ -393,8 +387,7 @@ def _lost(pass_: Pass, number: int, slabs: Collection[int], markers: Markers) ->
 
 def _stamps(stored: Sequence[Source]) -> dict[str, str]:
     """Return the state of each file that another library reads for a source."""
-    paths = {path for source in stored for path in source.reached()}
-    return {path: stamp(path) for path in sorted(paths)}
+    return {path: stamp(path) for path in sorted({p for s in stored for p in s.reached()})}
 
 
 def scratch_folder(staging: Staging, shared: Folder | None) -> Folder:

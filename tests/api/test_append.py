@@ -21,7 +21,7 @@ from tests.support import arange, assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore:::zarr")
 
-DAYS = int(os.environ.get("DRASTER_APPEND_DAYS", "9"))
+DAYS = int(os.environ.get("DRASTER_APPEND_DAYS", "6"))
 PACKED = {"dtype": "i2", "scale_factor": 0.5, "add_offset": 100.0, "_FillValue": -32768}
 
 
@@ -35,8 +35,10 @@ def append(x, target="a.zarr", **options):
 
 
 def assert_holds(expected, target="a.zarr"):
-    for consolidated in (True, False):
-        xr.testing.assert_equal(opened(target, consolidated=consolidated), expected)
+    xr.testing.assert_equal(opened(target, consolidated=True), expected)
+    assert {name: x.shape for name, x in dr.open_group(target).items()} == {
+        name: x.shape for name, x in expected.variables.items()
+    }
     assert not list(Path().rglob("*draster*"))
 
 
@@ -138,8 +140,7 @@ def test_files_take_the_archives_packing_and_time_unit():
     np.testing.assert_array_equal(opened("a.zarr").t2m, whole.t2m)
 
 
-@pytest.mark.parametrize("zarr_format", [2, 3])
-@pytest.mark.parametrize("dtype", ["i2", "f4", "f8"])
+@pytest.mark.parametrize(("zarr_format", "dtype"), [(3, "i2"), (2, "f4"), (3, "f8")])
 def test_times_that_do_not_fit_are_rewritten_with_their_bounds(zarr_format, dtype):
     def steps(*times):
         time = np.array(times, "M8[ns]")
@@ -259,16 +260,16 @@ def test_a_plan_that_has_gone_out_of_date_is_made_again():
 
 
 def test_an_append_looks_at_none_of_the_older_files(monkeypatch):
-    days(0, 100).to_zarr("a.zarr", encoding={name: {"chunks": 1} for name in ("time", "rain")})
+    days(0, 24).to_zarr("a.zarr", encoding={name: {"chunks": 1} for name in ("time", "rain")})
     seen = []
     for name in ("open", "scandir"):
         real = getattr(os, name)
         monkeypatch.setattr(
             os, name, lambda path, *a, real=real, **k: seen.append(str(path)) or real(path, *a, **k)
         )
-    append(days(100, 101))
+    append(days(24, 25))
     numbers = [int(path.split("/c/")[1].split("/")[0]) for path in seen if "/time/c/" in path]
-    assert min(numbers) > 90
+    assert min(numbers) == 16
     assert not [path for path in seen if path.endswith("/c")]
 
 

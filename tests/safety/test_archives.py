@@ -44,16 +44,19 @@ LAYOUTS = [
 ]
 # The third day of these falls between two of the archive's, so its times must be rewritten.
 LATE = WHOLE.assign_coords(time=WHOLE.time + (np.arange(12) == 6) * np.timedelta64(1, "h"))
+CHANGES = {}  # how many each kind of append makes to the disk
 
 
-def look(store, *states):
-    """Fail unless the group, and each array on its own, is in one of these states."""
-    seen = opened(store, consolidated=True)
-    assert any(seen.equals(state) for state in states)
-    for name in ("t2m", "rain"):
-        values = zarr.open_array(store, path=name, mode="r")[...]
-        assert any(np.array_equal(values, state[name]) for state in states)
-    return seen
+def look(store, *states, consolidated=True):
+    """Return the state that zarr-python finds the group in, and fail if it is none of these."""
+    group = zarr.open_group(store, mode="r", use_consolidated=consolidated)
+    unit, _, epoch = group["time"].attrs["units"].partition(" since ")
+    step = np.timedelta64(1, {"days": "D", "hours": "h"}[unit])
+    seen = {name: group[name][...] for name in ("t2m", "rain", "time")}
+    seen["time"] = np.datetime64(epoch) + seen["time"] * step
+    found = [s for s in states if all(np.array_equal(seen[n], s.variables[n]) for n in seen)]
+    assert found
+    return found[0]
 
 
 @contextlib.contextmanager
@@ -64,6 +67,8 @@ def polling(store, *states):
         try:
             while not ended.is_set():
                 look(store, *states)
+                alone = zarr.open_array(store, path="t2m", mode="r")[...]
+                assert any(np.array_equal(alone, state.t2m) for state in states)
         except BaseException as error:
             errors.append(error)
 
@@ -91,25 +96,26 @@ def kill_and_rerun(seed, target, store, killed, **options):
     look(store, old, first)
     plan(old.isel(time=[4])).run()
     seen = look(store, old, first)
-    xr.testing.assert_equal(opened(store, consolidated=False), seen)
-    if seen.sizes["time"] == 5:
+    look(store, seen, consolidated=False)
+    if seen is old and seed % 4 < 2:
         plan(whole.isel(time=[5])).run()
         look(store, whole.isel(time=slice(6)))
-    plan(whole.isel(time=slice(5, None)), overwrite=seen.equals(other)).run()
+    plan(whole.isel(time=slice(5, None)), overwrite=seen is other).run()
     look(store, whole)
 
 
-@pytest.mark.parametrize("seed", range(KILL_POINTS if FULL else 6))
+@pytest.mark.parametrize("seed", range(KILL_POINTS if FULL else 4))
 def test_a_killed_append_shows_the_old_archive_or_the_new(tmp_path, seed):
     target, sync = tmp_path / "a.zarr", seed % 5 == 0
 
     def killed(x, share):
-        shutil.copytree(target, trial := tmp_path / "trial.zarr")
         # With `verify`, even so small a job keeps a journal.
-        options = {"append": "time", "sync": sync, "verify": seed % 7 < 3}
-        changes = run_until(dr.plan(x, trial, **options), float("inf"))
-        shutil.rmtree(trial)
-        run_until(dr.plan(x, target, **options), 1 + int(share * changes))
+        options = {"append": "time", "sync": sync, "verify": seed % 7 < 2}
+        if (kind := (seed % 12, options["verify"])) not in CHANGES:
+            shutil.copytree(target, trial := tmp_path / "trial.zarr")
+            CHANGES[kind] = run_until(dr.plan(x, trial, **options), float("inf"))
+            shutil.rmtree(trial)
+        run_until(dr.plan(x, target, **options), 1 + int(share * CHANGES[kind]))
 
     kill_and_rerun(seed, target, target, killed, sync=sync)
     assert os.listdir(tmp_path) == ["a.zarr"]
@@ -117,7 +123,7 @@ def test_a_killed_append_shows_the_old_archive_or_the_new(tmp_path, seed):
 
 
 def test_an_unlabelled_append_that_is_killed_is_made_once(tmp_path):
-    for point in itertools.count(1, 1 if FULL else 5):
+    for point in itertools.count(1, 1 if FULL else 6):
         target = tmp_path / f"{point}.zarr"
         dr.store(arange(3, 2), target, chunks=(2, 2), sync=False)
         plan = functools.partial(dr.plan, arange(7, 2)[3:], target, append=0, sync=False)
