@@ -9,7 +9,16 @@ from typing import Any
 import llvmlite.binding as llvm
 import numba
 
-from draster._kernels.cpu import cast_loops, direct, entries, gather_loops, strips, threads, tiled
+from draster._kernels.cpu import (
+    cast_loops,
+    direct,
+    entries,
+    feistel,
+    gather_loops,
+    strips,
+    threads,
+    tiled,
+)
 from draster._kernels.cpu.layout import CAST_LANES
 from draster._kernels.cpu.native import has_half
 
@@ -54,7 +63,7 @@ def lower(half: int) -> list[str]:
     """Return Numba's LLVM IR for each kernel of one half. It is the same for any processor."""
     for name in _LINKED_LATER:
         llvm.add_symbol(f"draster_{name}", 1)  # Numba links a copy of its own, which never runs
-    modules = []
+    modules = [feistel.SOURCE] if half == 0 else []
     for kernel in HALVES[half]:
         signature = numba.int64(*[numba.int64] * len(inspect.signature(kernel).parameters))
         compiled = numba.cfunc(signature, error_model="numpy")(kernel)
@@ -73,6 +82,7 @@ def link(modules: list[str], machine: Any, features: str) -> Any:
         module.triple, module.data_layout = linked.triple, linked.data_layout
         linked.link_in(module)
     exported = {f"draster_{kernel.__name__}" for half in HALVES for kernel in half}
+    exported.add(feistel.NAME)
     for value in (*linked.functions, *linked.global_variables):
         if not value.is_declaration and value.name not in exported:
             value.linkage = "internal"

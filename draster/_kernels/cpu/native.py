@@ -63,6 +63,7 @@ class Library:
         launch = self._bind("launch", word, ctypes.c_void_p, ctypes.c_void_p, word, word)
         self.work_address = self._engine.get_function_address("draster_work")
         self.launch = functools.partial(launch, self.work_address)
+        self.feistel = self._bind("feistel", *[word] * 6)
         self.describe = self._bind("describe", array, word, word, prototype=ctypes.PYFUNCTYPE)
 
     def _bind(self, name: str, *arguments: Any, prototype: Any = ctypes.CFUNCTYPE) -> Any:
