@@ -4,9 +4,14 @@ from __future__ import annotations
 
 import heapq
 import itertools
+import math
+import weakref
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from draster._expr.blocks import Limits, reading, scatter_cost
+from draster._expr.index_tables import sample_of
 from draster._expr.nodes import Concat, Expr, Leaf, Overlay, Reshape, Take
 from draster._regions.box import Box, Grid, c_strides, contiguous_cell
 from draster._regions.piece import Piece, bounds
@@ -27,6 +32,12 @@ class Estimate:
     # Reshapes that break the box into many tiny pieces, outermost first.
     tangles: list[Expr] = field(default_factory=list)
     footprints: dict[int, Box] = field(default_factory=dict)  # by the id of a source
+
+
+# The slabs of a random gather all read the same box, and the planner tries hundreds.
+_priced: weakref.WeakKeyDictionary[Take, dict[tuple[Box, Limits], Estimate]]
+_priced = weakref.WeakKeyDictionary()
+_MAX_KEPT = 256
 
 
 def estimate(expr: Expr, box: Box, limits: Limits) -> Estimate:
@@ -155,20 +166,29 @@ def _leaf(node: Leaf, pieces: list[Piece], limits: Limits) -> Estimate:
 
 
 def _take(node: Take, pieces: list[Piece], limits: Limits) -> Estimate:
-    """The cheaper of reading the entries' bounding box and reading the entries one by one."""
+    """Price one table of entries from the middle, and count the tables: each is read on its own."""
     (low, *start), (high, *stop) = bounds(pieces)
-    entries = high - low
-    sample = node.indices[low : high : max(1, entries // 256)]
-    first, last = sample.min(axis=0), sample.max(axis=0) + 1
-    child = node.children[0]
-    box = Box((*first.tolist(), *start), (*last.tolist(), *stop))
-    best = _estimate(child, [_covering(box, child)], limits)
-    sweeps = max(1, entries / limits.max_rows)  # each full table reads the box again
-    best.cost, best.read_bytes = best.cost * sweeps, best.read_bytes * sweeps
-    if (last - first).prod() > 2 * entries:
-        box = Box((*sample[0].tolist(), *start), (*(sample[0] + 1).tolist(), *stop))
-        one = _estimate(child, [_covering(box, child)], limits)
-        if one.cost * entries < best.cost:
-            best.cost, best.read_bytes = one.cost * entries, one.read_bytes * entries
-    best.cost += entries * _ROW_COST
-    return best
+    child, entries = node.children[0], high - low
+    known = _priced.setdefault(node, {})
+    if len(known) > _MAX_KEPT:
+        known.clear()
+
+    def around(sample: np.ndarray) -> tuple[int, Estimate]:
+        """Return how many entries the sample's bounding box holds, and the price of reading it."""
+        first, last = sample.min(axis=0).tolist(), (sample.max(axis=0) + 1).tolist()
+        box = Box((*first, *start), (*last, *stop))
+        if (found := known.get((box, limits))) is None:
+            found = known[box, limits] = _estimate(child, [_covering(box, child)], limits)
+        return Box(first, last).size, found
+
+    spanned, whole = around(sample := sample_of(node.indices, low, high))
+    best = whole
+    if (count := min(entries, limits.max_rows)) < entries:
+        middle = low + (entries - count) // 2
+        spanned, best = around(sample := sample_of(node.indices, middle, middle + count))
+    if spanned > 2 * count and (one := around(sample[:1])[1]).cost * count < best.cost:
+        best = Estimate(one.cost * count, one.read_bytes * count)
+    # The table is halved until each part lies in one block.
+    halvings = math.log2(2 + min(count, best.read_bytes / limits.cached_bytes))
+    cost = best.cost * entries / count + entries * _ROW_COST * halvings
+    return Estimate(cost, best.read_bytes * entries / count, whole.tangles, whole.footprints)

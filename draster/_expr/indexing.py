@@ -24,7 +24,8 @@ def index(x: Expr, key: Any) -> Expr:
 
     origin = [0] * x.ndim
     axes: list[tuple[int, Move]] = []  # of the view that the index arrays then act on
-    arrays: dict[int, np.ndarray] = {}
+    arrays: list[np.ndarray] = []
+    gathered: list[int] = []  # the axes of that view that they index
     # Beside an array, integers count as arrays when NumPy decides where the new axes go.
     advanced: list[int] = []
     place = axis = 0
@@ -49,21 +50,24 @@ def index(x: Expr, key: Any) -> Expr:
                 )
             origin[axis] = entry % x.shape[axis]
         elif entry.ndim == 0:  # True or False
-            arrays[len(axes)] = np.zeros(int(entry), np.int64)
+            arrays.append(np.zeros(int(entry), np.int64))
+            gathered.append(len(axes))
             axes.append((1, STILL))
         else:
-            for a, positions_on_axis in enumerate(_positions(entry, x, axis), axis):
-                arrays[len(axes)] = positions_on_axis
+            _check_mask(entry, x, axis)
+            arrays.append(entry)
+            for a in range(axis, axis + _axes_used(entry)):
+                gathered.append(len(axes))
                 axes.append((x.shape[a], Move(a, 1)))
         axis += _axes_used(entry)
 
     viewed = build.view(x, tuple([n for n, _ in axes]), tuple(origin), [m for _, m in axes])
     if not arrays:
         return viewed
-    result = ops.gather(viewed, list(arrays), list(arrays.values()))
+    result = ops.gather(viewed, gathered, arrays)
     if advanced[-1] - advanced[0] >= len(advanced):  # apart, so the new axes stay in front
         return result
-    added = result.ndim - viewed.ndim + len(arrays)
+    added = result.ndim - viewed.ndim + len(gathered)
     return ops.moveaxis(result, range(added), range(place, place + added))
 
 
@@ -86,10 +90,9 @@ def _axes_used(entry: Any) -> int:
     return 0 if entry is None or entry is ... else 1
 
 
-def _positions(entry: np.ndarray, x: Expr, axis: int) -> tuple[np.ndarray, ...]:
+def _check_mask(entry: np.ndarray, x: Expr, axis: int) -> None:
     if entry.dtype != bool:
-        return (entry,)
+        return
     shape = x.shape[axis : axis + entry.ndim]
     if any(mask not in (0, extent) for mask, extent in zip(entry.shape, shape, strict=True)):
         raise IndexError(f"a boolean index of shape {entry.shape} does not match axes {shape}")
-    return entry.nonzero()

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import bisect
 import copy
-import hashlib
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -16,6 +15,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from draster._expr.index_tables import Indices, signature_of
 from draster._regions.box import Shape, c_strides
 from draster._regions.clip import clip
 from draster._regions.divide import divide, unravel
@@ -210,7 +210,7 @@ class Concat(Expr):
 class Take(Expr):
     """Entry `i` of the first axis is `child[tuple(indices[i])]`."""
 
-    def __init__(self, child: Expr, indices: np.ndarray, metadata: Metadata) -> None:
+    def __init__(self, child: Expr, indices: Indices, metadata: Metadata) -> None:
         super().__init__([child], (len(indices), *child.shape[indices.shape[1] :]), metadata)
         self.indices = indices
 
@@ -232,7 +232,7 @@ class Take(Expr):
         yield self.children[0], pulled._replace(shifts=shifts)
 
     def signature(self) -> Any:
-        return hashlib.sha256(self.indices.data).hexdigest()
+        return signature_of(self.indices)
 
 
 class Overlay(Expr):

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from draster._expr import build, following
+from draster._expr.index_tables import Indices, as_range, index_table
 from draster._expr.nodes import STILL, Expr, Leaf, Move, Overlay, Reshape, Take
 from draster._regions.box import Shape
 from draster._regions.region import NormalRegion, RegionAxis, covers_output
@@ -244,29 +245,21 @@ def _repeated(x: Expr, counts: dict[int, int], *, each: bool) -> Expr:
 
 def take(x: Expr, indices: Any, axis: int | None) -> Expr:
     x, axis = _along(x, axis)
-    indices = integers(indices, "indices")
+    indices = _index_array(indices)
     return moveaxis(
         gather(x, [axis], [indices]), range(indices.ndim), range(axis, axis + indices.ndim)
     )
 
 
 def gather(x: Expr, axes: Sequence[int], indices: Sequence[np.ndarray]) -> Expr:
-    """Index `axes` by integer arrays. Their common shape leads the result; other axes follow."""
-    try:
-        leading = np.broadcast_shapes(*[index.shape for index in indices])
-    except ValueError:
-        shapes = " ".join(str(index.shape) for index in indices)
-        raise IndexError(f"indexing arrays could not be broadcast together: {shapes}") from None
-    table = np.empty((*leading, len(axes)), np.int64)
-    for column, (axis, index) in enumerate(zip(axes, indices, strict=True)):
-        extent = x.shape[axis]
-        for end in (int(index.min()), int(index.max())) if table.size else ():
-            if not -extent <= end < extent:
-                raise IndexError(f"index {end} is out of bounds for axis {axis} with size {extent}")
-        table[..., column] = index
-        table[..., column] %= max(extent, 1)
-    table = table.reshape(-1, len(axes))
+    """Index `axes` by integer arrays and masks. Their common shape leads; other axes follow."""
+    leading, table = index_table(indices, axes, x.shape)
+    taken = take_table(x, axes, table)
+    return build.reshape(taken, leading + taken.shape[1:])
 
+
+def take_table(x: Expr, axes: Sequence[int], table: Indices) -> Expr:
+    """Replace `axes` by a first axis, with an entry for each row of `table`."""
     child = moveaxis(x, axes, range(len(axes)))
     rest = child.shape[len(axes) :]
     # The new axis inherits from the first indexed one.
@@ -276,27 +269,20 @@ def gather(x: Expr, axes: Sequence[int], indices: Sequence[np.ndarray]) -> Expr:
         if number >= len(axes):
             return axis
         return (
-            picked(axis, table[:, 0].tolist() if axis.labels else ()) if len(axes) == 1 else BLANK
+            picked(axis, table[:][:, 0].tolist() if axis.labels else ())
+            if len(axes) == 1
+            else BLANK
         )
 
     metadata = following.changed(child.metadata, indexed)
     metadata = build.viewed(metadata, (len(table), *rest), kept, (0,) * x.ndim)
     if len(axes) > 1 and metadata.dims:
         metadata = dataclasses.replace(metadata, dims=(None, *metadata.dims[1:]))
-    if not table.size or 0 in rest:
-        taken = build.full((len(table), *rest), None, x.dtype, metadata, beside=[x])
-    elif len(axes) == 1 and (positions := _as_range(table[:, 0])):
-        taken = build.narrow(child, 0, positions)
-    else:
-        taken = Take(child, table, metadata)
-    return build.reshape(taken, leading + rest)
-
-
-def _as_range(indices: np.ndarray) -> range | None:
-    step = int(indices[1] - indices[0]) if len(indices) > 1 else 1
-    if step and (np.diff(indices) == step).all():
-        return range(int(indices[0]), int(indices[-1]) + step, step)
-    return None
+    if not len(table) or 0 in rest:
+        return build.full((len(table), *rest), None, x.dtype, metadata, beside=[x])
+    if positions := as_range(table):
+        return build.narrow(child, 0, positions)
+    return Take(child, table, metadata)
 
 
 def integers(values: Any, what: str) -> np.ndarray:
@@ -306,8 +292,15 @@ def integers(values: Any, what: str) -> np.ndarray:
     return array.astype(np.int64, copy=False)
 
 
+def _index_array(indices: Any) -> np.ndarray:
+    """Do as `integers`, but leave a narrow array narrow, which saves a copy."""
+    if isinstance(indices, np.ndarray) and indices.dtype.kind in "iu" and indices.itemsize < 8:
+        return np.asarray(indices)
+    return integers(indices, "indices")
+
+
 def take_along_axis(x: Expr, indices: Any, axis: int) -> Expr:
-    indices = integers(indices, "indices")
+    indices = _index_array(indices)
     axis = normalize_axis_index(axis, x.ndim)
     if indices.ndim != x.ndim:
         raise ValueError("`indices` and the array must have the same number of dimensions")

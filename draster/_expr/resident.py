@@ -20,6 +20,7 @@ from draster._storage.memory import MemorySource
 from draster._storage.source import Source
 
 _FEW_ENTRIES = 64  # cost little as a table of addresses
+_ENTRY_BYTES = 32  # for each index of a table that is worked out as it is needed
 
 
 def uncast(source: Source) -> np.ndarray | None:
@@ -41,6 +42,13 @@ def dot(a: Sequence[int], b: Sequence[int]) -> int:
     return sum(map(operator.mul, a, b))
 
 
+def _halves(piece: Piece) -> list[Piece]:
+    """Cut the loop that crosses the most entries of a `Take`."""
+    spans = [(size - 1) * abs(step[1]) for size, step in piece.loops]
+    size = piece.loops[index := spans.index(max(spans))].size
+    return [piece.narrowed(index, 0, size // 2), piece.narrowed(index, size // 2, size)]
+
+
 class Resident:
     """Writes pieces of `dtype` into the buffer at address `start`."""
 
@@ -57,7 +65,7 @@ class Resident:
     def take(self, node: Take, piece: Piece, spare_bytes: int) -> bool:
         """Gather a piece of `node`. Return False if that is better done by its regions."""
         table, array = node.indices, self._strided(node.children[0])
-        if array is None or piece.shifts is not None or not isinstance(table, np.ndarray):
+        if array is None or piece.shifts is not None:
             return False
         low, high = piece.min_max(1)
         columns = table.shape[1]
@@ -65,13 +73,20 @@ class Resident:
             return False
         if len(piece.loops) + columns > MAX_RANK or not array.itemsize:
             return False
+        if high - low > 4 * piece.volume and not isinstance(table, np.ndarray):
+            return False
+        if (high - low) * columns * _ENTRY_BYTES > spare_bytes and not isinstance(
+            table, np.ndarray
+        ):
+            return all(self.take(node, half, spare_bytes) for half in _halves(piece))
+        table = table[low : high + 1]
         dst = self._along(piece, self.start, (1,), self.dtype)
         strides, indexed = (
             (0, 0, *array.strides[columns:]),
             array[(..., *[0] * (array.ndim - columns))],
         )
         src = self._along(piece, self.kernels.address(array), strides, array.dtype, indexed)
-        first = self.kernels.address(table)
+        first = self.kernels.address(table) - low * table.strides[0]
         indices = self._along(piece, first, (0, table.strides[0]), table.dtype, table[0])
         if array.dtype == self.dtype:
             return self.kernels.pick(dst, src, indices, self.threads)

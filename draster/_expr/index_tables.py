@@ -1,0 +1,284 @@
+"""Give the indices of a large `Take` a few at a time, in place of a table of the result's size."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import math
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from draster._kernels import Int64s
+from draster._kernels.permutation import Permutation
+from draster._regions.box import Shape, contiguous_boxes
+from draster._regions.piece import table_of
+
+TABLE_BYTES = 2**22  # a smaller table is built whole
+COPIED_BYTES = 2**23  # a larger index array or mask stays the caller's, and is not copied
+_BATCH = 2**15  # entries that are looked at together
+_SEGMENT = 2**14  # elements of a mask that share a count
+_SAMPLES = 256
+
+
+class IndexTable(ABC):
+    """Stands for an int64 array with a row for each entry and a column for each indexed axis."""
+
+    shape: tuple[int, int]
+    held: Sequence[Held] = ()
+
+    @abstractmethod
+    def lookup(self, entries: Int64s) -> Int64s:
+        """Return the rows of a non-empty vector of entries."""
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, entries: int | slice | Int64s) -> Int64s:
+        if isinstance(entries, slice):
+            return self.lookup(np.arange(*entries.indices(len(self))))
+        return self.lookup(entries) if np.ndim(entries) else self.lookup(np.array([entries]))[0]
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Int64s:
+        self.check()
+        table = np.empty(self.shape, np.int64)
+        for start in range(0, len(self), _BATCH):
+            table[start : start + _BATCH] = self[start : start + _BATCH]
+        return table
+
+    def sample(self, start: int, stop: int) -> Int64s:
+        return self[start : stop : max(1, (stop - start) // _SAMPLES)]
+
+    def signature(self) -> Any:
+        self.check()
+        return self._digest
+
+    @functools.cached_property
+    def _digest(self) -> str:
+        return _digest(self)
+
+    def check(self) -> None:
+        """Raise `ValueError` if the caller has changed an array that was too large to copy."""
+        for held in self.held:
+            held.check()
+
+
+Indices = Int64s | IndexTable
+
+
+class ShuffleTable(IndexTable):
+    def __init__(self, seed: int, length: int) -> None:
+        self.permutation, self.shape = Permutation(seed, length), (length, 1)
+
+    def lookup(self, entries: Int64s) -> Int64s:
+        return self.permutation.apply(entries)[:, None]
+
+    def sample(self, start: int, stop: int) -> Int64s:
+        """Return typical rows, which are the same each time, so that their price can be kept."""
+        few = stop - start < 4
+        return self[start:stop] if few else np.array([[len(self) // 2], [0], [len(self) - 1]])
+
+    def signature(self) -> Any:
+        return "shuffle", f"{self.permutation.seed:x}"
+
+
+class Held:
+    """A copy of the caller's array or, if that is large, the array itself and its checksum."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.copied = array.nbytes <= COPIED_BYTES
+        self.array = array.copy() if self.copied else array.view()
+        self._checksum = None if self.copied else self._crc()
+
+    def at(self, places: Int64s | slice) -> np.ndarray:
+        """Return the values at these places in row-major order."""
+        array = self.array
+        flat = array.ndim == 1 or array.flags.c_contiguous
+        return array.reshape(-1)[places] if flat else array.flat[places]
+
+    def check(self) -> None:
+        if not self.copied and self._crc() != self._checksum:
+            raise _changed()
+
+    def _crc(self) -> int:
+        crc = 0
+        for box in contiguous_boxes(self.array.shape, _BATCH):
+            crc = zlib.crc32(np.ascontiguousarray(box.of(self.array)).data, crc)
+        return crc
+
+
+def _changed() -> ValueError:
+    return ValueError(
+        f"an index array of over {COPIED_BYTES >> 20} MiB was changed after it was used on a lazy "
+        "array, which does not copy it: use a copy, as in x[index.copy()]"
+    )
+
+
+class _Integers:
+    """An index array for one axis, whose values are in bounds and may be negative."""
+
+    def __init__(self, array: np.ndarray, extent: int) -> None:
+        once = tuple([slice(None if stride else 1) for stride in array.strides])
+        self.held = Held(array[(*once, ...)])  # a broadcast array is as small as its base
+        self.shape, self._extent = self.held.array.shape, extent
+        self.negative = bool(self.held.array.min() < 0)
+
+    def columns(self, places: Int64s) -> list[Int64s]:
+        values = self.held.at(places).astype(np.int64, copy=False)
+        if self.negative:
+            values[values < 0] += self._extent
+        if not self.held.copied and not 0 <= values.min() <= values.max() < self._extent:
+            raise _changed()  # the kernels check no address
+        return [values]
+
+
+class _Mask:
+    """Stands for `mask.nonzero()`, by counting the true values of each segment."""
+
+    def __init__(self, mask: np.ndarray) -> None:
+        self.held = Held(mask)
+        counts = [np.count_nonzero(self._segment(n)) for n in range(-(-mask.size // _SEGMENT))]
+        self._before = np.cumsum([0, *counts])
+        self.shape = (int(self._before[-1]),)
+
+    def _segment(self, number: int) -> np.ndarray:
+        return self.held.at(slice(number * _SEGMENT, (number + 1) * _SEGMENT))
+
+    def columns(self, places: Int64s) -> list[Int64s]:
+        order = np.argsort(places, kind="stable")
+        rising, flat = places[order], np.empty(len(places), np.int64)
+        start = 0
+        while start < len(rising):
+            number = int(np.searchsorted(self._before, rising[start], "right")) - 1
+            first, last = self._before[number : number + 2]
+            stop = int(np.searchsorted(rising, last))
+            if len(found := np.flatnonzero(self._segment(number))) != last - first:
+                raise _changed()
+            flat[order[start:stop]] = found[rising[start:stop] - first] + number * _SEGMENT
+            start = stop
+        shape = self.held.array.shape
+        return list(np.unravel_index(flat, shape)) if len(shape) > 1 else [flat]
+
+
+class ArraysTable(IndexTable):
+    """Index arrays and masks, broadcast to the shape `leading`, whose elements are the entries."""
+
+    def __init__(self, indices: Sequence[np.ndarray], extents: Shape, leading: Shape) -> None:
+        self.leading, self.shape = leading, (math.prod(leading), len(extents))
+        self._parts = [
+            _Mask(index) if index.dtype == bool else _Integers(index, extents[column])
+            for column, index in _with_columns(indices)
+        ]
+        self.held = [part.held for part in self._parts]
+
+    @property
+    def plain(self) -> np.ndarray | None:
+        """Return the table as a view of the index array, if that holds it as it is."""
+        part, *others = self._parts
+        if others or isinstance(part, _Mask) or part.negative or part.shape != self.leading:
+            return None
+        array = part.held.array
+        return array.reshape(-1, 1) if array.ndim == 1 or array.flags.c_contiguous else None
+
+    def lookup(self, entries: Int64s) -> Int64s:
+        index: Any = None
+        columns = []
+        for part in self._parts:
+            places = entries
+            if math.prod(part.shape) != len(self):
+                index = index or np.unravel_index(entries, self.leading)
+                # Clipping turns the index of each broadcast axis into 0.
+                shape = part.shape or (1,)
+                places = np.ravel_multi_index(index[-len(shape) :], shape, mode="clip")
+            columns += part.columns(places)
+        return columns[0][:, None] if len(columns) == 1 else table_of(columns, len(entries))
+
+    def sample(self, start: int, stop: int) -> Int64s:
+        if any(isinstance(part, _Mask) for part in self._parts):  # each costs a whole segment
+            return self.lookup(start + (stop - 1 - start) * np.arange(8) // 7)
+        return super().sample(start, stop)
+
+
+def _with_columns(indices: Sequence[np.ndarray]) -> Iterator[tuple[int, np.ndarray]]:
+    column = 0
+    for index in indices:
+        yield column, index
+        column += index.ndim if index.dtype == bool else 1
+
+
+def index_table(
+    indices: Sequence[np.ndarray], axes: Sequence[int], shape: Shape
+) -> tuple[Shape, Indices]:
+    """Return the common shape of the indices for these axes of `shape`, and their table.
+
+    A mask indexes as many axes as it has. Raises `IndexError` as NumPy does.
+    """
+    shapes = [(int(np.count_nonzero(i)),) if i.dtype == bool else i.shape for i in indices]
+    try:
+        leading = np.broadcast_shapes(*shapes)
+    except ValueError:
+        listed = " ".join(map(str, shapes))
+        raise IndexError(f"indexing arrays could not be broadcast together: {listed}") from None
+    extents, count = tuple([shape[axis] for axis in axes]), math.prod(leading)
+    for column, index in _with_columns(indices):
+        extent = extents[column]
+        for end in (int(index.min()), int(index.max())) if count and index.dtype != bool else ():
+            if not -extent <= end < extent:
+                raise IndexError(
+                    f"index {end} is out of bounds for axis {axes[column]} with size {extent}"
+                )
+    if 8 * count * len(axes) > TABLE_BYTES:
+        return leading, ArraysTable(indices, extents, leading)
+    table = np.empty((*leading, len(axes)), np.int64)
+    columns = [
+        c for index in indices for c in (index.nonzero() if index.dtype == bool else [index])
+    ]
+    for column, (index, extent) in enumerate(zip(columns, extents, strict=True)):
+        table[..., column] = index
+        table[..., column] %= max(extent, 1)
+    return leading, table.reshape(-1, len(axes))
+
+
+def as_range(table: Indices) -> range | None:
+    """Return the indices of a non-empty table as a range, if they are one."""
+    if table.shape[1] > 1:
+        return None
+    first = int(table[0][0])
+    if not (step := int(table[1][0]) - first if len(table) > 1 else 1):
+        return None
+    for start in range(0, len(table), _BATCH):
+        if (np.diff(table[start : start + _BATCH + 1][:, 0]) != step).any():
+            return None
+    return range(first, first + len(table) * step, step)
+
+
+def sample_of(table: Indices, start: int, stop: int) -> Int64s:
+    """Return a few rows from all over `table[start:stop]`."""
+    if isinstance(table, IndexTable):
+        return table.sample(start, stop)
+    return table[start : stop : max(1, (stop - start) // _SAMPLES)]
+
+
+def signature_of(table: Indices) -> Any:
+    return table.signature() if isinstance(table, IndexTable) else _digest(table)
+
+
+def is_borrowed(table: Indices) -> bool:
+    return isinstance(table, IndexTable) and not all(held.copied for held in table.held)
+
+
+def copied_bytes(table: Indices) -> int:
+    """Return the memory that a table takes beyond the caller's own arrays."""
+    if isinstance(table, IndexTable):
+        return sum([held.array.nbytes for held in table.held if held.copied])
+    return table.nbytes
+
+
+def _digest(table: Indices) -> str:
+    digest = hashlib.sha256()
+    for start in range(0, len(table), _BATCH):
+        digest.update(np.ascontiguousarray(table[start : start + _BATCH]).data)
+    return digest.hexdigest()
