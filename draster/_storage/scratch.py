@@ -42,6 +42,9 @@ def codecs_for(folder: Folder) -> Codecs:
 class Intermediate:
     """A scratch array, which one pass writes through `sink` and the next reads from `source`."""
 
+    sink: Sink
+    source: Source
+
     def __init__(
         self,
         folder: Folder,
@@ -53,12 +56,14 @@ class Intermediate:
         compressed: bool = False,
     ) -> None:
         self.tile, self.compressed = tile, compressed
+        self.nbytes = math.prod(shape) * dtype.itemsize  # before compression
+        self.folder = folder
         layout = folder, shape, dtype, slab, tile
         self.sink = (_CompressedSink if compressed else _ScratchSink)(*layout)
         self.source = (_CompressedSource if compressed else _ScratchSource)(*layout)
 
     def remove(self) -> None:
-        self.sink.folder.remove()
+        self.folder.remove()
 
 
 class _Files:

@@ -57,6 +57,7 @@ class Source(ABC):
     kind: Literal["stored", "memory", "dask"] = "stored"
     device: Device = "cpu"  # where the values are; storage counts as the host
     ranged: bool = False  # part of a chunk can be read without the rest
+    fills_in_place: bool = False  # a slab that is one chunk is read with no block buffer
     compressed: bool = False
     remote: bool = False
     locations: tuple[str, ...] = ()  # absolute paths or URLs, which no target may touch

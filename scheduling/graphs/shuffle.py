@@ -17,6 +17,7 @@ import numpy as np
 from draster._expr import build
 from draster._expr.blocks import Limits
 from draster._expr.estimate import estimate
+from draster._expr.gathers import with_own_indices
 from draster._expr.materialize import untangled
 from draster._expr.nodes import Affine, Concat, Expr, Leaf, Reshape, Take
 from draster._expr.tree import sources
@@ -57,6 +58,7 @@ class Shuffle:
         bounds = grids.from_chunks(chunks)
         if not expr.size:
             return build_round(expr, chunks, bounds, self.device, "rearrange")
+        expr = with_own_indices(expr)  # the graph may run long after this
         expr = untangled(expr, evaluated, items=grids.largest_cell(bounds))
         # Views pay only if chunks take large parts of blocks: copying joins small ones.
         box = grids.sample_boxes(bounds)[0]
@@ -142,13 +144,13 @@ class Shuffle:
         child = self.prepared(child, (*own, *rest), depth)
 
         src = np.zeros(node.shape[0], np.int64)  # the group in which each row starts, and ends
-        for along, column in zip(own, node.indices.T, strict=True):
+        where = np.asarray(node.indices)
+        for along, column in zip(own, where.T, strict=True):
             src = src * (len(along) - 1) + np.searchsorted(along, column, "right") - 1
         dst = np.repeat(np.arange(len(bounds[0]) - 1), np.diff(bounds[0]))
         sources_count, targets = grids.count(own), len(bounds[0]) - 1
         rounds = _rounds(min(sources_count, targets))
         src_radix, dst_radix = [math.ceil(n ** (1 / rounds)) for n in (sources_count, targets)]
-        where = node.indices
         for done in range(rounds):
             fragment = dst // dst_radix ** (rounds - 1 - done)
             task = fragment // dst_radix * sources_count + src // src_radix**done

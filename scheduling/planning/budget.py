@@ -180,7 +180,8 @@ class TaskMemory:
         self._spills = spills
         # A slab that is one chunk of its source is decoded in place, with no block buffer.
         self.chunk: Shape | None = None
-        if isinstance(expr, Leaf) and spills and device == "cpu" and copies == 1 and expr.size:
+        whole = isinstance(expr, Leaf) and (spills or expr.source.fills_in_place)
+        if isinstance(expr, Leaf) and whole and device == "cpu" and copies == 1 and expr.size:
             decoded = expr.source.kind == "stored" and not expr.source.ranged
             self.chunk = tuple(map(min, expr.source.chunks, expr.shape)) if decoded else None
         self._held_items = expr.size

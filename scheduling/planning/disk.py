@@ -17,7 +17,7 @@ def scratch_bytes(passes: Sequence[Pass], *, raw_only: bool = False) -> int:
     for number, pass_ in enumerate(passes):
         if pass_.intermediate and not (raw_only and pass_.intermediate.compressed):
             for during in range(number - pass_.early, number + pass_.reader + 1):
-                held[during] += pass_.expr.nbytes
+                held[during] += pass_.written_bytes
     return max(held, default=0)
 
 

@@ -14,11 +14,14 @@ from draster._expr.blocks import Limits
 from draster._expr.downsampling import Reduction
 from draster._expr.encoded import copies_chunks
 from draster._expr.estimate import estimate
+from draster._expr.gathers import Gather, tables_of
+from draster._expr.index_tables import copied_bytes
 from draster._expr.nodes import Expr, Leaf
 from draster._expr.reference import through_libraries
 from draster._expr.tree import map_sources, node_at, replace, sources, walk
 from draster._io.folder import Folder
 from draster._regions.box import Box, Grid, Shape, c_strides
+from draster._storage.buckets import Buckets
 from draster._storage.scratch import Intermediate
 from draster._storage.sink import Sink
 from draster._storage.source import Source
@@ -30,8 +33,9 @@ from draster.scheduling.planning.budget import (
     page_cache_bytes,
     request_cost,
 )
+from draster.scheduling.planning.gathers import GatherRouter
 from draster.scheduling.planning.pyramids import Pyramids
-from draster.scheduling.planning.route import Route, Router, UntiledIntermediate, footprint
+from draster.scheduling.planning.route import Route, UntiledIntermediate, footprint
 from draster.scheduling.planning.sharing import Family, families, with_shared_sources
 
 _SAMPLED_SLABS = 16
@@ -60,6 +64,7 @@ class Pass:
     slab: Shape
     intermediate: Intermediate | None = None  # what `sink` belongs to, if not to the target
     reader: int = 0  # then, how many passes later it is last read
+    borrows: bool = False  # its array reads the buckets of an earlier one
     limits: Limits = Limits()  # noqa: RUF009
     task_bytes: int = 0
     buffer_bytes: int = 0  # of those, for the slabs of its sweep
@@ -91,6 +96,10 @@ class Pass:
     @property
     def slab_bytes(self) -> int:
         return math.prod(self.slab) * self.expr.dtype.itemsize
+
+    @property
+    def written_bytes(self) -> int:
+        return self.intermediate.nbytes if self.intermediate else self.expr.nbytes
 
     def box(self, number: int) -> Box:
         return self.grid.box(self.grid.position(number))
@@ -153,20 +162,24 @@ def schedule(
     device, exprs = budget.device, with_shared_sources([output.expr for output in outputs])
     outputs = [output._replace(expr=expr) for output, expr in zip(outputs, exprs, strict=True)]
     cause = "for the slabs that this job was begun with"
-    verify_bytes = library_bytes(exprs, budget) if verify else 0
+    extra_bytes = library_bytes(exprs, budget) if verify else 0
+    extra_bytes += min(sum(map(copied_bytes, tables_of(exprs))), budget.memory // 8)
     slots = task_bytes = 0
     if routes is None:
         cause = "to hold a source chunk and a target chunk or shard"
         needs = [TaskMemory(o.expr, o.sink, verify=verify, device=device).need() for o in outputs]
         needs += pyramids.needs(scratch, budget, verify)
-        slots, task_bytes = budget.share(Need.of_all(needs), cause, verify_bytes)
+        slots, task_bytes = budget.share(Need.of_all(needs), cause, extra_bytes)
         workers = min(slots * budget.processes, _MAX_WORKERS)
         cache_bytes = page_cache_bytes() if budget.local else 0
-        router = Router(scratch, task_bytes, workers, cost, verify, device, cache_bytes)
+        router = GatherRouter(scratch, task_bytes, workers, cost, verify, device, cache_bytes)
         levels = pyramids.routes(router)
         routes = [levels.get(n) or router.route(o.expr, o.sink) for n, o in enumerate(outputs)]
+        others = {n: (o.name, o.expr, o.sink) for n, o in enumerate(outputs) if n not in levels}
+        for number, route in router.sharing_buckets(others).items():
+            routes[number] = route
         for numbers, count in itertools.product(families(exprs), (0, 1)):
-            numbers = [n for n in numbers if n not in levels]
+            numbers = [n for n in numbers if n not in levels and not routes[n].has_buckets]
             if len(numbers := [n for n in numbers if len(routes[n].spills) == count]) > 1:
                 family, sinks = (
                     Family([exprs[n] for n in numbers]),
@@ -178,14 +191,15 @@ def schedule(
 
     passes: list[Pass] = []
     tiled = []
+    lent: dict[str, _Lent] = {}
     for output, route in zip(outputs, routes, strict=True):
-        own = _passes(output, route, scratch, len(passes) + output.passes_left_out)
+        own = _passes(output, route, scratch, len(passes), lent)
         files = [p.intermediate for p in own if p.intermediate]
         spills = [
             spill._replace(tile=made.tile, compressed=made.compressed)
             for spill, made in zip(route.spills, files, strict=True)
         ]
-        tiled.append(Route(tuple(spills), route.slab))
+        tiled.append(route._replace(spills=tuple(spills)))
         passes += own
 
     def memory(pass_: Pass, copies: float = 1) -> TaskMemory:
@@ -202,7 +216,7 @@ def schedule(
         m.least_bytes(p.slab) > task_bytes for m, p in zip(memories, passes, strict=True)
     ):
         needs = [each.need(p.slab) for each, p in zip(memories, passes, strict=True)]
-        slots, task_bytes = budget.share(Need.of_all(needs), cause, verify_bytes)
+        slots, task_bytes = budget.share(Need.of_all(needs), cause, extra_bytes)
     sweeps = {number: Sweep((number,), pass_) for number, pass_ in enumerate(passes)}
     descending = set(itertools.chain(*descents))
     for sweep in _shared_sweeps(passes):
@@ -223,7 +237,7 @@ def schedule(
         for number in sweep.numbers:
             pass_ = passes[number]
             pass_.limits, pass_.buffer_bytes = limits, buffer_bytes
-            pass_.task_bytes = memories[number].bytes_for(pass_.slab, limits) + verify_bytes
+            pass_.task_bytes = memories[number].bytes_for(pass_.slab, limits) + extra_bytes
     for first, *later in descents:
         sweeps[first] = Sweep((first, *later), passes[first])
         for number in later:
@@ -238,6 +252,7 @@ def _shared_sweeps(passes: Sequence[Pass]) -> Iterator[Sweep]:
     for numbers, count in itertools.product(families([p.expr for p in passes]), (1, 2)):
         numbers = [n for n in numbers if counts[passes[n].name] == count]
         numbers = [n for n in numbers if count == 1 or passes[n].intermediate]
+        numbers = [n for n in numbers if not passes[n].borrows]
         if len(numbers) > 1:
             family, slabs = (
                 Family([passes[n].expr for n in numbers]),
@@ -248,19 +263,48 @@ def _shared_sweeps(passes: Sequence[Pass]) -> Iterator[Sweep]:
                 yield Sweep(tuple(numbers), hull, family)
 
 
-def _passes(output: Output, route: Route, scratch: Folder, first: int) -> list[Pass]:
+class _Lent(NamedTuple):
+    """The buckets that an array has filled, which later ones may read too."""
+
+    gather: Gather
+    source: Source
+    writer: Pass
+    number: int  # of that pass
+
+
+def _passes(
+    output: Output, route: Route, scratch: Folder, count: int, lent: dict[str, _Lent]
+) -> list[Pass]:
+    """Return the passes of one array, which come after `count` others."""
+    expr, spills = output.expr, route.spills
+    folders = [scratch.child(str(count + output.passes_left_out + n)) for n in range(len(spills))]
+    if route.loan:
+        loan, node = lent[route.loan.owner], node_at(expr, route.loan.path)
+        expr = replace(expr, node, loan.gather.reading(node, loan.source))
     # A tile is what one slab of the reading pass needs, so every pass is laid out before any tile.
-    expr = output.expr
     exprs: list[Expr] = []
+    slabs = [*(spill.slab for spill in spills), route.slab]
     stand_ins: list[Source] = []
-    for spill in route.spills:
+    buckets: dict[int, tuple[Gather, Buckets]] = {}
+    for number, spill in enumerate(spills):
         node = node_at(expr, spill.path)
-        exprs.append(node)
-        stand_ins.append(UntiledIntermediate(scratch, node, spill.slab))
-        expr = replace(expr, node, Leaf(stand_ins[-1], node.metadata))
+        if not spill.window:
+            exprs.append(node)
+            stand_ins.append(UntiledIntermediate(scratch, node, spill.slab))
+            expr = replace(expr, node, Leaf(stand_ins[-1], node.metadata))
+            continue
+        gather, wider = buckets[number - 1] if spill.level else (Gather(node, spill.window), None)
+        assert spill.tile is not None
+        level = gather.buckets(folders[number], spill.slab, spill.tile, wider)
+        buckets[number], slabs[number] = (gather, level), level.sink.unit
+        exprs.append(gather.input_of(level))
+        stand_ins.append(level.source)
+        if level.merged:
+            stand_ins[number - 1] = level.merged
+        if not any(later.level for later in spills[number + 1 :][:1]):
+            expr = replace(expr, node, gather.reading(node, level.source))
     exprs.append(expr)
-    slabs = [*(spill.slab for spill in route.spills), route.slab]
-    readers = {id(s): n for n, expr in enumerate(exprs) for s in sources(expr)} if stand_ins else {}
+    readers = {id(s): n for n, expr in enumerate(exprs) for s in sources(expr)} if exprs[1:] else {}
 
     passes = []
     real: dict[Source, Source] = {}
@@ -271,12 +315,21 @@ def _passes(output: Output, route: Route, scratch: Folder, first: int) -> list[P
             break
         stand_in = stand_ins[number]
         reader = readers[id(stand_in)]
-        spill = route.spills[number]
+        if number in buckets:
+            gather, level = buckets[number]
+            passes.append(Pass(output.name, nodes, level.sink, slab, level, reader - number))
+            lent[output.name] = _Lent(gather, level.source, passes[-1], count + number)
+            continue
+        spill = spills[number]
         tile = spill.tile or footprint(exprs[reader], slabs[reader], stand_in)
         part_bytes = math.prod(map(min, slab, tile)) * expr.dtype.itemsize
         compressed = spill.compressed and bool(spill.tile or part_bytes >= _LEAST_COMPRESSED_BYTES)
-        folder = scratch.child(str(first + number))
-        files = Intermediate(folder, expr.shape, expr.dtype, slab, tile, compressed=compressed)
+        layout = expr.shape, expr.dtype, slab, tile
+        files = Intermediate(folders[number], *layout, compressed=compressed)
         real[stand_in] = files.source
         passes.append(Pass(output.name, nodes, files.sink, slab, files, reader - number))
+    if route.loan:
+        loan.writer.reader = count + readers.get(id(loan.source), 0) - loan.number
+        for pass_ in passes:
+            pass_.borrows = True
     return passes

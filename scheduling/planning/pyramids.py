@@ -244,7 +244,8 @@ def _after(spills: Sequence[Spill], expr: Expr, scratch: Folder) -> Expr:
     """Return what is left to evaluate of `expr` once these spills are written."""
     for spill in spills:
         node = tree.node_at(expr, spill.path)
-        spilled = UntiledIntermediate(scratch, node, spill.slab, compressed=spill.compressed)
+        slab = node.shape if spill.window else spill.slab  # buckets have slabs of another array
+        spilled = UntiledIntermediate(scratch, node, slab, compressed=spill.compressed)
         expr = tree.replace(expr, node, Leaf(spilled, node.metadata))
     return expr
 

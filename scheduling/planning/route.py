@@ -20,6 +20,7 @@ from draster._expr import blocks
 from draster._expr.blocks import Limits
 from draster._expr.dask_source import reads_dask
 from draster._expr.estimate import estimate
+from draster._expr.gathers import Window
 from draster._expr.materialize import untangled
 from draster._expr.nodes import Affine, Expr, Leaf, Reshape
 from draster._expr.tree import node_at, path_to, replace, sources
@@ -34,8 +35,8 @@ from draster.scheduling.planning.sharing import Family
 from draster.scheduling.planning.slabs import WRITE_COST, SlabSearch, samples
 
 _LEAST_PASS_COST = 1 + WRITE_COST + 1  # for each byte: a read, a write and overheads
-_SPILL_GAIN = 0.8  # a spill takes disk space, so it must win clearly
-_DISK_COST = 6  # for each byte that goes to or from a disk; set by benchmarks/out_of_core.py
+SPILL_GAIN = 0.8  # a spill takes disk space, so it must win clearly
+DISK_COST = 6  # for each byte that goes to or from a disk; set by benchmarks/out_of_core.py
 _NETWORK_COST = 40  # likewise for an object store, at about 150 MB/s for each core
 _COMPRESSED_SHARE = 0.6  # what is left of measurements in float32; most other data shrinks more
 _MAX_CANDIDATES = 3
@@ -49,6 +50,17 @@ class Spill(NamedTuple):
     slab: Shape
     tile: Shape | None = None  # what a slab of the reading pass takes, once that is known
     compressed: bool = False
+    # Set if the node is a gather, and this part of it goes to buckets. `slab` is then of the
+    # gather's source, and each level after the first merges the files of the one before.
+    window: Window | None = None
+    level: int = 0
+
+
+class Loan(NamedTuple):
+    """Says that the gather at `path` is read from the buckets of an earlier array."""
+
+    owner: str
+    path: tuple[int, ...]
 
 
 class Route(NamedTuple):
@@ -56,9 +68,14 @@ class Route(NamedTuple):
 
     spills: tuple[Spill, ...]
     slab: Shape
+    loan: Loan | None = None  # which the spills see
+
+    @property
+    def has_buckets(self) -> bool:
+        return bool(self.loan or any(spill.window for spill in self.spills))
 
 
-class _Priced(NamedTuple):
+class Priced(NamedTuple):
     cost: float
     route: Route
 
@@ -82,14 +99,17 @@ class Router:
             return Route((), self._search(expr, sink).best().slab)
         return self._route(expr, sink)
 
+    @property
+    def beyond_cache(self) -> bool:
+        return self.request_cost > Limits().request_cost
+
     def _compressing_pays(self, expr: Expr) -> bool:
         """Tell whether smaller scratch files would save more time than their codec takes."""
         transfer_cost = _NETWORK_COST
         if not self.scratch.remote:
             # The gain is slight, so the data must be known to shrink, and to reach the disk.
-            beyond_cache = self.request_cost > Limits().request_cost
-            shrinks = beyond_cache and all(source.compressed for source in sources(expr))
-            transfer_cost = _DISK_COST if shrinks else 0
+            shrinks = self.beyond_cache and all(source.compressed for source in sources(expr))
+            transfer_cost = DISK_COST if shrinks else 0
         codecs = codecs_for(self.scratch)
         saved = 2 * transfer_cost * (1 - _COMPRESSED_SHARE)
         return expr.nbytes > 0 and saved > codecs.encode_cost + codecs.decode_cost - 1
@@ -153,17 +173,24 @@ class Router:
             expr, into, verify=self.verify, device=self.device, copies=copies, spills=sink is None
         )
 
-    def _cheapest(self, expr: Expr, sink: Sink | None) -> _Priced:
+    def _cheapest(self, expr: Expr, sink: Sink | None) -> Priced:
         """Return the cheapest route into `sink`, or else into scratch."""
+        return self._with_spills(expr, sink, self._direct(expr, sink))
+
+    def _direct(self, expr: Expr, sink: Sink | None) -> Priced:
         search = self._search(expr, sink)
         cost, slab = search.best()
         if sink is not None and search.max_items < min(2 * math.prod(slab) + 1, expr.size):
             # Memory stopped the slab, so it may make better use of the block buffer's share.
             cost, slab = min((cost, slab), self._search(expr, sink, lean=True).best())
-        best = direct = _Priced(cost, Route((), slab))
-        nodes = _candidates(expr) if math.prod(slab) < expr.size else []
+        return Priced(cost, Route((), slab))
+
+    def _with_spills(self, expr: Expr, sink: Sink | None, direct: Priced) -> Priced:
+        """Return the best route with tiled spills, or else `direct`."""
+        best = direct
+        nodes = _candidates(expr) if math.prod(direct.route.slab) < expr.size else []
         for count in range(1, _MAX_SPILLS + 1):
-            bar = best.cost * _SPILL_GAIN
+            bar = best.cost * SPILL_GAIN
             routes = [
                 self._spilling(expr, node, sink, count)
                 for node in nodes
@@ -175,11 +202,11 @@ class Router:
                 break
         if best is not direct and 0 < self.cache_bytes <= expr.nbytes:
             spilled_bytes = len(best.route.spills) * expr.nbytes * _stored_share(self.compress)
-            if self._through_cache(expr, sink, direct) < best.cost + 2 * _DISK_COST * spilled_bytes:
+            if self._through_cache(expr, sink, direct) < best.cost + 2 * DISK_COST * spilled_bytes:
                 return direct
         return best
 
-    def _through_cache(self, expr: Expr, sink: Sink | None, direct: _Priced) -> float:
+    def _through_cache(self, expr: Expr, sink: Sink | None, direct: Priced) -> float:
         """Price one pass over more than the page cache holds, but for the first read.
 
         A spill would go to the disk and back. Reading again what the last slab has just
@@ -199,9 +226,9 @@ class Router:
         row = contiguous_cell(grid.counts, int(self.cache_bytes / 2 * grid.size / read))
         cold = min(read, read_bytes(tuple(map(operator.mul, row, slab))))
         again = max(0, cold - read_bytes(expr.shape))
-        return warm.cost(slab) + (direct.cost - warm.cost(slab)) * cold / read + _DISK_COST * again
+        return warm.cost(slab) + (direct.cost - warm.cost(slab)) * cold / read + DISK_COST * again
 
-    def _spilling(self, expr: Expr, node: Expr, sink: Sink | None, count: int) -> _Priced:
+    def _spilling(self, expr: Expr, node: Expr, sink: Sink | None, count: int) -> Priced:
         """Return the best route with `count` spills at `node`, each end fitted to the other."""
 
         def reader(written: Shape, count: int) -> tuple[SlabSearch, Callable[[Shape], Shape]]:
@@ -228,7 +255,7 @@ class Router:
         cost += reader(slabs[-1], 1)[0].cost(last)
         path = path_to(expr, node)
         spills = [Spill(path, slab, None, self.compress) for slab in slabs]
-        return _Priced(cost, Route(tuple(spills), last))
+        return Priced(cost, Route(tuple(spills), last))
 
     def _search(
         self,
@@ -244,7 +271,7 @@ class Router:
         memory, remote = self._memory(expr, sink, copies), (sink or self.scratch).remote
         byte_cost = WRITE_COST - 1
         if sink is None:
-            byte_cost += _network_cost(remote, self.compress)
+            byte_cost += network_cost(remote, self.compress)
             byte_cost += codecs_for(self.scratch).encode_cost if self.compress else 0
         room_bytes = (self.task_bytes + 3 * memory.least_bytes()) // 4 if lean else self.task_bytes
         limits = memory.limits(room_bytes, self.request_cost)
@@ -260,7 +287,7 @@ class Router:
             return price + byte_cost * traffic.nbytes + parts * blocks.PART_COST
 
         max_items = memory.max_items(self.task_bytes, limits)
-        transfer = max([_network_cost(s.remote, s.compressed) for s in sources(expr)], default=0)
+        transfer = max([network_cost(s.remote, s.compressed) for s in sources(expr)], default=0)
         fits = memory.chunk and memory.least_bytes(memory.chunk) <= self.task_bytes
         chunk = memory.chunk if fits else None
         return SlabSearch(
@@ -307,7 +334,7 @@ def _stored_share(compressed: bool) -> float:
     return _COMPRESSED_SHARE if compressed else 1
 
 
-def _network_cost(remote: bool, compressed: bool) -> float:
+def network_cost(remote: bool, compressed: bool) -> float:
     """Return what the network adds to the cost of each uncompressed byte."""
     return _NETWORK_COST * _stored_share(compressed) if remote else 0
 

@@ -11,6 +11,7 @@ from typing import Any
 from draster._expr import build
 from draster._expr.blocks import Limits
 from draster._expr.dask_source import without_round_trips
+from draster._expr.gathers import check_indices
 from draster._expr.materialize import (
     empty_on,
     evaluator_for,
@@ -64,6 +65,7 @@ def compute_all(
     checked_device(device)
     devices = [choose_device(device, [expr]) for expr in exprs]
     exprs = [without_round_trips(expr) for expr in exprs]
+    check_indices(exprs)
     results: dict[int, Any] = {}
     with contextlib.ExitStack() as checks:
         for expr in exprs:

@@ -344,8 +344,8 @@ class Job:
         needless: dict[int, set[int]] = {}
         for number in reversed(range(len(passes) if done else 0)):
             pass_ = passes[number]
-            reader = number + pass_.reader
-            read = reader in needless or len(done.get(reader, ())) == passes[reader].grid.size
+            later = range(number + 1, number + pass_.reader + 1)  # any of these may read it
+            read = all(n in needless or len(done.get(n, ())) == passes[n].grid.size for n in later)
             if pass_.intermediate and read and not self.verify:
                 needless[number] = set(range(pass_.grid.size))  # a restart takes its markers
             elif number in done and (lost := _lost(pass_, number, done[number], markers)):

@@ -11,7 +11,7 @@ from typing import Any
 from draster._io.flushing import flush
 from draster._io.folder import Folder, Span
 from draster._io.ranges import MAX_IN_FLIGHT
-from draster.scheduling.planning.route import Route, Spill
+from draster.scheduling.planning.route import Loan, Route, Spill
 
 VERSION = 2
 _JOURNAL = "journal.json"
@@ -56,6 +56,7 @@ class Journal:
     def save(self, work: Folder) -> None:
         spelled = {
             route: {"stops": [stop._asdict() for stop in route.spills], "slab": route.slab}
+            | ({"loan": route.loan} if route.loan else {})
             for route in set(self.routes)
         }
         routes = [spelled[route] for route in self.routes]
@@ -83,10 +84,11 @@ class Journal:
 
 def _route(fields: dict[str, Any]) -> Route:
     def frozen(value: Any) -> Any:
-        return tuple(value) if isinstance(value, list) else value
+        return tuple(map(frozen, value)) if isinstance(value, list) else value
 
     stops = [Spill(**{name: frozen(v) for name, v in stop.items()}) for stop in fields["stops"]]
-    return Route(tuple(stops), tuple(fields["slab"]))
+    loan = Loan(*frozen(fields["loan"])) if "loan" in fields else None
+    return Route(tuple(stops), tuple(fields["slab"]), loan)
 
 
 class Markers:

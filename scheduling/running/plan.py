@@ -47,7 +47,7 @@ class Plan:
 
     @functools.cached_property
     def written_bytes(self) -> int:
-        return sum([p.expr.nbytes for p in self._schedule.passes])
+        return sum([p.written_bytes for p in self._schedule.passes])
 
     @functools.cached_property
     def scratch_bytes(self) -> int:

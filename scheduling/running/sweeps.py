@@ -88,7 +88,7 @@ def _batches(numbers: Sequence[int], context: TaskContext, remote: bool) -> Iter
 
 def _phases(sweeps: Sequence[Sweep], passes: Sequence[Pass]) -> Iterator[Sequence[Sweep]]:
     """Yield the sweeps that can run together. Arrays that spill take turns, to share the disk."""
-    spilling = {pass_.name for pass_ in passes if pass_.intermediate}
+    spilling = {pass_.name for pass_ in passes if pass_.intermediate or pass_.borrows}
     alone = [any(passes[n].name in spilling for n in sweep.numbers) for sweep in sweeps]
     yield [sweep for sweep, spills in zip(sweeps, alone, strict=True) if not spills]
     yield from ([sweep] for sweep in itertools.compress(sweeps, alone))

@@ -18,6 +18,7 @@ from draster._expr.evaluate import Buffer, Evaluator
 from draster._io.buffers import as_bytes
 from draster._kernels import reference_kernels
 from draster._regions.box import Box
+from draster._storage.buckets import Buckets
 from draster._storage.raw import copy_whole
 from draster.scheduling.planning.budget import Budget
 from draster.scheduling.planning.passes import Pass
@@ -111,6 +112,8 @@ class Workspace:
             self._evaluating = None  # so that its block buffer does not count twice
         with reference_kernels():
             Evaluator(first.limits).fill(first.reference, box, data)
+            if isinstance(first.intermediate, Buckets):
+                return None if first.intermediate.holds(box, data) else 0
             for index, values in lower_levels(parts, data, self._levels):
                 pass_, box = parts[index]
                 assert pass_.written is not None

@@ -8,6 +8,7 @@ import numpy as np
 
 from draster._errors import MemoryBudgetError
 from draster._expr import build
+from draster._expr.gathers import check_indices
 from draster._expr.materialize import device_of, materialize
 from draster._expr.nodes import Affine, Expr, Leaf
 from draster._expr.tree import sources
@@ -88,6 +89,7 @@ def load_copy(expr: Expr, purpose: str, device: Device | None = None) -> Any:
     if device == "cpu":
         check_fits(expr.nbytes, purpose)
     if device == home and in_memory(expr):
+        check_indices([expr])
         return materialize(expr, device)
     from draster.scheduling.running.compute import compute
 

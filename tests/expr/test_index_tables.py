@@ -1,0 +1,86 @@
+"""Large index arrays and masks, which are looked up a part at a time."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import draster as dr
+from draster._expr import index_tables, tree
+from draster._expr.blocks import Limits
+from draster._expr.estimate import estimate
+from draster._regions.box import Box
+from tests.support import arange, assert_same
+
+DATA = arange(30, 20, 10)
+RANDOM = np.random.default_rng(0)
+ROWS, COLUMNS = RANDOM.integers(-30, 30, 40), RANDOM.integers(20, size=25, dtype=np.uint8)
+MASK = RANDOM.random(DATA.shape) < 0.3
+KEYS = {
+    "rows": ROWS,
+    "strided": ROWS[::-3],
+    "fortran": ROWS.reshape(5, 8).T,
+    "a range": np.arange(28, 1, -2),
+    "outer": np.ix_(ROWS, COLUMNS, [3, 1]),
+    "broadcast": (np.broadcast_to(ROWS[:25], (3, 25)), COLUMNS),
+    "apart": (ROWS[:25], slice(None), COLUMNS % 10),
+    "mask": MASK,
+    "strided mask": (slice(None), MASK[0]),
+    "mask and array": (MASK[:, :, 0], np.array([[1], [4]])),
+    "mask and True": (True, MASK[:, 0, 0]),
+}
+
+
+@pytest.fixture
+def borrowing(monkeypatch):
+    for name, value in {"TABLE_BYTES": 0, "COPIED_BYTES": 0, "_SEGMENT": 16, "_BATCH": 8}.items():
+        monkeypatch.setattr(index_tables, name, value)
+
+
+@pytest.mark.parametrize("key", KEYS.values(), ids=KEYS)
+def test_values_and_identity_are_those_of_a_whole_table(request, key):
+    whole = tree.fingerprint(dr.asarray(DATA)[key]._expr)
+    request.getfixturevalue("borrowing")
+    y = dr.asarray(DATA)[key]
+    assert tree.fingerprint(y._expr) == whole  # so that older jobs resume
+    assert_same(y, DATA[key])
+    assert_same(y[[3, 0, 3] if len(y) > 3 else 0], DATA[key][[3, 0, 3] if len(y) > 3 else 0])
+
+
+@pytest.mark.parametrize("key", [ROWS, MASK])
+def test_a_borrowed_index_that_changes_is_refused(borrowing, tmp_path, key):
+    np.save(tmp_path / "in.npy", DATA)
+    index = key.copy()
+    held, stored = dr.asarray(DATA)[index], dr.open(tmp_path / "in.npy")[index]
+    graph = stored.to_dask()
+    index[:] = index[::-1].copy()
+    for use in (held.__array__, stored.compute, lambda: dr.store(stored, tmp_path / "out.npy")):
+        with pytest.raises(ValueError, match=r"was changed after it was used.*copy"):
+            use()
+    assert_same(graph.compute(), DATA[key])
+
+
+def test_an_index_of_a_few_mib_may_still_change():
+    index = RANDOM.integers(30, size=2**20)
+    y, expected = dr.asarray(DATA[:, 0, 0])[index], DATA[index, 0, 0]
+    index[:] = 0
+    assert_same(y, expected)
+
+
+@pytest.mark.parametrize("kind", ["rows", "take", "mask", "outer"])
+def test_indexing_and_pricing_build_no_table(tmp_path, kind):
+    with open(tmp_path / "in.bin", "wb") as file:
+        file.truncate(2**26)
+    x = dr.open(tmp_path / "in.bin", dtype="u1", shape=(-1, 16))
+    rows = RANDOM.integers(len(x), size=len(x), dtype=np.int32)
+    mask = np.resize(rows % 2 == 0, x.shape) if kind == "mask" else None
+    tracemalloc.start()
+    try:
+        if kind == "take":
+            y = dr.take(x, rows, axis=0)
+        else:
+            y = x[{"rows": rows, "mask": mask, "outer": np.ix_(rows, [3, 1, 2])}[kind]]
+        estimate(y._expr, Box.whole(y.shape), Limits())
+        assert tracemalloc.get_traced_memory()[1] < 2**22
+    finally:
+        tracemalloc.stop()
