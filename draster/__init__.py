@@ -98,6 +98,7 @@ from draster._api.namespace.reductions import (
     sum as sum,
     var as var,
 )
+from draster._api.namespace.shuffling import shuffle as shuffle
 from draster._api.storing.computing import compute as compute
 from draster._api.storing.store import plan as plan, store as store
 from draster._errors import MemoryBudgetError as MemoryBudgetError

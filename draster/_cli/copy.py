@@ -65,6 +65,12 @@ _PLAN_FIGURES = ("passes", "tasks", "memory_bytes", "read_bytes", "written_bytes
     help='What to take, before the pattern: "0:100,::2" or "time=0:100".',
 )
 @click.option(
+    "--shuffle",
+    type=click.IntRange(min=0),
+    metavar="SEED",
+    help="Shuffle the first axis, after the pattern. The arrays of a group stay aligned.",
+)
+@click.option(
     "--apply-to",
     multiple=True,
     metavar="NAME",
@@ -210,8 +216,9 @@ def copy(
         raise click.UsageError("--workers starts a cluster, so it cannot go with --scheduler")
     if options["sizes"] and not options["pattern"]:
         raise click.UsageError("--size needs a --pattern")
-    if options["apply_to"] and not options["pattern"] and options["select"] is None:
-        raise click.UsageError("--apply-to needs a --pattern or a --select")
+    edits = options["pattern"] or options["select"] is not None or options["shuffle"] is not None
+    if options["apply_to"] and not edits:
+        raise click.UsageError("--apply-to needs a --pattern or a --select, or --shuffle")
     modes = ("region", "append", "template", "overwrite", "sync", "storage_options")
     place = Destination(target, **{name: options[name] for name in modes})
     in_place = place.in_place

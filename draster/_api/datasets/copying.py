@@ -17,6 +17,7 @@ from draster._api.datasets.labels import select_labels
 from draster._api.datasets.opening import Concat
 from draster._api.datasets.picking import pick
 from draster._api.datasets.renaming import renamed
+from draster._api.datasets.shuffling import shuffled
 from draster._api.lazy.array import Array
 from draster._api.storing.by_name import by_name, data_arrays
 from draster._storage.marks import is_float, is_real
@@ -36,6 +37,7 @@ def prepare_copy(
     astype: Mapping[str | None, np.dtype[Any]] | None,
     sel: Mapping[str, Sequence[str]] | None = None,
     rename: Mapping[str, str] | None = None,
+    shuffle: int | None = None,
     **options: Any,
 ) -> tuple[Array | Group, dict[str, Any]]:
     """Pick, join, select and rearrange the arrays. Return them, and the options for `plan`."""
@@ -64,6 +66,7 @@ def prepare_copy(
         metadata = dataclasses.replace(x._expr.metadata, dims=(None,) * x.ndim)
         x = Array(x._expr.with_metadata(metadata))
     x = edited(x, apply_to, select, pattern, sizes or {})
+    x = x if shuffle is None else shuffled(x, shuffle, apply_to)
     if isinstance(x, Group):
         x = _cast(x, astype) if astype else x
         return renamed(x, rename) if rename else x, options
