@@ -65,6 +65,13 @@ def _selected(arrays: Arrays, selection: tuple[Any, ...] | Mapping[Axis, Any]) -
         ends = zip(reversed(dims), reversed(selection[cut + 1 :]), strict=False)
         selection = dict([*zip(dims, selection[:cut], strict=False), *ends])
 
+    if all(pyramid_of(x.metadata) for x in arrays.values()):  # numbers count an image's axes
+        own = max(map(_dims, arrays.values()), key=len, default=())
+        numbers = range(-len(own), len(own))
+        selection = {
+            (own[a] or a) if isinstance(a, int) and a in numbers else a: e
+            for a, e in selection.items()
+        }
     known = dict.fromkeys(dim for x in arrays.values() for dim in x.metadata.dims or () if dim)
     for axis in selection:
         if isinstance(axis, str) and axis not in known:

@@ -31,6 +31,7 @@ from draster._formats.ome.reader import annotated_image
 from draster._formats.ome.versions import is_known, ome_of, with_ome
 from draster._formats.ome.xml import Image
 from draster._formats.protocol import Format
+from draster._formats.zarr.reader import DIMS_ATTRIBUTE
 from draster._regions.box import Shape
 from draster._storage.axes import Axis
 from draster._storage.pyramid import kinds_of, pyramid_of
@@ -91,10 +92,18 @@ def with_images(
     target = _Target(dict(exprs), groups, kind, options, strict=new or kind.only_images)
     for path, paths, present in list(_images(exprs, groups)):
         target.update(path, paths, present)
-    arrays = {
-        n: x if n in target.levels else with_axes_as_attrs(x) for n, x in target.arrays.items()
-    }
+    plain = {n: with_axes_as_attrs(x) for n, x in target.arrays.items() if n not in target.levels}
+    arrays = target.arrays | _without_clashes(plain)
     return arrays, in_step(groups, target.images, target.lost) if any(groups.values()) else groups
+
+
+def _without_clashes(exprs: Arrays) -> Arrays:
+    """Unname the axes that only their image named, if a name would have several lengths."""
+    named = {name: x for name, x in exprs.items() if x.metadata.encoding.get("inferred_dims")}
+    pairs = {pair for x in named.values() for pair in zip(x.metadata.dims or (), x.shape)}  # noqa: B905
+    if len(pairs) == len(dict(pairs)):
+        return exprs
+    return exprs | {n: x.with_metadata(replace(x.metadata, dims=None)) for n, x in named.items()}
 
 
 def _images(exprs: Arrays, groups: Mapping[str, Any]) -> Iterator[tuple[str, list[str], Arrays]]:
@@ -197,7 +206,7 @@ class _Target:
         self.levels: set[str] = set()  # the arrays whose axes a group describes
         self.images: dict[str, Image] = {}
         self.lost: set[str] = set()
-        self._rebuilt: dict[str, list[Expr]] = {}
+        self._counts: dict[str | None, int] = {}  # of the levels, where they are not the source's
 
     def update(self, path: str, paths: list[str], present: Arrays) -> None:
         if not present:
@@ -220,11 +229,12 @@ class _Target:
                 f"{problem}; its lower levels are left out too" if present != levels else problem
             )
         elif full is not first or not self._holds(path, present):
-            self._rebuilt[path] = found = self._new_levels(path, new_images.as_image(full))
+            found = self._new_levels(path, new_images.as_image(full))
+            self._counts[path] = len(found)
             start = paths.index(next(iter(present)))
             levels = dict(zip(_level_names(paths[start:]), found, strict=False))
         elif annotated_image(path) is None and list(present) != paths:
-            self._rebuilt[path] = list(present.values())
+            self._counts[path] = len(present)
         self._replace(path, present, levels)
         if problem:
             self._drop(path, problem)
@@ -236,10 +246,10 @@ class _Target:
         full, *lower = present.values()
         if self.options.asks_for_levels or full.metadata.encoding.get("new_image"):
             return False
-        if (image := self._rebuilt.get(annotated_image(path))) and len(image) != len(present):  # type: ignore[arg-type]
+        if (count := self._counts.get(annotated_image(path))) not in (None, len(present)):
             return False
         if not lower:
-            return not self.strict or bool(image)
+            return not self.strict or count is not None
         if any(x.metadata.dims != full.metadata.dims for x in lower):
             return False
         return _is_intact(full) or not any(map(reads_lower_levels, lower))
@@ -284,11 +294,13 @@ class _Target:
             _update_channels(ome, full, path)
         self.groups[path] = with_ome(attrs, path, ome)
         self.images[path] = Image(axes_of(full), full.shape, full.dtype, changed)
-        for level, x in levels.items():
-            self.levels.add(name := posixpath.join(path, level))
-            if not self.kind.folder_rules and x.metadata.encoding.get("inferred_dims"):
-                # In NetCDF, a dimension has one length at every level.
-                self.arrays[name] = x.with_metadata(replace(x.metadata, dims=None))
+        if self.kind.folder_rules:
+            self.levels.update(posixpath.join(path, level) for level in levels)
+        for level in levels if changed else ():
+            # Some writers repeat a level's dimensions on the group that holds it.
+            holder = posixpath.dirname(posixpath.join(path, level))
+            if DIMS_ATTRIBUTE in (own := self.groups.get(holder, {})):
+                self.groups[holder] = {**own, DIMS_ATTRIBUTE: list(full.metadata.dims or ())}
 
 
 def _update_channels(ome: dict[str, Any], full: Expr, path: str) -> None:

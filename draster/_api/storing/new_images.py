@@ -9,6 +9,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
+from draster._api.conversion.values import load
 from draster._api.datasets.conventions import data_variables
 from draster._api.storing.axes import Arrays, axes_of, with_axes
 from draster._expr import build
@@ -18,8 +21,10 @@ from draster._formats.ome.collections import Groups, new_collection, new_labels
 from draster._formats.ome.multiscales import image_order, why_no_image
 from draster._formats.ome.reader import annotated_image
 from draster._formats.ome.versions import ome_of, with_ome, without_ome
+from draster._storage.axes import Axis
 from draster._storage.axis_attrs import attrs_with_axes
 from draster._storage.pyramid import kinds_of, pyramid_of
+from draster._storage.units import find_unit
 
 
 def with_usual_names(x: Expr, *, has_channels: bool = False) -> Expr:
@@ -85,12 +90,49 @@ def by_dimension(option: Any, x: Expr) -> Any:
     return option
 
 
+def _from_coordinate(axis: Axis, kind: str | None, line: Expr) -> Axis | None:
+    """Return the axis that a coordinate describes, unless it is stated already, or None."""
+    if axis.scale or axis.labels:
+        return axis
+    attrs = line.metadata.attrs
+    values = load(line, "reading a coordinate", "cpu")
+    if kind == "channel":
+        return replace(axis, labels=tuple(values.astype(str).tolist()))
+    if (
+        values.dtype.kind not in "iuf"
+        or not values.size
+        or {"scale_factor", "add_offset"} & {*attrs}
+    ):
+        return None
+    first, last = float(values[0]), float(values[-1])
+    scale = (last - first) / (values.size - 1) if values.size > 1 else 1.0
+    even = np.abs(np.linspace(first, last, values.size) - values).max() <= abs(scale) / 1000
+    unit = attrs.get("units")
+    if not (scale and even) or (unit and not find_unit(unit)):
+        return None
+    return replace(axis, unit=unit or None, scale=scale, offset=first)
+
+
 def as_images(exprs: Arrays, groups: Groups) -> tuple[Arrays, Groups]:
     """Make each array the one level of an image. Those under "labels/" are its labels."""
     data = data_variables({name: x.metadata for name, x in exprs.items()})
-    if others := [name for name in exprs if name not in data]:
+    exprs, others = dict(exprs), {name: x for name, x in exprs.items() if name not in data}
+    lines = {
+        posixpath.basename(n): n
+        for n, x in others.items()
+        if x.metadata.dims == (posixpath.basename(n),)
+    }
+    for name in data if lines else ():
+        axes = list(axes_of(exprs[name]))
+        for number, (axis, kind) in enumerate(zip(axes, kinds_of(axes), strict=True)):
+            line = lines.get(axis.name or "")
+            if line and (found := _from_coordinate(axis, kind, exprs[line])):
+                axes[number] = found
+                others.pop(line, None)
+        exprs[name] = with_axes(exprs[name], axes)
+    if others:
         what = ", ".join(map(repr, others))
-        warnings.warn(f"leaving out {what}: OME-Zarr has no coordinate arrays", stacklevel=2)
+        warnings.warn(f"leaving out {what}: OME-Zarr has only evenly spaced axes", stacklevel=2)
     following = coarser_names(exprs)
     data = [name for name in data if name not in following]
     pictures = [name for name in data if annotated_image(name) is None] or data

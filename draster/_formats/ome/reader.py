@@ -38,6 +38,12 @@ def with_images(contents: Contents, folder: Folder) -> Contents:
     return replace(contents, format="OME-Zarr", group_attrs=groups, images=images)
 
 
+def has_levels(attrs: Attrs) -> bool:
+    """Tell whether a group is an image with several levels, or lists images that may have them."""
+    ome = ome_of(attrs)
+    return len(level_paths(ome)) > 1 or not {"plate", "well", LAYOUT}.isdisjoint(ome)
+
+
 def named_members(path: str, attrs: Attrs) -> list[str]:
     """Return the paths of what a group's metadata says lies, or may lie, below or beside it."""
     ome = ome_of(attrs, path)
