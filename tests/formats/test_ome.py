@@ -165,8 +165,10 @@ def test_other_formats_take_an_image():
     levels = write_image("in.zarr", VALUES, version="0.4")
     draster("copy", "in.zarr", "out.npy", "--select", "c=1")
     assert_same(np.load("out.npy"), VALUES[1])
-    draster("copy", "in.zarr", "out.nc", "--select", "x=4:")
+    draster("copy", "in.zarr", "out.nc", "--select", "3=4:")
     assert_same(xr.load_dataset("out.nc")["1"], levels[1][..., 2:])
+    dr.store(dict(dr.open_group("in.zarr")), "levels.nc")
+    assert_same(xr.load_dataset("levels.nc")["2"], levels[2])
     draster("copy", "in.zarr", "out.zarr", "--name", "1")
     assert_same(zarr.open_array("out.zarr")[...], levels[1])
 
@@ -211,6 +213,25 @@ def test_a_new_image_tends_to_cubes_and_ends_at_one_chunk(zarr_format):
 def test_default_chunks_suit_a_viewer(shape, chunks, count):
     encodings = dr.plan(dr.zeros(shape, dtype="u2"), "out.ome.zarr")._job.writer.encodings()
     assert (encodings["0"].chunks, len(encodings)) == (chunks, count)
+
+
+def test_coordinates_become_scales_and_channel_names():
+    x = ("x", 3 + np.arange(24) / 2, {"units": "um"})
+    coords = {"c": ["a", "b"], "x": x, "z": [0, 1, 2, 9]}
+    with pytest.warns(UserWarning, match="leaving out 'z':"):
+        dr.store(xr.DataArray(VALUES, dims=list("czyx"), coords=coords), "out.ome.zarr")
+    c, _, _, x = dr.open("out.ome.zarr").axes
+    assert (c.labels, x.scale, x.offset, x.unit) == (("a", "b"), 0.5, 3, "micrometer")
+    assert_levels("out.ome.zarr", [VALUES])
+
+
+def test_no_level_is_left_out_of_date_in_silence(levels):
+    for target in ("in.zarr", "in.zarr/0"):
+        with pytest.raises(ValueError, match="other levels out of date"):
+            dr.store(VALUES, target, append=1)
+    with pytest.warns(UserWarning, match="other levels out of date"):
+        dr.store(VALUES[:1] + 1, "in.zarr/0", region=(slice(0, 1),))
+    assert_levels("in.zarr", [np.stack([VALUES[0] + 1, VALUES[1]]), *levels[1:]])
 
 
 def test_colours_move_to_the_front():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import uuid
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -167,6 +168,11 @@ class Destination:
             )
         if store.is_committing():
             return self._waiting(store)
+        if store.has_levels():
+            problem = "changing a pyramid in place leaves its other levels out of date"
+            if store.is_group or self.append is not None:
+                raise ValueError(f"{problem}: change a plain .zarr, and copy that to the image")
+            warnings.warn(f"{problem}: a copy with downsample builds them anew", stacklevel=2)
         try:
             new = Incoming(store, exprs, group_attrs, layout["keepbits"], memory)
             return self._region(x, new) if self.append is None else self._append(new, layout)

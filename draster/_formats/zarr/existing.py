@@ -10,6 +10,7 @@ from collections.abc import Collection
 
 import numpy as np
 
+from draster._formats.ome.reader import has_levels
 from draster._formats.zarr import MARKERS
 from draster._formats.zarr.commit import is_committing
 from draster._formats.zarr.enclosing import add_member, check_member_path, enclosing_groups
@@ -83,6 +84,11 @@ class Existing:
             else:
                 found[name] = open_array(folder, node)
         return found
+
+    def has_levels(self) -> bool:
+        """Tell whether this is a pyramid, or one of its levels."""
+        holder = self._own if self.is_group else self.in_group and read_node(self.folder.split()[0])
+        return bool(holder and has_levels(holder.attrs))
 
     def dims(self, name: str) -> Collection[str | None]:
         """Return the dimensions of an array, even if it cannot be read."""
