@@ -181,9 +181,10 @@ def measure(job, tool, loaded):
         Path(name).unlink(missing_ok=True)
     touch_free_memory(4 * os.path.getsize(SOURCE), ".")
     command = [sys.executable, __file__, "--child", job, tool, str(loaded)]
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     start = time.perf_counter()
     done = subprocess.run(
-        command, stdout=subprocess.PIPE, check=True, env={**os.environ, "PYTHONPATH": str(ROOT)}
+        command, stdout=subprocess.PIPE, check=True, env={**os.environ, "PYTHONPATH": path}
     )
     return json.loads(done.stdout) | {"process": time.perf_counter() - start}
 
