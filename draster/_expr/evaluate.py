@@ -144,11 +144,15 @@ class Evaluator:
         """Gather a piece straight from an array in memory, or return False."""
         if self.device != "cpu":
             return False
-        return self._resident(node.dtype, out).take(node, piece, self.limits.block_bytes)
+        return self._resident(node.dtype, out).take(node, piece)
 
     def _resident(self, dtype: np.dtype[Any], out: Any) -> Resident:
         return Resident(
-            cast(HostKernels, self.kernels), self.kernels.address(out), dtype, self.threads
+            cast(HostKernels, self.kernels),
+            self.kernels.address(out),
+            dtype,
+            self.limits,
+            self.threads,
         )
 
     def blocks(self, source: Source, pieces: list[Piece]) -> Iterator[tuple[Box, list[Piece]]]:

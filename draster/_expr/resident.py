@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
+import dataclasses
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
+from draster._expr.blocks import Limits
+from draster._expr.index_tables import ArraysTable, IndexTable
 from draster._expr.nodes import Affine, Expr, Leaf, Take
-from draster._kernels import HostKernels
+from draster._kernels import HostKernels, Int64s
 from draster._kernels.casting import is_real
 from draster._limits import MAX_RANK
-from draster._regions.box import Shape, contiguous_boxes
+from draster._regions.box import Box, Shape, c_strides, contiguous_boxes
 from draster._regions.piece import Piece
 from draster._storage.converted import ConvertedSource, is_cast
 from draster._storage.memory import MemorySource
 from draster._storage.source import Source
 
-_FEW_ENTRIES = 64  # cost little as a table of addresses
-_ENTRY_BYTES = 32  # for each index of a table that is worked out as it is needed
+_FEW_ITEMS = 64  # cost little as a table of addresses
+_INDEX_BYTES = 32  # for each index of a table that is worked out as it is needed
 
 
 def uncast(source: Source) -> np.ndarray | None:
@@ -42,55 +45,84 @@ def dot(a: Sequence[int], b: Sequence[int]) -> int:
     return sum(map(operator.mul, a, b))
 
 
-def _halves(piece: Piece) -> list[Piece]:
-    """Cut the loop that crosses the most entries of a `Take`."""
-    spans = [(size - 1) * abs(step[1]) for size, step in piece.loops]
-    size = piece.loops[index := spans.index(max(spans))].size
-    return [piece.narrowed(index, 0, size // 2), piece.narrowed(index, size // 2, size)]
-
-
+@dataclasses.dataclass
 class Resident:
     """Writes pieces of `dtype` into the buffer at address `start`."""
 
-    def __init__(
-        self, kernels: HostKernels, start: int, dtype: np.dtype[Any], threads: int | None
-    ) -> None:
-        self.kernels, self.start, self.dtype, self.threads = kernels, start, dtype, threads
+    kernels: HostKernels
+    start: int
+    dtype: np.dtype[Any]
+    limits: Limits
+    threads: int | None
 
     def cast(self, array: np.ndarray, piece: Piece) -> None:
         """Cast a piece that has no shifts."""
         src = self._along(piece, self.kernels.address(array), (0, *array.strides), array.dtype)
         self._convert(self._along(piece, self.start, (1,), self.dtype), src)
 
-    def take(self, node: Take, piece: Piece, spare_bytes: int) -> bool:
+    def take(self, node: Take, piece: Piece) -> bool:
         """Gather a piece of `node`. Return False if that is better done by its regions."""
         table, array = node.indices, self._strided(node.children[0])
-        if array is None or piece.shifts is not None:
+        if array is None or not array.itemsize or piece.shifts is not None:
             return False
-        low, high = piece.min_max(1)
-        columns = table.shape[1]
-        if high - low < _FEW_ENTRIES and piece.volume < 2**12:
+        if piece.volume < _FEW_ITEMS or len(piece.loops) + table.shape[1] > MAX_RANK:
             return False
-        if len(piece.loops) + columns > MAX_RANK or not array.itemsize:
-            return False
-        if high - low > 4 * piece.volume and not isinstance(table, np.ndarray):
-            return False
-        if (high - low) * columns * _ENTRY_BYTES > spare_bytes and not isinstance(
-            table, np.ndarray
+        if isinstance(table, np.ndarray):
+            return self._pick(array, table, piece)
+        if (
+            isinstance(table, ArraysTable)
+            and (plain := table.plain) is not None
+            and plain.dtype == np.int64
         ):
-            return all(self.take(node, half, spare_bytes) for half in _halves(piece))
-        table = table[low : high + 1]
+            return self._pick(array, plain, piece)
+        piece, held = piece.coalesced(), [held.array for held in table.held]
+        if [part.dtype for part in held] == [bool] and self._is_whole(node, piece):
+            dst = view_at(
+                self.start + piece.origin[0], (node.size,), (self.dtype.itemsize,), self.dtype
+            )
+            self._compress(dst.reshape(node.shape), array, held[0])
+            return True
+        along = [number for number, loop in enumerate(piece.loops) if loop.step[1]]
+        if [piece.loops[number].step[1] for number in along] != [1]:
+            return False
+        first, count, done = piece.origin[1], piece.loops[along[0]].size, 0
+        most = min(self.limits.max_rows, self.limits.block_bytes // (_INDEX_BYTES * table.shape[1]))
+        for rows in _batches(table, first, first + count, max(1, most)):
+            part = piece.narrowed(along[0], done, done + len(rows))
+            if not self._pick(array, rows, part.moved(1, -first - done)):
+                return False
+            done += len(rows)
+        return True
+
+    def _is_whole(self, node: Take, piece: Piece) -> bool:
+        """Tell whether a coalesced piece writes all of `node`, contiguously and in order."""
+        whole = Piece.covering(Box.whole(node.shape), c_strides(node.shape, self.dtype.itemsize))
+        return piece.loops == whole.coalesced().loops and not any(piece.origin[1:])
+
+    def _compress(self, dst: np.ndarray, array: np.ndarray, mask: np.ndarray) -> None:
+        as_is = array.flags.c_contiguous and mask.flags.c_contiguous and array.dtype == self.dtype
+        rows = mask.size if as_is else self.limits.block_bytes * mask.size // (2 * array.nbytes)
+        done = 0
+        for box in contiguous_boxes(mask.shape, max(1, rows)):
+            values, chosen = array[(*map(slice, *box), ...)], box.of(mask).ravel()
+            if not values.flags.c_contiguous:
+                values = self.kernels.contiguous(values, self.threads)
+            part = dst[done : (done := done + int(np.count_nonzero(chosen)))]
+            kept = part if array.dtype == self.dtype else np.empty(part.shape, array.dtype)
+            self.kernels.compress(kept, values.reshape(-1, *dst.shape[1:]), chosen, self.threads)
+            if kept is not part:
+                self._convert(part, kept)
+
+    def _pick(self, array: np.ndarray, table: Int64s, piece: Piece) -> bool:
+        columns, address = table.shape[1], self.kernels.address
         dst = self._along(piece, self.start, (1,), self.dtype)
-        strides, indexed = (
-            (0, 0, *array.strides[columns:]),
-            array[(..., *[0] * (array.ndim - columns))],
-        )
-        src = self._along(piece, self.kernels.address(array), strides, array.dtype, indexed)
-        first = self.kernels.address(table) - low * table.strides[0]
-        indices = self._along(piece, first, (0, table.strides[0]), table.dtype, table[0])
+        indexed = array[(..., *[0] * (array.ndim - columns))]
+        weights = (0, 0, *array.strides[columns:])
+        src = self._along(piece, address(array), weights, array.dtype, indexed)
+        indices = self._along(piece, address(table), (0, table.strides[0]), table.dtype, table[0])
         if array.dtype == self.dtype:
             return self.kernels.pick(dst, src, indices, self.threads)
-        for box in contiguous_boxes(dst.shape, max(1, spare_bytes // array.itemsize)):
+        for box in contiguous_boxes(dst.shape, max(1, self.limits.block_bytes // array.itemsize)):
             part, values = (*map(slice, *box), ...), np.empty(box.shape, array.dtype)
             if not self.kernels.pick(values, src[part], indices[part], self.threads):
                 return False
@@ -124,3 +156,18 @@ class Resident:
         if more is not None:
             shape, strides = [*shape, *more.shape], [*strides, *more.strides]
         return view_at(start + dot(piece.origin, weights), shape, strides, dtype)
+
+
+def _batches(table: IndexTable, start: int, stop: int, rows: int) -> Iterator[Int64s]:
+    """Yield a range of the table, about `rows` at a time. An index may be left negative."""
+    held = [held.array for held in table.held]
+    integers = all(part.dtype != bool for part in held)
+    if not (isinstance(table, ArraysTable) and integers and stop - start == len(table)):
+        for first in range(start, stop, rows):
+            yield np.ascontiguousarray(table[first : min(first + rows, stop)])
+        return
+    for box in contiguous_boxes(table.leading, rows):
+        batch = np.empty((*box.shape, len(held)), np.int64)
+        for column, part in enumerate(held):
+            batch[..., column] = box.of(np.broadcast_to(part, table.leading))
+        yield batch.reshape(-1, len(held))

@@ -7,6 +7,10 @@ import numpy as np
 import pytest
 
 import draster as dr
+from draster._expr import index_tables
+from draster._expr.blocks import Limits
+from draster._expr.evaluate import Evaluator
+from draster._expr.materialize import materialize_with
 from draster._expr.nodes import Take
 from draster._kernels import cpu, reference, reference_kernels, taking
 from draster._kernels.cpu import dispatch, parallel
@@ -73,6 +77,37 @@ def test_chains_list_no_addresses(monkeypatch, chain):
     monkeypatch.delattr(cpu, "gather")
     monkeypatch.delattr(Take, "pull")
     assert_same(chain(dr.asarray(x)).compute(), chain(x))
+
+
+MASK = np.random.default_rng(0).random((90, 100)) < 0.3
+MASKED = [
+    lambda x: x[MASK],
+    lambda x: x.T[MASK.T],
+    lambda x: x[::-1].astype("f4")[MASK],
+    lambda x: x[MASK[:, 0]],
+    lambda x: x.reshape(90, 20, 5)[MASK[:, :20]],
+    lambda x: np.concatenate([x[0], x[MASK]]),
+]
+PARTS_OF_MASKED = [
+    lambda x: x[MASK][5:],
+    lambda x: x[MASK][::-1],
+    lambda x: x[:, MASK[0]],
+    lambda x: x[MASK[:, 0], 7:],
+    lambda x: x[MASK[:, 0]].T,
+    lambda x: x[ROWS.astype("i1")][3:],
+]
+
+
+@pytest.mark.parametrize("chain", [*CHAINS, *MASKED, *PARTS_OF_MASKED])
+def test_indices_that_are_too_many_for_a_table(monkeypatch, chain):
+    monkeypatch.setattr(index_tables, "TABLE_BYTES", 0)
+    if chain in MASKED:
+        monkeypatch.delattr(cpu, "pick")
+        monkeypatch.delattr(Take, "pull")
+    x = arange(90, 100, dtype="i2")
+    expr = chain(dr.asarray(x))._expr
+    for limits in Limits(), Limits(block_bytes=1000, max_rows=77):
+        assert_same(materialize_with(Evaluator(limits, None), expr), chain(x))
 
 
 def test_gathers_of_gathers_and_into_files(tmp_path):
