@@ -234,12 +234,17 @@ def index_table(
         return leading, ArraysTable(indices, extents, leading)
     table = np.empty((*leading, len(axes)), np.int64)
     columns = [
-        c for index in indices for c in (index.nonzero() if index.dtype == bool else [index])
+        c for index in indices for c in (_nonzero(index) if index.dtype == bool else [index])
     ]
     for column, (index, extent) in enumerate(zip(columns, extents, strict=True)):
         table[..., column] = index
         table[..., column] %= max(extent, 1)
     return leading, table.reshape(-1, len(axes))
+
+
+def _nonzero(mask: np.ndarray) -> tuple[Int64s, ...]:
+    """Return `mask.nonzero()`, which is several times slower for more than one axis."""
+    return np.unravel_index(np.flatnonzero(mask), mask.shape) if mask.size else mask.nonzero()
 
 
 def as_range(table: Indices) -> range | None:
