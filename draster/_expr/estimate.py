@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from draster._expr.blocks import Limits, reading, scatter_cost
-from draster._expr.index_tables import sample_of
+from draster._expr.index_tables import IndexTable, sample_of
 from draster._expr.nodes import Concat, Expr, Leaf, Overlay, Reshape, Take
 from draster._regions.box import Box, Grid, c_strides, contiguous_cell
 from draster._regions.piece import Piece, bounds
@@ -186,8 +186,12 @@ def _take(node: Take, pieces: list[Piece], limits: Limits) -> Estimate:
     if (count := min(entries, limits.max_rows)) < entries:
         middle = low + (entries - count) // 2
         spanned, best = around(sample := sample_of(node.indices, middle, middle + count))
-    if spanned > 2 * count and (one := around(sample[:1])[1]).cost * count < best.cost:
-        best = Estimate(one.cost * count, one.read_bytes * count)
+    if spanned > 2 * count:  # entries may be read one by one, or in runs that share a row
+        run = min(count, node.indices.run if isinstance(node.indices, IndexTable) else 1)
+        sample = np.array(sample if run > 1 else sample[:1])
+        sample[:, 0] = sample[0, 0]
+        if (one := around(sample)[1]).cost * (runs := count / run) < best.cost:
+            best = Estimate(one.cost * runs, one.read_bytes * runs)
     # The table is halved until each part lies in one block.
     halvings = math.log2(2 + min(count, best.read_bytes / limits.cached_bytes))
     cost = best.cost * entries / count + entries * _ROW_COST * halvings

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from draster._expr import build
+from draster._expr import build, ops
 from draster._expr.index_tables import ArraysTable, IndexTable, Indices, ShuffleTable, is_borrowed
 from draster._expr.nodes import Affine, Expr, Leaf, Move, Take
 from draster._expr.tree import replace, summary, walk
 from draster._io.folder import Folder
 from draster._kernels import Int64s
-from draster._regions.box import Shape, c_strides
+from draster._regions.box import Shape, c_strides, ceil_div
 from draster._storage.buckets import Buckets
 from draster._storage.metadata import Metadata
 from draster._storage.picks import KEY_BYTES, Moves, batch_rows, in_order
@@ -93,11 +94,18 @@ class Gather:
 
     def __init__(self, node: Expr, window: Window) -> None:
         take = take_of(node)
-        self.window, table = window, take.indices
+        table, child = take.indices, take.children[0]
         entries, *columns = (range(*axis) for axis in window)
-        self.shape = (len(entries), *map(len, columns))
-        indexed = take.children[0].shape[: table.shape[1]]
-        child = build.reshape(take.children[0], (int(np.prod(indexed)), *take.shape[1:]))
+        if isinstance(table, ArraysTable) and (run := table.run) > 1:
+            # Outer indexing moves whole rows, once the other axes have been taken.
+            table, inner = table.factors()
+            child = ops.moveaxis(ops.take_table(child, range(1, 1 + inner.shape[1]), inner), 0, 1)
+            entries = range(entries.start // run, ceil_div(entries.stop, run))
+            window = (entries.start * run, entries.stop * run, 1), *window[1:]
+            columns.insert(0, range(run))
+        self.window, self.shape = window, (len(entries), *map(len, columns))
+        indexed, rest = child.shape[: table.shape[1]], child.shape[table.shape[1] :]
+        child = build.reshape(child, (math.prod(indexed), *rest))
         self.picks: _Inverted | _Scanned = (
             _Inverted(table, entries)
             if isinstance(table, ShuffleTable)
@@ -121,7 +129,9 @@ class Gather:
         starts = zip(view.origin, self.window, strict=True)
         origin = tuple([(at - start) // step for at, (start, _, step) in starts])
         moves = [Move(axis, step // self.window[axis][2]) for axis, step in view.moves]
-        return build.view(Leaf(source, Metadata(chunks=source.chunks)), view.shape, origin, moves)
+        shape = tuple([len(range(*axis)) for axis in self.window])
+        held = build.reshape(Leaf(source, Metadata(chunks=source.chunks)), shape)
+        return build.view(held, view.shape, origin, moves)
 
 
 class _Inverted:
@@ -165,7 +175,7 @@ class _Scanned:
 
     def __init__(self, table: Indices, entries: range, indexed: Shape) -> None:
         self._table, self._entries, self._strides = table, entries, c_strides(indexed)
-        self.first, self.rows = 0, int(np.prod(indexed))
+        self.first, self.rows = 0, math.prod(indexed)
         self.scan_cost = _LOOKUP_COST * len(entries) * len(indexed)
         if (plain := self._plain()) is not None:
             self.first = int(plain.min())

@@ -29,6 +29,7 @@ class IndexTable(ABC):
 
     shape: tuple[int, int]
     held: Sequence[Held] = ()
+    run = 1
 
     @abstractmethod
     def lookup(self, entries: Int64s) -> Int64s:
@@ -50,7 +51,7 @@ class IndexTable(ABC):
         return table
 
     def sample(self, start: int, stop: int) -> Int64s:
-        return self[start : stop : max(1, (stop - start) // _SAMPLES)]
+        return self[start : stop : (stop - start) // _SAMPLES | 1]  # odd, to meet many columns
 
     def signature(self) -> Any:
         self.check()
@@ -172,7 +173,20 @@ class ArraysTable(IndexTable):
             _Mask(index) if index.dtype == bool else _Integers(index, extents[column])
             for column, index in _with_columns(indices)
         ]
-        self.held = [part.held for part in self._parts]
+        self.held, self._extents = [part.held for part in self._parts], extents
+        # In outer indexing, this many entries in a row share their index on the first axis.
+        shapes = [(1,) * (len(leading) - len(part.shape)) + part.shape for part in self._parts]
+        apart = math.prod(shapes[0]) == shapes[0][0] == leading[0] > 1
+        if apart and len(self._parts) == len(extents) > 1 and all(s[0] == 1 for s in shapes[1:]):
+            self.run = len(self) // leading[0] if _Mask not in map(type, self._parts) else 1
+
+    def factors(self) -> tuple[Indices, Indices]:
+        """Return the tables of the first axis and of the others, if entries come in runs."""
+        first, *others = (held.array for held in self.held)
+        others = [np.broadcast_to(other, self.leading)[0] for other in others]
+        axes, extents = range(len(self._extents)), self._extents
+        rows = index_table([first.reshape(-1)], axes[:1], extents)[1]
+        return rows, index_table(others, axes[1:], extents)[1]
 
     @property
     def plain(self) -> np.ndarray | None:

@@ -11,7 +11,8 @@ from typing import Any
 from draster._expr import build
 from draster._expr.blocks import Limits
 from draster._expr.dask_source import without_round_trips
-from draster._expr.gathers import check_indices
+from draster._expr.estimate import estimate
+from draster._expr.gathers import check_indices, gather_nodes, take_of
 from draster._expr.materialize import (
     empty_on,
     evaluator_for,
@@ -23,7 +24,7 @@ from draster._expr.materialize import (
 )
 from draster._expr.nodes import Expr
 from draster._expr.stale_sources import checking_sources
-from draster._expr.tree import fingerprint, sources, walk
+from draster._expr.tree import fingerprint, replace, sources, walk
 from draster._kernels import Device, checked_device
 from draster._regions.box import Box, Grid, Shape, ceil_div
 from draster._sizes import parse_size
@@ -50,6 +51,7 @@ _SLAB_BYTES = 2**25  # the most for a task that sends its slab to the client, or
 _TASKS_EACH = 4  # for each worker, so that none waits long for the last
 _SHARED_TASK_BYTES = 60 * 2**20  # which a GPU reads in one go
 _BATCH_COST, _SHARD_COST = 2**29, 2**24  # of waiting for the GPU's decoder, and of an index
+_LOAD_GAIN = 4  # loading takes memory, fresh pages and a second copy
 _COPIES = 4  # of a slab that is sent: being made, waiting, on its way, and received
 _CAUSE = "to hold the result (`draster.store` writes one that does not fit)"
 
@@ -121,7 +123,22 @@ def _compute_on(
         untangled(expr, computed, max_bytes=share if device == "cpu" else math.inf)
         for expr, share in zip(exprs, shares, strict=True)
     ]
+    if device == "cpu" and scheduler is None:
+        exprs = [_loaded(expr, computed, share) for expr, share in zip(exprs, shares, strict=True)]
     return _fill(exprs, scheduler, allowed, held_bytes, device)
+
+
+def _loaded(expr: Expr, load: Callable[[Expr, tuple[int, ...]], Expr], spare_bytes: int) -> Expr:
+    """Load the source of a gather first if it fits, and would otherwise be read over and over."""
+    for node in gather_nodes(expr)[-1:]:
+        child = take_of(node).children[0]
+        if child.nbytes <= spare_bytes and not _in_memory(child):
+            whole = [
+                estimate(x, Box.whole(x.shape), Limits()).cost for x in (node, child) if x.size
+            ]
+            if node.size and whole[0] > _LOAD_GAIN * whole[1]:
+                return replace(expr, child, load(child, ()))
+    return expr
 
 
 def _fill(

@@ -11,6 +11,7 @@ import zarr
 import draster as dr
 from draster._expr import estimate, index_tables
 from draster._storage import buckets
+from draster._storage.raw import RawSource
 from draster.scheduling.planning import gathers
 from draster.scheduling.running.journal import Markers
 from tests.support import arange, assert_same
@@ -111,11 +112,19 @@ def test_a_dask_array_is_shuffled_through_scratch_or_in_its_graph(tmp_path, forc
 def test_indices_that_are_not_copied_take_buckets(x, tmp_path, monkeypatch):
     monkeypatch.setattr(index_tables, "TABLE_BYTES", 0)
     monkeypatch.setattr(index_tables, "COPIED_BYTES", 0)
-    for number, key in enumerate([ORDER, PICKS, ORDER % 3 > 0]):
-        plan = dr.plan(x[key], tmp_path / f"{number}.npy", **SMALL)
+    outer = np.ix_(PICKS[:3000], [5, 0, 0], [1, 3])
+    for number, key in enumerate([ORDER, PICKS, ORDER % 3 > 0, outer]):
+        plan = dr.plan(x[key][7:], tmp_path / f"{number}.npy", **SMALL)
         assert bucket_passes(plan)
         plan.run()
-        assert_same(np.load(tmp_path / f"{number}.npy"), DATA[key])
+        assert_same(np.load(tmp_path / f"{number}.npy"), DATA[key][7:])
+
+
+def test_compute_reads_the_source_of_a_shuffle_once(x, monkeypatch):
+    read, items = RawSource.read, []
+    monkeypatch.setattr(RawSource, "read", lambda *a: (items.append(a[1].size), read(*a)))
+    assert_same(mixed(dr.reshape(x, (-1,))).compute(memory="16MiB"), mixed(DATA.ravel()))
+    assert sum(items) == DATA.size
 
 
 def splits(x):
