@@ -14,12 +14,13 @@ import xarray as xr
 import zarr
 
 import draster as dr
-from draster._expr import blocks
+from draster._expr import blocks, estimate
 from draster._formats.registry import open_staging
 from draster._formats.zarr.writer import ZarrWriter
 from draster._io import lease, remote
 from draster._io.opening import open_folder
 from draster._io.publishing_remote import RemoteStaging
+from draster.scheduling.planning.gathers import GatherRouter
 from draster.scheduling.running.journal import Markers
 from tests import s3_server as server
 from tests.support import ROOT, arange, assert_same, whole_story
@@ -407,3 +408,16 @@ def test_an_obstore_store_as_target_and_source(port):
     assert_same(dr.open(wrapped).T.compute(), DATA.T)
     with pytest.raises(ValueError, match="sources are never changed"):
         dr.store(dr.asarray(zarr.open_array(wrapped)).T, store, overwrite=True)
+
+
+def test_a_split_shuffle_with_everything_on_s3(place, monkeypatch):
+    monkeypatch.setattr(estimate, "_ROW_COST", 2**26)  # so that so small a job takes buckets
+    monkeypatch.setattr(GatherRouter, "_enough_rows", lambda *_: 16)
+    y = dr.shuffle(dr.open(place.url("maps.zarr"), storage_options=place.options), seed=1)
+    options = {"chunks": (8, -1, -1), "verify": True, "storage_options": place.options}
+    plan = dr.plan({"train": y[:40], "valid": y[40:]}, place.url("out.zarr"), **options)
+    assert [route.has_buckets for route in plan._schedule.routes] == [True, True]
+    plan.run()
+    parts = [place.values(f"out.zarr/{name}") for name in ("train", "valid")]
+    assert_same(np.concatenate(parts), dr.shuffle(DATA, seed=1))
+    assert place.names() == {"maps.zarr", "out.zarr"}

@@ -18,6 +18,8 @@ import pytest
 import zarr
 
 import draster as dr
+from draster._expr import estimate
+from draster.scheduling.planning.gathers import GatherRouter
 from draster.scheduling.running import cluster, task, worker
 from tests.cluster.conftest import LIMIT
 from tests.cluster.watch import logged, unwatch, wait_until, watch
@@ -264,3 +266,18 @@ def test_the_plan_outlives_every_worker_that_holds_it(client, source, tmp_path):
 def test_workers_cannot_write_to_a_copy_of_a_store(client):
     with pytest.raises(ValueError, match="would be lost"):
         dr.store(np.ones(3), zarr.storage.MemoryStore(), scheduler=client)
+
+
+def test_shuffles_and_gathers_keep_their_order(client, source, tmp_path, monkeypatch):
+    monkeypatch.setattr(estimate, "_ROW_COST", 2**26)  # so that so small a job takes buckets
+    monkeypatch.setattr(GatherRouter, "_enough_rows", lambda *_: 10)
+
+    def arrays(x):
+        y = dr.shuffle(x, seed=1)
+        return {"train": y[:40], "valid": y[40:], "picked": x[np.arange(99) ** 2 % 47]}
+
+    plan = dr.plan(arrays(dr.open(tmp_path / "in.zarr")), tmp_path / "out.zarr", scheduler=client)
+    assert all(route.has_buckets for route in plan._schedule.routes)
+    plan.run()
+    for name, values in arrays(VALUES).items():
+        assert_same(zarr.open_array(tmp_path / "out.zarr" / name)[...], values)

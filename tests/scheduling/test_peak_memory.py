@@ -34,6 +34,7 @@ def folder(tmp_path_factory):
     [
         ("x.T", "out.zarr", "chunks=(32, 32, -1), verify=True"),
         ("dr.astype(x[:64], 'f8')", "out.zarr", "chunks=(8, 64, 64), shards=(64, 128, 64)"),
+        ("dr.shuffle(dr.reshape(x[:64], (-1, 4)), seed=0)", "out.npy", ""),
         ("dr.reshape(x.T, (4096, -1)).T", "out.npy", ""),
         ("dr.reshape(x, -1)[np.random.default_rng(0).integers(2**25, size=2**15)]", "out.npy", ""),
     ],

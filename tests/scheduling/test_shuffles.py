@@ -1,5 +1,6 @@
 """Shuffles and large gathers that go through buckets."""
 
+import math
 import shutil
 import threading
 
@@ -15,6 +16,7 @@ from draster._storage.raw import RawSource
 from draster.scheduling.planning import gathers
 from draster.scheduling.running.journal import Markers
 from tests.support import arange, assert_same
+from tests.test_faults import KILL_POINTS, run_until
 
 DATA = arange(6000, 6, 4, dtype="int64")  # too large to count as a small array
 ORDER = dr.shuffle(np.arange(len(DATA)), seed=5)
@@ -189,6 +191,22 @@ def test_splits_resume_among_small_arrays(x, tmp_path, monkeypatch, lost):
         shutil.rmtree(next((tmp_path / "out.zarr.draster-work").rglob(lost)))
     assert dr.store(splits(x), target, **options).tasks_skipped
     check_splits(target)
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
+def test_the_order_is_the_same_after_kills(x, tmp_path, monkeypatch):
+    def plan(folder):
+        y = mixed(x)
+        return dr.plan([y[:5500], y[5500:]], [folder / "a.npy", folder / "b.npy"], **SMALL)
+
+    with_levels(monkeypatch, 2)
+    plan(tmp_path / "loads").run()
+    steps = run_until(plan(tmp_path / "whole"), math.inf)
+    for number, point in enumerate(RANDOM.integers(1, steps, max(3, KILL_POINTS // 7))):
+        run_until(job := plan(folder := tmp_path / str(number)), point)
+        if list(folder.glob("*.draster-work")) or not (folder / "a.npy").exists():
+            job.run()
+        assert_same(np.r_[np.load(folder / "a.npy"), np.load(folder / "b.npy")], DATA[ORDER])
 
 
 def test_another_seed_does_not_resume(x, tmp_path, monkeypatch):
