@@ -13,6 +13,7 @@ RUNS = [
     ["out_of_core", "W1", "W1z", "W2", "W3"],
     ["out_of_core", *VARIANTS, "--tools", "draster"],
     ["out_of_core", *TENFOLD, "--tools", "draster", "--repeat", "1"],
+    ["shuffle", "--tenfold"],
     ["planning", "--peers"],
     ["real_files", "--repeat", "1"],
     ["xarray_job", "--repeat", "1"],
