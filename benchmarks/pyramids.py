@@ -138,6 +138,7 @@ def ngff_zarr(source, target, codec):
 
 
 def ome_zarr(source, target, codec):
+    import ome_zarr.utils  # noqa: F401  (which it would import while it is timed)
     from ome_zarr.writer import write_image
 
     options = {"chunks": CHUNKS, "compressors": [CODECS[codec]]}
@@ -170,6 +171,8 @@ def check(source, target, exact):
     for start in sorted({0, len(data) // 128 * 64, len(data) - 64}):
         expected = data[start : start + 64]
         for number, level in enumerate(levels):
+            if not exact and level.shape[0] != len(data) >> number:
+                break  # acquire-zarr stops halving an axis that is one chunk long
             found = level[start >> number : start + 64 >> number]
             if np.abs(found - expected.astype("i4")).max() > (0 if exact else 2 * number):
                 raise SystemExit(f"wrong values in level {number} of {target}")
@@ -239,8 +242,13 @@ def main():
         for codec in options.codecs:
             runs = {tool: [] for tool in tools}
             for turn, tool in itertools.product(range(options.repeat), tools):
-                runs[tool].append(measure(tool, source, codec, options.check and not turn))
-            for tool in tools:
+                try:
+                    runs[tool].append(measure(tool, source, codec, options.check and not turn))
+                except subprocess.CalledProcessError:
+                    if tool == "draster":
+                        raise
+                    print(f"| {tool}, {codec} | failed |")
+            for tool in filter(runs.get, tools):
                 report(f"{tool}, {codec}", runs[tool], runs.get("encoding"))
         if options.tenfold:
             source = made(options.folder or folder, 10 * options.mib)
