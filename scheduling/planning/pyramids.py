@@ -228,16 +228,28 @@ def _descent(router: Router, levels: Sequence[_Level]) -> tuple[Route, int]:
 
     # Slabs of another shape reach further down, but may be too few to keep the workers busy.
     most_read, choices = _READ_AGAIN * read_share(route.slab), []
+    encode_cost = sink.encoding.codecs.encode_cost * expr.dtype.itemsize if sink.encoding else 0
     for count in counts:
         into = writing(count)
         spill_cost = sum([_SPILL_COST * level.expr.nbytes for level in levels[count:][:1]])
         most = router._search(expr, into).max_items
-        for slab in {_rounded_up(route.slab, into.unit, expr.shape), into.unit}:
+        for slab in _halved(_rounded_up(route.slab, into.unit, expr.shape), into.unit):
             given = (slab, count) == (route.slab, counts[0])
             if given or (math.prod(slab) <= most and read_share(slab) <= most_read):
-                choices.append((search.cost(slab) + spill_cost, -count, slab))
+                # The search leaves out the codec, which keeps workers waiting for the last slab.
+                waiting = encode_cost * math.prod(slab) * (router.workers - 1) / 2
+                choices.append((search.cost(slab) + spill_cost + waiting, -count, slab))
     _, count, slab = min(choices)
     return route._replace(slab=slab), -count
+
+
+def _halved(slab: Shape, unit: Shape) -> Iterator[Shape]:
+    """Yield `slab`, and smaller ones down to `unit`. The outer axes shrink first."""
+    yield slab
+    for axis, least in enumerate(unit):
+        while slab[axis] > least:
+            half = ceil_div(slab[axis], 2 * least) * least
+            yield (slab := (*slab[:axis], half, *slab[axis + 1 :]))
 
 
 def _after(spills: Sequence[Spill], expr: Expr, scratch: Folder) -> Expr:
