@@ -23,8 +23,9 @@ from draster._expr.nodes import Expr, Leaf, Move
 from draster._expr.reference import through_libraries
 from draster._kernels import downsampling as kernels
 from draster._regions.box import Box, Grid, Shape, ceil_div, contiguous_cell
-from draster._storage.converted import fingerprints
+from draster._storage.converted import fingerprints, innermost
 from draster._storage.metadata import Metadata
+from draster._storage.parallel_checks import stored_fingerprints
 from draster._storage.source import Source, Traffic, digest
 
 METHODS = ("mean", "mode", "nearest")
@@ -103,6 +104,7 @@ class DownsampledSource(Source):
         self.shape, self.dtype = coarser(finer.shape, factors), finer.dtype
         self.chunks = coarser(_grain(finer), factors)
         self._read = read = tree.sources(finer)
+        self.inputs = tuple([one for s in map(innermost, read) for one in (*s.inputs, s)])
         self.label = next((source for source in read if source.shape), read[0]).label
         kinds = {source.kind for source in read if source.shape or source.kind == "dask"}
         self.kind = "dask" if "dask" in kinds else "stored" if kinds == {"stored"} else "memory"
@@ -164,9 +166,11 @@ class DownsampledSource(Source):
         return Traffic(round(estimate(finer, box, _UNLIMITED).read_bytes), self.parts(box))
 
     def fingerprint(self) -> str:
-        return digest(
-            tree.fingerprint(self.finer), fingerprints(self._read), self.factors, self.method
-        )
+        return stored_fingerprints([self])[self]
+
+    def fingerprint_given(self, known: dict[Source, str]) -> str:
+        states = fingerprints(self._read, known)
+        return digest(tree.fingerprint(self.finer), states, self.factors, self.method)
 
     def check_current(self) -> None:
         for source in self._read:

@@ -43,10 +43,13 @@ def _watched(source: Source) -> object:
 
 def stored_fingerprints(sources: Sequence[Source]) -> dict[Source, str]:
     """Return each source's fingerprint, with one look at a file that holds many of them."""
-    asked = one_for_each_file(sources)
+    sources = list(dict.fromkeys([one for source in sources for one in (*source.inputs, source)]))
+    asked = one_for_each_file([source for source in sources if not source.inputs])
     found = dict(zip(asked, ask_each(asked, lambda source: source.fingerprint()), strict=True))
     for source in sources:
-        if source not in found:
+        if source.inputs:
+            found[source] = source.fingerprint_given(found)
+        elif source not in found:
             assert isinstance(source, RawSource) and source.opened
             found[source] = source.fingerprint_at(source.opened)
     return found

@@ -63,6 +63,8 @@ class Source(ABC):
     locations: tuple[str, ...] = ()  # absolute paths or URLs, which no target may touch
     opened_as: str | None = None  # its name in its file, if that was opened by its header
     members: tuple[Source, ...] = ()  # the sources that it joins, if it is made of several
+    # Those that it is computed from, without conversions: each after its own `inputs`.
+    inputs: tuple[Source, ...] = ()
     # Opens another array of the same group by name, where an array can be opened without its group.
     open_sibling: Callable[[str], Source | None] | None = None
 
@@ -80,6 +82,10 @@ class Source(ABC):
     def first_fingerprint(self) -> str | None:
         """Return what release 0.1 took as the `fingerprint`, if that was something else."""
         return None
+
+    def fingerprint_given(self, known: dict[Source, str]) -> str:
+        """Do as `fingerprint`, knowing those of its `inputs`."""
+        return self.fingerprint()
 
     def check_current(self) -> None:  # noqa: B027
         """Raise, without listing or hashing, if it is no longer laid out as when it was opened."""
