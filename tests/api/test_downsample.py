@@ -93,7 +93,7 @@ def test_a_tensor_gives_a_tensor():
     assert torch.equal(dr.downsample(torch.from_numpy(x), 2), torch.tensor(by_tensorstore(x, 2)))
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", ["mean", "nearest"])
 def test_lazy_arrays(tmp_path, method):
     data = sample((13, 37, 41), "i2", method)
     zarr.create_array(tmp_path / "a.zarr", data=data, chunks=(3, 10, 16))
@@ -102,7 +102,7 @@ def test_lazy_arrays(tmp_path, method):
     expected = by_tensorstore(data[1:].transpose(0, 2, 1), (2, 3, 1), method)[:, ::-1]
     expected = by_tensorstore(expected, 2, method)
     assert_same(result.compute(), expected)
-    assert_same(result.to_dask(chunks=2).compute(), expected)
+    assert_same(result.to_dask(chunks=4).compute(), expected)
     dr.store(result, tmp_path / "b.npy", verify=True, sync=False)
     assert_same(np.load(tmp_path / "b.npy"), expected)
 

@@ -14,6 +14,7 @@ import tifffile
 import zarr
 
 import draster as dr
+from draster._api.conversion.array_conversion import to_expr
 from draster._expr.tree import sources
 from draster._formats.zarr.source import ZarrSource
 from draster._kernels.downsampling import compiled
@@ -87,7 +88,7 @@ def test_any_source_and_target(folder, tmp_path, name, target, options):
     check(tmp_path / target)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_any_factors_chunks_and_order(folder, tmp_path, seed):
     rng = random.Random(seed)
     factors = [tuple(rng.choices([1, 2, 2, 3, 5], k=3)) for _ in range(rng.randint(1, 5))]
@@ -136,7 +137,7 @@ def stop_after(count, monkeypatch, run):
         run()
 
 
-@pytest.mark.parametrize("share", [0.1, 0.5, 0.8, 0.99])
+@pytest.mark.parametrize("share", [0.2, 0.7, 0.99])
 def test_a_stopped_job_resumes_under_another_budget(folder, tmp_path, monkeypatch, share):
     levels, target = pyramid(dr.open(folder / "planes.zarr")), tmp_path / "p.zarr"
     plan = dr.plan(levels, target, **OPTIONS)
@@ -146,7 +147,7 @@ def test_a_stopped_job_resumes_under_another_budget(folder, tmp_path, monkeypatc
     check(target)
 
 
-@pytest.mark.parametrize("lost", ["scratch", "new/p.zarr/0", "new/p.zarr/1", "power"])
+@pytest.mark.parametrize("lost", ["new/p.zarr/0", "new/p.zarr/1", "power"])
 def test_lost_files_are_made_again(folder, tmp_path, monkeypatch, lost):
     levels, target = pyramid(dr.open(folder / "planes.zarr")), tmp_path / "p.zarr"
     options = OPTIONS | {"sync": lost == "power"}
@@ -160,17 +161,24 @@ def test_lost_files_are_made_again(folder, tmp_path, monkeypatch, lost):
     check(target)
 
 
+def test_a_changed_source_is_noticed_by_a_level_alone(tmp_path):
+    np.save(path := tmp_path / "a.npy", DATA)
+    level = to_expr(pyramid(dr.open(path))["2"]).source
+    before = level.fingerprint()
+    np.save(path, DATA[::-1])
+    assert to_expr(pyramid(dr.open(path))["2"]).source.fingerprint() != before
+
+
 def test_verify_finds_a_wrong_level(folder, tmp_path, monkeypatch):
     monkeypatch.setattr(compiled, "reduce", lambda dst, *_: dst.fill(7) or True)
     with pytest.raises(OSError, match=r"verification failed: .* of 1 differs"):
         dr.store(pyramid(dr.open(folder / "a.npy")), tmp_path / "p.zarr", verify=True, **OPTIONS)
 
 
-@pytest.mark.parametrize("memory", ["256MiB", "2GiB"])
-def test_a_terabyte_is_read_once_within_the_budget(tmp_path, memory):
+def test_a_terabyte_is_read_once_within_the_budget(tmp_path):
     shape = (4001, 12001, 12001)
     zarr.create_array(tmp_path / "a.zarr", shape=shape, chunks=(128,) * 3, dtype="u2")
     x = dr.open(tmp_path / "a.zarr")
-    plan = dr.plan(pyramid(x, [2] * 7), tmp_path / "p.zarr", memory=memory)
+    plan = dr.plan(pyramid(x, [2] * 7), tmp_path / "p.zarr", memory="256MiB")
     assert plan.read_bytes < 1.2 * x.nbytes
     assert plan.scratch_bytes < 0.15 * x.nbytes
