@@ -19,6 +19,7 @@ RUNS = [
     ["xarray_job", "--repeat", "1"],
     ["checkpoints"],
     ["archives"],
+    ["pyramids", "--tenfold"],
     ["cluster"],
     ["s3"],
 ]
