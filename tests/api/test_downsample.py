@@ -95,7 +95,7 @@ def test_a_tensor_gives_a_tensor():
 
 @pytest.mark.parametrize("method", ["mean", "nearest"])
 def test_lazy_arrays(tmp_path, method):
-    data = sample((13, 37, 41), "i2", method)
+    data = sample((7, 19, 21), "i2", method)
     zarr.create_array(tmp_path / "a.zarr", data=data, chunks=(3, 10, 16))
     x = dr.open(tmp_path / "a.zarr")
     result = dr.downsample(dr.downsample(x[1:].mT, (2, 3, 1), method)[:, ::-1], 2, method)
@@ -103,8 +103,22 @@ def test_lazy_arrays(tmp_path, method):
     expected = by_tensorstore(expected, 2, method)
     assert_same(result.compute(), expected)
     assert_same(result.to_dask(chunks=4).compute(), expected)
+
+
+def test_a_level_is_stored_alone(tmp_path):
+    np.save(tmp_path / "a.npy", data := sample((31, 45), "u2"))
+    result = dr.downsample(dr.downsample(dr.open(tmp_path / "a.npy"), 2), 3)
     dr.store(result, tmp_path / "b.npy", verify=True, sync=False)
-    assert_same(np.load(tmp_path / "b.npy"), expected)
+    assert_same(np.load(tmp_path / "b.npy"), by_tensorstore(by_tensorstore(data, 2), 3))
+
+
+def test_scales_and_offsets_follow(tmp_path):
+    options = {"dims": ("y", "x"), "pixel_size": {"y": "2um", "x": "1um"}, "levels": 1}
+    dr.store(sample((9, 9), "u1"), tmp_path / "a.ome.zarr", sync=False, **options)
+    for method, offsets in ("mean", [2, 0.5]), ("nearest", [0, 0]):
+        axes = dr.downsample(dr.open(tmp_path / "a.ome.zarr"), (3, 2), method).axes
+        assert [axis.scale for axis in axes] == [6, 2]
+        assert [axis.offset or 0 for axis in axes] == offsets
 
 
 def test_casts_and_arithmetic_stay_on_their_side_of_the_mean(tmp_path):

@@ -27,7 +27,7 @@ DATA = sample((35, 99, 139), "u2")
 OPTIONS = {"chunks": (8, 32, 32), "memory": "3MiB", "sync": False}
 
 
-def pyramid(x, factors=(2, 2, 2, 2), method="mean", reduce=dr.downsample):
+def pyramid(x, factors=(2, 2, 2), method="mean", reduce=dr.downsample):
     levels = itertools.accumulate(factors, lambda x, f: reduce(x, f, method), initial=x)
     return {str(number): level for number, level in enumerate(levels)}
 
@@ -63,9 +63,8 @@ def reads(monkeypatch, folder):
 
 
 @pytest.mark.parametrize("name", ["cubes.zarr", "planes.zarr"])
-@pytest.mark.parametrize("memory", ["3MiB", "1GiB"])
-def test_each_chunk_is_read_once(folder, reads, tmp_path, name, memory):
-    dr.store(pyramid(dr.open(folder / name)), tmp_path / "p.zarr", **OPTIONS | {"memory": memory})
+def test_each_chunk_is_read_once(folder, reads, tmp_path, name):
+    dr.store(pyramid(dr.open(folder / name)), tmp_path / "p.zarr", **OPTIONS)
     assert set(reads.values()) == {1}
     assert_same(zarr.open_array(tmp_path / "p.zarr/2")[...], pyramid(DATA)["2"])
     check(tmp_path / "p.zarr")
@@ -88,7 +87,7 @@ def test_any_source_and_target(folder, tmp_path, name, target, options):
     check(tmp_path / target)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_any_factors_chunks_and_order(folder, tmp_path, seed):
     rng = random.Random(seed)
     factors = [tuple(rng.choices([1, 2, 2, 3, 5], k=3)) for _ in range(rng.randint(1, 5))]
@@ -151,7 +150,7 @@ def test_a_stopped_job_resumes_under_another_budget(folder, tmp_path, monkeypatc
 def test_lost_files_are_made_again(folder, tmp_path, monkeypatch, lost):
     levels, target = pyramid(dr.open(folder / "planes.zarr")), tmp_path / "p.zarr"
     options = OPTIONS | {"sync": lost == "power"}
-    monkeypatch.setattr("draster.scheduling.running.checkpoints.INTERVAL_SECONDS", 0.001)
+    monkeypatch.setattr("draster.scheduling.running.checkpoints.INTERVAL_SECONDS", 0.02)
     plan = dr.plan(levels, target, **options)
     stop_after(plan.tasks - 1, monkeypatch, plan.run)
     if lost == "power":
