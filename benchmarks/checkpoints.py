@@ -96,7 +96,9 @@ def from_guide(heading):
 def load_draster():
     """Import what a job needs, as `import torch` does for its own."""
     import draster as dr
+    from draster import _kernels
 
+    _kernels.host_kernels(_kernels.COMPILING_BYTES)
     with tempfile.TemporaryDirectory(dir=".") as folder:
         x = dr.open(SOURCE, "model.embed_tokens.weight")[:4096]
         dr.store(
