@@ -50,6 +50,11 @@ def test_a_large_array_is_rearranged_by_the_kernels(dtype):
     assert_same(jax.jit(lambda: dr.rearrange(array, "a b c -> c (a b)"))(), expected)
 
 
+def test_a_join_keeps_every_value():
+    arrays = [np.array([70_000], "int32"), np.array([0.5], "float16")]
+    assert jax.jit(dr.concat)(arrays).tolist() == [70_000, 0.5]
+
+
 def test_errors_name_their_cause():
     with pytest.raises(IndexError, match="out of bounds"):
         jax.jit(lambda x: dr.take(x, [4], axis=2))(X)

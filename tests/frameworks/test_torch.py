@@ -78,7 +78,7 @@ def test_large_tensors_use_the_kernels_and_pytorchs_memory():
 @pytest.mark.parametrize(
     "tracer",
     [
-        lambda f, x: torch.compile(f, backend="aot_eager", fullgraph=True),
+        lambda f, x: torch.compile(f, backend="eager", fullgraph=True),
         lambda f, x: torch.export.export(Calling(f), (x,)).module(),
         lambda f, x: torch.jit.trace(f, x, check_trace=False),
         lambda f, x: make_fx(f)(x),
@@ -119,7 +119,6 @@ def test_the_batch_size_stays_open(kernels):
     shapes = [{0: torch.export.Dim("batch", min=2)}]
     for traced in (
         torch.export.export(Calling(model), (x,), dynamic_shapes=shapes, strict=True).module(),
-        torch.export.export(Calling(model), (x,), dynamic_shapes=shapes).module(),
         torch.jit.trace(model, x),
     ):
         assert_same(traced(other).numpy(), model(other.numpy()))

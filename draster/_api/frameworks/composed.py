@@ -99,6 +99,28 @@ def _folded(places: Any, extent: Any, mode: str) -> Any:
     return (2 * extent - 1 - abs(2 * (places % (2 * extent)) - (2 * extent - 1))) // 2
 
 
+def downsample(xp: Any, x: Any, /, factors: Any, method: str = "mean") -> Any:
+    if xp.is_concrete(x):
+        raise NotImplementedError("downsample runs on this array's memory")
+    each = (factors,) * x.ndim if isinstance(factors, int) else shapes.as_tuple(factors)
+    if len(each) != x.ndim or min(each, default=1) < 1:
+        raise ValueError(f"expected {x.ndim} factors of at least 1, not {factors}")
+    if method == "nearest":
+        picked = x[tuple([slice(None, None, factor) for factor in each])]
+        return xp.reshape(picked, picked.shape, copy=True)
+    if method != "mean" or "float" not in str(x.dtype):
+        raise TypeError("a traced array is downsampled only by 'nearest', or a 'mean' of floats")
+    mean = xp.astype(x, x.dtype if x.dtype.itemsize >= 4 else "float32")
+    for axis, factor in enumerate(each):
+        head, extent, tail = mean.shape[:axis], mean.shape[axis], mean.shape[axis + 1 :]
+        count = (extent + factor - 1) // factor
+        zeros = xp.full(mean, (*head, count * factor - extent, *tail), 0)
+        sums = xp.concat([mean, zeros], axis=axis).reshape((*head, count, factor, *tail))
+        sizes = (extent - factor * xp.arange(0, count, x)).clip(max=factor)
+        mean = sums.sum(axis + 1) / sizes.reshape((count, *[1] * len(tail)))
+    return xp.astype(mean, x.dtype, copy=False)
+
+
 def raster(
     xp: Any, sources: Sequence[Any], regions: Sequence[Region], shape: Any, fill_value: Any = 0
 ) -> Any:

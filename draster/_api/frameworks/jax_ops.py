@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,8 +18,9 @@ from draster._kernels import kernels_for
 
 LARGE_BYTES = 2**20  # `python -m benchmarks.frameworks` set this
 _ALIGNMENT_BYTES = 64  # XLA adopts memory that is aligned so, and copies any other
+_SHORT_ITEMS = ("int2", "int4", "uint2", "uint4", "float4", "float6_")
 
-broadcast_to, expand_dims, flip, squeeze = jnp.broadcast_to, jnp.expand_dims, jnp.flip, jnp.squeeze
+broadcast_to, flip, squeeze = jnp.broadcast_to, jnp.flip, jnp.squeeze
 imag, real, tril, triu = jnp.imag, jnp.real, jnp.tril, jnp.triu
 unstack = jnp.unstack
 
@@ -40,7 +42,7 @@ def has_fixed_shape(x: Any) -> bool:
 
 
 def check_dtype(x: Any) -> None:
-    if isinstance(x.dtype, np.dtype) and jax.dtypes.itemsize_bits(x.dtype) < 8 and x.dtype != bool:
+    if x.dtype.type.__name__.startswith(_SHORT_ITEMS):
         raise TypeError(f"draster does not move {x.dtype}, whose items are smaller than a byte")
 
 
@@ -114,6 +116,10 @@ def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Any:
     return jnp.reshape(x, shapes.as_tuple(shape), copy=copy or None)
 
 
+def expand_dims(x: Any, /, axis: Any = 0) -> Any:
+    return jnp.expand_dims(x, axis)
+
+
 def broadcast_arrays(*arrays: Any) -> tuple[Any, ...]:
     if not all(map(is_array, arrays)):
         raise TypeError("a traced array can be broadcast only with other JAX arrays")
@@ -144,11 +150,17 @@ def stack(arrays: Sequence[Any], /, *, axis: int = 0) -> Any:
 
 
 def _alike(arrays: Sequence[Any]) -> list[Any]:
-    return [x if is_array(x) else asarray(x, None) for x in arrays]
+    """Promote as NumPy does, where it can: JAX would make int32 and float16 a float16."""
+    arrays = [x if is_array(x) else asarray(x, None) for x in arrays]
+    if len(dtypes := {x.dtype for x in arrays if not x.weak_type}) > 1:
+        with contextlib.suppress(TypeError):
+            dtype = jax.dtypes.canonicalize_dtype(np.result_type(*dtypes))
+            return [x.astype(dtype) for x in arrays]
+    return arrays
 
 
 def where(condition: Any, x1: Any, x2: Any, /) -> Any:
-    return jnp.where(*_alike([condition, x1, x2]))
+    return jnp.where(condition, *_alike([x1, x2]))
 
 
 def roll(x: Any, /, shift: Any, *, axis: Any = None) -> Any:

@@ -8,7 +8,9 @@ from typing import Any, Literal
 
 from draster._api.conversion.array_conversion import from_buffer, is_lazy, to_buffer, to_expr
 from draster._api.conversion.streams import on_callers_stream
+from draster._api.frameworks import composed
 from draster._api.namespace.dispatch import lazy_result
+from draster._api.namespace.lowering import lowered
 from draster._expr import downsampling
 from draster._expr.materialize import empty_on
 from draster._kernels import downsampling as kernels
@@ -16,6 +18,7 @@ from draster._storage.marks import Marks, marking_attrs
 from draster._storage.memory import check_dtype, device_of
 
 
+@lowered(composed.downsample)
 def downsample(
     x: Any, /, factors: int | Sequence[int], method: Literal["mean", "mode", "nearest"] = "mean"
 ) -> Any:
