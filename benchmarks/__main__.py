@@ -10,6 +10,7 @@ TENFOLD = [name for name in WORKLOADS if "tenfold" in name]
 VARIANTS = [name for name in WORKLOADS if "-" in name and name not in TENFOLD]
 RUNS = [
     ["kernels"],
+    ["frameworks"],
     ["out_of_core", "W1", "W1z", "W2", "W3"],
     ["out_of_core", *VARIANTS, "--tools", "draster"],
     ["out_of_core", *TENFOLD, "--tools", "draster", "--repeat", "1"],

@@ -52,7 +52,7 @@ def test_importing_loads_no_heavy_library():
     program = "import sys, draster; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True).split()
     heavy = {"numba", "llvmlite", "dask", "distributed", "zarr", "cupy", "h5py", "xarray", "torch"}
-    assert not heavy.intersection(loaded)
+    assert not {*heavy, "jax"}.intersection(loaded)
 
 
 def test_no_modules_import_each_other_in_a_circle(monkeypatch):
