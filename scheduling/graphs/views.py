@@ -187,10 +187,10 @@ def _reshape(block: Any, shape: Shape) -> Any:
 
 def _taken(node: Take, views: _Views) -> _Views | None:
     """Index each chunk, if it holds the whole axis."""
-    if node.indices.shape[1] != 1 or len(views.chunks[0]) > 1 or node.indices.nbytes > _INDEX_BYTES:
+    if node.indices.shape[1] != 1 or len(views.chunks[0]) > 1 or 8 * node.shape[0] > _INDEX_BYTES:
         return None
     chunks = (node.shape[:1], *views.chunks[1:])
-    return views.then(chunks, views.numbers(), _take, itertools.repeat(node.indices[:, 0]))
+    return views.then(chunks, views.numbers(), _take, itertools.repeat(node.indices[:][:, 0]))
 
 
 def _take(block: Any, indices: np.ndarray) -> Any:

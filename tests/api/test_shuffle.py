@@ -1,5 +1,6 @@
 """`shuffle` in memory, and `draster copy --shuffle`."""
 
+import dask.array as da
 import numpy as np
 import pytest
 import xarray as xr
@@ -23,6 +24,21 @@ def test_eager_and_lazy_take_one_order(shape, axis):
     assert_same(eager, expected)
     assert not np.shares_memory(eager, data)
     assert_same(dr.shuffle(dr.asarray(data), seed=3, axis=axis)[::3], expected[::3])
+
+
+@pytest.mark.parametrize("chunks", [(-1, 2), (10, -1)])
+def test_a_dask_array_gives_a_dask_array(chunks):
+    y = dr.shuffle(da.from_array(arange(50, 4), chunks), seed=3)
+    assert isinstance(y, da.Array)
+    assert_same(y.compute(), arange(50, 4)[order(50)])
+
+
+def test_a_tensor_keeps_its_gradient():
+    torch = pytest.importorskip("torch", reason="needs PyTorch")
+    x = torch.arange(9.0, requires_grad=True)
+    (y := dr.shuffle(x, seed=3)).backward(torch.arange(9.0))
+    assert y.tolist() == order(9).tolist()
+    assert x.grad.tolist() == np.argsort(order(9)).tolist()
 
 
 def test_rows_of_an_array_that_no_machine_holds():
