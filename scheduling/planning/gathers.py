@@ -8,9 +8,8 @@ from __future__ import annotations
 
 import bisect
 import collections
-import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from draster._expr.blocks import REMOTE_REQUEST_COST
@@ -51,6 +50,11 @@ class _Reader(NamedTuple):
     sink: Sink | None
     share: float = 1  # of a task's memory that it may count on
 
+    @property
+    def kind(self) -> Hashable:
+        """Return what shards of one size have in common, so that one is priced for all."""
+        return self.expr.shape, self.expr.height, type(self.sink), self.sink and self.sink.unit
+
     def upper(self, gather: Gather, files: Buckets) -> Expr:
         return replace(self.expr, self.node, gather.reading(self.node, files.source))
 
@@ -62,10 +66,7 @@ class _Option(NamedTuple):
     files: Buckets
 
 
-@dataclasses.dataclass
 class GatherRouter(Router):
-    costs: dict[int, float] = dataclasses.field(default_factory=dict)  # of routes, by sink
-
     def _cheapest(self, expr: Expr, sink: Sink | None) -> Priced:
         best = direct = self._direct(expr, sink)
         nodes = _worth_trying(expr)
@@ -77,7 +78,6 @@ class GatherRouter(Router):
         if best.cost - rows_cost > gain:
             tiled = self._with_spills(expr, sink, direct)
             best = tiled if best is direct or tiled.cost < best.cost else best
-        self.costs[id(sink)] = best.cost
         return best
 
     def _through_buckets(
@@ -108,10 +108,10 @@ class GatherRouter(Router):
         return Priced(spent + cost, route) if spent + cost < bar * SPILL_GAIN else None
 
     def sharing_buckets(self, outputs: Mapping[int, tuple[str, Expr, Sink]]) -> dict[int, Route]:
-        """Return new routes, by number, for the arrays that had better read the same buckets."""
+        """Return routes, by number, for the arrays that had better read the same buckets."""
         by_sources = collections.defaultdict(list)
         for number, (_, expr, sink) in outputs.items() if len(outputs) > 1 else ():
-            if len(nodes := _worth_trying(expr)) == 1 and id(sink) in self.costs:
+            if len(nodes := _worth_trying(expr)) == 1 and self._can_spill(expr, sink):
                 by_sources[tuple(sources(nodes[0]))].append((number, _Reader(expr, nodes[0], sink)))
         groups: dict[object, dict[int, _Reader]] = collections.defaultdict(dict)
         for read, members in by_sources.items():
@@ -121,7 +121,9 @@ class GatherRouter(Router):
         routes = {}
         for readers in [readers for readers in groups.values() if len(readers) > 1]:
             nodes = [reader.node for reader in readers.values()]
-            apart = sum([self.costs[id(reader.sink)] for reader in readers.values()])
+            kinds = {reader.kind: reader for reader in readers.values()}
+            costs = {kind: self._cheapest(r.expr, r.sink).cost for kind, r in kinds.items()}
+            apart = sum([costs[reader.kind] for reader in readers.values()])
             gather = Gather(nodes[0], window_of(nodes))
             if option := self._best_option(gather, list(readers.values()), apart):
                 owner = min(readers)
@@ -181,7 +183,8 @@ class GatherRouter(Router):
         """Price buckets of so many levels, with the largest slabs and tiles that fit."""
         length = gather.shape[0]
         most = self._enough_rows(gather, columns)
-        if not (rows := min([self._tile_rows(gather, r, columns, most) for r in readers])):
+        kinds = {reader.kind: reader for reader in readers}.values()
+        if not (rows := min([self._tile_rows(gather, r, columns, most) for r in kinds])):
             return None
         fan = math.ceil(ceil_div(length, rows) ** (1 / levels))
         if levels > 1 and rows * fan ** (levels - 1) >= length:
@@ -232,12 +235,12 @@ class GatherRouter(Router):
 
     def _first(self, gather: Gather, tile: Shape, most: int) -> Buckets | None:
         child = gather.child
+        reading = TaskMemory(child, None, device=self.device)
+        limits = reading.limits(self.task_bytes // 2, self.request_cost, reading.unit)
 
         def fits(rows: int) -> bool:
             files = self._files(gather, rows, tile)
-            memory = self._writing(child, files)
-            limits = memory.limits(self.task_bytes // 2, self.request_cost, (1,) * child.ndim)
-            return memory.bytes_for(files.slab, limits) <= self.task_bytes
+            return self._writing(child, files).bytes_for(files.slab, limits) <= self.task_bytes
 
         unit = min((child.metadata.chunks or (1,))[0], child.shape[0])
         rows = _largest(child.shape[0], unit if unit < child.shape[0] else 1, most, fits)
@@ -261,8 +264,10 @@ class GatherRouter(Router):
         return TaskMemory(expr, files.sink, verify=self.verify, device=self.device, spills=True)
 
     def _reading(self, upper: Expr, sink: Sink | None, files: Buckets) -> Priced:
-        if _is_slab(files.tile, upper, self._memory(upper, sink)):
+        if _is_slab(files.tile, upper, memory := self._memory(upper, sink)):
             return Priced(self._search(upper, sink).cost(files.tile), Route((), files.tile))
+        if memory.least_bytes() > self.task_bytes:  # the tile was cut for another reader
+            return Priced(math.inf, Route((), memory.unit))
         return super()._cheapest(upper, sink)
 
 

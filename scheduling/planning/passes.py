@@ -14,7 +14,7 @@ from draster._expr.blocks import Limits
 from draster._expr.downsampling import Reduction
 from draster._expr.encoded import copies_chunks
 from draster._expr.estimate import estimate
-from draster._expr.gathers import Gather, tables_of
+from draster._expr.gathers import Gather, check_indices, tables_of
 from draster._expr.index_tables import copied_bytes
 from draster._expr.nodes import Expr, Leaf
 from draster._expr.reference import through_libraries
@@ -161,6 +161,7 @@ def schedule(
     pyramids = Pyramids([(output.expr, output.sink) for output in outputs])
     device, exprs = budget.device, with_shared_sources([output.expr for output in outputs])
     outputs = [output._replace(expr=expr) for output, expr in zip(outputs, exprs, strict=True)]
+    check_indices(exprs)
     cause = "for the slabs that this job was begun with"
     extra_bytes = library_bytes(exprs, budget) if verify else 0
     extra_bytes += min(sum(map(copied_bytes, tables_of(exprs))), budget.memory // 8)
@@ -174,10 +175,9 @@ def schedule(
         cache_bytes = page_cache_bytes() if budget.local else 0
         router = GatherRouter(scratch, task_bytes, workers, cost, verify, device, cache_bytes)
         levels = pyramids.routes(router)
-        routes = [levels.get(n) or router.route(o.expr, o.sink) for n, o in enumerate(outputs)]
         others = {n: (o.name, o.expr, o.sink) for n, o in enumerate(outputs) if n not in levels}
-        for number, route in router.sharing_buckets(others).items():
-            routes[number] = route
+        joint = levels | router.sharing_buckets(others)
+        routes = [joint.get(n) or router.route(o.expr, o.sink) for n, o in enumerate(outputs)]
         for numbers, count in itertools.product(families(exprs), (0, 1)):
             numbers = [n for n in numbers if n not in levels and not routes[n].has_buckets]
             if len(numbers := [n for n in numbers if len(routes[n].spills) == count]) > 1:
