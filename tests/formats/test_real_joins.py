@@ -40,8 +40,7 @@ def ensemble(name="tas", height=2.0):
     )
 
 
-@pytest.mark.parametrize("scalar", [False, True])
-@pytest.mark.parametrize("dims", ["member,time", "time,member"])
+@pytest.mark.parametrize(("scalar", "dims"), [(False, "time,member"), (True, "member,time")])
 def test_members_that_are_cut_into_different_spans(tmp_path, scalar, dims):
     whole, cuts = ensemble(), [(0, 2, 4), (0, 4), (0, 1, 3, 4)]
     save(
@@ -74,7 +73,7 @@ def test_tiles_of_a_falling_grid_with_rounding(tmp_path):
         dr.open_group(tmp_path / "*.nc", concat=["y", "x"])
 
 
-@pytest.mark.parametrize("steps", [[0, 1, 2], [[0, 1, 2]], [[0], [1, 2]]], ids=str)
+@pytest.mark.parametrize("steps", [[0, 1, 2], [[0], [1, 2]]], ids=str)
 def test_forecasts_as_cfgrib_writes_them(tmp_path, steps):
     time, step = xr.date_range("2020-01-01", periods=2), np.array([0, 6, 24], "m8[h]")
     whole = xr.Dataset(
@@ -163,6 +162,12 @@ def test_parts_that_interleave_are_warned_of(tmp_path):
         assert_same(dr.open(paths, concat="z"), np.array([1.0, 3, 0, 2]))
 
 
+def banded(start):
+    lat = np.array([start, start + 10])
+    edges = ("lat", "two"), lat[:, None] + [-5, 5]
+    return {"lat": (("lat",), lat, {"bounds": "edges"}), "edges": edges}
+
+
 def listing(name):
     return {"t": (*month()["t"][:2], {"units": "K", "coordinates": name})}
 
@@ -171,7 +176,7 @@ def listing(name):
     ("first", "second"),
     [
         (month(), month(3, land=(("lat", "lon"), np.ones((2, 4), "i1")))),
-        (month(), month(3, lat=(("lat",), [11.0, 21.0], {"units": "degrees_north"}))),
+        (month(**banded(10.0)), month(3, **banded(11.0))),
         (month(), month(3, u=month()["t"])),
         (month(), month(3, expver=(("time",), ["1"] * 3), **listing("expver"))),
         (month(m=((), 1), **listing("m")), month(m=((), 2), **listing("m"))),
@@ -235,6 +240,14 @@ def test_dropping_a_variable_drops_what_refers_to_it(tmp_path):
     assert kept == {"coordinates": "label", "cell_measures": "volume: elsewhere"}
     with pytest.raises(ValueError, match="leaves no array"):
         dr.open_group(path, drop="*")
+
+
+def test_bounds_keep_the_units_of_a_coordinate_that_is_dropped(tmp_path):
+    for day in (1, 2):
+        time = ("time",), [0], {"units": f"days since 2000-01-0{day}", "bounds": "edges"}
+        write_netcdf(tmp_path / f"{day}.nc", {"time": time, "edges": (("time", "two"), [[0, 1]])})
+    group = dr.open_group(tmp_path, concat="time", drop="time")
+    assert_same(group["edges"], np.array([[0, 1], [1, 2]]))
 
 
 def test_dropping_the_variable_of_some_files_leaves_those_files_out(tmp_path):

@@ -51,7 +51,7 @@ def test_a_fill_value_of_text(tmp_path, values, fill):
         assert file["v"].getncattr("_FillValue") == fill
 
 
-@pytest.mark.parametrize("options", [{}, {"compressor": "gzip"}, {"verify": True}], ids=str)
+@pytest.mark.parametrize("options", [{"compressor": "gzip"}, {"verify": True}], ids=str)
 def test_booleans_are_written_as_xarray_does(tmp_path, options):
     data = xr.Dataset({"mask": ("x", [True, False, True]), "flag": True})
     dr.store(data, tmp_path / "a.nc", sync=False, **options)

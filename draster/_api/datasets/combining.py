@@ -254,10 +254,12 @@ class _Variable:
             way_out = f"each {dim} must have the same, so add the files that are missing"
         elif self.dims:
             along = " or ".join(map(repr, [dim] if dim else self.dims))
+            bounds = [n for n, of in conventions.bounded_by(self.variables).items() if of == name]
             other = "pick other variables with name (--name)" if self.is_data else BY_HAND
             way_out = (
                 f"it does not lie along {along}, so it must be the same in every file: put them "
-                f"on one grid, or leave it out with drop (--drop {name}), or {other}"
+                f"on one grid, or leave it out with drop (--drop {','.join([name, *bounds])}), "
+                f"or {other}"
             )
         a, b = (x.shape for x in self._assembled([first, odd]))
         if a != b:

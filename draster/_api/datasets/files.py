@@ -70,10 +70,15 @@ class Opened(NamedTuple):
 def _without(file: File, gone: Mapping[str, None], patterns: Sequence[str]) -> File:
     """Leave out these arrays, the groups that `patterns` name, and references to them."""
     contents, arrays = file.contents, {}
+    bounds = conventions.bounded_by(file.variables)
     for name in contents.arrays:
         if name not in gone:
             arrays[name] = source = contents.arrays[name]
             metadata = conventions.with_references(source.metadata, name, contents.arrays, gone)
+            if bounds.get(name) in gone:  # they had their coordinate's units
+                parent = contents.arrays[bounds[name]].metadata.attrs
+                units = {key: parent[key] for key in ("units", "calendar") if key in parent}
+                metadata = replace(metadata, attrs={**units, **metadata.attrs})
             if metadata is not source.metadata:
                 arrays[name] = copy.copy(source)
                 arrays[name].metadata = metadata

@@ -12,6 +12,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from draster._api.datasets import conventions, joining, ranks, time_units
 from draster._api.datasets.arranging import leading_coordinate
 from draster._api.datasets.combining import combine
+from draster._api.datasets.fields import Fields
 from draster._api.datasets.files import Opened, matching
 from draster._api.datasets.group import Group
 from draster._api.datasets.joining import File, listed
@@ -86,16 +87,23 @@ def whole_group(opened: Opened, concat: Any) -> Group:
         arrays = _joined_by_position(files, concat)
     else:
         arrays = _combined(opened, files, dims)
-        for name in opened.fields.values if opened.fields else ():
-            # A field becomes the coordinate of the dimension that it makes.
-            if opened.fields and name not in arrays and name not in _dims_in(files[0].variables):
-                values = build.from_array(opened.fields.coordinate(name))
-                arrays[name] = values.with_metadata(Metadata(dims=(name,), encoding={"text": True}))
+        if opened.fields:
+            arrays |= _field_coordinates(opened.fields, files, dims)
     return Group(opened.protect_all(arrays), joining.merged_group_attrs(files))
 
 
-def _dims_in(variables: conventions.Variables) -> set[str | None]:
-    return {dim for metadata in variables.values() for dim in metadata.dims or ()}
+def _field_coordinates(
+    fields: Fields, files: Sequence[File], dims: Sequence[str]
+) -> dict[str, Expr]:
+    """Return a coordinate for each field that makes a new dimension."""
+    held = {n for f in files for name, m in f.variables.items() for n in (name, *(m.dims or ()))}
+    return {
+        name: build.from_array(fields.coordinate(name)).with_metadata(
+            Metadata(dims=(name,), encoding={"text": True})
+        )
+        for name in fields.values
+        if name in dims and name not in held
+    }
 
 
 def _main_dims(file: File) -> Sequence[str | None] | None:
