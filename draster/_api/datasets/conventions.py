@@ -127,7 +127,7 @@ def with_references(
         old, new = re.findall(entry, text), []
         for words in map(str.split, old):
             named = words if key == "grid_mapping" or len(words) == 1 else words[1:]
-            paths = {word: resolve(names, user, word.removesuffix(":")) for word in named}
+            paths = {word: resolve(names, user, word.removesuffix(":")) or "/" for word in named}
             changed = {word: changes[path] for word, path in paths.items() if path in changes}
             if None not in changed.values():
                 new.append(" ".join(posixpath.basename(changed.get(w) or "") or w for w in words))

@@ -103,7 +103,7 @@ def shape_mismatch(shapes: Sequence[Shape], axis: int | None) -> int:
 
 def leaves_of(name: str, parts: Sequence[Part]) -> list[Expr]:
     """Convert the parts to one dtype and one set of attributes. Each keeps its own axes."""
-    leaves = []
+    leaves: list[Expr] = []
     for own, part in zip(parts, reconcile(name, parts), strict=True):
         mine, common = own.metadata, part.metadata
         if len(own.shape) != len(parts[0].shape):

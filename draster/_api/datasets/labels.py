@@ -237,12 +237,12 @@ def _relabelled(x: Expr, dim: str, shifts: np.ndarray) -> Expr:
     """Add whole turns to longitudes or their bounds, which are stored unpacked."""
     stored, attrs = materialize(x, "cpu"), x.metadata.attrs
     shifts = shifts.reshape([-1 if other == dim else 1 for other in _dims(x)])
-    packing, stale, changes = Packing.of(attrs, x.dtype), RANGE_ATTRS, {}
+    packing, stale, fill = Packing.of(attrs, x.dtype), list(RANGE_ATTRS), x.metadata.fill_value
     dtype = x.dtype if x.dtype.kind == "f" else np.promote_types(x.dtype, np.int16)
     if packing[:2] != (1, 0):
         stored, dtype = stored * packing.scale + packing.offset, np.dtype(float)
-        stale += ("scale_factor", "add_offset", "_FillValue", "missing_value")
-        changes = {"fill_value": None}
+        stale += ["scale_factor", "add_offset", "_FillValue", "missing_value"]
+        fill = None
     attrs = {key: value for key, value in attrs.items() if key not in stale}
-    metadata = dataclasses.replace(x.metadata, attrs=attrs, **changes)
+    metadata = dataclasses.replace(x.metadata, attrs=attrs, fill_value=fill)
     return build.from_array((stored + shifts).astype(dtype)).with_metadata(metadata)

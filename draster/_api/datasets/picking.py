@@ -250,7 +250,7 @@ def _placing(file: File, name: str, dims: Sequence[str]) -> list[str]:
     own = filter(None, (conventions.resolve(variables, name, dim) for dim in dims))
     own = filter(lambda path: len(variables[path].dims or ()) <= 1, own)
     leading = filter(None, (leading_coordinate(variables, described, dim) for dim in dims))
-    grid = [n for n in described if variables[n].dims and not {*dims} & {*variables[n].dims}]
+    grid = [n for n in described if (held := variables[n].dims) and {*dims}.isdisjoint(held)]
     return [name, *grid, *own, *leading]
 
 
