@@ -14,7 +14,7 @@ from typing import NamedTuple
 from draster._io.folder import Folder, naming
 
 _THREADS = 16  # a disk, and a file system's journal, serve flushes that wait together as one
-_FILES_FOR_A_THREAD = 4
+_LEAST_THREADS = 3  # set by benchmarks/archives.py, where a day is a few files and folders
 _SYNC_FILE_RANGE_WRITE = 2
 
 
@@ -72,8 +72,8 @@ def start_writing(fd: int, offset: int = 0, nbytes: int = 0) -> None:
 def flush(paths: Iterable[str]) -> None:
     """Put files or folders on disk, in any order."""
     paths = list(paths)
-    threads = min(len(paths) // _FILES_FOR_A_THREAD, _THREADS)
-    if threads < 2:
+    threads = min(len(paths), _THREADS)
+    if threads < _LEAST_THREADS:
         return _flush_in_turn(paths)
     with ThreadPoolExecutor(threads, "draster-flushing") as pool:
         list(pool.map(_flush_in_turn, [paths[first::threads] for first in range(threads)]))

@@ -52,7 +52,7 @@ def test_climate():
         parts = []
         for day in days:
             time = xr.date_range(day, periods=24, freq="h")
-            values = arange(24, 10, 36, dtype="f4") + 10**4 * time[0].dayofyear + time[0].year
+            values = arange(24, 10, 36, dtype="f4") + 10**4 * time[0].day_of_year + time[0].year
             parts.append(xr.Dataset({"t2m": (("time", *grid), values)}, {"time": time, **grid}))
             parts[-1].to_netcdf(f"{folder}/{day}.nc")
         return xr.concat(parts, "time")
