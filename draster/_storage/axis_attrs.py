@@ -81,7 +81,7 @@ def unfollowed(metadata: Metadata) -> list[str]:
     return [a.name for a in axes if a.name and not a.scale and _is_number(sizes.get(a.name))]
 
 
-def _as_dict(value: Any) -> dict[str, Any] | None:
+def _as_dict(value: Any) -> dict[Any, Any] | None:
     if isinstance(value, str):  # as HDF5 holds a dict
         with contextlib.suppress(ValueError, RecursionError):
             value = json.loads(value)

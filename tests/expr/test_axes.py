@@ -65,6 +65,13 @@ def test_labels_follow_picks_rolls_pads_and_repeats(x):
     assert dr.tile(x, (2, 1, 1, 1)).axes[0].labels == tuple("abcabc")
 
 
+def test_a_shuffle_moves_labels_and_drops_a_scale(x):
+    shuffled = dr.shuffle(x, seed=1)
+    held = np.asarray(shuffled)[:, 0, 0, 0] // np.prod(SHAPE[1:])
+    assert shuffled.axes[0].labels == tuple("abc"[i] for i in held)
+    assert axis(dr.shuffle(x, seed=1, axis=3), "x").scale is None
+
+
 def test_positions_follow_pads_repeats_and_joined_planes(x):
     assert axis(dr.pad(x, 2), "z").offset == 6
     finer = axis(dr.repeat(x, 2, axis=1), "z")

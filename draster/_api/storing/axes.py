@@ -87,10 +87,10 @@ def _renamed(exprs: Arrays, dims: list[str]) -> Arrays:
     if not (fitting := [name for name in data if exprs[name].ndim == len(dims)]):
         shapes = ", ".join(dict.fromkeys([str(exprs[name].shape) for name in data[:5]]))
         raise ValueError(f"dims {', '.join(dims)} needs one name for each axis of shape {shapes}")
-    olds = {exprs[name].metadata.dims for name in fitting} - {None}
+    olds = {own for name in fitting if (own := exprs[name].metadata.dims)}
     if len(olds) > 1:
         raise ValueError("dims cannot rename arrays whose dimensions differ; pick one with --name")
-    new = {old: dim for old, dim in zip(next(iter(olds), None) or (), dims, strict=False) if old}
+    new = {old: dim for old, dim in zip(olds.pop() if olds else (), dims, strict=False) if old}
     if clash := [old for old, dim in new.items() if old != dim and old in exprs]:
         raise ValueError(f"dims would part the dimension {clash[0]!r} from its coordinate")
 
@@ -122,7 +122,7 @@ def _rescaled(exprs: Arrays, option: Any) -> Arrays:
         for number, axis in enumerate(axes):
             if axis.name in sizes:
                 size, unit = sizes[axis.name]
-                size *= annotated.get(axis.name, (0, 1))[
+                size *= annotated.get(str(axis.name), (0, 1))[
                     1
                 ]  # labels may be coarser than their image
                 scale = math.copysign(size, axis.scale or 1)

@@ -18,7 +18,8 @@ _METHODS = {"mode": "mode", "nearest": "nearest", "stride": "nearest"}
 
 
 def with_images(contents: Contents, folder: Folder) -> Contents:
-    groups, images = dict(contents.group_attrs), {}
+    groups = dict(contents.group_attrs)
+    images: dict[str, str] = {}
     for path, attrs in sorted(contents.group_attrs.items()):  # images come before their labels
         ome = ome_of(attrs, path)
         if LAYOUT in ome and (xml := _read_xml(folder.child(path))) is not None:
@@ -27,8 +28,8 @@ def with_images(contents: Contents, folder: Folder) -> Contents:
         names = {level: posixpath.join(path, level) for level in level_paths(ome)}
         levels = {p: contents.arrays[name] for p, name in names.items() if name in contents.arrays}
         if levels and is_known(attrs):
-            image = images.get(annotated_image(path))
-            parent = None if image is None else contents.arrays[image]
+            image = annotated_image(path)
+            parent = contents.arrays[images[image]] if image in images else None
             if _describe_levels(folder, path, attrs, levels, parent):
                 images[path] = names[next(iter(levels))]
     if not images:
