@@ -154,6 +154,16 @@ def test_long_runs_are_copied_with_prefetching(monkeypatch):
             assert_same(dr.concat([view, view], axis=2), np.concat([view, view], axis=2))
 
 
+@pytest.mark.parametrize("dtype", ["u1", "i2", "f4", "i8"])
+def test_long_rows_are_reversed_with_prefetching(monkeypatch, dtype):
+    monkeypatch.setattr(dispatch, "_OWN_CACHE_BYTES", 0)
+    monkeypatch.setattr(cpu, "DIRECT_MOVES", 0)
+    for shape in (2048,), (2, 2049), (70, 2100):
+        x = np.random.default_rng(0).integers(250, size=shape).astype(dtype)
+        for axis in -1, None:
+            assert_same(dr.flip(x, axis=axis), np.flip(x, axis))
+
+
 def test_a_large_array_in_memory_skips_the_planner(monkeypatch):
     monkeypatch.setattr(compute, "_SMALL_BYTES", 0)
     x = arange(90, 100)

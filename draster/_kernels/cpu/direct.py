@@ -23,6 +23,7 @@ _FILL_BYTES = 32
 _UNROLL = 4
 _SUITED_BYTES = 256
 _CROWDED_BYTES = 1024  # rows a multiple of this apart evict each other from the cache
+_CROWDED_ROWS = 512
 _CACHED_ROWS = 2048  # more rows do not stay in the cache until their lines are used up
 
 
@@ -121,11 +122,11 @@ def _copy_planes(
     declined = nbytes > most * code.select(suited, _SUITED_BYTES, plane.move_bytes)
     src_at, dst_at = Variable(code, src), Variable(code, dst)
     with code.loop(0, code.select(declined, 0, planes.get())):
-        with code.either(most.equals(UNCACHED) & (run >= LINE_BYTES)) as (uncached, cached):
-            with uncached:
-                plane.move_lines(src_at.get(), dst_at.get())
-            with cached:
-                plane.copy(src_at.get(), dst_at.get())
+        uncached = most.equals(UNCACHED)
+        for case in code.first_of(
+            [uncached & (run >= LINE_BYTES), uncached & plane.reverses, run > 0]
+        ):
+            (plane.move_lines, plane.reverse_lines, plane.copy)[case](src_at.get(), dst_at.get())
         with code.escapable() as escape, code.loop(outer, end, _AXIS_BYTES) as axis:
             size, src_stride, dst_stride, position = axis.words(4)
             step = code.select(position + 1 < size, 1, position * -1)
@@ -146,6 +147,7 @@ class _Plane:
         self.transposes = vectorised & outer[1].equals(run)
         self.transposes &= code.min(inner[0], outer[0]) * run >= LANE_BYTES
         self.fills = vectorised & inner[1].equals(0) & (inner[0] * run >= _FILL_BYTES)
+        self.reverses = vectorised & inner[1].equals(run * -1) & (inner[0] * run >= LINE_BYTES)
         vectorised = self.transposes | self.fills
         self.move_bytes = code.select(vectorised, LANE_BYTES, code.min(run, LINE_BYTES))
         spread = (inner[1] & (_CROWDED_BYTES - 1)).differs(0) | (inner[0] <= _SHORT_LOOP)
@@ -176,6 +178,18 @@ class _Plane:
             a, b = src + y * src_pitch + x * src_step, dst + y * dst_pitch + x * dst_step
             vectors.move_lines(code, a, b, run, a + leads[0], b + leads[1])
 
+    def reverse_lines(self, src: Int, dst: Int) -> None:
+        code, sizes, nbytes = self.code, TRANSPOSE_ITEMSIZES, self.inner[0] * self.run
+        for number in code.first_of(self.run.equals(size) for size in sizes):
+            with code.loop(0, self.outer[0]) as y, code.loop(0, nbytes, LINE_BYTES) as x:
+                x = code.min(x, nbytes - LINE_BYTES)
+                source = src + y * self.outer[1] + (sizes[number] - LINE_BYTES) - x
+                target = dst + y * self.outer[2] + x
+                code.prefetch(source + self.outer[1])
+                code.prefetch(target + AHEAD_BYTES)
+                items = code.view(code.load(source, LINE_BYTES), sizes[number])
+                code.store(target, code.shuffle(items, items, range(items.type.count)[::-1]))
+
     def _transpose(self, src: Int, dst: Int, itemsize: int) -> None:
         code, side = self.code, LANE_BYTES // itemsize
         (width, src_pitch, _), (height, _, dst_pitch) = self.inner, self.outer
@@ -200,6 +214,8 @@ class _Plane:
     def _move(self, src: Int, dst: Int) -> None:
         code, run, sizes = self.code, self.run, (1, 2, 4, 8, 16)
         swap = (self.inner[0] < _SHORT_LOOP) & (self.inner[0] < self.outer[0]) & (run <= 16)
+        # Many rows that lie far apart would be fetched again for each column.
+        swap &= (self.outer[0] < _CROWDED_ROWS) | (code.abs(self.outer[2]) < _CROWDED_BYTES)
         pairs = list(zip(self.inner, self.outer, strict=True))
         width, src_step, dst_step = (code.select(swap, b, a) for a, b in pairs)
         height, src_pitch, dst_pitch = (code.select(swap, a, b) for a, b in pairs)

@@ -11,15 +11,17 @@ import numpy as np
 
 from draster._kernels import Int64s
 from draster._kernels.cpu.layout import (
+    AHEAD_BYTES,
     CACHE_BYTES,
     LANE_BYTES,
     LINE_BYTES,
     NEEDS_THREADS,
     NO_LIMIT,
+    TRANSPOSE_ITEMSIZES,
     UNCACHED,
 )
 from draster._kernels.cpu.native import library
-from draster._kernels.cpu.parallel import address, run_parallel, thread_count
+from draster._kernels.cpu.parallel import PLAIN_BATCHES, address, run_parallel, thread_count
 from draster._kernels.cpu.program import TileProgram, make_program
 from draster._kernels.cpu.strip_program import make_strip_program
 from draster._kernels.cpu.tiling import Axis, normal_form
@@ -75,7 +77,9 @@ class RegionSpec:
     def suits_lines(self, count: int = 1, more_bytes: int = 0) -> bool:
         """Tell whether a plain loop that prefetches is fastest: for long runs, in shared cache."""
         large = count * self.nbytes >= _OWN_CACHE_BYTES
-        return large and self.run_bytes >= LINE_BYTES and not self.streams(more_bytes)
+        run, (size, src, dst, _) = self.run_bytes, self._inner_axes[1]
+        reverses = run in TRANSPOSE_ITEMSIZES and -src == dst == run and size * run >= AHEAD_BYTES
+        return large and (run >= LINE_BYTES or reverses) and not self.streams(more_bytes)
 
     def table(self, sources: Int64s | int, targets: Int64s | int, count: int) -> Int64s:
         table = np.empty((count, 2 + 3 * len(self.axes)), np.int64)
@@ -126,10 +130,10 @@ def cast_tiles(spec: RegionSpec, src: int, dst: int, cast: int, old: int, thread
 
 def _split(spec: RegionSpec, src: int, dst: int, threads: int) -> Int64s:
     """Split a region into table rows for threads, along its outermost long axis."""
-    axes, rows = spec.axes, 4 * threads
+    axes, rows = spec.axes, PLAIN_BATCHES * threads
     if threads == 1 or not axes:
         return spec.table(src, dst, 1)
-    k = max(range(len(axes)), key=lambda k: (min(axes[k].size, 8 * rows), abs(axes[k].dst)))
+    k = max(range(len(axes)), key=lambda k: (min(axes[k].size, 32 * threads), abs(axes[k].dst)))
     rows = min(rows, axes[k].size)
     edges = np.arange(rows + 1) * axes[k].size // rows
     first, stop = edges[:-1], edges[1:]

@@ -17,6 +17,7 @@ from draster._kernels.cpu.native import library
 THREAD_BYTES = 2**22  # the least work that pays for starting a thread
 _POOL_BYTES = 2**19  # and for waking a pool
 _BATCHES_A_THREAD = 6  # so that a thread that is slow or late holds the others up little
+PLAIN_BATCHES = 24  # likewise, for a kernel that has no buffers to fill when a batch starts
 
 _CALL_FORMATS = [f"{n}q{8 * (CALL_WORDS - n)}x" for n in range(ARGUMENTS, CALL_WORDS)]
 _word_at = ctypes.c_int64.from_address
@@ -63,7 +64,7 @@ def run_parallel(
     call = struct.pack(_CALL_FORMATS[len(arguments)], 0, count, start, room, *arguments)
     if threads == 1 or count == 1:
         return kernel(call)
-    batches = min(count, threads * _BATCHES_A_THREAD)
+    batches = min(count, threads * (_BATCHES_A_THREAD if scratch_bytes else PLAIN_BATCHES))
     if pool:
         # A team as `threads` lays it out. It has one member more, so that none frees it.
         addresses = [ctypes.cast(item, ctypes.c_void_p).value for item in (kernel, call)]
