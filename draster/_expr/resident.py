@@ -104,7 +104,7 @@ class Resident:
         rows = mask.size if as_is else self.limits.block_bytes * mask.size // (2 * array.nbytes)
         done = 0
         for box in contiguous_boxes(mask.shape, max(1, rows)):
-            values, chosen = array[(*map(slice, *box), ...)], box.of(mask).ravel()
+            values, chosen = _leading(array, box), box.of(mask).ravel()
             if not values.flags.c_contiguous:
                 values = self.kernels.contiguous(values, self.threads)
             part = dst[done : (done := done + int(np.count_nonzero(chosen)))]
@@ -116,17 +116,21 @@ class Resident:
     def _pick(self, array: np.ndarray, table: Int64s, piece: Piece) -> bool:
         columns, address = table.shape[1], self.kernels.address
         dst = self._along(piece, self.start, (1,), self.dtype)
-        indexed = array[(..., *[0] * (array.ndim - columns))]
+        indexed = view_at(
+            address(array), array.shape[:columns], array.strides[:columns], array.dtype
+        )
         weights = (0, 0, *array.strides[columns:])
         src = self._along(piece, address(array), weights, array.dtype, indexed)
         indices = self._along(piece, address(table), (0, table.strides[0]), table.dtype, table[0])
         if array.dtype == self.dtype:
             return self.kernels.pick(dst, src, indices, self.threads)
         for box in contiguous_boxes(dst.shape, max(1, self.limits.block_bytes // array.itemsize)):
-            part, values = (*map(slice, *box), ...), np.empty(box.shape, array.dtype)
-            if not self.kernels.pick(values, src[part], indices[part], self.threads):
+            values = np.empty(box.shape, array.dtype)
+            if not self.kernels.pick(
+                values, _leading(src, box), _leading(indices, box), self.threads
+            ):
                 return False
-            self._convert(dst[part], values)
+            self._convert(_leading(dst, box), values)
         return True
 
     def _convert(self, dst: np.ndarray, src: np.ndarray) -> None:
@@ -156,6 +160,12 @@ class Resident:
         if more is not None:
             shape, strides = [*shape, *more.shape], [*strides, *more.strides]
         return view_at(start + dot(piece.origin, weights), shape, strides, dtype)
+
+
+def _leading(array: np.ndarray, box: Box) -> np.ndarray:
+    """Return the view of a box of the first axes."""
+    key: Any = (*map(slice, *box), ...)
+    return array[key]
 
 
 def _batches(table: IndexTable, start: int, stop: int, rows: int) -> Iterator[Int64s]:

@@ -98,7 +98,7 @@ def _walk(
     spec = dispatch.spec_of(shape, scaled, dst, new)
     tiles &= spec.run_bytes < _LONG_ROW * new  # a tile would cut a longer run within an item
     if size < _LONG_ROW:
-        longest = axes[:, 0].argmax()
+        longest = int(axes[:, 0].argmax())
         axes[[0, longest]] = axes[[longest, 0]]
     return nest, spec if tiles else None
 
