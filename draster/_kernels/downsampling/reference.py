@@ -23,7 +23,7 @@ def reduce(dst: np.ndarray, src: np.ndarray, window: Shape, method: str) -> None
     """Fill `dst` with the mean or mode of each window of `src`."""
     count, wide = math.prod(window), [axis for axis, n in enumerate(window) if n > 1]
     strides = [stride * n for stride, n in zip(src.strides, window, strict=True)]
-    windows = np.lib.stride_tricks.as_strided(
+    windows: Any = np.lib.stride_tricks.as_strided(
         src.view(f"V{src.itemsize}"),
         (*[window[axis] for axis in wide], *dst.shape),
         (*[src.strides[axis] for axis in wide], *strides),
