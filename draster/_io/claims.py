@@ -50,11 +50,13 @@ class Claim:
         self._holder = {
             "host": socket.gethostname(),
             "pid": os.getpid(),
+            "user": os.getuid(),
             "pid_space": lease.pid_space(),
+            "started": _started(os.getpid()),
             "lock": lock,
         }
         self._others: dict[str, Any] = {}
-        self._beats: dict[str, tuple[bytes | None, float]] = {}  # the last, and when it was seen
+        self._beats: dict[str, tuple[object, float]] = {}  # the last, and when it was seen
         self._announced, self._ended = False, threading.Event()
         self._writing = threading.Lock()
 
@@ -100,7 +102,9 @@ class Claim:
         return None
 
     def _announce(self) -> None:
-        data = json.dumps({**self._holder, "parts": self._parts}).encode()
+        # The content differs each time, so that one who steps back and returns is seen to be alive.
+        fields = {**self._holder, "parts": self._parts, "beat": os.urandom(8).hex()}
+        data = json.dumps(fields).encode()
         with self._writing:
             self._announced = True
             for attempts_left in reversed(range(_ATTEMPTS)):
@@ -135,10 +139,11 @@ class Claim:
                 self._remove(name)
             elif (other := self._read(name)) is None:
                 continue
-            elif self._is_here(other) and not lease.is_running(other["pid"]):
+            elif self._is_here(other) and _started(other["pid"]) != other["started"]:
                 self._remove(name)
             elif _overlap(self._parts, other["parts"]):
-                if self._is_silent(name) and not _is_locked(other["lock"]):
+                elsewhere = not self._is_here(other)
+                if elsewhere and self._is_silent(name) and not _is_locked(other["lock"]):
                     self._remove(name)
                 else:
                     found.append(name)
@@ -151,11 +156,14 @@ class Claim:
         return self._others.get(name)
 
     def _is_here(self, other: Mapping[str, Any]) -> bool:
-        return other["pid_space"] is not None and other["pid_space"] == self._holder["pid_space"]
+        """Tell whether we can see the holder's process. Those of other users may be hidden."""
+        same = all(other[key] == self._holder[key] for key in ("pid_space", "user"))
+        return same and None not in (other["pid_space"], other["started"])
 
     def _is_silent(self, name: str) -> bool:
         """No clocks are compared: a claim is watched until it has not changed for long enough."""
-        beat, now = self._folder.read(name + _BEAT), time.monotonic()
+        beat = self._folder.read(name), self._folder.read(name + _BEAT)
+        now = time.monotonic()
         if self._beats.setdefault(name, (beat, now))[0] != beat:
             self._beats[name] = beat, now
             self._others[name]["beating"] = True
@@ -163,6 +171,16 @@ class Claim:
 
     def _seen_alive(self, name: str) -> bool:
         return self._is_here(self._others[name]) or "beating" in self._others[name]
+
+
+def _started(pid: int) -> str | None:
+    """Return when a process began, which tells it from a later one, or None if it has ended."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            state, *fields = file.read().rpartition(b")")[2].decode().split()
+    except (OSError, ValueError):
+        return None
+    return None if state == "Z" else fields[18]
 
 
 def _names_in(path: str) -> list[str]:

@@ -53,7 +53,7 @@ class Lease:
         if holder.get("job") in _abandoned:
             return False
         space = self._holder["pid_space"]
-        if space and holder.get("pid_space") == space and not is_running(holder["pid"]):
+        if space and holder.get("pid_space") == space and not _is_running(holder["pid"]):
             return False
         deadline = time.monotonic() + EXPIRY_SECONDS
         while time.monotonic() < deadline:
@@ -120,7 +120,7 @@ def pid_space() -> str | None:
         return None
 
 
-def is_running(pid: int) -> bool:
+def _is_running(pid: int) -> bool:
     import psutil
 
     try:

@@ -109,6 +109,19 @@ def test_a_claim_from_another_host_holds_while_it_beats(monkeypatch):
     assert not list(Path().rglob("*draster*"))
 
 
+def test_a_claim_that_steps_back_and_returns_is_not_taken_for_dead(monkeypatch):
+    monkeypatch.setattr(lease, "pid_space", lambda: None)
+    monkeypatch.setattr(lease, "EXPIRY_SECONDS", 0)
+    watcher, rival = (
+        claim({"": None}),
+        claims.Claim(open_folder("a.zarr.draster-jobs"), {"": None}, open_folder("rival")),
+    )
+    for _ in range(3):
+        rival._announce()
+        assert watcher._rivals(())
+        rival._withdraw()
+
+
 def consolidated(store):
     path = Path(store, ".zmetadata")
     if path.exists():

@@ -192,16 +192,16 @@ class Append:
         pairs = {n: pair for n, pair in family.items() if pair}
         if len(pairs) < len(family) or any(new.old(n).nbytes > SMALL_BYTES for n in pairs):
             raise ValueError(f"the times of {name!r} do not fit the target's unit and type")
-        own, targets = ({n: pair[side] for n, pair in pairs.items()} for side in (0, 1))
+        own = {n: pair[0] for n, pair in pairs.items()}
+        targets = {n: pair[1] for n, pair in pairs.items()}
         found = times.widened(own, targets, new.old_values)
         result = {}
         for member, ((before, metadata), after) in found.items():
             stated = new.targets[member].attrs
             attrs = {key: value for key, value in metadata.attrs.items() if key in stated}
             metadata = dataclasses.replace(metadata, attrs=attrs)
-            result[member] = tuple(
-                [build.from_array(x).with_metadata(metadata) for x in (before, after)]
-            )
+            old, added = (build.from_array(x).with_metadata(metadata) for x in (before, after))
+            result[member] = old, added
         return result
 
     def _was_appended(self, writer: RegionWriter, stored: dict[str, Expr], count: int) -> bool:

@@ -61,7 +61,7 @@ def shown(line: Line, index: int) -> str:
         try:
             import cftime
 
-            return str(cftime.num2date(value, units, line.attrs.get("calendar") or "standard"))
+            return str(cftime.num2date(value, str(units), line.attrs.get("calendar") or "standard"))
         except (ImportError, ValueError, OverflowError):
             return f"{value:.15g} {units}"
     return f"{value:.15g}" if line.values.dtype.kind == "f" else repr(str(value))
