@@ -67,7 +67,8 @@ def run_parallel(
     batches = min(count, threads * (_BATCHES_A_THREAD if scratch_bytes else PLAIN_BATCHES))
     if pool:
         # A team as `threads` lays it out. It has one member more, so that none frees it.
-        addresses = [ctypes.cast(item, ctypes.c_void_p).value for item in (kernel, call)]
+        items: list[Any] = [kernel, call]
+        addresses = [ctypes.cast(item, ctypes.c_void_p).value or 0 for item in items]
         team = (ctypes.c_int64 * 7)(*addresses, batches, 0, 0, 0, threads + 1)
         pool.parallel(library().work_address, team, threads, 0)
         return 0
