@@ -32,7 +32,6 @@ _CELLS = 8  # of the index, for each tile
 _OFFSET = np.dtype("<i8")
 _INDEX = ".0"  # added to the name of a file of records: names in scratch are all numbers
 _WORK_BYTES = (2**13, 2**21)  # the range of what records pass through; set by benchmarks/shuffle.py
-_CACHED_BYTES = 2**19  # of records stay in a core's own cache between the file and the slab
 _FILE_BYTES = 512  # of names and offsets, for each file that is being read
 _LOG_ODDS = 70  # a merged file overflows with a chance below exp(-70)
 
@@ -119,7 +118,7 @@ class Buckets(Intermediate):
         span, record_bytes = start // self.span, self.record_of(column)
         first, last = (self.cell(at - span * self.span) for at in (start, stop - 1))
         work_bytes = self._read_bytes(box_bytes)
-        batch = _batch(work_bytes, record_bytes, cached=not self.folder.remote)
+        batch = max(1, work_bytes // (record_bytes + TEMPORARY_BYTES))
         buffer = np.empty(batch * record_bytes, np.uint8)
         width = last + 2 - first
         step = max(1, work_bytes // 4 // (_FILE_BYTES + width * _OFFSET.itemsize))
@@ -148,12 +147,6 @@ class Buckets(Intermediate):
 
 def _work_bytes(box_bytes: int) -> int:
     return max(_WORK_BYTES[0], min(box_bytes // 8, _WORK_BYTES[1]))
-
-
-def _batch(work_bytes: int, record_bytes: int, *, cached: bool) -> int:
-    """Return how many records to move at once."""
-    count = work_bytes // (record_bytes + TEMPORARY_BYTES)
-    return max(1, min(count, _CACHED_BYTES // record_bytes) if cached else count)
 
 
 class _RecordSink(Sink):
@@ -190,7 +183,7 @@ class _RecordSink(Sink):
         index = np.zeros(level.cells + 1, _OFFSET)
 
         def records() -> Parts:
-            batch = _batch(work_bytes, record_bytes, cached=True)
+            batch = max(1, work_bytes // (record_bytes + TEMPORARY_BYTES))
             buffer, total = np.empty(batch * record_bytes, np.uint8), 0
             tags, row_bytes = level.tags(buffer, record_bytes), record_bytes - level.tag.itemsize
             targets = np.arange(batch) * record_bytes + kernels.address(buffer) + level.tag.itemsize
