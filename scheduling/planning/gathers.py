@@ -9,7 +9,7 @@ from __future__ import annotations
 import bisect
 import collections
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from draster._expr.blocks import REMOTE_REQUEST_COST
@@ -51,7 +51,7 @@ class _Reader(NamedTuple):
     share: float = 1  # of a task's memory that it may count on
 
     @property
-    def kind(self) -> Hashable:
+    def kind(self) -> tuple[object, ...]:
         """Return what shards of one size have in common, so that one is priced for all."""
         return self.expr.shape, self.expr.height, type(self.sink), self.sink and self.sink.unit
 

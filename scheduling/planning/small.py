@@ -170,8 +170,8 @@ def _merged(small: Mapping[int, SmallPass], rest: Schedule) -> Schedule:
         for _ in range(len(route.spills) + 1):
             places.append(len(merged.passes))
             merged.passes.append(rest.passes[len(places) - 1])
-    for number, pass_ in enumerate(rest.passes):
-        pass_.reader = places[number + pass_.reader] - places[number]
+    for number, moved in enumerate(rest.passes):
+        moved.reader = places[number + moved.reader] - places[number]
     for sweep in rest.sweeps:
         numbers = tuple([places[number] for number in sweep.numbers])
         merged.sweeps.append(sweep._replace(numbers=numbers))
