@@ -41,7 +41,8 @@ class IndexTable(ABC):
     def __getitem__(self, entries: int | slice | Int64s) -> Int64s:
         if isinstance(entries, slice):
             return self.lookup(np.arange(*entries.indices(len(self))))
-        return self.lookup(entries) if np.ndim(entries) else self.lookup(np.array([entries]))[0]
+        found = self.lookup(np.atleast_1d(entries))
+        return found if np.ndim(entries) else found[0]
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Int64s:
         self.check()

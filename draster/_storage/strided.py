@@ -151,7 +151,7 @@ class TiledSource(FileSource):
     def _touching(self, box: Box) -> Iterator[tuple[Source, Box, Box]]:
         """Yield each tile that holds part of `box`, with that part's place in both."""
         touched = ((self._starts < box.stop) & (self._stops > box.start)).all(axis=1)
-        for number in np.flatnonzero(touched):
+        for number in np.flatnonzero(touched).tolist():
             place, tile = self.tiles[number]
             part = place.intersect(box)
             yield tile, part.relative_to(place.start), part.relative_to(box.start)

@@ -208,7 +208,8 @@ def _joined(node: Concat, parts: list[_Views]) -> _Views | None:
     if len({part.chunks[:axis] + part.chunks[axis + 1 :] for part in parts}) > 1:
         return None
     recipes: list[Recipe] = []
-    numbers, along, chunks = [], [], parts[0].chunks
+    along: list[int] = []
+    numbers, chunks = [], parts[0].chunks
     for part in parts:
         numbers.append(part.numbers() + len(recipes))
         recipes += part.recipes

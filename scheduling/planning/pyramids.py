@@ -86,7 +86,8 @@ class Pyramids:
 
     def descents(self, routes: Sequence[Route], passes: Sequence[Any]) -> list[Descent]:
         """Return the passes that share a sweep, and tell each how its slabs are made."""
-        firsts, found = _first_passes(routes) if self._chains else [], {}
+        firsts = _first_passes(routes) if self._chains else []
+        found: dict[int, tuple[int, ...]] = {}
         for chain in self._chains:
             start = firsts[chain[0] + 1] - 1
             for above, number in itertools.pairwise(chain):

@@ -75,7 +75,7 @@ def pairs(values: Any, ndim: int) -> list[tuple[Any, ...]]:
         rows = [as_tuple(value) for value in values]
     else:
         items = as_tuple(values)
-        nested = isinstance(items[0], (tuple, list)) or getattr(items[0], "ndim", 0)
+        nested = isinstance(items[0], (tuple, list)) or getattr(items[0], "ndim", 0) > 0
         rows = [as_tuple(item) for item in items] if nested else [items]
     rows = [row * 2 if len(row) == 1 else row for row in rows]
     if len(rows) not in (1, ndim) or any(len(row) != 2 for row in rows):

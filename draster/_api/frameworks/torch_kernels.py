@@ -242,7 +242,7 @@ def gathered(x: Any, indices: Any, axis: int) -> Any | None:
         return None
     out = empty(x, shape, x.dtype)
     with _pytorchs_threads() as threads:
-        buffers = map(share_memory, (out, x, indices))
+        buffers = share_memory(out), share_memory(x), share_memory(indices)
         return out if uncompiled(taking.pick_along)(*buffers, axis, threads) else None
 
 

@@ -70,7 +70,7 @@ def _allow_pointwise_indexing(xr: Any, array_type: type[Any]) -> None:
 
 def _map_blocks_through_dask(xr: Any, array_type: type[Any]) -> None:
     """Make `map_blocks` go chunk by chunk. For all but dask's arrays, xarray passes the whole."""
-    parallel = sys.modules[xr.map_blocks.__module__]
+    parallel: Any = sys.modules[xr.map_blocks.__module__]
     original = parallel.map_blocks
 
     def variables(obj: Any) -> list[Any]:

@@ -68,7 +68,7 @@ def lowered(
             return _unlowered(function, refusal, args, options, writes)
 
         # torch.compile limits how often it compiles one code object.
-        call.__code__ = call.__code__.replace(co_name=name)
+        call.__code__ = call.__code__.replace(co_name=name)  # type: ignore[attr-defined]
         return cast(F, call)
 
     return decorate

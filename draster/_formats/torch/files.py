@@ -34,7 +34,7 @@ class Saved(NamedTuple):
     file: StoredFile
     entries: Entries
     # Returns the row-major array at a byte offset of a storage.
-    array: Callable[[Storage, int, Shape, np.dtype[Any]], Source]
+    array: Callable[..., Source]  # takes a storage, an offset, a shape and a dtype
     big_endian: bool = False
 
     def source(self, name: str, *, permute: bool = True) -> Source:

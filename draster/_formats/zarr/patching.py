@@ -68,7 +68,10 @@ class ShardPatcher(ZarrSink):
         encoded = bytes(sharding.index_codecs.encode(index.reshape(*sharding.counts, 2)) or b"")
         if sharding.index_first:
             yield encoded
-        pieces = [*_merged(kept), *[(offsets[n], len(data), data) for n, data in new.items()]]
+        pieces: list[Any] = [
+            *_merged(kept),
+            *[(offsets[n], len(data), data) for n, data in new.items()],
+        ]
         at = first
         for offset, length, origin in sorted(pieces, key=lambda piece: piece[:2]):
             for start in range(at, offset, _BLOCK_BYTES):

@@ -182,7 +182,9 @@ class RegionWriter(Writer):
     def seal(self) -> None:
         if not self._nodes:
             return
-        store, attrs, documents = self._store, {}, {}
+        store = self._store
+        attrs: dict[str, bytes] = {}
+        documents: dict[str, bytes] = {}
         for name, node in self._nodes.items():
             old = files_of(store.key(name), store.nodes[name])
             for key, document in files_of(store.key(name), node).items():

@@ -17,7 +17,10 @@ from draster._storage.metadata import Metadata
 from draster._storage.sink import ArraySpec
 
 # Each rewrite takes the next way to name chunks, and so leaves the old chunks to the old metadata.
-_NEXT_KEYS = {(("c",), "/"): ("default", "."), (("c",), "."): ("v2", ".")}
+_NEXT_KEYS: dict[Any, tuple[str, str]] = {
+    (("c",), "/"): ("default", "."),
+    (("c",), "."): ("v2", "."),
+}
 _LEAST_STEPS = 4096  # in a chunk, which leaves room for later appends
 
 

@@ -52,8 +52,8 @@ def shard_table(folder: Folder, layout: ZarrLayout, box: Box) -> ChunkTable | No
 
     spans = layout.grid.spans(box)
     positions = positions_in(Box(tuple([s.start for s in spans]), tuple([s.stop for s in spans])))
-    outer, inner = np.divmod(positions, sharding.counts)
-    files = (outer - outer[0]) @ c_strides(counts, 1)
+    outer, inner = positions // sharding.counts, positions % sharding.counts
+    files: np.ndarray = (outer - outer[0]) @ c_strides(counts, 1)
     # As a signed number, NO_CHUNK is the table's mark for a chunk that is not stored.
     entries = np.ndarray((count, index.size // 2, 2), "<i8", data, strides=(size, 16, 8))
     starts, lengths = entries[files, inner @ c_strides(sharding.counts, 1)].T
