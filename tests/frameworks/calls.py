@@ -59,6 +59,7 @@ CALLS = {
     "raster": lambda x: dr.raster([x, x.mT], REGIONS, (3, 3), fill_value=9),
     "downsample": lambda x: dr.downsample(x, (1, 2, 2)),
     "downsample nearest": lambda x: dr.downsample(x, 2, "nearest"),
+    "shuffle": lambda x: dr.shuffle(x, seed=1, axis=-1),
     "mnn.pack": dr.mnn.pack,
     "mnn.unpack": lambda x: dr.mnn.unpack(x, 7),
     "mnn.reshape": lambda x: dr.mnn.reshape(x, (0, 2, -1), "NHWC"),

@@ -59,7 +59,7 @@ def asarray(value: Any, like: Any) -> Any:
     return from_buffer(buffer, like).to(like.device)
 
 
-def alike(arrays: Sequence[Any]) -> Sequence[Any]:
+def alike(arrays: Sequence[Any]) -> list[Any] | tuple[Any, ...]:
     """Return the operands as tensors of one dtype."""
     if not isinstance(arrays, (list, tuple)):
         arrays = list(arrays)

@@ -2,19 +2,35 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
 
+from draster._api.conversion.tracking import constant
+from draster._api.frameworks.shapes import axis_index
 from draster._api.namespace.dispatch import apply
 from draster._api.namespace.lowering import lowered
 from draster._expr import shuffling
 
 
+def _order(seed: int, length: int) -> np.ndarray:
+    return np.asarray(shuffling.order(seed, length))[:, 0]
+
+
+@constant
+def _listed_order(seed: int, length: int) -> tuple[int, ...]:
+    return tuple(_order(seed, length).tolist())
+
+
 def _in_framework(xp: Any, x: Any, *, seed: int, axis: int = 0) -> Any:
-    axis = normalize_axis_index(axis, x.ndim)
-    return xp.take(x, np.asarray(shuffling.order(seed, int(x.shape[axis])))[:, 0], axis=axis)
+    axis = axis_index(axis, x.ndim)
+    length = operator.index(x.shape[axis])
+    if xp.has_fixed_shape(x):
+        return xp.take(x, _order(seed, length), axis=axis)
+    # The order suits one length only, so a trace must fail on any other.
+    x = x.reshape((*x.shape[:axis], length, *x.shape[axis + 1 :]))
+    return xp.take(x, [*_listed_order(operator.index(seed), length)], axis=axis)
 
 
 @lowered(_in_framework)
