@@ -52,7 +52,7 @@ def tables_of(exprs: Iterable[Expr]) -> list[Indices]:
 
 
 def check_indices(exprs: Iterable[Expr]) -> None:
-    """Raise `ValueError` if the caller has changed an index array that was too large to copy."""
+    """Go back to the saved values of each large index array that the caller has changed."""
     for table in tables_of(exprs):
         if isinstance(table, IndexTable):
             table.check()

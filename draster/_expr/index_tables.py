@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import math
+import tempfile
+import weakref
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -63,7 +66,7 @@ class IndexTable(ABC):
         return _digest(self)
 
     def check(self) -> None:
-        """Raise `ValueError` if the caller has changed an array that was too large to copy."""
+        """Go back to the saved values of each array that the caller has changed."""
         for held in self.held:
             held.check()
 
@@ -88,12 +91,25 @@ class ShuffleTable(IndexTable):
 
 
 class Held:
-    """A copy of the caller's array or, if that is large, the array itself and its checksum."""
+    """The values that the caller's array has now.
+
+    A large one is not copied in memory. It is saved to a temporary file, and loaded from there only
+    if its checksum shows that the caller has changed it.
+    """
 
     def __init__(self, array: np.ndarray) -> None:
-        self.copied = array.nbytes <= COPIED_BYTES
-        self.array = array.copy() if self.copied else array.view()
-        self._checksum = None if self.copied else self._crc()
+        self.array, self.copied = array.view(), False
+        if array.nbytes > COPIED_BYTES:
+            with contextlib.suppress(OSError):  # no room there
+                self._saved = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+                weakref.finalize(self, self._saved.close)
+                self._checksum = self._crc(save=True)
+                return
+        self.array, self.copied = array.copy(), True
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.check()
+        return {"array": self.array, "copied": True}
 
     def at(self, places: Int64s | slice) -> np.ndarray:
         """Return the values at these places in row-major order."""
@@ -103,20 +119,17 @@ class Held:
 
     def check(self) -> None:
         if not self.copied and self._crc() != self._checksum:
-            raise _changed()
+            saved = np.memmap(self._saved, self.array.dtype, "r", shape=self.array.shape)
+            self.array, self.copied = np.array(saved), True
 
-    def _crc(self) -> int:
+    def _crc(self, *, save: bool = False) -> int:
         crc = 0
         for box in contiguous_boxes(self.array.shape, _BATCH):
-            crc = zlib.crc32(np.ascontiguousarray(box.of(self.array)).data, crc)
+            part = np.ascontiguousarray(box.of(self.array))
+            crc = zlib.crc32(part.data, crc)
+            if save:
+                part.tofile(self._saved)
         return crc
-
-
-def _changed() -> ValueError:
-    return ValueError(
-        f"an index array of over {COPIED_BYTES >> 20} MiB was changed after it was used on a lazy "
-        "array, which does not copy it: use a copy, as in x[index.copy()]"
-    )
 
 
 class _Integers:
@@ -133,7 +146,8 @@ class _Integers:
         if self.negative:
             values[values < 0] += self._extent
         if not self.held.copied and not 0 <= values.min() <= values.max() < self._extent:
-            raise _changed()  # the kernels check no address
+            self.held.check()  # the kernels check no address
+            return self.columns(places)
         return [values]
 
 
@@ -158,7 +172,8 @@ class _Mask:
             first, last = self._before[number : number + 2]
             stop = int(np.searchsorted(rising, last))
             if len(found := np.flatnonzero(self._segment(number))) != last - first:
-                raise _changed()
+                self.held.check()
+                return self.columns(places)
             flat[order[start:stop]] = found[rising[start:stop] - first] + number * _SEGMENT
             start = stop
         shape = self.held.array.shape

@@ -1,5 +1,6 @@
 """Large index arrays and masks, which are looked up a part at a time."""
 
+import pickle
 import tracemalloc
 
 import numpy as np
@@ -48,15 +49,17 @@ def test_values_and_identity_are_those_of_a_whole_table(request, key):
 
 
 @pytest.mark.parametrize("key", [ROWS, MASK])
-def test_a_borrowed_index_that_changes_is_refused(borrowing, tmp_path, key):
+def test_a_borrowed_index_may_change(borrowing, tmp_path, key):
     np.save(tmp_path / "in.npy", DATA)
     index = key.copy()
     held, stored = dr.asarray(DATA)[index], dr.open(tmp_path / "in.npy")[index]
-    graph = stored.to_dask()
+    sent, parted, graph = dr.asarray(DATA)[index], dr.asarray(DATA)[index], stored.to_dask()
     index[:] = index[::-1].copy()
-    for use in (held.__array__, stored.compute, lambda: dr.store(stored, tmp_path / "out.npy")):
-        with pytest.raises(ValueError, match=r"was changed after it was used.*copy"):
-            use()
+    assert_same(pickle.loads(pickle.dumps(sent)), DATA[key])
+    assert_same(parted[[1, 0, 1]], DATA[key][[1, 0, 1]])
+    assert_same(np.asarray(held), DATA[key])
+    dr.store(stored, tmp_path / "out.npy")
+    assert_same(np.load(tmp_path / "out.npy"), DATA[key])
     assert_same(graph.compute(), DATA[key])
 
 
