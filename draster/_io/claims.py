@@ -82,7 +82,7 @@ class Claim:
             self._ended.set()
 
     def is_held(self) -> bool:
-        """Tell whether the claim still stands. Others delete it if its holder falls silent."""
+        """Tell whether the claim still stands. Another run of the same job deletes it."""
         return self._folder.stat(self._name) is not None
 
     def _take(self, wait: bool, ours: tuple[str, ...]) -> str | None:
@@ -90,7 +90,7 @@ class Claim:
         self._announce()
         while (rivals := self._rivals(ours)) or not self._announced:
             if not wait and (alive := [name for name in rivals if self._seen_alive(name)]):
-                return "process {pid} on {host}".format_map(self._others[alive[0]])
+                return _holder(self._others[alive[0]])
             # The lowest name goes first, and the others step back so that it can.
             if rivals and min(rivals) < self._name:
                 self._withdraw()
@@ -143,10 +143,17 @@ class Claim:
                 self._remove(name)
             elif _overlap(self._parts, other["parts"]):
                 elsewhere = not self._is_here(other)
-                if elsewhere and self._is_silent(name) and not _is_locked(other["lock"]):
+                if not (elsewhere and self._is_silent(name)) or _is_locked(other["lock"]):
+                    found.append(name)
+                elif other["parts"] == METADATA:
                     self._remove(name)
                 else:
-                    found.append(name)
+                    # If it is only suspended, it will write old values over ours when it wakes.
+                    raise BlockingIOError(
+                        f"a job that shares chunks with this one ({_holder(other)}) has stopped "
+                        "without ending: run that job again or, once you know that it is dead, "
+                        f"delete {folder.locate(name)}"
+                    )
         return found
 
     def _read(self, name: str) -> Any:
@@ -171,6 +178,10 @@ class Claim:
 
     def _seen_alive(self, name: str) -> bool:
         return self._is_here(self._others[name]) or "beating" in self._others[name]
+
+
+def _holder(claim: Mapping[str, Any]) -> str:
+    return "process {pid} on {host}".format_map(claim)
 
 
 def _started(pid: int) -> str | None:

@@ -104,6 +104,9 @@ def test_a_claim_from_another_host_holds_while_it_beats(monkeypatch):
         template(overwrite=True)
     claim({"": None})._announce()  # and then it dies
     monkeypatch.setattr(lease, "EXPIRY_SECONDS", 0.2)
+    with pytest.raises(BlockingIOError, match="has stopped without ending") as raised:
+        dr.store(WHOLE, "a.zarr", region="auto")
+    Path(str(raised.value).rpartition("delete ")[2]).unlink()
     dr.store(WHOLE, "a.zarr", region="auto")
     xr.testing.assert_equal(opened("a.zarr"), WHOLE)
     assert not list(Path().rglob("*draster*"))
