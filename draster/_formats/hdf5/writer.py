@@ -16,7 +16,6 @@ import numpy as np
 
 from draster._formats.hdf5.attributes import warn_dropped
 from draster._formats.hdf5.layout import LIBVER, Dataset, clashing_dimension, lay_out
-from draster._formats.hdf5.staged import StagedSink, StagedSource
 from draster._formats.hdf5.text import encoded, encoded_items
 from draster._io.flushing import flush
 from draster._io.folder import Folder, checked_key, naming
@@ -37,6 +36,7 @@ from draster._storage.sink import (
     made_of,
 )
 from draster._storage.source import Source, digest
+from draster._storage.staged import StagedSink, StagedSource
 
 _DEFAULT_LEVEL = 4
 _DEFLATES = ("gzip", "zlib")

@@ -1,4 +1,4 @@
-"""Keep encoded chunks beside an HDF5 file, until one process may put them into it.
+"""Keep encoded chunks beside an HDF5 or TIFF file, until one process may put them into it.
 
 Each box that is written becomes one file, named by its corners: its chunks in row-major order,
 then the length of each as a little-endian int64.
