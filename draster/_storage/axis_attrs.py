@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import json
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,7 +19,9 @@ _FIELDS = {
     "pixel_unit": "unit",
     "pixel_offset": "offset",
     "axis_labels": "labels",
+    "pixel_frame": "frame",
 }
+AXIS_ATTRS = tuple(_FIELDS)
 
 
 def with_axes_from_attrs(metadata: Metadata, shape: tuple[int, ...]) -> Metadata:
@@ -26,15 +29,18 @@ def with_axes_from_attrs(metadata: Metadata, shape: tuple[int, ...]) -> Metadata
     attrs, dims = metadata.attrs, metadata.dims
     if metadata.axes or not dims or ("pixel_size" not in attrs and "axis_labels" not in attrs):
         return metadata
-    left = {key: found for key in _FIELDS if (found := _as_dict(attrs.get(key))) is not None}
-    sizes, units, offsets, labels = (left.get(key, {}) for key in _FIELDS)
+    left = {key: found for key in _FIELDS if (found := as_dict(attrs.get(key))) is not None}
+    sizes, units, offsets, labels, frames = (left.get(key, {}) for key in _FIELDS)
     axes = []
     for dim, length in zip(dims, shape, strict=True):
         axis = Axis(dim)
         if _is_number(sizes.get(dim)) and _is_number(offsets.get(dim, 0)):
             axis = Axis(dim, units.pop(dim, None), sizes.pop(dim), offsets.pop(dim, None))
+            if re.match(r"(-?\d[\d.]*(e[-+]\d+)? ){2}", str(frames.get(dim))):
+                axis = dataclasses.replace(axis, frame=frames.pop(dim))
         elif isinstance(labels.get(dim), list) and len(labels[dim]) == length:
-            axis = Axis(dim, labels=tuple(labels.pop(dim)))
+            details = metadata.encoding.get("label_details", {}).get(dim)
+            axis = Axis(dim, labels=tuple(labels.pop(dim)), details=details)
         axes.append(axis)
     return dataclasses.replace(metadata, attrs={**attrs, **left}).with_axes(axes)
 
@@ -66,7 +72,7 @@ def attrs_with_axes(metadata: Metadata, *, spelled: bool = True) -> Mapping[str,
 
 def without_axis_attrs(metadata: Metadata) -> Metadata:
     """Leave out what the attributes say of axes that have no names, and so cannot be followed."""
-    stale = [key for key in _FIELDS if _as_dict(metadata.attrs.get(key))]
+    stale = [key for key in _FIELDS if as_dict(metadata.attrs.get(key))]
     attrs = {key: value for key, value in metadata.attrs.items() if key not in stale}
     notes = [f"the attribute {key}" for key in stale]
     return dataclasses.replace(metadata, attrs=attrs, dropped=(*metadata.dropped, *notes))
@@ -81,7 +87,7 @@ def unfollowed(metadata: Metadata) -> list[str]:
     return [a.name for a in axes if a.name and not a.scale and _is_number(sizes.get(a.name))]
 
 
-def _as_dict(value: Any) -> dict[Any, Any] | None:
+def as_dict(value: Any) -> dict[Any, Any] | None:
     if isinstance(value, str):  # as HDF5 holds a dict
         with contextlib.suppress(ValueError, RecursionError):
             value = json.loads(value)

@@ -113,6 +113,20 @@ class StagedSource(ChunkedSource):
         if not found.all():
             raise FileNotFoundError(f"chunks are missing from {self.label}")
 
+    def table(self) -> tuple[list[str], np.ndarray]:
+        """Return the files' keys, and each chunk's file, start and length in row-major order."""
+        grid, boxes = Grid(self.shape, self.chunks), self._list_boxes()
+        table = np.full((*grid.counts, 3), -1, np.int64)
+        for number, box in enumerate(boxes):
+            if (ends := self.sink.chunk_ends(box)) is not None:
+                part = table[tuple([slice(span.start, span.stop) for span in grid.spans(box)])]
+                lengths = np.diff(ends, prepend=0)
+                rows = np.column_stack([np.full_like(ends, number), ends - lengths, lengths])
+                part[...] = rows.reshape(part.shape)
+        if (table < 0).any():
+            raise FileNotFoundError(f"chunks are missing from {self.label}")
+        return list(map(_key, boxes)), table.reshape(-1, 3)
+
     def fingerprint(self) -> str:
         return digest(self.label, self.shape, self.dtype)
 

@@ -183,8 +183,11 @@ class Destination:
 
     def _append(self, new: Any, layout: Mapping[str, Any]) -> Change:
         from draster._api.archives.appending import Append
+        from draster._api.storing.maps import check_same_place
         from draster.scheduling.running.journal import Journal
 
+        for name, x in new.exprs.items():
+            check_same_place(x, new.targets[name], self.append)
         staging = self._staging(overwrite=True)
         # One work folder serves all appends, so that a second is refused while the first runs.
         work = self._work(staging.work, new)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from draster._api.datasets import conventions, time_units
 from draster._api.datasets.arranging import Family, Places, Row, arrange, files_in, length_along
-from draster._api.datasets.joining import File, leaves_of, parts_of, shape_mismatch
+from draster._api.datasets.joining import File, leaves_of, parts_of, shape_mismatch, warn_of_places
 from draster._api.datasets.reconcile import BY_HAND, Part, require_same, same
 from draster._api.datasets.tolerance import first_unequal
 from draster._collector import collector_paused
@@ -157,7 +157,9 @@ class _Variable:
                 alike = part.metadata.dims == first.metadata.dims and not self.is_text
                 if alike and a != b and dim not in self.dims:
                     raise self._unlike_shapes(first.shape, first.label, part.shape, part.label)
-        return self._assembled([share])[0]
+        joined = self._assembled([share])[0]
+        warn_of_places([first, *others], joined)
+        return joined
 
     def _dims_of(self, part: Part) -> tuple[str | None, ...]:
         dims = part.metadata.dims or ()

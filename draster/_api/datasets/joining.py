@@ -5,18 +5,20 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from draster._api.datasets import conventions
+from draster._api.datasets.grid_mappings import mapping_name, stated_transform, with_map_axes
 from draster._api.datasets.reconcile import Part, reconcile, require_same, same
 from draster._api.datasets.tolerance import first_unequal
 from draster._expr import build
 from draster._expr.nodes import Expr, Leaf
 from draster._regions.box import Box, Shape
-from draster._storage.axis_attrs import with_axes_of
+from draster._storage.axis_attrs import with_axes_from_attrs, with_axes_of
 from draster._storage.converted import ConvertedSource
 from draster._storage.marks import marking_attrs
 from draster._storage.metadata import Metadata
@@ -47,8 +49,13 @@ class File(NamedTuple):
         facts: dict[str, Any] = dict(self.contents.encoding)
         if lines := conventions.coordinate_sources(arrays, name):
             facts["coordinates"] = lines
+        metadata = source.metadata
+        if mapping := mapping_name(arrays, name, metadata):
+            shape = Part(self.label, source, metadata).shape
+            metadata = with_axes_from_attrs(metadata, shape)
+            metadata, facts["on_map"] = _on_map(metadata, arrays[mapping], lines), True
         if facts:
-            source, metadata = copy.copy(source), source.metadata
+            source = copy.copy(source)
             source.metadata = dataclasses.replace(metadata, encoding={**metadata.encoding, **facts})
         return source
 
@@ -61,6 +68,16 @@ class File(NamedTuple):
         }
         kept = dataclasses.replace(self.contents, arrays=arrays, group_attrs=groups, unreadable={})
         return File(self.label, kept)
+
+
+def _on_map(metadata: Metadata, mapping: Source, lines: dict[str, Source]) -> Metadata:
+    def line(dim: str) -> np.ndarray | None:
+        if dim not in lines or "scale_factor" in lines[dim].metadata.attrs:
+            return None
+        return read_box(lines[dim], Box.whole(lines[dim].shape))
+
+    attrs = mapping.metadata.attrs
+    return with_map_axes(metadata, attrs, stated_transform(attrs), line) or metadata
 
 
 def listed(names: Any, most: int = 12) -> str:
@@ -92,7 +109,27 @@ def join_parts(name: str, parts: Sequence[Part], concat: int | str | None) -> Ex
     if odd := shape_mismatch([part.shape for part in parts], axis):
         way_out = "they must have one shape" + " on every other axis" * (axis is not None)
         require_same([parts[0], parts[odd]], f"the shape{of}", lambda part: part.shape, way_out)
-    return build.join(leaves_of(name, parts), axis or 0, stacked=axis is None)
+    joined = build.join(leaves_of(name, parts), axis or 0, stacked=axis is None)
+    warn_of_places(parts, joined)
+    return joined
+
+
+def warn_of_places(parts: Sequence[Part], joined: Expr) -> None:
+    """Warn if the parts lie on a map, and do not make one grid there."""
+
+    def frames(metadata: Metadata) -> list[Any]:
+        return [axis for axis in metadata.axes or () if axis.frame]
+
+    first = next((part for part in parts if frames(part.metadata)), None)
+    if first is None or "grid_mapping" in first.metadata.attrs:  # its coordinates are compared
+        return
+    if len(frames(joined.metadata)) < len(frames(first.metadata)):
+        others = (part for part in parts if frames(part.metadata) != frames(first.metadata))
+        warnings.warn(
+            f"{first.label} and {next(others, parts[-1]).label} are scenes of different places, or "
+            "on different grids, so the result has no georeferencing",
+            stacklevel=2,
+        )
 
 
 def shape_mismatch(shapes: Sequence[Shape], axis: int | None) -> int:

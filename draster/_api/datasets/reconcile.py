@@ -20,7 +20,7 @@ BY_HAND = "open them one by one, make them agree, and join them with dr.concat o
 _PACKING_ATTRS = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
 RANGE_ATTRS = ("valid_range", "valid_min", "valid_max", "actual_range")
 FLAG_ATTRS = ("flag_values", "flag_masks", "flag_meanings")
-_MEANING_ATTRS = (*FLAG_ATTRS, "pixel_size", "pixel_unit")
+_MEANING_ATTRS = (*FLAG_ATTRS, "pixel_size", "pixel_unit", "scales", "offsets")
 
 
 class Part(NamedTuple):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from types import MappingProxyType, ModuleType
 from typing import TYPE_CHECKING, Any, Self
 
@@ -103,7 +104,10 @@ class Array(Handle):
     @property
     def attrs(self) -> Mapping[str, Any]:
         """Return the source's attributes, read-only."""
-        return MappingProxyType(attrs_with_axes(self._node.metadata))
+        from draster._api.storing.descriptions import true_attrs
+
+        x = self._expr
+        return MappingProxyType(attrs_with_axes(replace(x.metadata, attrs=true_attrs(x)[0])))
 
     # Rearranging
 

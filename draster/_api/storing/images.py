@@ -22,6 +22,9 @@ from draster._api.storing.axes import (
     with_stated_axes,
 )
 from draster._api.storing.chunking import array_specs
+from draster._api.storing.descriptions import with_true_descriptions
+from draster._api.storing.maps import with_crs, with_current_places, with_grid_mappings
+from draster._api.storing.pages import only_image, page_levels
 from draster._expr.downsampling import METHODS
 from draster._expr.levels import levels_of, reads_lower_levels, stored_pyramid
 from draster._expr.nodes import Expr, Leaf
@@ -65,10 +68,15 @@ class ImageOptions:
 
 
 def with_images(
-    exprs: Arrays, groups: Mapping[str, Any], kind: Format, options: ImageOptions
+    exprs: Arrays, groups: Mapping[str, Any], kind: Format, options: ImageOptions, *, may_add: bool
 ) -> tuple[Arrays, Groups]:
-    """Return the arrays and groups to write. Raise `ValueError` if the options do not fit."""
-    groups, exprs = dict(groups), _with_described_axes(exprs, groups)
+    """Return the arrays and groups to write. Raise `ValueError` if the options do not fit.
+
+    With `may_add`, an array that lies on a map gets coordinates beside it.
+    """
+    groups, exprs = dict(groups), with_current_places(_with_described_axes(exprs, groups))
+    if paged := kind.holds_levels and kind.one_array:
+        exprs, groups = {"": only_image(exprs, kind.name)}, {}
     held = [path for path, _, present in _images(exprs, groups) if present]
     if options.asks_for_levels and not kind.holds_levels and not held:
         raise ValueError(f"a {kind.name} file has no levels; store the image as .ome.zarr")
@@ -84,9 +92,13 @@ def with_images(
             }
     exprs = with_stated_axes(exprs, options.dims, options.pixel_size, options.channels)
     warn_of_dropped(exprs)
-    if kind.holds_levels and not kind.folder_rules and new and len(exprs) == 1:
-        levels = _levels(new_images.as_image(*exprs.values()), options)
-        return {str(number): level for number, level in enumerate(levels)}, groups
+    if paged:
+        x = with_true_descriptions(exprs[""], keep_xml=kind.only_images)
+        return page_levels(x, options.levels, options.downsample), groups
+    if not new:
+        exprs = with_grid_mappings(exprs, may_add=may_add and "chunks" in kind.options)
+    else:
+        exprs = with_crs(exprs)
     if kind.holds_levels and kind.folder_rules and (new or _is_opened_image(exprs)):
         exprs, groups = new_images.as_images(exprs, groups)
     target = _Target(dict(exprs), groups, kind, options, strict=new or kind.only_images)
@@ -94,6 +106,8 @@ def with_images(
         target.update(path, paths, present)
     plain = {n: with_axes_as_attrs(x) for n, x in target.arrays.items() if n not in target.levels}
     arrays = target.arrays | _without_clashes(plain)
+    if "chunks" in kind.options:  # the others hold no attributes of arrays
+        arrays = {name: with_true_descriptions(x) for name, x in arrays.items()}
     return arrays, in_step(groups, target.images, target.lost) if any(groups.values()) else groups
 
 

@@ -1,10 +1,12 @@
-"""Pixel sizes and descriptions, from OME-XML, ImageJ's text or TIFF's own tags."""
+"""Pixel sizes, channels and descriptions, from OME-XML, ImageJ's text or TIFF's own tags."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import json
 import math
+import re
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -14,22 +16,32 @@ import numpy as np
 import tifffile
 from tifffile.tifffile import imagej_description_metadata
 
+from draster._formats.tiff import geo, ome_xml
+from draster._formats.tiff.images import Image
+from draster._storage.axes import Axis
+from draster._storage.axis_attrs import AXIS_ATTRS, with_axes_from_attrs
+from draster._storage.metadata import Metadata
+
 Spacing = dict[str, tuple[float, str | None]]  # an axis's step and its unit
 
+_UNNAMED_AXES = "IQ"  # tifffile's "sequence" and "other"
 _RESOLUTION_UNITS = {2: "inch", 3: "cm", 4: "mm", 5: "µm"}
-_TEXT_TAGS = ("Artist", "Copyright", "DateTime", "DocumentName", "Make", "Model")
+SHAPE_KEYS = ("shape", "axes", "truncated")  # in tifffile's JSON
+DIMS_KEY = "dimension_names"  # there too, where its letters cannot tell them
+TEXT_TAGS = ("Artist", "Copyright", "DateTime", "DocumentName", "Make", "Model")
 # XML has no place for the surrogates that stand for bytes, so private characters stand in.
 _HIDE_BYTES = {0xDC00 + byte: 0x10FE00 + byte for byte in range(128, 256)}
 _SHOW_BYTES = {hidden: surrogate for surrogate, hidden in _HIDE_BYTES.items()}
 
 
-def image_attrs(
-    tiff: tifffile.TiffFile, page: tifffile.TiffPage, kind: str, index: int, label: str
-) -> dict[str, Any]:
-    """Return the attributes of the `index`th image, whose first page is `page`.
-
-    Those that cannot be understood are left out with a warning.
-    """
+def image_metadata(tiff: tifffile.TiffFile, image: Image, label: str) -> Metadata:
+    """Return an image's axes and attributes. What is not understood is left out with a warning."""
+    page, kind, index = image.pages[0].keyframe, image.kind, image.number
+    dims = tuple(
+        None if axis in _UNNAMED_AXES or image.axes.count(axis) > 1 else axis.lower()
+        for axis in image.axes
+    )
+    lengths = dict(zip(dims, image.shape, strict=True))
 
     @contextlib.contextmanager
     def optional(what: str) -> Iterator[None]:
@@ -40,37 +52,114 @@ def image_attrs(
 
     attrs: dict[str, Any] = {}
     spacing: Spacing = {}
+    offsets: dict[str, float] = {}
+    encoding: dict[str, Any] = {}
     with optional("resolution"):
         spacing = _resolution(page)
     with optional("pixel size or description"):
         if kind in ("ome", "mmstack") and tiff.ome_metadata:
             attrs["ome_xml"] = xml = _description(tiff.pages.first)
-            spacing = _ome_spacing(xml, index) or spacing
+            found = ElementTree.fromstring(xml.translate(_HIDE_BYTES)).findall("{*}Image/{*}Pixels")
+            for pixels in found[index : index + 1]:
+                spacing = _ome_spacing(pixels.attrib) or spacing
+                offsets, encoding["ome_image"] = ome_xml.offsets(pixels, spacing), index
+                names, details = ome_xml.channels(pixels, label)
+                if len(names) == lengths.get("c"):
+                    names = [name and name.translate(_SHOW_BYTES) for name in names]
+                    attrs["axis_labels"], encoding["label_details"] = {"c": names}, {"c": details}
         elif imagej := _imagej_metadata(tiff):
             attrs["imagej"] = imagej
             spacing = _imagej_spacing(imagej, page) or spacing
+            origins = {dim: imagej.get(f"{dim}origin") for dim in spacing}
+            offsets = {dim: -at * spacing[dim][0] for dim, at in origins.items() if at}
+            attrs |= _imagej_channels(imagej, lengths)
         elif kind == "shaped" and (shaped := page.shaped_description):
             if shaped.startswith("{"):
                 stated = json.loads(_description(page, shaped))
-                attrs |= {
-                    k: v for k, v in stated.items() if k not in ("shape", "axes", "truncated")
-                }
+                attrs |= {k: v for k, v in stated.items() if k not in SHAPE_KEYS}
+                if page.software == "draster":  # its tags only repeat a part of this
+                    spacing, names = {}, attrs.pop(DIMS_KEY, dims)
+                    dims = tuple(names) if len(names) == len(dims) else dims
         elif "ImageDescription" in page.tags and (description := _description(page)):
             attrs["description"] = description
-    for name in _TEXT_TAGS:
+            if kind == "svs" and (size := re.search(r"\|MPP = ([\d.]+)", description)):
+                spacing = dict.fromkeys("yx", (float(size[1]), "µm"))
+    for name in TEXT_TAGS:
         if name in page.tags:
             with optional(f"{name} tag"):
                 attrs[name] = _value(page.tags[name])
     with optional("colormap"):
         if page.photometric == tifffile.PHOTOMETRIC.PALETTE and page.colormap is not None:
             attrs["colormap"] = page.colormap.tolist()
+    first_keys = attrs.keys() - ({"axis_labels"} if kind != "shaped" else set())
+    for what, read in _READERS.items():
+        with optional(what):
+            attrs = read(page) | attrs
     with optional("pixel size"):
         if not all(math.isfinite(step) for step, _ in spacing.values()):
             raise ValueError("it is not finite")
         if spacing:
             attrs["pixel_size"] = {axis: step for axis, (step, _) in spacing.items()}
             attrs["pixel_unit"] = {axis: unit for axis, (_, unit) in spacing.items() if unit}
+        if offsets := {dim: at for dim, at in offsets.items() if dim in dims}:
+            attrs["pixel_offset"] = offsets
+    if added := attrs.keys() - first_keys - {"pixel_size", "pixel_unit"}:
+        encoding["added_attrs"] = tuple(sorted(added))  # since release 0.1
+    metadata = Metadata(
+        dims=dims if any(dims) else None,
+        attrs=attrs,
+        fill_value=attrs.get("_FillValue") if "GDAL_NODATA" in page.tags else None,
+        encoding=encoding,
+    )
+    with optional("georeferencing"):
+        if "YX" in image.axes and (placed := geo.read_map_axes(page)):
+            return _on_map(metadata, image, placed)
+    return metadata
+
+
+def _on_map(metadata: Metadata, image: Image, placed: tuple[Axis, Axis]) -> Metadata:
+    """Place the rows and columns. Their resolution tags are meant for printers."""
+    metadata, rows = with_axes_from_attrs(metadata, image.shape), image.axes.index("YX")
+    axes = list(metadata.named_axes(len(image.shape)))
+    for number, axis in enumerate(placed, rows):
+        axes[number] = dataclasses.replace(axis, name=axes[number].name)
+    attrs = {key: value for key, value in metadata.attrs.items() if key not in AXIS_ATTRS}
+    return dataclasses.replace(metadata, attrs=attrs).with_axes(axes)
+
+
+def _pixel_attrs(page: tifffile.TiffPage) -> dict[str, Any]:
+    """Return the tags that change what the values mean, where they say something unusual."""
+    attrs: dict[str, Any] = {}
+    name = getattr(page.photometric, "name", str(page.photometric)).lower()
+    usual = ["palette", "minisblack"] if page.samplesperpixel == 1 else ["rgb"]
+    if page.compression in tifffile.TIFF.IMAGE_COMPRESSIONS:
+        usual.append("ycbcr")  # it is decoded to RGB
+    if name not in usual and "PhotometricInterpretation" in page.tags:
+        attrs["photometric"] = name
+    if (orientation := int(page.tags.valueof("Orientation", 1))) != 1:
+        attrs["Orientation"] = orientation
+    if any(page.extrasamples):
+        attrs["ExtraSamples"] = list(map(int, page.extrasamples))
+    bits = page.bitspersample
+    if page.dtype is not None and page.dtype.kind in "iu" and bits != 8 * page.dtype.itemsize:
+        attrs["BitsPerSample"] = list(bits) if isinstance(bits, tuple) else bits
     return attrs
+
+
+_READERS = {
+    "tags of colour and orientation": _pixel_attrs,
+    "nodata": geo.read_nodata,
+    "GDAL metadata": geo.read_bands,
+    "control points": geo.read_points,
+}
+
+
+def _imagej_channels(imagej: dict[str, Any], lengths: dict[str | None, int]) -> dict[str, Any]:
+    """Return the planes' labels as the channels', if each channel has just one."""
+    labels, count = imagej.get("Labels"), lengths.get("c")
+    if count and isinstance(labels, list) and labels == labels[:count] * (len(labels) // count):
+        return {"axis_labels": {"c": labels[:count]}} if labels else {}
+    return {}
 
 
 def _value(tag: tifffile.TiffTag) -> Any:
@@ -133,9 +222,7 @@ def _imagej_spacing(imagej: dict[str, Any], page: tifffile.TiffPage) -> Spacing:
     return spacing | _resolution(page)
 
 
-def _ome_spacing(xml: str, index: int) -> Spacing:
-    images = ElementTree.fromstring(xml.translate(_HIDE_BYTES)).findall("{*}Image/{*}Pixels")
-    stated = images[index].attrib if index < len(images) else {}
+def _ome_spacing(stated: dict[str, str]) -> Spacing:
     pixels = {key: value.translate(_SHOW_BYTES) for key, value in stated.items()}
     fields = {"t": ("TimeIncrement", "s")} | {a: (f"PhysicalSize{a.upper()}", "µm") for a in "zyx"}
     return {

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import tifffile
 
-from draster._formats.tiff.attributes import image_attrs
+from draster._formats.tiff.attributes import image_metadata
 from draster._formats.tiff.images import Image, find_images, named_files, reopened
 from draster._formats.tiff.segments import segment_grid
 from draster._formats.tiff.source import Page, PagesSource, PlainSource, opened
@@ -22,7 +22,6 @@ from draster._storage.metadata import Metadata
 from draster._storage.source import Contents, Source
 from draster._storage.stored_file import FileSource, StoredFile
 
-_UNNAMED_AXES = "IQ"  # tifffile's "sequence" and "other"
 _COMPRESSORS: dict[int, str] = {
     tifffile.COMPRESSION.ADOBE_DEFLATE: "gzip",
     tifffile.COMPRESSION.DEFLATE: "gzip",
@@ -38,6 +37,8 @@ def open_tiff(file: StoredFile) -> Contents:
         arrays: dict[str, Source] = {}
         unreadable = {}
         for name, image in zip(names, images, strict=True):
+            if image.kind == "svs" and tiff.series[image.number].name == "Thumbnail":
+                continue  # the others keep their numbers
             try:
                 arrays[name] = _source(file, tiff, name, image)
             except ValueError as error:
@@ -65,7 +66,9 @@ def _source(file: StoredFile, tiff: tifffile.TiffFile, name: str, image: Image) 
         if page.parent not in files:
             files[page.parent] = StoredFile.at(page.parent.filehandle.path)
     with reopened(image.pages[0].parent):
-        source = _pixels(files, name, image, _metadata(tiff, image, file.location))
+        metadata = image_metadata(tiff, image, file.location)
+        metadata = dataclasses.replace(metadata, compressor=_chain(image.pages[0].keyframe))
+        source = _pixels(files, name, image, metadata)
     # The file that describes an image may hold none of its planes.
     read = [*source.other_files, file]
     if image.kind == "ndtiff":
@@ -73,19 +76,6 @@ def _source(file: StoredFile, tiff: tifffile.TiffFile, name: str, image: Image) 
     source.locations = (source.label,)
     source.add_files({one.location: one for one in read}.values())
     return source
-
-
-def _metadata(tiff: tifffile.TiffFile, image: Image, label: str) -> Metadata:
-    first = image.pages[0].keyframe
-    dims = tuple(
-        None if axis in _UNNAMED_AXES or image.axes.count(axis) > 1 else axis.lower()
-        for axis in image.axes
-    )
-    return Metadata(
-        dims=dims if any(dims) else None,
-        attrs=image_attrs(tiff, first, image.kind, image.number, label),
-        compressor=_chain(first),
-    )
 
 
 def _chain(page: tifffile.TiffPage) -> Codecs | None:

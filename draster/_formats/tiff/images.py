@@ -43,6 +43,8 @@ def find_images(tiff: tifffile.TiffFile, label: str) -> list[Image]:
     _check_description(tiff)
     series = _series(tiff, label)
     levels = _lower_levels(series)
+    if tiff.pages.first.software == "draster":  # tifffile misses levels that are one pixel wide
+        series = [one for one in series if not one.keyframe.is_reduced]
     kind = series[0].kind if series else "generic"
 
     def by_page() -> list[Image]:
