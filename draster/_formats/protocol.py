@@ -44,7 +44,7 @@ class Format:
     def writer(self, request: WriteRequest) -> Writer:
         """Return the writer of a new target. Raise `ValueError` if the format cannot hold it."""
         assert self.create, f"{self.name} is read-only"
-        if self.one_array and len(request.arrays) != 1:
+        if self.one_array and not self.holds_levels and len(request.arrays) != 1:
             raise ValueError(
                 f"a {self.name} file holds one array, not {len(request.arrays)}: "
                 "pick one, or store them as .zarr"

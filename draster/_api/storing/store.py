@@ -190,7 +190,8 @@ def plan(
             exprs = {name: with_finite_marks(name, expr) for name, expr in exprs.items()}
         exprs = with_kept_bits(exprs, group_attrs, keepbits)
         image = ImageOptions(levels, downsample, dims, pixel_size, channels, chunks, shards, memory)
-        exprs, group_attrs = with_images(exprs, group_attrs, kind, image)
+        alone = place.is_member or template or append is not None
+        exprs, group_attrs = with_images(exprs, group_attrs, kind, image, may_add=not alone)
         chunks, shards = image.chunks, image.shards
         exprs = place.prepared(x, exprs, group_attrs)
         # An index takes as `shards` a number of files, or the size of each.
