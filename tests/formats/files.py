@@ -51,3 +51,13 @@ def month(first_day=0, days=3, **changes):
         ),
     }
     return {name: value for name, value in (variables | changes).items() if value is not None}
+
+
+def write_n5(path, values, **attrs):
+    """N5 lists its axes from the fastest to the slowest."""
+    import tensorstore
+
+    metadata = {"blockSize": [64] * values.ndim, "compression": {"type": "gzip"}, **attrs}
+    spec = {"driver": "n5", "kvstore": f"file://{path}/", "metadata": metadata}
+    options = {"dtype": values.dtype, "shape": values.T.shape, "delete_existing": True}
+    tensorstore.open(spec, create=True, **options).result().write(values.T).result()

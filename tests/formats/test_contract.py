@@ -3,6 +3,7 @@
 import os
 import tracemalloc
 
+import mrcfile
 import numpy as np
 import pytest
 import tifffile
@@ -14,11 +15,11 @@ from draster._regions.box import Box
 from draster._storage.source import StaleSourceError
 from draster.scheduling.running.journal import Markers
 from tests.formats import plug_in, torch_files
-from tests.formats.files import write_netcdf
+from tests.formats.files import write_n5, write_netcdf
 from tests.storage.boxes import assert_reads, make_writer
 from tests.support import arange, assert_same
 
-DATA = arange(16, 128, 256) + 1
+DATA = arange(16, 128, 256, dtype="f4") + 1
 OBJECT_BYTES = 2**17  # for Python's own objects, which no budget counts one by one
 # Raw binary has no header by which to be recognised or checked.
 FORMATS = [one for one in [*registry.BUILT_IN, plug_in.FORMAT] if one is not binary.FORMAT]
@@ -29,8 +30,11 @@ TARGETS |= {
     for one in FORMATS
     if one.create and "compressor" in one.options
 }
+TARGETS |= {name: {"chunks": (1, 64, 64)} for name in ("a.tif", "a.ome.tif")}  # for tiny budgets
 OTHERS = {
-    "a.tif": lambda path, x: tifffile.imwrite(path, x),
+    "a.mrc": lambda path, x: mrcfile.write(path, x.astype("f4"), overwrite=True),
+    "a.n5": write_n5,
+    "plain.tif": lambda path, x: tifffile.imwrite(path, x),
     "tiles.tif": lambda path, x: tifffile.imwrite(path, x, tile=(64, 64), compression="zlib"),
     "a.npz": lambda path, x: np.savez(path, x=x),
     "deflated.npz": lambda path, x: np.savez_compressed(path, x=x),

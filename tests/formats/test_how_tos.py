@@ -94,6 +94,9 @@ def test_microscopy(tmp_path, capsys):
     scan = assert_levels("scan.ome.zarr", pyramid(planes.reshape(2, 40, 12, 10), (1, 2, 2, 2)))
     assert scan[0].scale["x"] == 0.5
     assert_levels("deep.ome.zarr", [planes])
+    with tifffile.TiffFile("crop.ome.tif") as tiff:
+        np.testing.assert_array_equal(tiff.asarray(), embryo[0, :, :, 2:10, 4:10])
+        assert 'PhysicalSizeX="0.4"' in tiff.ome_metadata and 'Name="GFP"' in tiff.ome_metadata
     np.testing.assert_array_equal(read_image("raw.ome.zarr")[0].values, raw)
     assert assert_levels("part.zarr", [embryo[:1, 1:, ..., 4:]])[0].offset["x"] == 1.6
     assert "unit='micrometer', scale=0.8, offset=1.6" in capsys.readouterr().out
