@@ -2,9 +2,11 @@
 
 import argparse
 import collections
+import io
 import os
 import pathlib
 import pickle
+import signal
 import subprocess
 import sys
 import warnings
@@ -131,6 +133,22 @@ def test_a_training_checkpoint(zipped):
     assert group["optimizer"].attrs == {"param_groups": [{"betas": [0.9, 0.5]}]}
     with pytest.warns(UserWarning, match="attributes of 'optimizer' and 1 more are left out"):
         dr.store(group, "out.safetensors", sync=False)
+
+
+@pytest.mark.parametrize("protocol", [2, 5])
+def test_harmless_objects_block_neither_tensors_nor_settings(protocol):
+    state = {
+        "args": argparse.Namespace(layers=2, exit_signal=signal.SIGTERM),
+        "mode": signal.SIGINT,
+        "model": {"w": torch.ones(2), "_extra_state": io.BytesIO(b"x")},
+        "generator": np.random.default_rng(0),
+        "order": np.arange(3),
+    }
+    left_out = "'args/exit_signal', 'mode', 'model/_extra_state', 'generator', 'order'"
+    with pytest.warns(UserWarning, match=left_out):
+        group = dr.open_group(save(state, pickle_protocol=protocol))
+    assert_holds(group, {"model/w": torch.ones(2)})
+    assert group.attrs == {"args": {"layers": 2}}
 
 
 def test_a_lone_tensor_and_a_list():

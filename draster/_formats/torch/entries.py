@@ -43,8 +43,16 @@ DTYPES: dict[str, np.dtype[Any]] = {
 }
 _REBUILD = "torch._utils._rebuild_"
 _MAPPINGS = ("collections.OrderedDict", "collections.defaultdict", "collections.Counter")
+_NAMESPACES = ("argparse.Namespace", "types.SimpleNamespace")
 _SEQUENCES = ("torch.Size", "builtins.set", "builtins.frozenset", "collections.deque")
 _PATHS = ("PosixPath", "PurePosixPath", "WindowsPath", "PureWindowsPath")
+_HARMLESS = (
+    *_MAPPINGS,
+    *_SEQUENCES,
+    *[f"builtins.{name}" for name in ("byte", "complex", "getattr", "range", "slice")],
+    *["_codecs.encode", "copy_reg.", "copyreg.", "datetime.", "functools.partial", "numpy."],
+    *["re._compile", "torch.device", "torch.serialization._get_layout"],
+)
 _STEPS_FOR_A_BYTE = 8  # a pickle can refer to one list many times, and to itself
 
 
@@ -114,7 +122,7 @@ class Entries:
                     self._add(f"{name}/{text}" if name else text, item, name, text, depth + 1)
                 return
             self._check_harmless(value)
-            self.group_attrs[group][key] = self._plain(value, depth)
+            self.group_attrs[group][key] = self._plain(value, depth, name)
         except UnreadableEntry as error:
             self.unreadable[name] = str(error)
         except _NoValue:
@@ -179,8 +187,8 @@ class Entries:
             raise ValueError("a tensor is described wrongly")
         return Tensor(storage, args[1], shape, strides, dtype)
 
-    def _plain(self, value: Any, depth: int) -> Any:
-        """Return a value as an attribute holds it."""
+    def _plain(self, value: Any, depth: int, path: str = "") -> Any:
+        """Return a value as an attribute holds it. Given its `path`, a dict may lose some items."""
         self._step()
         if value is None or isinstance(value, str | bytes | int | float):
             return value
@@ -204,7 +212,16 @@ class Entries:
             return [self._plain(item, depth + 1) for item in value]
         if (members := _members(value)) is None:
             raise _NoValue
-        return {str(self._plain(k, depth + 1)): self._plain(v, depth + 1) for k, v in members}
+        plain = {}
+        for key, item in members:
+            text = str(self._plain(key, depth + 1))
+            try:
+                plain[text] = self._plain(item, depth + 1, inner := path and f"{path}/{text}")
+            except _NoValue:
+                if not path:
+                    raise
+                self.dropped.append(inner)
+        return plain
 
     def _scalar(self, dtype: Record, data: Any) -> Any:
         code, order = dtype.args[0], dtype.state[1]
@@ -228,10 +245,8 @@ def _is_data(value: Any) -> bool:
 
 def _is_known(record: Record) -> bool:
     """Tell whether a call is of a kind that checkpoints hold beside their tensors."""
-    names = (*_MAPPINGS, *_SEQUENCES, "torch.device", "_codecs.encode", "builtins.bytes")
-    others = ("pathlib.", "datetime.", "builtins.complex", "builtins.range", "torch.torch_version.")
-    array = record.name.startswith("numpy.") and record.name.endswith(("_reconstruct", "scalar"))
-    return record.name in names or record.name.startswith(others) or array
+    # An instance of a class, such as a member of an enum, is one too. A function may load data.
+    return record.name.rpartition(".")[2][:1].isupper() or record.name.startswith(_HARMLESS)
 
 
 def _members(value: Any) -> list[tuple[Any, Any]] | None:
@@ -243,6 +258,6 @@ def _members(value: Any) -> list[tuple[Any, Any]] | None:
     if isinstance(value, Record) and value.name in _MAPPINGS:
         given = value.args[0] if value.args and not value.name.endswith("defaultdict") else ()
         return [*dict(given).items(), *value.items]
-    if isinstance(value, Record) and value.name == "argparse.Namespace":
+    if isinstance(value, Record) and value.name in _NAMESPACES:
         return _members(value.state or {})
     return None

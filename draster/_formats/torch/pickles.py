@@ -13,8 +13,7 @@ from typing import Any, BinaryIO, ClassVar, NamedTuple
 
 from draster._io.ranges import corrupt
 
-# The first three look objects up without `find_class`; the last allocates what the file states.
-_REFUSED = (pickle.EXT1, pickle.EXT2, pickle.EXT4, pickle.BYTEARRAY8)
+_REFUSED = (pickle.EXT1, pickle.EXT2, pickle.EXT4)  # they look objects up without `find_class`
 _DAMAGE = (pickle.UnpicklingError, EOFError, ValueError, TypeError, LookupError, AttributeError)
 
 
@@ -65,6 +64,8 @@ class _Unpickler(pickle._Unpickler):
         for code, load in pickle._Unpickler.dispatch.items()
         if bytes([code]) not in _REFUSED
     }
+    # A bytearray would be allocated at the size that the file states, before it is read.
+    dispatch[pickle.BYTEARRAY8[0]] = dispatch[pickle.BINBYTES8[0]]
 
     def find_class(self, module: str, name: str) -> type[Record]:
         module = "builtins" if module == "__builtin__" else module
