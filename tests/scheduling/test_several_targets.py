@@ -200,6 +200,14 @@ def test_a_target_that_is_being_written_is_refused(parts):
     assert os.listdir() == ["in.npy"]
 
 
+def test_templates_are_made_together_and_filled_apart(parts):
+    dr.store(parts[:2], ["a.zarr", "b.zarr"], template=True, **OPTIONS)
+    assert not zarr.open_array("b.zarr").nchunks_initialized
+    dr.store(parts[1], "b.zarr", region=slice(0, 600), **OPTIONS)
+    assert_same(zarr.open_array("b.zarr")[...], PARTS[1])
+    assert zarr.open_group("a.zarr")["w"].shape == PARTS[0].shape
+
+
 def test_the_two_lists_must_match(parts):
     with pytest.raises(ValueError, match="not 3 for 2"):
         dr.store(parts, NAMES[:2])

@@ -80,7 +80,7 @@ def _named(name: str, glob: str, new: str) -> str:
 
 def join_ranks(files: Sequence[File], joins: Joins) -> dict[str, Expr]:
     """Join the arrays that `joins` names, and keep one copy of every other."""
-    way_out = "to join them, give their axis by name, as in --concat 'NAME=0'"
+    way_out = "give their axis by name, as in --concat 'NAME=0', or leave them out with --drop"
     arrays: dict[str, Expr] = {}
     bounded = conventions.bounded_by(files[0].variables)
     for name in dict.fromkeys(name for file in files for name in file.contents.arrays):
