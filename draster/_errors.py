@@ -13,3 +13,7 @@ class UnreachableError(OSError):
 
 class UnreadableArrayError(OSError, ValueError, TypeError):
     """An array has a type, codec or layout that cannot be read, or a lost part."""
+
+
+class ChecksumError(ValueError):
+    """A source is damaged somewhere, so nothing that was made from it can be trusted."""

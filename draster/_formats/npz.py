@@ -35,7 +35,7 @@ def open_npz(file: StoredFile) -> Contents:
         except TypeError as error:  # pickled objects
             unreadable[name] = str(error)
             continue
-        arrays[name] = archive.array(member, offset, shape, dtype, Metadata())
+        arrays[name] = archive.array(member, offset, shape, dtype, Metadata(), checked=True)
         arrays[name].axes = axes
     return Contents("npz", arrays, {"": {}}, unreadable)
 

@@ -19,6 +19,7 @@ from draster._io.folder import Span
 from draster._io.ranges import MAX_IN_FLIGHT, corrupt
 from draster._limits import MAX_HEADER_BYTES
 from draster._regions.box import Box, Shape
+from draster._storage.crc_checked import CheckedSource
 from draster._storage.deflated import DeflatedSource, Stream
 from draster._storage.metadata import Metadata
 from draster._storage.reference import LibrarySource
@@ -149,11 +150,21 @@ class Archive:
         raise corrupt(self.file.location, f"{info.filename!r} is not where its zip directory says")
 
     def array(
-        self, name: str, offset: int, shape: Shape, dtype: np.dtype[Any], metadata: Metadata
+        self,
+        name: str,
+        offset: int,
+        shape: Shape,
+        dtype: np.dtype[Any],
+        metadata: Metadata,
+        *,
+        checked: bool = False,
     ) -> Source:
-        """Return the row-major array that lies at `offset` of a member."""
-        info = self.members[name]
-        if offset + math.prod(shape) * dtype.itemsize > info.file_size:
+        """Return the row-major array that lies at `offset` of a member.
+
+        If it is `checked`, reading all of it checks the member's CRC, even without `verify`.
+        """
+        info, nbytes = self.members[name], math.prod(shape) * dtype.itemsize
+        if offset + nbytes > info.file_size:
             raise corrupt(self.file.location, f"{name!r} is too short for {dtype} of shape {shape}")
         if why := self.why_unreadable(name):
             raise ValueError(f"cannot read {name!r} in {self.file.location}: {why}")
@@ -164,7 +175,10 @@ class Archive:
             return DeflatedSource(self.file, stream, offset, shape, dtype, metadata)
         source = self.file.raw(stream.offset + offset, shape, dtype, metadata)
         if stream.crc:  # PyTorch can be told to leave it out
-            source.library = functools.partial(_with_crc, copy.copy(source), self.file, stream)
+            library = functools.partial(_with_crc, copy.copy(source), self.file, stream)
+            if checked and nbytes and offset + nbytes == info.file_size:
+                source = CheckedSource(self.file, stream, offset, shape, dtype)
+            source.library, source.metadata = library, metadata
         return source
 
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from draster._errors import MemoryBudgetError
+from draster._errors import ChecksumError, MemoryBudgetError
 from draster._expr import build, tree
 from draster._expr.nodes import Expr
 from draster._formats.reached import protected, stamp
@@ -371,6 +371,8 @@ class Job:
 
     def _abandon(self, error: BaseException) -> None:
         """Keep what a second run can use, and nothing else."""
+        if isinstance(error, ChecksumError):
+            Markers(self.staging.work).clear()
         if self.staging.work.remote or Markers(self.staging.work).done():
             error.add_note(
                 f"The job is unfinished. Run it again to go on from where it stopped, "

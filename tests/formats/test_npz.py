@@ -87,6 +87,25 @@ def test_verify_checks_the_crc_of_a_stored_array():
     assert not os.path.exists("a.npy")
 
 
+@pytest.mark.parametrize("change", [lambda x: x, np.ravel, lambda x: dr.shuffle(x, seed=0)])
+def test_a_flipped_bit_stops_every_attempt_to_copy_a_stored_array(change):
+    np.savez("a.npz", x=(values := arange(100_003, 15)))
+    options = {"memory": "4MiB", "sync": False}
+    assert dr.store(change(dr.open("a.npz")), "good.npy", **options).tasks_run > 2
+    assert_same(np.load("good.npy"), change(values))
+    data = bytearray(pathlib.Path("a.npz").read_bytes())
+    data[9000] ^= 1
+    pathlib.Path("a.npz").write_bytes(data)
+    for _ in range(2):  # the second must not resume behind the damage
+        x = dr.open("a.npz")
+        assert_same(x[:5], values[:5])
+        with pytest.raises(ValueError, match=r"a\.npz is corrupt.*CRC-32"):
+            dr.store(change(x), "a.npy", **options)
+    with pytest.raises(ValueError, match="CRC-32"):
+        np.asarray(x)
+    assert sorted(os.listdir()) == ["a.npz", "good.npy"]
+
+
 def test_a_member_that_is_too_short_is_refused():
     np.save("x.npy", arange(100))
     with zipfile.ZipFile("a.npz", "w") as file:
