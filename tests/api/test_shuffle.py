@@ -1,5 +1,7 @@
 """`shuffle` in memory, and `draster copy --shuffle`."""
 
+import warnings
+
 import dask.array as da
 import numpy as np
 import pytest
@@ -97,6 +99,21 @@ def test_arrays_without_names_for_their_axes_must_agree(tmp_path):
     assert copy(source, target, "--apply-to", "[xy]").exit_code == 0
     for name, values in dr.open_group(target).items():
         assert_same(values, arrays[name][slice(None) if name == "classes" else order(9)])
+
+
+def test_labels_follow_images_that_alone_are_rearranged(tmp_path):
+    np.savez(source := tmp_path / "in.npz", x=arange(9, 4, 2), y=arange(9), classes=arange(5))
+    pattern = "--pattern", "n w c -> n c w"
+    assert copy(source, tmp_path / "out.zarr", "--apply-to", "x", *pattern).exit_code == 0
+    group = dr.open_group(tmp_path / "out.zarr")
+    assert_same(group["x"], arange(9, 4, 2)[order(9)].mT)
+    assert_same(group["y"], arange(9)[order(9)])
+    assert_same(group["classes"], arange(5))
+    with warnings.catch_warnings():
+        warnings.simplefilter("always")
+        assert (
+            "moves 'x' and not 'y'" in copy(source, tmp_path / "x.zarr", "--apply-to", "x").output
+        )
 
 
 def test_labels_along_another_dimension_are_not_left_behind(tmp_path):

@@ -66,7 +66,8 @@ def prepare_copy(
         metadata = dataclasses.replace(x._expr.metadata, dims=(None,) * x.ndim)
         x = Array(x._expr.with_metadata(metadata))
     x = edited(x, apply_to, select, pattern, sizes or {})
-    x = x if shuffle is None else shuffled(x, shuffle, apply_to)
+    if shuffle is not None:
+        x = shuffled(x, shuffle, apply_to, edits=select is not None or pattern is not None)
     if isinstance(x, Group):
         x = _cast(x, astype) if astype else x
         return renamed(x, rename) if rename else x, options

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 
 from draster._api.datasets import conventions
 from draster._api.datasets.files import matching
 from draster._api.datasets.group import Group
+from draster._api.datasets.joining import listed
 from draster._api.lazy.array import Array
 from draster._expr.nodes import Expr
 from draster._expr.shuffling import shuffle
@@ -14,8 +16,11 @@ from draster._expr.shuffling import shuffle
 _HINT = "name the arrays to shuffle with --apply-to"
 
 
-def shuffled(x: Array | Group, seed: int, apply_to: Sequence[str]) -> Array | Group:
-    """Shuffle the first axis of the data, and that dimension wherever else it is."""
+def shuffled(x: Array | Group, seed: int, apply_to: Sequence[str], edits: bool) -> Array | Group:
+    """Shuffle the first axis of the data, and that dimension wherever else it is.
+
+    With `edits`, `apply_to` was given for a pattern or a selection, and may well omit the labels.
+    """
     whole = {"": x._expr} if isinstance(x, Array) else {name: a._expr for name, a in x.items()}
     arrays = {name: expr for name, expr in whole.items() if expr.ndim}
     variables = {name: expr.metadata for name, expr in whole.items()}
@@ -25,6 +30,8 @@ def shuffled(x: Array | Group, seed: int, apply_to: Sequence[str]) -> Array | Gr
         raise ValueError("--shuffle needs an array with at least one axis")
     if isinstance(x, Array):
         return Array(shuffle(x._expr, seed, 0))
+    alike = [name for name in data if name not in chosen and _alike(arrays, chosen[0], name)]
+    chosen += alike if edits else []
     leading = chosen if apply_to else _leading(arrays, chosen)
     _check_lengths(arrays, leading)
     dims = {_dims(arrays[name])[0] for name in leading} - {None}
@@ -42,7 +49,19 @@ def shuffled(x: Array | Group, seed: int, apply_to: Sequence[str]) -> Array | Gr
             _check_lengths(arrays, [leading[0], name], axis)
             expr = shuffle(expr, seed, axis)
             changed[name] = Array(expr)
+    if behind := [name for name in alike if name not in changed]:
+        warnings.warn(
+            f"--shuffle moves {chosen[0]!r} and not {listed(behind)}, with as many rows; "
+            "to keep them aligned, add those to --apply-to",
+            stacklevel=2,
+        )
     return x | changed
+
+
+def _alike(arrays: Mapping[str, Expr], name: str, other: str) -> bool:
+    """Tell whether two arrays may hold the same samples along their first axes."""
+    x, y = arrays[name], arrays[other]
+    return x.shape[0] == y.shape[0] and len({_dims(x)[0], _dims(y)[0]} - {None}) < 2
 
 
 def _leading(arrays: Mapping[str, Expr], data: Sequence[str]) -> list[str]:
