@@ -9,7 +9,7 @@ from rasterio import Affine
 from rasterio.crs import CRS
 
 import draster as dr
-from draster._formats.tiff import crs as crs_module
+from draster._formats import crs as crs_module
 from tests.formats.files import draster
 from tests.support import arange
 

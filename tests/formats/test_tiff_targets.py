@@ -86,6 +86,13 @@ def test_an_image_one_pixel_wide_opens_without_its_levels(name, shape, dims):
     assert_same(np.asarray(dr.open(name)).squeeze(), x.squeeze())
 
 
+def test_named_channels_move_before_the_plane():
+    with pytest.warns(UserWarning, match="channels before y and x"):
+        dr.store(np.moveaxis(CZYX, 0, -1), "a.ome.tif", dims="zyxc", channels=NAMES)
+    assert_same(tifffile.imread("a.ome.tif"), CZYX.swapaxes(0, 1))
+    assert dr.open("a.ome.tif").axes[1].labels == tuple(NAMES)
+
+
 def test_a_plain_tiff_keeps_any_names_and_attributes():
     attrs = {"note": "é <b>", "shape": "round"}
     zarr.create_array("a.zarr", data=CZYX[0], dimension_names=["day", "v", "u"], attributes=attrs)

@@ -10,11 +10,11 @@ from typing import Any
 from draster._api.storing.axes import axes_of
 from draster._expr import build
 from draster._expr.nodes import Affine, Concat, Expr, Leaf
-from draster._formats.tiff.ome_xml import restated
-from draster._formats.tiff.pages import PACKING, SAMPLE_DIMS, packing_attrs
+from draster._formats.ome.image_xml import restated
 from draster._storage.axis_attrs import as_dict
 from draster._storage.marks import numbers_in
 from draster._storage.metadata import Metadata
+from draster._storage.pages import PACKING, SAMPLE_DIMS, packing_attrs
 
 _OF_PLANE = ("ModelPixelScale", "ModelTiepoint", "RPCCoefficient")
 _OF_SAMPLES = ("ExtraSamples", "photometric", "scales", "offsets")

@@ -24,7 +24,8 @@ from draster._api.storing.axes import (
 from draster._api.storing.chunking import array_specs
 from draster._api.storing.descriptions import with_true_descriptions
 from draster._api.storing.maps import with_crs, with_current_places, with_grid_mappings
-from draster._api.storing.pages import only_image, page_levels
+from draster._api.storing.pages import names_its_samples, only_image, page_levels
+from draster._expr import build
 from draster._expr.downsampling import METHODS
 from draster._expr.levels import levels_of, reads_lower_levels, stored_pyramid
 from draster._expr.nodes import Expr, Leaf
@@ -93,7 +94,12 @@ def with_images(
     exprs = with_stated_axes(exprs, options.dims, options.pixel_size, options.channels)
     warn_of_dropped(exprs)
     if paged:
-        x = with_true_descriptions(exprs[""], keep_xml=kind.only_images)
+        x = exprs[""]
+        if kind.only_images and names_its_samples(x):  # OME has names only for whole planes
+            options.chunks = new_images.by_dimension(options.chunks, x)
+            x = build.permute(x, [*range(x.ndim - 3), x.ndim - 1, x.ndim - 3, x.ndim - 2])
+            warnings.warn("storing the channels before y and x, to keep their names", stacklevel=2)
+        x = with_true_descriptions(x, keep_xml=kind.only_images)
         return page_levels(x, options.levels, options.downsample), groups
     if not new:
         exprs = with_grid_mappings(exprs, may_add=may_add and "chunks" in kind.options)

@@ -14,7 +14,7 @@ from draster._api.datasets.grid_mappings import mapping_name, stated_transform, 
 from draster._api.storing.axes import Arrays, axes_of, with_axes
 from draster._expr import build
 from draster._expr.nodes import Expr
-from draster._formats.tiff.crs import crs_attrs
+from draster._formats.crs import crs_attrs
 from draster._storage.axes import Axis, shared
 from draster._storage.axis_attrs import with_axes_from_attrs
 from draster._storage.georeference import Place, map_axes, place_of

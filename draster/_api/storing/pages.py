@@ -8,8 +8,8 @@ from draster._api.datasets.conventions import data_variables
 from draster._api.storing.axes import Arrays, axes_of, with_axes
 from draster._expr.levels import coarser_names, levels_of
 from draster._expr.nodes import Expr
-from draster._formats.tiff.pages import TILE_LENGTH, page_axes
 from draster._storage.marks import Marks
+from draster._storage.pages import SAMPLE_DIMS, TILE_LENGTH, page_axes
 from draster._storage.pyramid import pyramid_of
 
 
@@ -22,6 +22,13 @@ def only_image(exprs: Arrays, kind: str) -> Expr:
             f"a {kind} file holds one array, not {len(names)}: pick one, or store them as .zarr"
         )
     return exprs[names[0]]
+
+
+def names_its_samples(x: Expr) -> bool:
+    """Tell whether the last axis holds named channels, which would become samples of a pixel."""
+    axes = axes_of(x)
+    is_last = page_axes(axes, x.shape).samples == x.ndim - 1
+    return is_last and axes[-1].name not in SAMPLE_DIMS and any(axes[-1].labels or ())
 
 
 def page_levels(x: Expr, levels: int | str | None, method: str | None) -> Arrays:

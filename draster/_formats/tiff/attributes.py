@@ -16,7 +16,8 @@ import numpy as np
 import tifffile
 from tifffile.tifffile import imagej_description_metadata
 
-from draster._formats.tiff import geo, ome_xml
+from draster._formats.ome import image_xml
+from draster._formats.tiff import geo
 from draster._formats.tiff.images import Image
 from draster._storage.axes import Axis
 from draster._storage.axis_attrs import AXIS_ATTRS, with_axes_from_attrs
@@ -62,8 +63,8 @@ def image_metadata(tiff: tifffile.TiffFile, image: Image, label: str) -> Metadat
             found = ElementTree.fromstring(xml.translate(_HIDE_BYTES)).findall("{*}Image/{*}Pixels")
             for pixels in found[index : index + 1]:
                 spacing = _ome_spacing(pixels.attrib) or spacing
-                offsets, encoding["ome_image"] = ome_xml.offsets(pixels, spacing), index
-                names, details = ome_xml.channels(pixels, label)
+                offsets, encoding["ome_image"] = image_xml.offsets(pixels, spacing), index
+                names, details = image_xml.channels(pixels, label)
                 if len(names) == lengths.get("c"):
                     names = [name and name.translate(_SHOW_BYTES) for name in names]
                     attrs["axis_labels"], encoding["label_details"] = {"c": names}, {"c": details}

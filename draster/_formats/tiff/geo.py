@@ -10,11 +10,11 @@ from xml.sax.saxutils import escape, unescape
 import numpy as np
 import tifffile
 
-from draster._formats.tiff.crs import PIXEL_IS_POINT, RASTER_TYPE, Keys, crs_of, keys_of
-from draster._formats.tiff.pages import PACKING, packing_attrs
+from draster._formats.crs import PIXEL_IS_POINT, RASTER_TYPE, Keys, crs_of, keys_of
 from draster._storage.axes import Axis
 from draster._storage.georeference import Place
 from draster._storage.marks import FILL_ATTRS, fitting_fill, numbers_in
+from draster._storage.pages import PACKING, packing_attrs
 
 _SCALE, _TIEPOINTS, _MATRIX, _METADATA, _NODATA, _RPC = 33550, 33922, 34264, 42112, 42113, 50844
 Tag = tuple[Any, ...]

@@ -11,14 +11,15 @@ from typing import Any
 import numpy as np
 
 from draster._formats.json_values import json_attrs
-from draster._formats.tiff import geo, ome_xml
+from draster._formats.ome import image_xml
+from draster._formats.tiff import geo
 from draster._formats.tiff.attributes import DIMS_KEY, SHAPE_KEYS, TEXT_TAGS
-from draster._formats.tiff.pages import PageAxes
 from draster._regions.box import Shape
 from draster._storage.axes import BLANK, Axis
 from draster._storage.axis_attrs import AXIS_ATTRS, attrs_with_axes
 from draster._storage.georeference import place_of
 from draster._storage.marks import numbers_in
+from draster._storage.pages import PageAxes
 from draster._storage.sink import ArraySpec
 from draster._storage.units import find_unit
 
@@ -132,10 +133,10 @@ def _description(spec: ArraySpec, axes: list[Axis], page: PageAxes, alone: bool)
 def _ome_description(spec: ArraySpec, page: PageAxes) -> str:
     metadata, axes = spec.metadata, spec.metadata.named_axes(len(spec.shape))
     image = metadata.encoding.get("ome_image"), axes, spec.shape, spec.dtype
-    text, lost = ome_xml.restated(None, *image, in_tiff=True)
+    text, lost = image_xml.restated(None, *image, in_tiff=True)
     if isinstance(old := metadata.attrs.get("ome_xml"), str):
         try:
-            text, lost = ome_xml.restated(old, *image, in_tiff=True)
+            text, lost = image_xml.restated(old, *image, in_tiff=True)
         except ValueError:
             lost = ["elements"]
     lost = [f"the source's OME {name}" for name in lost]

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import tifffile
 
-from draster._formats.tiff.pages import TILE_LENGTH, PageAxes, page_axes
 from draster._formats.tiff.tags import first_level_options, level_description, pixel_options
 from draster._io.flushing import flush
 from draster._io.folder import naming
 from draster._regions.box import Shape, ceil_div
 from draster._storage import chains
 from draster._storage.codecs import Codecs
+from draster._storage.pages import TILE_LENGTH, PageAxes, page_axes
 from draster._storage.sink import ArraySpec, Encoding, Writer, WriteRequest, made_of
 from draster._storage.source import Source, digest
 from draster._storage.staged import StagedSink, StagedSource

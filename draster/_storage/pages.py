@@ -1,4 +1,4 @@
-"""Which axes make a page, and how its bands are scaled. This module does not need tifffile."""
+"""Which axes of an image make one page of a file, and how its bands are scaled."""
 
 from __future__ import annotations
 

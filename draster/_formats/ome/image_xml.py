@@ -12,9 +12,9 @@ import numpy as np
 
 from draster._formats.ome.multiscales import ORIGIN
 from draster._formats.ome.xml import Image, updated_xml
-from draster._formats.tiff.pages import page_axes
 from draster._regions.box import Shape
 from draster._storage.axes import Axis
+from draster._storage.pages import page_axes
 from draster._storage.pyramid import kinds_of
 from draster._storage.units import find_unit
 
