@@ -8,6 +8,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import operator
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple, SupportsIndex
 
@@ -24,6 +25,7 @@ from draster._expr.reference import through_libraries
 from draster._kernels import downsampling as kernels
 from draster._regions.box import Box, Grid, Shape, ceil_div, contiguous_cell
 from draster._storage.converted import fingerprints, innermost
+from draster._storage.marks import Marks, marking_attrs
 from draster._storage.metadata import Metadata
 from draster._storage.parallel_checks import stored_fingerprints
 from draster._storage.source import Source, Traffic, digest
@@ -55,6 +57,12 @@ def downsample(
     factors = checked_factors(expr.shape, expr.dtype, factors, method)
     if all(factor == 1 for factor in factors):
         return expr
+    if method == "mean" and (fills := Marks.stated(marking_attrs(expr.metadata), expr.dtype).fills):
+        warnings.warn(
+            f"the means count the fill value {fills[0]} as a number; "
+            'the methods "nearest" and "mode" make no new values',
+            stacklevel=2,
+        )
     shape = coarser(expr.shape, factors)
     metadata = _metadata(expr.metadata, tuple([n or 1 for n in shape]), factors, method)
     if not expr.size:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import posixpath
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from draster._expr import build
@@ -54,10 +55,25 @@ def levels_of(
 
 
 def coarser_names(arrays: Mapping[str, Expr]) -> set[str]:
-    """Return the arrays that are lower levels of others, and so follow them when stored."""
+    """Return the arrays that follow others when stored: lower levels, and their coordinates."""
     pyramids = filter(None, [pyramid_of(x.metadata) for x in arrays.values()])
     names = {level.name for pyramid in pyramids for level in pyramid.coarser}
-    return {name for name in names if name in arrays and reads_lower_levels(arrays[name])}
+    names = {name for name in names if name in arrays and reads_lower_levels(arrays[name])}
+    homes = {posixpath.dirname(n) for n in arrays.keys() - names if pyramid_of(arrays[n].metadata)}
+    apart = [name for name in names if posixpath.dirname(name) not in homes]
+    return names.union(*[coordinates_beside(arrays, name) for name in apart])
+
+
+def coordinates_beside(arrays: Mapping[str, Expr], level: str) -> list[str]:
+    """Return the single values in a level's group, and the arrays named after their one axis."""
+    holder = posixpath.dirname(level)
+    return [
+        name
+        for name, x in arrays.items()
+        if x.ndim < 2
+        and posixpath.dirname(name) == holder
+        and (not x.ndim or x.metadata.dims == (posixpath.basename(name),))
+    ]
 
 
 def stored_pyramid(expr: Expr) -> Pyramid | None:

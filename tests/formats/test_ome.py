@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -104,6 +105,7 @@ def test_every_level_tells_where_its_voxels_are():
     places = [np.arange(n) * SCALES[dim] for dim, n in zip("zyx", shape, strict=True)]
     write_image("in.zarr", np.stack(np.meshgrid(*places, indexing="ij")), method="mean")
     rng = np.random.default_rng(1)
+    warnings.filterwarnings("ignore", "positions fall along")
     for case in range(int(os.environ.get("DRASTER_OME_CHAINS", "9"))):
         x = dr.open("in.zarr")
         for _ in range(3):
@@ -122,6 +124,81 @@ def test_every_level_tells_where_its_voxels_are():
                 # A partial block at the edge is the mean of fewer voxels than its size says.
                 whole = x.shape[number + 1] // round(level.scale[name] / full.scale[name])
                 np.testing.assert_allclose(said[:whole], held[:whole], err_msg=str(case))
+                slack = abs(level.scale[name] - full.scale[name]) / 2 * ("downsample" not in how)
+                np.testing.assert_allclose(said, held, atol=slack, err_msg=str(case))
+
+
+def test_a_flip_is_stated_where_most_readers_look(levels):
+    flipped = dr.open("in.zarr")[..., ::-1]
+    dr.store(flipped, "one.zarr", levels=1)
+    (entry,) = ome("one.zarr")["multiscales"]
+    assert "coordinateTransformations" not in entry
+    with pytest.warns(UserWarning, match="positions fall along 'x'"):
+        dr.store(flipped, "three.zarr")
+    for level, *_ in map(read_image, ["one.zarr", "three.zarr"]):
+        assert (level.scale["x"], level.offset["x"]) == (-0.5, 11.5)
+
+
+def test_tables_go_with_the_pixels_that_they_describe(levels):
+    zarr.open_group("in.zarr").create_group("tables").create_array("rois/X", data=np.eye(2))
+    draster("copy", "in.zarr", "same.zarr", "--astype", "f8", "--levels", 2)
+    assert_same(zarr.open_array("same.zarr/tables/rois/X")[...], np.eye(2))
+    group = dr.open_group("in.zarr")
+    with pytest.warns(UserWarning, match="leaving out 'tables'"):
+        dr.store(group | {"0": group["0"][..., 4:]}, "out.zarr")
+    assert not Path("out.zarr/tables").exists()
+    draster("copy", "in.zarr", "tables.zarr", "--name", "tables/*")
+
+
+@pytest.mark.parametrize("cut", ["x=13:22,z=1", "x=8:20"])
+def test_each_level_has_its_own_coordinates(levels, cut):
+    attrs = ome("in.zarr")
+    for number, dataset in enumerate(attrs["multiscales"][0]["datasets"]):
+        dataset["path"] = f"scale{number}/image"
+    group = write_group("tree.zarr", "0.5", attrs)
+    for number, level in enumerate(read_image("in.zarr")):
+        own = group.create_group(f"scale{number}")
+        own.create_array("image", data=level.values, dimension_names=list("czyx"))
+        for dim, n in zip("zyx", level.values.shape[1:], strict=True):
+            line = level.offset[dim] + np.arange(n) * level.scale[dim]
+            own.create_array(dim, data=line, dimension_names=[dim])
+    draster("copy", "tree.zarr", "out.zarr", "--select", cut)
+    for number, level in enumerate(read_image("out.zarr")):
+        found = xr.load_dataset("out.zarr", group=f"scale{number}", consolidated=False)
+        for dim in "yx":
+            said = level.offset[dim] + np.arange(found.sizes[dim]) * level.scale[dim]
+            np.testing.assert_allclose(found[dim], said)
+        assert found["z"].shape == (() if "z" in cut else (4,))
+
+
+def test_axes_stay_true_under_append_and_region(levels):
+    x = dr.open("in.zarr")
+    plain = {"dims": "c,z,y,x", "pixel_size": {"z": "2um", "x": "1um"}}
+    dr.store(VALUES, "a.zarr", channels="A,B", **plain)
+    dr.store(a := VALUES[:1], "b.zarr", channels="C", **plain)
+    dr.store(dr.open("b.zarr"), "a.zarr", append="c")
+    dr.store(a, "a.zarr", append="c")
+    assert zarr.open_array("a.zarr").attrs["axis_labels"] == {"c": ["A", "B", "C", None]}
+    dr.store(dr.open("b.zarr")[..., 4:], "a.zarr", region={"c": slice(2, 3), "x": slice(4, 24)})
+    with pytest.warns(UserWarning, match="differs in the labels of axis 'c'"):
+        dr.store(dr.open("b.zarr"), "a.zarr", region={"c": slice(0, 1)})
+    with pytest.warns(UserWarning, match="differs in the offset of axis 'x'"):
+        dr.store(dr.open("b.zarr")[..., 4:], "a.zarr", region={"c": slice(2, 3), "x": slice(20)})
+    dr.store(VALUES, "c.zarr", **plain)
+    dr.store(VALUES, "d.zarr", **plain)
+    with pytest.warns(UserWarning, match="dropping the scale of axis 'z'"):
+        dr.store(dr.open("d.zarr")[:, ::2], "c.zarr", append="z")
+    assert zarr.open_array("c.zarr").attrs["pixel_size"] == {"x": 1}
+    dr.store(x, "one.zarr", levels=1)
+    with pytest.raises(ValueError, match="list of channels out of date"):
+        dr.store(a, "one.zarr/0", append="c")
+
+
+def test_means_of_fill_values_are_no_secret():
+    x = xr.DataArray(VALUES[0, 0], dims=("y", "x"), attrs={"_FillValue": 7})
+    dr.store(x, "nearest.ome.zarr", levels=2, downsample="nearest")
+    with pytest.warns(UserWarning, match="count the fill value 7"):
+        dr.store(x, "mean.ome.zarr", levels=2)
 
 
 def test_channels_keep_their_names_and_colours(levels):

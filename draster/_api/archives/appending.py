@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from draster._api.archives import matching, times
+from draster._api.archives.axes import appended_attrs
 from draster._api.archives.incoming import SMALL_BYTES, Incoming, outputs_for
 from draster._api.archives.steps import Steps, find_steps
 from draster._api.datasets import conventions
@@ -60,6 +61,11 @@ class Append:
         name, axis = next(iter(self.axes.items()))
         self.dim = (new.targets[name].dims or [None] * ranks[name])[axis]
         self.along = self.dim or f"axis {axis}"
+        if self.store.channel_axis() in self.axes.values():
+            raise ValueError(
+                "appending would leave the image's list of channels out of date: "
+                "join the images into a new one (--concat)"
+            )
         self._check_variables()
         self.length = self._one_length({n: self.store.arrays[n].shape for n in self.axes}, "target")
         self._check_shapes()
@@ -92,7 +98,10 @@ class Append:
                         name, axis, materialize(build.join(pieces, axis), "cpu"), old.metadata
                     )
                     continue
-            writer.grow(name, axis, length, self._stale_attrs(name) if taken.any() else ())
+            target, own = self.store.arrays[name], new.exprs[name]
+            attrs = appended_attrs(new.label(name), target, own, axis, steps.positions)
+            attrs |= dict.fromkeys(self._stale_attrs(name) if taken.any() else ())
+            writer.grow(name, axis, length, attrs)
             if expr.size and (patch := self._patch(name, expr, steps.positions, taken, None)):
                 outputs += outputs_for(writer, name, *patch)
         return outputs

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from draster._api.archives import creating
+from draster._api.archives.axes import warn_if_elsewhere
 from draster._api.storing.by_name import data_arrays
 from draster._api.storing.contents import GroupAttrs, contents_of
 from draster._expr.nodes import Expr
@@ -209,6 +210,8 @@ class Destination:
             boxes = regions.group_boxes(new, self.region)
         else:
             boxes = {"": regions.array_box(new, self.region, labelled)}
+        for name, box in boxes.items():
+            warn_if_elsewhere(new.label(name), store.arrays[name], new.exprs[name], box)
         work = store.jobs.child(digest(store.path, sorted(boxes.items()))[:16])
         work = work if store.is_group or not Journal.load(staging.work) else staging.work
         writer = store.writer(work := self._work(work, new) if store.is_group else work)

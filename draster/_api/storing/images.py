@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from draster._api.storing import new_images
+from draster._api.storing import new_images, side_arrays
 from draster._api.storing.axes import (
     Arrays,
     axes_of,
@@ -29,6 +29,7 @@ from draster._expr import build
 from draster._expr.downsampling import METHODS
 from draster._expr.levels import levels_of, reads_lower_levels, stored_pyramid
 from draster._expr.nodes import Expr, Leaf
+from draster._expr.tree import sources
 from draster._formats.ome import multiscales
 from draster._formats.ome.collections import Groups, in_step
 from draster._formats.ome.reader import annotated_image
@@ -38,6 +39,7 @@ from draster._formats.protocol import Format
 from draster._formats.zarr.reader import DIMS_ATTRIBUTE
 from draster._regions.box import Shape
 from draster._storage.axes import Axis
+from draster._storage.converted import innermost
 from draster._storage.pyramid import kinds_of, pyramid_of
 
 
@@ -256,6 +258,11 @@ class _Target:
         elif annotated_image(path) is None and list(present) != paths:
             self._counts[path] = len(present)
         self._replace(path, present, levels)
+        if levels is not present:
+            old, new = ({posixpath.join(path, p): x[p] for p in x} for x in (present, levels))
+            side_arrays.update_coordinates(self.arrays, old, new)
+        if _has_moved(full):
+            side_arrays.drop_tables(self.arrays, self.groups, path)
         if problem:
             self._drop(path, problem)
         else:
@@ -344,6 +351,15 @@ def _is_intact(x: Expr) -> bool:
     if not isinstance(x, Leaf) or not stored_pyramid(x):
         return False
     return axes_of(x) == x.source.metadata.named_axes(x.ndim)
+
+
+def _has_moved(x: Expr) -> bool:
+    """Tell whether the pixels of `x` are no longer all those of its sources, in their places."""
+    stored = [s for s in map(innermost, sources(x)) if pyramid_of(s.metadata)]
+    own = x.shape, _positions({"": axes_of(x)})
+    return any(
+        (s.shape, _positions({"": s.metadata.named_axes(len(s.shape))})) != own for s in stored
+    )
 
 
 def _level_names(known: Sequence[str]) -> Iterator[str]:

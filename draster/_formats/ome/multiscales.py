@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -122,13 +123,18 @@ def multiscales(old: Attrs, levels: Mapping[str, Axes], method: str | None) -> d
     full = next(iter(levels.values()))
     entry = {key: value for key, value in old.items() if key != _TRANSFORMS}
     entry["axes"] = [_spelled(*pair) for pair in zip(full, kinds_of(full), strict=True)]
-    # Scales must grow from level to level, so a flip is stated once, for all of them.
-    signs = [math.copysign(1, axis.scale or 1) for axis in full]
-    if min(signs) < 0:
+    # Scales must grow from level to level, so several levels state a flip once, for all of them.
+    signs = [math.copysign(1, axis.scale or 1) if len(levels) > 1 else 1.0 for axis in full]
+    if flipped := [repr(axis.name) for axis, sign in zip(full, signs, strict=True) if sign < 0]:
+        warnings.warn(
+            f"positions fall along {' and '.join(flipped)}, which a pyramid can state only as a "
+            "scale of -1 for all its levels; readers that ignore it give them the wrong sign",
+            stacklevel=2,
+        )
         entry[_TRANSFORMS] = [{"type": "scale", "scale": signs}]
     entry["datasets"] = []
     for path, axes in levels.items():
-        scale = [float(abs(axis.scale or 1)) for axis in axes]
+        scale = [sign * (axis.scale or 1) for sign, axis in zip(signs, axes, strict=True)]
         shift = [sign * (axis.offset or 0) + 0.0 for sign, axis in zip(signs, axes, strict=True)]
         steps = [{"type": "scale", "scale": scale}, {"type": "translation", "translation": shift}]
         entry["datasets"].append({"path": path, _TRANSFORMS: steps})

@@ -45,6 +45,15 @@ def has_levels(attrs: Attrs) -> bool:
     return len(level_paths(ome)) > 1 or not {"plate", "well", LAYOUT}.isdisjoint(ome)
 
 
+def channel_axis(attrs: Attrs) -> int | None:
+    """Return the number of the axis whose channels an image lists, if it lists any."""
+    match ome_of(attrs):
+        case {"omero": {"channels": [_, *_]}, "multiscales": [{"axes": list(axes)}, *_]}:
+            kinds = [isinstance(axis, Mapping) and axis.get("type") for axis in axes]
+            return kinds.index("channel") if "channel" in kinds else None
+    return None
+
+
 def named_members(path: str, attrs: Attrs) -> list[str]:
     """Return the paths of what a group's metadata says lies, or may lie, below or beside it."""
     ome = ome_of(attrs, path)

@@ -6,11 +6,12 @@ import contextlib
 import copy
 import functools
 import posixpath
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import Any
 
 import numpy as np
 
-from draster._formats.ome.reader import has_levels
+from draster._formats.ome.reader import channel_axis, has_levels
 from draster._formats.zarr import MARKERS
 from draster._formats.zarr.commit import is_committing
 from draster._formats.zarr.enclosing import add_member, check_member_path, enclosing_groups
@@ -85,10 +86,18 @@ class Existing:
                 found[name] = open_array(folder, node)
         return found
 
+    @functools.cached_property
+    def _image_attrs(self) -> Mapping[str, Any]:
+        holder = self._own if self.is_group else self.in_group and read_node(self.folder.split()[0])
+        return holder.attrs if holder else {}
+
     def has_levels(self) -> bool:
         """Tell whether this is a pyramid, or one of its levels."""
-        holder = self._own if self.is_group else self.in_group and read_node(self.folder.split()[0])
-        return bool(holder and has_levels(holder.attrs))
+        return has_levels(self._image_attrs)
+
+    def channel_axis(self) -> int | None:
+        """Return the axis whose channels the group lists, if this is an image or its level."""
+        return channel_axis(self._image_attrs)
 
     def dims(self, name: str) -> Collection[str | None]:
         """Return the dimensions of an array, even if it cannot be read."""

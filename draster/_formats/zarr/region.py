@@ -50,13 +50,17 @@ class RegionWriter(Writer):
         self._turn: Turn = contextlib.nullcontext
         self._record = f"append-{digest(store.path)[:16]}.json"
 
-    def grow(self, name: str, axis: int, length: int, attrs_dropped: tuple[str, ...] = ()) -> None:
-        """Give an array a new length. Call this before `add`, even if the length stays."""
+    def grow(self, name: str, axis: int, length: int, changes: Mapping[str, Any]) -> None:
+        """Give an array a new length. Call this before `add`, even if the length stays.
+
+        `changes` holds the new values of attributes, with None for those to drop.
+        """
         node, shape = self._store.nodes[name], list(self._store.arrays[name].shape)
         start = [0] * len(shape)
         start[axis], shape[axis] = shape[axis], length
         document = {**node.document, "shape": shape}
-        attrs = {key: value for key, value in node.attrs.items() if key not in attrs_dropped}
+        attrs = {key: value for key, value in node.attrs.items() if key not in changes}
+        attrs |= {key: value for key, value in changes.items() if value is not None}
         if "attributes" in document:
             document["attributes"] = attrs
         self._nodes[name], self._axes[name] = Node(node.marker, document, attrs), axis
