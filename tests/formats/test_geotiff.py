@@ -104,6 +104,16 @@ def test_an_uneven_selection_drops_the_transform():
     assert "GeoTransform" not in opened("a.zarr").spatial_ref.attrs
 
 
+def test_the_stored_array_can_be_cropped_again_and_written_into():
+    dr.store(dr.open(write()), "a.zarr")
+    dr.store(dr.open("a.zarr")[2:, ::3], "b.zarr")
+    x = opened("b.zarr")
+    assert x.rio.crs == "EPSG:32633"
+    assert_placed(x.values[..., 0], x.rio.transform())
+    dr.store(np.full((1, 30, 3), 7, "i2"), "a.zarr", region=np.s_[:1, :, :])
+    assert opened("a.zarr").values[:2, 0, 0].tolist() == [7, 30]
+
+
 def test_each_band_keeps_its_scale():
     x = dr.open(write(scales=(1, 2, 3)))
     dr.store(x[..., ::-2], "two.tif")

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from draster._api.archives import creating
 from draster._api.archives.axes import warn_if_elsewhere
+from draster._api.datasets.conventions import data_variables
 from draster._api.storing.by_name import data_arrays
 from draster._api.storing.contents import GroupAttrs, contents_of
 from draster._expr.nodes import Expr
@@ -22,7 +23,7 @@ from draster._io.folder import Location, StorageOptions, is_url, public_location
 from draster._io.opening import open_folder
 from draster._io.publishing import Staging
 from draster._io.sharing import SharedStaging, TargetChangedError, Turn
-from draster._storage.sink import ArraySpec, Writer
+from draster._storage.sink import LONE_NAME, ArraySpec, Writer
 from draster._storage.source import digest
 
 if TYPE_CHECKING:
@@ -91,10 +92,21 @@ class Destination:
     def holds_one_array(self) -> bool:
         return not self.store.is_group if self.in_place and self.store else self.format.one_array
 
+    def _is_raster(self) -> bool:
+        """Tell whether a region is for the group that a lone GeoTIFF became."""
+        if self.region is None or not self.store or not self.store.is_group:
+            return False
+        variables = {name: x.metadata for name, x in self.store.arrays.items()}
+        is_alone = data_variables(variables) == [LONE_NAME]
+        return is_alone and "grid_mapping" in variables[LONE_NAME].attrs
+
     def contents(self, x: Any) -> tuple[dict[str, Expr], GroupAttrs]:
         """Return the arrays to store, by name, and the attributes of their groups."""
         exprs, group_attrs = contents_of(x, packed=not self.in_place)
         labelled = is_instance(x, "xarray", "DataArray")
+        if list(exprs) == [""] and self._is_raster():
+            assert self.store is not None
+            self.store = type(self.store)(self.store.folder.child(LONE_NAME))
         if self.holds_one_array() if self.in_place else self.is_member and labelled:
             data = (
                 [n for n in exprs if n not in x.coords]

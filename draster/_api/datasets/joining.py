@@ -53,7 +53,7 @@ class File(NamedTuple):
         if mapping := mapping_name(arrays, name, metadata):
             shape = Part(self.label, source, metadata).shape
             metadata = with_axes_from_attrs(metadata, shape)
-            metadata, facts["on_map"] = _on_map(metadata, arrays[mapping], lines), True
+            metadata, facts["on_map"] = _on_map(metadata, arrays[mapping], lines), name
         if facts:
             source = copy.copy(source)
             source.metadata = dataclasses.replace(metadata, encoding={**metadata.encoding, **facts})

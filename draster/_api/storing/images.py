@@ -23,7 +23,7 @@ from draster._api.storing.axes import (
 )
 from draster._api.storing.chunking import array_specs
 from draster._api.storing.descriptions import with_true_descriptions
-from draster._api.storing.maps import with_crs, with_current_places, with_grid_mappings
+from draster._api.storing.maps import as_upright_images, with_current_places, with_grid_mappings
 from draster._api.storing.pages import names_its_samples, only_image, page_levels
 from draster._expr import build
 from draster._expr.downsampling import METHODS
@@ -106,7 +106,7 @@ def with_images(
     if not new:
         exprs = with_grid_mappings(exprs, may_add=may_add and "chunks" in kind.options)
     else:
-        exprs = with_crs(exprs)
+        exprs = as_upright_images(exprs)
     if kind.holds_levels and kind.folder_rules and (new or _is_opened_image(exprs)):
         exprs, groups = new_images.as_images(exprs, groups)
     target = _Target(dict(exprs), groups, kind, options, strict=new or kind.only_images)

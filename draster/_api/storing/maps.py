@@ -100,21 +100,42 @@ def with_grid_mappings(exprs: Arrays, *, may_add: bool) -> Arrays:
 
     Any other keeps its place in the attributes of its axes.
     """
-    exprs = {n: _unplaced(x) if "grid_mapping" in x.metadata.attrs else x for n, x in exprs.items()}
+    exprs = {name: _described_once(exprs, name, may_add) for name in exprs}
     places = {name: place for name, x in exprs.items() if (place := _place(x.metadata))}
     if not places:
         return exprs
     grids = {(posixpath.dirname(n), place, _grid(exprs[n])) for n, place in places.items()}
     (folder, place, grid), *others = grids
     added = _coordinates(place, grid, folder) if may_add and not others and all(dict(grid)) else {}
-    if not added or added.keys() & exprs.keys():
-        return with_crs(exprs)
+    # An array that was picked out of a group stays alone, unless a GeoTIFF became that group.
+    picked = any(exprs[n].metadata.encoding.get("on_map", LONE_NAME) != LONE_NAME for n in places)
+    if not added or picked or added.keys() & exprs.keys():
+        return _with_crs(exprs)
     for name in places:
         x, own = _unplaced(exprs.pop(name)), posixpath.basename(name or LONE_NAME)
         axes = [replace(a, name=a.name or f"{own}_dim_{n}") for n, a in enumerate(axes_of(x))]
         x = _with_attrs(with_axes(x, axes), grid_mapping=_MAPPING, coordinates=_MAPPING)
         exprs[name or LONE_NAME] = x
     return exprs | added
+
+
+def _described_once(exprs: Arrays, name: str, may_add: bool) -> Expr:
+    """Unplace an array if its grid mapping is stored too, or may be in the target already."""
+    x = exprs[name]
+    if "grid_mapping" not in (old := x.metadata).attrs:
+        return x
+    if not may_add or mapping_name(exprs, name, old):
+        return _unplaced(x)
+    return x.with_metadata(replace(old, encoding={"before_encoding": old, **old.encoding}))
+
+
+def as_upright_images(exprs: Arrays) -> Arrays:
+    """State the CRS of arrays that become images, which have no place for a rotation."""
+    places = {name: _place(x.metadata) for name, x in exprs.items()}
+    rotated = [name for name, place in places.items() if place and place.is_rotated]
+    if rotated:
+        warnings.warn("leaving out the georeferencing: an image cannot be rotated", stacklevel=2)
+    return _with_crs(exprs | {name: _unplaced(exprs[name]) for name in rotated})
 
 
 def check_same_place(x: Expr, target: Metadata, along: int | str) -> None:
@@ -128,7 +149,7 @@ def check_same_place(x: Expr, target: Metadata, along: int | str) -> None:
             )
 
 
-def with_crs(exprs: Arrays) -> Arrays:
+def _with_crs(exprs: Arrays) -> Arrays:
     """State each placed array's CRS in an attribute."""
     places = {name: place for name, x in exprs.items() if (place := _place(x.metadata))}
     return exprs | {name: _with_attrs(exprs[name], crs=place.crs) for name, place in places.items()}
