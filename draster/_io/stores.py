@@ -31,6 +31,10 @@ def as_location(given: Any) -> Any:
         store, path = node.store, node.path
     if is_instance(store, "zarr.storage", "LocalStore"):
         return StoreLocation(os.path.join(store.root, path))
+    if is_instance(store, "zarr.storage", "FsspecStore"):
+        files = getattr(store.fs, "sync_fs", store.fs)
+        if is_instance(files, "fsspec.implementations.local", "LocalFileSystem"):
+            return StoreLocation(os.path.join(store.path, path))
     inner = store.store if is_instance(store, "zarr.storage", "ObjectStore") else store
     if is_instance(inner, "obstore.store", "LocalStore"):
         return StoreLocation(os.path.join(inner.prefix or "/", path))

@@ -15,6 +15,7 @@ from zarr.storage import MemoryStore, StorePath, WrapperStore
 
 import draster as dr
 from draster.scheduling.running.journal import Markers
+from tests.archives import days
 from tests.support import arange, assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore:::zarr")
@@ -142,3 +143,21 @@ def test_local_stores_are_paths(tmp_path):
     dr.store(DATA, zarr.storage.LocalStore(tmp_path / "no suffix"), sync=False)
     for name in ("b.zarr", "no suffix"):
         assert_same(dr.open(obstore.store.LocalStore(tmp_path / name)).compute(), DATA)
+
+
+def test_an_fsspec_store_of_local_files_is_known_for_its_source(tmp_path):
+    store = zarr.storage.FsspecStore.from_url((tmp_path / "a.zarr").as_uri())
+    dr.store(DATA, store, sync=False)
+    with pytest.raises(ValueError, match="sources are never changed"):
+        dr.store(dr.open(tmp_path / "a.zarr")[::-1], store, overwrite=True)
+    assert_same(dr.open(store).compute(), DATA)
+
+
+def test_times_are_rewritten_in_any_store(store):
+    whole = days(0, 2, steps=4).isel(time=[0, 4, 5, 6, 7])
+    whole[["t2m"]].isel(time=[0, 1]).to_zarr(
+        store, consolidated=False, encoding={"time": {"chunks": (1,)}}
+    )
+    for step in (2, 3, 4):
+        dr.store(whole[["t2m"]].isel(time=[step]), store, append="time")
+    xr.testing.assert_equal(opened(store), whole[["t2m"]])

@@ -69,7 +69,10 @@ class RegionWriter(Writer):
     def rewrite(self, name: str, axis: int, values: np.ndarray, metadata: Metadata) -> None:
         """Replace a small array whole, in the same step in which the others grow."""
         source, key = self._store.arrays[name], self._store.key(name)
-        self._nodes[name], chunks = rewritten(key, source.layout, axis, values, metadata)
+        # Icechunk has one way to name chunks, and shows readers nothing before its own commit.
+        self._nodes[name], chunks = rewritten(
+            key, source.layout, axis, values, metadata, rename=not source.folder.icechunk
+        )
         self._chunks |= {posixpath.join(key, chunk): data for chunk, data in chunks.items()}
         self.parts[key] = None
 

@@ -26,7 +26,7 @@ _LEAST_STEPS = 4096  # in a chunk, which leaves room for later appends
 
 
 def rewritten(
-    path: str, old: ZarrLayout, axis: int, values: np.ndarray, metadata: Metadata
+    path: str, old: ZarrLayout, axis: int, values: np.ndarray, metadata: Metadata, *, rename: bool
 ) -> tuple[Node, dict[str, bytes]]:
     """Return the metadata of `values` in place of `old`, and its one chunk by key."""
     chunks = [max(extent, 1) for extent in values.shape]
@@ -38,7 +38,7 @@ def rewritten(
     metadata = dataclasses.replace(metadata, compressor=None)  # filters may be for the old dtype
     spec = ArraySpec(values.shape, values.dtype, metadata, tuple(chunks), None)
     node = array_node(path, spec, old.zarr_format)
-    if old.zarr_format == 3:
+    if old.zarr_format == 3 and rename:
         style, separator = _NEXT_KEYS.get((old.key_prefix, old.separator), ("default", "/"))
         keys = {"chunk_key_encoding": named(style, separator=separator)}
         node = node._replace(document={**node.document, **keys})
