@@ -39,6 +39,19 @@ def test_attributes_keep_their_types(tmp_path, zarr_format):
                 assert_same(owner.getncattr(key), value)
 
 
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_the_attributes_of_a_lone_array_keep_their_types(tmp_path, zarr_format):
+    write_netcdf(tmp_path / "a.nc", {"v": (("x",), np.int16([1, 2]), TYPED)})
+    member = copy(tmp_path, "a.nc", "a.zarr", zarr_format=zarr_format) / "v"
+    for target in ("b.zarr", "a.zarr/w"):
+        dr.store(dr.open(member), tmp_path / target, sync=False)
+    assert xr.open_zarr(tmp_path / "a.zarr", decode_cf=False).w.attrs.keys() == TYPED.keys()
+    attrs = dr.open(tmp_path / "b.zarr").attrs
+    assert attrs.keys() == TYPED.keys()
+    for key, value in TYPED.items():
+        assert_same(attrs[key], value)
+
+
 @pytest.mark.parametrize(
     ("values", "fill"), [(np.array([b"a", b"b"]), b"b"), (["a", "none"], "none")]
 )

@@ -1,7 +1,8 @@
 """Record the dtypes of attributes, which JSON lacks.
 
 A group holds the record for itself and for its arrays, since xarray hides a group's attributes
-whose names start with "_nc", but not those of a version 3 array.
+whose names start with "_nc", but not those of a version 3 array. An array that lies in no group,
+which xarray does not open, holds its own.
 """
 
 from __future__ import annotations
@@ -30,8 +31,8 @@ def with_records(
     records: dict[str, dict[str, Any]] = {}
     for path, node in nodes.items():
         group, _, name = path.rpartition("/") if node.is_array else (path, "", _ITSELF)
-        if name and (types := _types(given.get(path, {}), node)):
-            records.setdefault(group, {})[name] = types
+        if types := _types(given.get(path, {}), node):
+            records.setdefault(group, {})[name or _ITSELF] = types
     noted = dict(nodes)
     for path, record in records.items():
         marker, document, attrs = nodes[path]
@@ -62,7 +63,7 @@ def _types(given: Mapping[str, Any], node: Node) -> dict[str, str]:
 
 def typed_attrs(node: Node, group: Node, name: str = _ITSELF) -> dict[str, Any]:
     """Return the attributes of `node`, which is `group` or its member `name`, with their dtypes."""
-    attrs = {key: value for key, value in node.attrs.items() if key != _RECORD or node.is_array}
+    attrs = {key: value for key, value in node.attrs.items() if key != _RECORD}
     record = group.attrs.get(_RECORD)
     types = record.get(name) if isinstance(record, dict) else None
     for key, dtype in types.items() if isinstance(types, dict) else ():

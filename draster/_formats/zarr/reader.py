@@ -77,13 +77,24 @@ def _members(folder: Folder, root: Node) -> Iterable[tuple[str, Node | str]]:
 
 def _open_alone(folder: Folder, node: Node) -> Source:
     """Open an array. One that is named like a level gets the axes that its image states."""
-    source = open_array(folder, node)
+    source = open_array(folder, node._replace(attrs=_typed_alone(folder, node)))
     with contextlib.suppress(OSError, ValueError):
         parent, name = folder.split()
         image = read_node(parent) if re.fullmatch(r"s?\d+", name) else None
         if image and is_known(image.attrs) and name in level_paths(ome_of(image.attrs)):
             describe_level(parent, image.attrs, name, source)
     return source
+
+
+def _typed_alone(folder: Folder, node: Node) -> dict[str, Any]:
+    """Return an array's attributes with the dtypes that it records, or that its group does."""
+    node = node._replace(attrs=typed_attrs(node, node))
+    if any(isinstance(value, int | float | list) for value in node.attrs.values()):
+        with contextlib.suppress(OSError, ValueError):
+            parent, name = folder.split()
+            if name and (group := read_node(parent)):
+                return typed_attrs(node, group, name)
+    return dict(node.attrs)
 
 
 class _Arrays(UserDict[str, Any]):

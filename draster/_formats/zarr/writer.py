@@ -50,7 +50,11 @@ class ZarrWriter(Writer):
             if limited and layout.chunk_bytes > _MAX_BLOSC_BYTES:
                 raise ValueError(f"chunks of {spec.chunks} are too large for {limited[0]['id']}")
             self.sinks[path] = ZarrSink(self.root.child(path), layout, new=True, name=path or name)
-        self._given_attrs = {**group_attrs, **{p: s.metadata.attrs for p, s in arrays.items()}}
+        self._given_attrs = dict(group_attrs) | {
+            path: spec.metadata.attrs
+            for path, spec in arrays.items()
+            if path or not spec.metadata.encoding.get("in_group")  # xarray would show its record
+        }
 
     def signature(self) -> Any:
         metadata = digest(json.dumps(self.nodes, sort_keys=True))
