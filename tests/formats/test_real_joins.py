@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import warnings
 
 import numpy as np
 import pytest
@@ -153,7 +154,11 @@ def test_parts_are_ordered_by_their_coordinate(tmp_path, parts, expected):
     paths = [
         write_netcdf(tmp_path / f"{z[0]}.nc", {"v": (("z",), z), "z": (("z",), z)}) for z in parts
     ]
-    assert_same(dr.open(paths, "v", concat="z"), np.array(expected))
+    assert_same(dr.open_group(paths, concat="z")["v"], np.array(expected))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        assert_same(dr.open(paths, "v", concat="z"), np.array(expected))
+    # A lone array has no labels by which to see that its files have been sorted.
+    assert len(caught) == (np.concatenate(parts).tolist() != expected)
 
 
 def test_parts_that_interleave_are_warned_of(tmp_path):

@@ -10,7 +10,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from draster._api.datasets import conventions, time_units
-from draster._api.datasets.arranging import Family, Places, Row, arrange, files_in, length_along
+from draster._api.datasets.arranging import (
+    Family,
+    Places,
+    Row,
+    arrange,
+    files_in,
+    leading_coordinate,
+    length_along,
+)
 from draster._api.datasets.joining import File, leaves_of, parts_of, shape_mismatch, warn_of_places
 from draster._api.datasets.reconcile import BY_HAND, Part, require_same, same
 from draster._api.datasets.tolerance import first_unequal
@@ -39,9 +47,17 @@ class _Share(NamedTuple):
         return f"the files like {first.label}" if others else first.label
 
 
-def combine(files: Sequence[File], dims: Sequence[str], places: Places) -> dict[str, Expr]:
-    """Join each array that lies along any of `dims`, and keep one copy of every other."""
+def combine(
+    files: Sequence[File], dims: Sequence[str], places: Places, *, labelled: bool = True
+) -> dict[str, Expr]:
+    """Join each array that lies along any of `dims`, and keep one copy of every other.
+
+    `labelled` says that the caller gets the coordinates, and so can see the order of the files.
+    """
     families = arrange(files, dims, places)
+    if not labelled and len(dims) == 1:
+        for family in families:
+            _warn_if_reordered(family, dims[0])
     holders: dict[str, list[Family]] = {n: [] for file in files for n in file.contents.arrays}
     for family in families:
         for name in dict.fromkeys(n for file in family.files for n in file.contents.arrays):
@@ -62,6 +78,24 @@ def combine(files: Sequence[File], dims: Sequence[str], places: Places) -> dict[
                 contested[name] = variable
     arrays = {name: arrays[name] for name in holders}
     return _told_apart(arrays, contested, holders) if contested else arrays
+
+
+def _warn_if_reordered(family: Family, dim: str) -> None:
+    """Times are expected to be in order, but levels or members may be listed with a purpose."""
+    variables = family.files[0].variables
+    name = leading_coordinate(
+        variables, [n for n in variables if n in family.along.get(dim, ())], dim
+    )
+    if name is None or time_units.is_date(variables[name].attrs.get("units")):
+        return
+    for given, taken in zip(family.files, files_in(family.layout), strict=True):
+        if given is not taken and given.contents.arrays[name].dtype.kind != "M":
+            warnings.warn(
+                f"the files are joined in order of {name!r}, so {taken.label} comes before "
+                f"{given.label}; for another order, open them one by one and use dr.concat",
+                stacklevel=2,
+            )
+            return
 
 
 class _Variable:

@@ -50,9 +50,9 @@ def open_group(
 ) -> Group:
     """Open every array of a file, or of several, as a mapping of names to lazy arrays.
 
-    Arrays that lie along the dimension `concat` are joined along it, in order of time if it is
-    one. Any other is kept once, and must be the same in each file that has it. `drop` leaves
-    arrays out, by name or glob. A `concat` such as `{"*o_proj*": 1}` gives the axis by name.
+    Arrays that lie along the dimension `concat` are joined along it, in order of its
+    coordinate. Any other is kept once, and must be the same in each file that has it. `drop`
+    leaves arrays out, by name or glob. A `concat` such as `{"*o_proj*": 1}` gives the axis by name.
     """
     from draster._api.datasets.files import read_files
     from draster._api.datasets.picking import whole_group
