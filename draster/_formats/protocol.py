@@ -38,7 +38,7 @@ class Format:
     precedence: int = 0  # a folder of sources stands for its files with the lowest of these
     folder_rules: FolderRules | None = None  # set if it is a folder and not a file
     find_shards: FindShards | None = None  # set if it is an index of other files
-    # Opens a `Folder` for appends, regions and new members, as `zarr.existing.Existing` does.
+    # Opens a `Folder` for appends, regions and new members, as an `in_place.ExistingStore`.
     open_existing: Callable[[Folder], Any] | None = None
 
     def writer(self, request: WriteRequest) -> Writer:

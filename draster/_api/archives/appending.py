@@ -20,7 +20,7 @@ from draster._expr.nodes import Expr
 from draster._regions.box import Box
 
 if TYPE_CHECKING:
-    from draster._formats.zarr.region import RegionWriter
+    from draster._formats.in_place import InPlaceWriter
     from draster.scheduling.planning.passes import Output
 
 _STALE_ATTRS = ("actual_range",)
@@ -70,7 +70,7 @@ class Append:
         self.length = self._one_length({n: self.store.arrays[n].shape for n in self.axes}, "target")
         self._check_shapes()
 
-    def outputs(self, writer: RegionWriter) -> list[Output]:
+    def outputs(self, writer: InPlaceWriter) -> list[Output]:
         new, index = self.new, self.new.index(self.dim)
         count = self._one_length({name: new.exprs[name].shape for name in self.axes}, "new data")
         steps = find_steps(new, index, self.length, count)
@@ -213,7 +213,7 @@ class Append:
             result[member] = old, added
         return result
 
-    def _was_appended(self, writer: RegionWriter, stored: dict[str, Expr], count: int) -> bool:
+    def _was_appended(self, writer: InPlaceWriter, stored: dict[str, Expr], count: int) -> bool:
         """Tell whether this append was killed just after it showed. No labels can say so."""
         record, start = writer.unfinished_append(), self.length - count
         for name, axis in self.axes.items():

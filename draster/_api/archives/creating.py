@@ -26,7 +26,7 @@ from draster._storage.memory import MemorySource
 from draster._storage.sink import ArraySpec
 
 if TYPE_CHECKING:
-    from draster._formats.zarr.existing import Existing
+    from draster._formats.in_place import ExistingStore
 
 # Readers load a coordinate whole, so it should not take a file for each append.
 _COORDINATE_STEPS = 4096
@@ -74,7 +74,7 @@ def as_template(exprs: dict[str, Expr], group_attrs: GroupAttrs) -> dict[str, Ex
     return exprs
 
 
-def as_member(expr: Expr, labelled: Any, store: Existing) -> Expr:
+def as_member(expr: Expr, labelled: Any, store: ExistingStore) -> Expr:
     """Return a lone array as a variable of a group. Raise `ValueError` if it is on another grid."""
     dims, siblings = expr.metadata.dims or (), store.siblings()
     lengths = dict(zip(dims, expr.shape, strict=False))

@@ -27,8 +27,7 @@ from draster._storage.sink import LONE_NAME, ArraySpec, Writer
 from draster._storage.source import digest
 
 if TYPE_CHECKING:
-    from draster._formats.zarr.existing import Existing
-    from draster._formats.zarr.region import RegionWriter
+    from draster._formats.in_place import ExistingStore, InPlaceWriter
     from draster.scheduling.planning.passes import Output
 
 # Up to this size, a change in place is quicker to do again after a power cut than to journal.
@@ -70,7 +69,7 @@ class Destination:
         path = public_location(target)
         named = by_suffix(path)
         kind = named if named and region is None else store_format(path)
-        self.store: Existing | None = None
+        self.store: ExistingStore | None = None
         if kind.open_existing:
             # Through any link, so that two names for one array find the same group.
             place = target if is_url(target) else os.path.realpath(path)
@@ -190,7 +189,7 @@ class Destination:
             new = Incoming(store, exprs, group_attrs, layout["keepbits"], memory)
             return self._region(x, new) if self.append is None else self._append(new, layout)
         except ValueError:
-            if store.is_committing() or not store.is_current(store.nodes):
+            if store.is_committing() or not store.is_current(store.arrays):
                 return self._waiting(store)
             raise
 
@@ -242,12 +241,12 @@ class Destination:
             return work
         return open_folder(work.location, sync=False)
 
-    def _shared(self, staging: Staging, work: Any, writer: RegionWriter) -> Staging:
+    def _shared(self, staging: Staging, work: Any, writer: InPlaceWriter) -> Staging:
         assert self.store is not None
         inner = staging.in_place(work, writer.folders)
         return SharedStaging(inner, self.store.jobs, writer.parts, changing=writer.changing)
 
-    def _waiting(self, store: Existing) -> Change:
+    def _waiting(self, store: ExistingStore) -> Change:
         """Return a job that waits for the metadata to settle, and then has itself planned again."""
         work = store.jobs.child(uuid.uuid4().hex[:16])
         writer = store.writer(work)

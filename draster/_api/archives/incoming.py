@@ -22,8 +22,7 @@ from draster._regions.box import Box
 from draster._storage.metadata import Metadata
 
 if TYPE_CHECKING:
-    from draster._formats.zarr.existing import Existing
-    from draster._formats.zarr.region import RegionWriter
+    from draster._formats.in_place import ExistingStore, InPlaceWriter
     from draster.scheduling.planning.passes import Output
 
 _CODING = ("units", "calendar", "scale_factor", "add_offset")
@@ -35,7 +34,7 @@ class Incoming:
 
     def __init__(
         self,
-        store: Existing,
+        store: ExistingStore,
         exprs: Mapping[str, Expr],
         group_attrs: Mapping[str, Any],
         keepbits: Any,
@@ -174,7 +173,7 @@ def with_axes(expr: Expr, dims: Iterable[str | None] | None, names: set[str]) ->
     return wider.with_metadata(dataclasses.replace(wider.metadata, dims=(*added, *own)))
 
 
-def outputs_for(writer: RegionWriter, name: str, region: Box, expr: Expr) -> list[Output]:
+def outputs_for(writer: InPlaceWriter, name: str, region: Box, expr: Expr) -> list[Output]:
     """Plan to write `expr` at `region`. A chunk that it covers in part is merged and rewritten."""
     from draster.scheduling.planning.passes import Output
 

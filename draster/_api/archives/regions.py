@@ -18,7 +18,7 @@ from draster._expr.nodes import Expr
 from draster._regions.box import Box, Shape
 
 if TYPE_CHECKING:
-    from draster._formats.zarr.region import RegionWriter
+    from draster._formats.in_place import InPlaceWriter
     from draster.scheduling.planning.passes import Output
 
 AUTO = "auto"
@@ -53,7 +53,7 @@ def array_box(new: Incoming, region: Any, labelled: Any) -> Box:
     return box
 
 
-def array_outputs(new: Incoming, box: Box, converts: bool, writer: RegionWriter) -> list[Output]:
+def array_outputs(new: Incoming, box: Box, converts: bool, writer: InPlaceWriter) -> list[Output]:
     """Unless it `converts`, the array must be in the target's encoding already."""
     expr, source = new.exprs[""], new.store.arrays[""]
     if converts or source.dtype.hasobject:
@@ -93,7 +93,7 @@ def group_boxes(new: Incoming, region: Any) -> dict[str, Box]:
     return boxes
 
 
-def group_outputs(new: Incoming, boxes: Mapping[str, Box], writer: RegionWriter) -> list[Output]:
+def group_outputs(new: Incoming, boxes: Mapping[str, Box], writer: InPlaceWriter) -> list[Output]:
     """Write the data. What all regions share, such as coordinates, is left alone if it is there."""
     whole = {name for name, box in boxes.items() if box.shape == new.store.arrays[name].shape}
     indexes = {name for name in boxes if name == new.index((new.targets[name].dims or [None])[0])}

@@ -29,7 +29,7 @@ FORMAT = Format(
     utf8_only=True,
     holds_levels=True,
     folder_rules=FolderRules(MARKERS, _OPENERS, _rank, lazy("zarr.stray:why_not_replaceable")),
-    open_existing=lazy("zarr.existing:Existing"),
+    open_existing=lazy("zarr.region:Changeable"),
 )
 ZIPPED = Format(
     "zipped Zarr",

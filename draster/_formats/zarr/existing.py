@@ -18,7 +18,6 @@ from draster._formats.zarr.enclosing import add_member, check_member_path, enclo
 from draster._formats.zarr.layout import parse_layout
 from draster._formats.zarr.nodes import Node, members, read_node
 from draster._formats.zarr.reader import DIMS_ATTRIBUTE, describe, open_array
-from draster._formats.zarr.region import RegionWriter
 from draster._formats.zarr.source import ZarrSource
 from draster._io.folder import Folder, not_found
 from draster._io.local import LocalFolder
@@ -134,9 +133,6 @@ class Existing:
     def key(self, name: str) -> str:
         """Return an array's path in the outermost group."""
         return posixpath.join(self.path, name).rstrip("/")
-
-    def writer(self, work: Folder) -> RegionWriter:
-        return RegionWriter(self, work)
 
     def writing(self, folder: Folder, work: Folder) -> Folder:
         """Return `folder` with its temporary files in `work`, where no reader finds them."""

@@ -9,12 +9,14 @@ import json
 import operator
 import posixpath
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from draster._formats.in_place import InPlaceWriter
 from draster._formats.zarr.commit import commit, finish_commit, is_committing
 from draster._formats.zarr.enclosing import encoded, files_of
+from draster._formats.zarr.existing import Existing
 from draster._formats.zarr.nodes import Node
 from draster._formats.zarr.patching import ShardPatcher
 from draster._formats.zarr.rewriting import rewritten
@@ -24,25 +26,24 @@ from draster._io.folder import Folder
 from draster._io.sharing import TargetChangedError, Turn
 from draster._regions.box import Box, Grid, Shape, ceil_div
 from draster._storage.metadata import Metadata
-from draster._storage.sink import Encoding, Sink, Writer
+from draster._storage.sink import Encoding, Sink
 from draster._storage.source import Source, Traffic, digest
-
-if TYPE_CHECKING:
-    from draster._formats.zarr.existing import Existing
 
 _ENDLESS = 2**62
 
 
-class RegionWriter(Writer):
-    """Replaces whole chunks where they are. `seal` shows readers the arrays that have grown."""
+class Changeable(Existing):
+    def writer(self, work: Folder) -> RegionWriter:
+        return RegionWriter(self, work)
 
-    entries = ()
+
+class RegionWriter(InPlaceWriter):
+    """Replaces whole chunks where they are."""
 
     def __init__(self, store: Existing, work: Folder) -> None:
         self._store, self._work = store, work
         self.sinks: dict[str, _BoxSink] = {}
-        self.parts: dict[str, Box | None] = {}  # what no other job may change meanwhile
-        self.options: Any = None  # whatever else decides the values that are written
+        self.parts = {}
         self._regions: dict[str, tuple[str, Box]] = {}  # for each sink, its array and what is new
         self._nodes: dict[str, Node] = {}  # as they are to be
         self._chunks: dict[str, bytes] = {}  # of the arrays that are rewritten whole
@@ -51,10 +52,6 @@ class RegionWriter(Writer):
         self._record = f"append-{digest(store.path)[:16]}.json"
 
     def grow(self, name: str, axis: int, length: int, changes: Mapping[str, Any]) -> None:
-        """Give an array a new length. Call this before `add`, even if the length stays.
-
-        `changes` holds the new values of attributes, with None for those to drop.
-        """
         node, shape = self._store.nodes[name], list(self._store.arrays[name].shape)
         start = [0] * len(shape)
         start[axis], shape[axis] = shape[axis], length
@@ -67,7 +64,6 @@ class RegionWriter(Writer):
         self._claim(name, Box(tuple(start), (_ENDLESS,) * len(shape)))
 
     def rewrite(self, name: str, axis: int, values: np.ndarray, metadata: Metadata) -> None:
-        """Replace a small array whole, in the same step in which the others grow."""
         source, key = self._store.arrays[name], self._store.key(name)
         # Icechunk has one way to name chunks, and shows readers nothing before its own commit.
         self._nodes[name], chunks = rewritten(
@@ -77,10 +73,6 @@ class RegionWriter(Writer):
         self.parts[key] = None
 
     def add(self, name: str, region: Box, width: int) -> list[tuple[str, Source, Box]]:
-        """Make the sinks for a box, widened to whole chunks. `width` is that of its strings.
-
-        Returns the name and box of each, with the array as it is, from which to fill its margins.
-        """
         old, axis = self._store.arrays[name], self._axes.get(name)
         shape = tuple(self._nodes[name].document["shape"]) if axis is not None else old.shape
         patches = axis is not None and old.layout.sharding is not None
@@ -110,7 +102,6 @@ class RegionWriter(Writer):
         self.parts[key] = _widened(box, unit, (_ENDLESS,) * len(unit))
 
     def folders(self) -> Iterator[str]:
-        """Yield the folders in which files are written."""
         yield from (self._store.folder.locate(name) for name in self._nodes)
         for part in self.sinks.values():
             layout, folder = part.sink.layout, part.sink.folder
@@ -146,13 +137,11 @@ class RegionWriter(Writer):
         return found
 
     def unfinished_append(self) -> dict[str, tuple[Shape, Shape]]:
-        """Return the old and new shape of each array, if an append was stopped here."""
         shapes = json.loads(self._store.jobs.read(self._record) or b"{}")
         return {name: (tuple(old), tuple(new)) for name, (old, new) in shapes.items()}
 
     @contextlib.contextmanager
     def changing(self, turn: Turn) -> Iterator[None]:
-        """Clear up after killed jobs. Raise `TargetChangedError` if the plan is out of date."""
         store, self._turn = self._store, turn
         jobs = store.writing(store.jobs, self._work)
         if is_committing(jobs):

@@ -1,0 +1,79 @@
+"""What a format offers if its stores can be changed in place, by appends and regions."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import numpy as np
+
+from draster._io.folder import Folder
+from draster._io.sharing import Turn
+from draster._regions.box import Box, Shape
+from draster._storage.metadata import Metadata
+from draster._storage.sink import Writer
+from draster._storage.source import Source
+
+
+class InPlaceWriter(Writer):
+    """Changes the arrays of an `ExistingStore`. `seal` shows readers those that have grown."""
+
+    entries = ()
+    parts: dict[str, Box | None]  # what no other job may change meanwhile
+    options: Any = None  # whatever else decides the values that are written
+
+    @abstractmethod
+    def grow(self, name: str, axis: int, length: int, changes: Mapping[str, Any]) -> None:
+        """Give an array a new length. Call this before `add`, even if the length stays.
+
+        `changes` holds the new values of attributes, with None for those to drop.
+        """
+
+    @abstractmethod
+    def rewrite(self, name: str, axis: int, values: np.ndarray, metadata: Metadata) -> None:
+        """Replace a small array whole, in the same step in which the others grow."""
+
+    @abstractmethod
+    def add(self, name: str, region: Box, width: int) -> list[tuple[str, Source, Box]]:
+        """Make the sinks for a box, widened to whole chunks. `width` is that of its strings.
+
+        Returns the name and box of each, with the array as it is, from which to fill its margins.
+        """
+
+    @abstractmethod
+    def folders(self) -> Iterator[str]:
+        """Yield the folders in which files are written."""
+
+    @abstractmethod
+    def unfinished_append(self) -> dict[str, tuple[Shape, Shape]]:
+        """Return the old and new shape of each array, if an append was stopped here."""
+
+    @abstractmethod
+    def changing(self, turn: Turn) -> AbstractContextManager[None]:
+        """Clear up after killed jobs. Raise `TargetChangedError` if the plan is out of date."""
+
+
+class ExistingStore(Protocol):
+    """An array, a group, or a new path in one. Arrays are named from `folder`."""
+
+    folder: Folder
+    path: str  # in the outermost group
+    in_group: bool
+    zarr_format: int | None  # of that group
+    jobs: Folder  # where the jobs of that group meet
+    is_group: bool
+    arrays: Mapping[str, Source]
+    unreadable: Mapping[str, str]  # why each other array cannot be read
+
+    def exists(self) -> bool: ...
+    def has_levels(self) -> bool: ...
+    def dims(self, name: str) -> Collection[str | None]: ...
+    def source(self, name: str, box: Box) -> Source: ...
+    def siblings(self) -> Mapping[str, Source]: ...
+    def is_current(self, names: Collection[str]) -> bool: ...
+    def is_committing(self) -> bool: ...
+    def writer(self, work: Folder) -> InPlaceWriter: ...
+    def check_new_member(self, zarr_format: int | None) -> None: ...
+    def add_member(self, work: Folder, turn: Turn) -> None: ...
