@@ -294,3 +294,32 @@ def test_a_glob_with_no_target_is_never_written_to():
             "copy", *[f"day{day}.zarr" for day in range(last)], "whole.zarr", "--append", "time"
         )
     assert_holds(days(0, 3), "whole.zarr")
+
+
+@pytest.mark.parametrize("dim", ["time", "step", "valid_time"])
+def test_forecasts_with_scalar_times_are_appended_as_they_are_joined(dim):
+    for number in range(2):
+        one = days(0, 2)[["t2m"]].isel(time=0 if dim == "step" else number)
+        step = np.timedelta64(6 if dim == "time" else 6 * number, "h")
+        one = one.assign_coords(step=step, valid_time=one.time + step).assign(mean=number + 0.5)
+        one.to_netcdf(f"{number}.nc")
+    for number in (0, 1, 1):
+        append(dr.open_group(f"{number}.nc"), append=dim)
+    dr.store(dr.open_group("*.nc", concat=dim), "b.zarr", sync=False)
+    assert_holds(opened("b.zarr"))
+
+
+def test_dates_under_another_name_tell_a_rerun():
+    whole = days(0, 4).rename_dims(time="Time").rename(time="XTIME").drop_indexes("XTIME")
+    for steps in ([0, 1], [1, 2], [2, 3], [3]):
+        append(whole.isel(Time=steps), append="Time")
+    assert_holds(whole)
+
+
+def test_an_empty_folder_or_group_is_refused_with_a_way_out():
+    os.mkdir("a.zarr")
+    with pytest.raises(FileExistsError, match="remove it"):
+        append(days(0, 1), overwrite=True)
+    zarr.create_group("a.zarr")
+    with pytest.raises(ValueError, match=r"no arrays: remove it"):
+        append(days(0, 1))

@@ -165,3 +165,18 @@ def test_a_new_path_in_a_group_adds_a_member(zarr_format):
     with pytest.raises(ValueError, match="cannot hold a member"):
         dr.store(np.ones(2), "a.zarr/other", zarr_format=5 - zarr_format)
     assert files(".") == before
+
+
+def test_relabelled_longitudes_find_their_place():
+    whole = days(0, 4)[["t2m"]].assign_coords(lon=np.arange(5) * np.float32(72.1))
+    for step in range(4):
+        whole.isel(time=[step]).to_netcdf(f"{step}.nc")
+    recentre = "--sel", "lon=-180:180", "--no-sync"
+    draster("copy", "*.nc", "a.zarr", "--concat", "time", "--template", *recentre)
+    places = ("a.zarr", "auto"), ("a.zarr/t2m", "auto"), ("a.zarr/t2m", "2:3"), ("a.zarr", "3:4")
+    for step, (target, region) in enumerate(places):
+        draster("copy", f"{step}.nc", "--target", target, "--region", region, *recentre)
+        draster("copy", f"{step}.nc", "--target", "b.zarr", "--append", "time", *recentre)
+    for store in ("a.zarr", "b.zarr"):
+        assert_same(opened(store).t2m.values, np.roll(whole.t2m.values, 2, axis=2))
+    assert "lon = 0" in draster("copy", "2.nc", "a.zarr/t2m", "--region", "2:3", fails=True)

@@ -155,6 +155,8 @@ class Append:
                 raise ValueError(
                     f"{self.new.label(name)} has the shape {expr.shape}, which cannot be appended "
                     f"along {self.along} to the target's {self.store.arrays[name].shape}"
+                    + f"; leave it out (--drop {name})"
+                    * (name not in self.axes)
                 )
 
     def _stored(self, index: str | None) -> tuple[dict[str, Expr], dict[str, Expr]]:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from draster._api.archives import times
 from draster._api.archives.appending import axes_along
 from draster._api.archives.incoming import with_axes
 from draster._api.datasets import conventions
@@ -36,10 +37,22 @@ def with_dimension(exprs: dict[str, Expr], group_attrs: GroupAttrs, append: Any)
     """Make a scalar coordinate the first axis of the data, if that is what is appended along."""
     if not isinstance(append, str) or append not in exprs or exprs[append].ndim:
         return exprs
-    bounded = conventions.bounded_by({name: expr.metadata for name, expr in exprs.items()})
-    data = [name for name in data_arrays(exprs, group_attrs) if exprs[name].ndim]
-    names = [append, *data, *[name for name, user in bounded.items() if user == append]]
+    variables = {name: expr.metadata for name, expr in exprs.items()}
+    moving = [append, *_times_that_follow(variables, append)]
+    bounds = [name for name, user in conventions.bounded_by(variables).items() if user in moving]
+    names = [*moving, *bounds, *data_arrays(exprs, group_attrs)]
     return exprs | {name: with_axes(exprs[name], [append], {append}) for name in names}
+
+
+def _times_that_follow(variables: conventions.Variables, append: str) -> list[str]:
+    """A forecast's valid time is its start plus its step, so it never changes alone."""
+    timed = [n for n, m in variables.items() if times.is_time(m.attrs) and m.dims != (n,)]
+    valid = [
+        name
+        for name in timed
+        if name == "valid_time" or str(variables[name].attrs.get("standard_name")) == "time"
+    ]
+    return timed if append in valid else valid if append in timed else []
 
 
 def with_room(specs: dict[str, ArraySpec], append: Any) -> dict[str, ArraySpec]:

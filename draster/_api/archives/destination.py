@@ -123,6 +123,13 @@ class Destination:
     def staging(self) -> Staging:
         """Return the staging of a new target. An append never replaces one that has appeared."""
         replaces, store = self.overwrite and self.append is None, self.store
+        # On an object store, what is there may be the chunks of a first append that was killed.
+        on_disk = self.append is not None and store and not store.folder.remote
+        if on_disk and store and store.folder.exists() and not store.exists():
+            raise FileExistsError(
+                f"{store.folder.location} exists, and is no Zarr array or group to append "
+                "to: remove it, and the append makes one"
+            )
         staging = self._staging(overwrite=replaces)
         if store is None or not (store.in_group or (replaces and store.exists())):
             return staging

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import posixpath
+import re
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from draster._api.archives import matching, times
 from draster._api.archives.encoding import as_stored, through_filters
-from draster._api.datasets import conventions
+from draster._api.datasets import conventions, time_units
 from draster._api.datasets.reconcile import same
 from draster._api.storing import placing
 from draster._api.storing.by_name import data_arrays
@@ -60,6 +61,8 @@ class Incoming:
 
     def _lacks(self, name: str) -> str:
         where, held = self.store.folder.location, ", ".join(list(self.targets)[:8])
+        if not self.targets:
+            return f"{where} is a group with no arrays: remove it, or store the first in full"
         if not name:
             return f"{where} is a group, which holds {held}: name the array, or give its path"
         return (
@@ -71,8 +74,17 @@ class Incoming:
         return repr(name) if name else "the array"
 
     def index(self, dim: str | None) -> str | None:
-        """Return the name of the target's coordinate for a dimension, if it has one."""
-        found = [n for n, m in self.targets.items() if m.dims == (dim,) == (posixpath.basename(n),)]
+        """Return the name of the target's coordinate for a dimension, if it has one.
+
+        A dimension of time may have its dates under another name, as WRF's has in `XTIME`.
+        """
+        lines = [name for name, metadata in self.targets.items() if metadata.dims == (dim,)]
+        found = [name for name in lines if posixpath.basename(name) == dim]
+        if not found and dim and re.fullmatch(r"t|time.*", dim, re.IGNORECASE):
+            data = conventions.data_variables(self.targets)
+            dated = [n for n in lines if time_units.is_date(self.targets[n].attrs.get("units"))]
+            found = [name for name in dated if name not in data]
+            found *= len(found) == 1  # of several, some may repeat
         return min(found, key=len, default=None)
 
     def values(self, name: str) -> np.ndarray:

@@ -45,7 +45,8 @@ def array_box(new: Incoming, region: Any, labelled: Any) -> Box:
         assert values is not None
         if (places[:, 0] < 0).any():
             return None
-        return _run_of(dim, own._replace(values=np.array(values.tolist())), whole)
+        own = own._replace(values=np.array(values.tolist()))
+        return _run_of(dim, placing.turned(dim, own, whole), whole)
 
     box = _box(_resolved(region, dims or (), find), source.shape, dims, strict=True)
     _check_shape("the array to store", box, expr, region)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from draster._api.datasets import time_units
+from draster._api.datasets import conventions, time_units
 from draster._expr import build
 from draster._expr.materialize import materialize
 from draster._expr.nodes import Expr, Move
@@ -66,12 +66,25 @@ def check_coordinates(expr: Expr, labelled: Any, target: Source, box: Box) -> No
         for number, line in enumerate(lines):
             chosen = places[:, 0] == number
             own, at = line._replace(values=line.values[places[chosen, 1]]), positions[chosen]
-            if (wrong := np.flatnonzero(_differing(own, whole, at))).size:
+            if (wrong := np.flatnonzero(_differing(turned(dim, own, whole), whole, at))).size:
                 raise ValueError(
                     f"the array to store has {dim} = {_shown(own, wrong[0])} where the target, at "
                     f"position {at[wrong[0]]}, has {_shown(whole, at[wrong[0]])}; correct the "
                     "region, or in Python store x * 1, which has no coordinates"
                 )
+
+
+def turned(dim: str, own: Line, whole: Line) -> Line:
+    """Move longitudes by whole turns into the range of `whole`: 350 and -10 are one meridian."""
+    numbers = own.values.dtype.kind == whole.values.dtype.kind == "f"
+    if not numbers or not all(conventions.is_longitude(dim, x.attrs) for x in (own, whole)):
+        return own
+    known = whole.values[np.isfinite(whole.values)]
+    middle = (known.min() + known.max()) / 2 if known.size else 0
+    inside = abs(own.values - middle) <= 180.001  # both ends may be held, and rounded
+    turns = np.where(inside, 0, np.round((own.values - middle) / 360))
+    step = own.step + 720 * own.precision * bool(turns.any())
+    return own._replace(values=own.values - 360 * turns, step=step)
 
 
 def own_lines(expr: Expr, labelled: Any, dim: str) -> tuple[list[Line], np.ndarray]:
