@@ -34,6 +34,7 @@ T = TypeVar("T")
 
 _ROOT = "store.zarr"  # a store's root has no name, and a target needs one
 _JOB_FOLDER = re.compile(rf"{re.escape(WORK_SUFFIX)}(/|$)")  # beside a member of a group
+_METADATA = re.compile(r"\.json$|(^|/)\.\w+$")  # JSON, which may be in a hidden file
 _KEYS_AT_ONCE = 1000
 _IN_FLIGHT = 16
 _temporary: dict[int, str] = {}
@@ -92,7 +93,7 @@ class StoreFolder(Folder):
             return None
         if (held := getattr(store, "_store_dict", None)) is not None:
             return Stat(len(held[key]), xxhash.xxh3_128_hexdigest(held[key].as_numpy_array()))
-        if key.endswith((".json", ".zarray")):  # a job must notice that an array has changed
+        if _METADATA.search(key):  # a job must notice that an array has changed
             data = await self._get(store, key) or b""
             return Stat(len(data), xxhash.xxh3_128_hexdigest(data))
         return Stat(await store.getsize(key), self._version)
