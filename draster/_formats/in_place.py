@@ -22,6 +22,7 @@ class InPlaceWriter(Writer):
 
     entries = ()
     parts: dict[str, Box | None]  # what no other job may change meanwhile
+    attrs: Mapping[str, Any] = {}  # of the group, which change once its arrays have grown
     options: Any = None  # whatever else decides the values that are written
 
     @abstractmethod
@@ -64,11 +65,13 @@ class ExistingStore(Protocol):
     zarr_format: int | None  # of that group
     jobs: Folder  # where the jobs of that group meet
     is_group: bool
+    attrs: Mapping[str, Any]
     arrays: Mapping[str, Source]
     unreadable: Mapping[str, str]  # why each other array cannot be read
 
     def exists(self) -> bool: ...
     def has_levels(self) -> bool: ...
+    def channel_axis(self) -> int | None: ...
     def dims(self, name: str) -> Collection[str | None]: ...
     def source(self, name: str, box: Box) -> Source: ...
     def siblings(self) -> Mapping[str, Source]: ...

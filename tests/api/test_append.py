@@ -323,3 +323,22 @@ def test_an_empty_folder_or_group_is_refused_with_a_way_out():
     zarr.create_group("a.zarr")
     with pytest.raises(ValueError, match=r"no arrays: remove it"):
         append(days(0, 1))
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.parametrize("group", ["", "inner"])
+def test_the_dates_covered_stay_true(zarr_format, group):
+    for day in (1, 2, 3):
+        dates = dict.fromkeys(["time_coverage_start", "time_coverage_end"], f"2021-01-0{day}")
+        days(day - 1, day).assign_attrs(dates).to_netcdf(f"{day}.nc")
+    if group:
+        dr.store(days(0, 1)[["height"]], "a.zarr", zarr_format=zarr_format, sync=False)
+    for source in (["2.nc", "1.nc"], "3.nc", "2.nc"):
+        append(dr.open_group(source, concat="time"), Path("a.zarr", group), zarr_format=zarr_format)
+    for consolidated in (True, False):
+        found = opened("a.zarr", group=group, consolidated=consolidated)
+        assert found.attrs == {
+            "time_coverage_start": "2021-01-01",
+            "time_coverage_end": "2021-01-03",
+        }
+        xr.testing.assert_equal(found, days(0, 3))

@@ -77,6 +77,7 @@ class Append:
         stored, rewritten = self._stored(index)
         if index is None and self._was_appended(writer, stored, count):
             steps = Steps(np.arange(self.length - count, self.length), 0, str)
+        writer.attrs = conventions.wider_coverage(self.store.attrs, new.group_attrs.get("", {}))
         length, outputs = self.length + steps.added, []
         for name in sorted(self.axes, key=lambda name: name == index):
             axis, expr = self.axes[name], stored[name]

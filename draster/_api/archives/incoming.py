@@ -48,7 +48,7 @@ class Incoming:
         self.coordinates = exprs.keys() - data_arrays(exprs, group_attrs)
         self.coordinates |= {n for n in exprs if self.targets[n].dims == (posixpath.basename(n),)}
         self._bounded = conventions.bounded_by(self.targets)
-        self._group_attrs, self._keepbits = group_attrs, keepbits
+        self.group_attrs, self._keepbits = group_attrs, keepbits
         # A file of one step often has its time as a scalar, and no such axis.
         steps = {posixpath.basename(name) for name, x in exprs.items() if not x.ndim}
         self.exprs = {
@@ -137,7 +137,7 @@ class Incoming:
 
     def rounded(self, stored: Mapping[str, Expr]) -> dict[str, Expr]:
         """Apply `keepbits` to the data among arrays that are in the target's encoding."""
-        return with_kept_bits(stored, self._group_attrs, self._keepbits)
+        return with_kept_bits(stored, self.group_attrs, self._keepbits)
 
     def differs(self, name: str, stored: Expr | None, box: Box) -> bool:
         """Tell whether an array differs from a box of the target's. A coordinate may round."""

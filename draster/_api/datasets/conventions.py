@@ -102,6 +102,17 @@ def main_dims(variables: Variables, ranks: Mapping[str, int], option: str) -> li
     return list(map(str, choices[0]))
 
 
+def wider_coverage(known: Mapping[str, Any], added: Mapping[str, Any]) -> dict[str, str]:
+    """Return those dates of a group's `time_coverage_*` attributes that more data moves outward."""
+    found = {}
+    for key, outermost in (("time_coverage_start", min), ("time_coverage_end", max)):
+        dates = [attrs.get(key) for attrs in (known, added)]
+        if all(isinstance(date, str) and re.match(r"\d{4}", date) for date in dates):
+            date = outermost(map(str, dates), key=lambda date: re.sub(r"\D", "", date))
+            found |= {key: date} if date != known[key] else {}
+    return found
+
+
 def is_longitude(name: str, attrs: Mapping[str, Any]) -> bool:
     units = str(attrs.get("units", "degrees")).lower()
     named = name.lower() in ("lon", "longitude") or str(attrs.get("standard_name")) == "longitude"

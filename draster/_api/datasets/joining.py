@@ -183,12 +183,13 @@ def axis_number(part: Part, concat: int | str) -> int:
 
 
 def merged_group_attrs(files: Sequence[File]) -> dict[str, dict[str, Any]]:
-    """Merge the groups' attributes. Where files differ, the first wins."""
+    """Merge the groups' attributes. Where files differ, the first wins, or the widest dates."""
     merged: dict[str, dict[str, Any]] = {}
     for file in files:
         for path, attrs in file.contents.group_attrs.items():
             known = merged.setdefault(path, {})
             known |= {key: value for key, value in attrs.items() if key not in known}
+            known |= conventions.wider_coverage(known, attrs)
     return merged
 
 

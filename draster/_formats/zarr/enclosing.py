@@ -107,6 +107,25 @@ def add_member(top: Folder, path: str, zarr_format: int) -> None:
     top.write_many((key, [data]) for key, data in consolidated(top, nodes, [path]).items())
 
 
+def update_group_attrs(top: Folder, path: str, changes: Mapping[str, Any]) -> None:
+    """The group's own file goes last, so that a rerun after a kill still finds the old values."""
+    folder, prefix = top.child(path), path and f"{path}/"
+    if (node := read_node(folder)) is None:
+        return
+    attrs = {**node.attrs, **changes}
+    if node.marker == "zarr.json":
+        node = node._replace(document={**node.document, "attributes": attrs})
+        own = {node.marker: {**(load_document(folder, node.marker) or {}), "attributes": attrs}}
+    elif listed := load_document(folder, ".zmetadata"):
+        listed["metadata"][".zattrs"] = attrs
+        own = {".zmetadata": listed, ".zattrs": attrs}
+    else:
+        own = {".zattrs": attrs}
+    files = consolidated(top, {path: node._replace(attrs=attrs)})
+    for key, data in (files | {prefix + key: encoded(own[key]) for key in own}).items():
+        top.write(key, [data])
+
+
 def check_member_path(path: str) -> None:
     if any(name in METADATA_NAMES or "\\" in name for name in path.split("/")):
         raise ValueError(f"the name {path!r} cannot be used in a Zarr group")

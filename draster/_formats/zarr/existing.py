@@ -57,6 +57,10 @@ class Existing:
     def is_group(self) -> bool:
         return not self._own.is_array
 
+    @property
+    def attrs(self) -> Mapping[str, Any]:
+        return self._own.attrs
+
     @functools.cached_property
     def nodes(self) -> dict[str, Node]:
         if not self.is_group:

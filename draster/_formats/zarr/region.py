@@ -15,7 +15,7 @@ import numpy as np
 
 from draster._formats.in_place import InPlaceWriter
 from draster._formats.zarr.commit import commit, finish_commit, is_committing
-from draster._formats.zarr.enclosing import encoded, files_of
+from draster._formats.zarr.enclosing import encoded, files_of, update_group_attrs
 from draster._formats.zarr.existing import Existing
 from draster._formats.zarr.nodes import Node
 from draster._formats.zarr.patching import ShardPatcher
@@ -190,6 +190,8 @@ class RegionWriter(InPlaceWriter):
         top, jobs = (store.writing(folder, self._work) for folder in (store.top, store.jobs))
         with self._turn():
             commit(top, jobs, [self._chunks, attrs, documents], nodes)
+            if self.attrs:
+                update_group_attrs(top, store.path, self.attrs)
 
 
 def _widened(box: Box, unit: Shape, shape: Shape) -> Box:
