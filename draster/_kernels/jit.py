@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import mmap
 import threading
 import warnings
 from collections.abc import Iterable
@@ -28,7 +30,18 @@ def load(assembly: str = "", object_files: Iterable[bytes] = ()) -> Any:
     engine.finalize_object()
     # A thread that started late may still be running the code while Python exits.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
+    _release_compiler_pages()
     return engine
+
+
+def _release_compiler_pages() -> None:
+    """Give back the tens of MiB of LLVM's own code that have run. They are read again if needed."""
+    with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as mappings:
+        for span, rights, *_, path in map(bytes.split, mappings):
+            if rights == b"r-xp" and path.endswith(b"/libllvmlite.so"):
+                start, stop = (int(edge, 16) for edge in span.split(b"-"))
+                where = ctypes.c_void_p(start), ctypes.c_size_t(stop - start)
+                ctypes.CDLL(None).madvise(*where, mmap.MADV_DONTNEED)
 
 
 def warn_unavailable(error: Exception) -> None:
