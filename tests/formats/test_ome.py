@@ -141,7 +141,7 @@ def test_a_flip_is_stated_where_most_readers_look(levels):
 
 def test_tables_go_with_the_pixels_that_they_describe(levels):
     zarr.open_group("in.zarr").create_group("tables").create_array("rois/X", data=np.eye(2))
-    draster("copy", "in.zarr", "same.zarr", "--astype", "f8", "--levels", 2)
+    draster("copy", "in.zarr", "same.zarr", "--astype", "f8", "--select", "c=1:")
     assert_same(zarr.open_array("same.zarr/tables/rois/X")[...], np.eye(2))
     group = dr.open_group("in.zarr")
     with pytest.warns(UserWarning, match="leaving out 'tables'"):

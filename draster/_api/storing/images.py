@@ -26,6 +26,7 @@ from draster._api.storing.descriptions import with_true_descriptions
 from draster._api.storing.maps import as_upright_images, with_current_places, with_grid_mappings
 from draster._api.storing.pages import names_its_samples, only_image, page_levels
 from draster._expr import build
+from draster._expr.build import from_source
 from draster._expr.downsampling import METHODS
 from draster._expr.levels import levels_of, reads_lower_levels, stored_pyramid
 from draster._expr.nodes import Expr, Leaf
@@ -354,12 +355,14 @@ def _is_intact(x: Expr) -> bool:
 
 
 def _has_moved(x: Expr) -> bool:
-    """Tell whether the pixels of `x` are no longer all those of its sources, in their places."""
-    stored = [s for s in map(innermost, sources(x)) if pyramid_of(s.metadata)]
-    own = x.shape, _positions({"": axes_of(x)})
-    return any(
-        (s.shape, _positions({"": s.metadata.named_axes(len(s.shape))})) != own for s in stored
-    )
+    """Tell whether `x` covers other places and times than the images that it comes from."""
+
+    def extent(y: Expr) -> list[Any]:
+        pairs = zip(axes_of(y), y.shape, strict=True)
+        return [(a.name, a.scale, a.offset or 0, n) for a, n in pairs if a.kind != "channel"]
+
+    stored = [from_source(s) for s in map(innermost, sources(x)) if pyramid_of(s.metadata)]
+    return any(extent(image) != extent(x) for image in stored)
 
 
 def _level_names(known: Sequence[str]) -> Iterator[str]:
