@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 import tifffile
 import xarray as xr
+from click.testing import CliRunner
 
 import draster as dr
+from draster._cli import commands
 from tests.formats.files import draster, month, write_netcdf
 from tests.formats.test_how_tos import follow
 from tests.support import arange, assert_same
@@ -156,8 +158,8 @@ def test_parts_are_ordered_by_their_coordinate(tmp_path, parts, expected):
     ]
     assert_same(dr.open_group(paths, concat="z")["v"], np.array(expected))
     with warnings.catch_warnings(record=True, action="always") as caught:
-        assert_same(dr.open(paths, "v", concat="z"), np.array(expected))
-    # A lone array has no labels by which to see that its files have been sorted.
+        assert_same(dr.open(paths, "v", concat="z"), np.concatenate(parts))
+    # A lone array has no labels by which to see that its files had been sorted.
     assert len(caught) == (np.concatenate(parts).tolist() != expected)
 
 
@@ -279,3 +281,25 @@ def test_the_guide(tmp_path, monkeypatch):
     )
     assert_same(xr.open_zarr("numbered.zarr").tas.sel(run=2), whole.tas[1])
     assert dr.open("volume.zarr").shape == (1, 1, 1, 2, 3)
+
+
+def test_the_dates_and_places_that_a_group_covers_stay_true(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for south in (0.0, 2.0):
+        attrs = {"geospatial_lat_min": south, "geospatial_lat_max": south + 1}
+        coords = {
+            "time": np.array(["2021-01-01", "2021-01-02"], "M8[ns]"),
+            "lat": [south, south + 1],
+        }
+        attrs |= {"time_coverage_end": "2021-01-02", "title": "kept"}
+        xr.Dataset({"v": (("time", "lat"), np.ones((2, 2)))}, coords, attrs).to_netcdf(
+            f"{south}.nc"
+        )
+    dr.store(dr.open_group("*.nc", concat="lat"), "all.zarr", sync=False)
+    attrs = xr.open_zarr("all.zarr").attrs
+    assert (attrs["geospatial_lat_min"], attrs["geospatial_lat_max"]) == (0, 3)
+    cuts = {"time_coverage_end": "--sel=lat=1:2", "geospatial_lat_max": "--select=time=:1"}
+    for kept, option in cuts.items():
+        result = CliRunner().invoke(commands, ["copy", "all.zarr", f"{kept}.zarr", option])
+        assert "a selection makes untrue" in result.stderr
+        assert xr.open_zarr(f"{kept}.zarr").attrs.keys() & {*cuts, "title"} == {kept, "title"}

@@ -48,16 +48,15 @@ class _Share(NamedTuple):
 
 
 def combine(
-    files: Sequence[File], dims: Sequence[str], places: Places, *, labelled: bool = True
+    files: Sequence[File], dims: Sequence[str], places: Places, *, as_given: bool = False
 ) -> dict[str, Expr]:
     """Join each array that lies along any of `dims`, and keep one copy of every other.
 
-    `labelled` says that the caller gets the coordinates, and so can see the order of the files.
+    With `as_given`, files along one dimension keep their order, unless that is time.
     """
     families = arrange(files, dims, places)
-    if not labelled and len(dims) == 1:
-        for family in families:
-            _warn_if_reordered(family, dims[0])
+    if as_given and len(dims) == 1:
+        families = [_as_given(family, dims[0]) for family in families]
     holders: dict[str, list[Family]] = {n: [] for file in files for n in file.contents.arrays}
     for family in families:
         for name in dict.fromkeys(n for file in family.files for n in file.contents.arrays):
@@ -80,22 +79,23 @@ def combine(
     return _told_apart(arrays, contested, holders) if contested else arrays
 
 
-def _warn_if_reordered(family: Family, dim: str) -> None:
+def _as_given(family: Family, dim: str) -> Family:
     """Times are expected to be in order, but levels or members may be listed with a purpose."""
     variables = family.files[0].variables
     name = leading_coordinate(
         variables, [n for n in variables if n in family.along.get(dim, ())], dim
     )
     if name is None or time_units.is_date(variables[name].attrs.get("units")):
-        return
+        return family
     for given, taken in zip(family.files, files_in(family.layout), strict=True):
         if given is not taken and given.contents.arrays[name].dtype.kind != "M":
             warnings.warn(
-                f"the files are joined in order of {name!r}, so {taken.label} comes before "
-                f"{given.label}; for another order, open them one by one and use dr.concat",
+                f"the files are joined as listed, although {name!r} puts {taken.label} before "
+                f"{given.label}; a glob, or open_group, sorts them",
                 stacklevel=2,
             )
-            return
+            return family._replace(layout=Row(dim, family.files))
+    return family
 
 
 class _Variable:

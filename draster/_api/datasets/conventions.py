@@ -7,6 +7,7 @@ import dataclasses
 import posixpath
 import re
 from collections.abc import Container, Iterable, Iterator, Mapping
+from numbers import Real
 from typing import Any
 
 from draster._storage.metadata import Metadata
@@ -102,9 +103,16 @@ def main_dims(variables: Variables, ranks: Mapping[str, int], option: str) -> li
     return list(map(str, choices[0]))
 
 
-def wider_coverage(known: Mapping[str, Any], added: Mapping[str, Any]) -> dict[str, str]:
-    """Return those dates of a group's `time_coverage_*` attributes that more data moves outward."""
-    found = {}
+def wider_coverage(known: Mapping[str, Any], added: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those of a group's first and last dates and places that more data moves outward."""
+    found: dict[str, Any] = {}
+    for key in known.keys() & added.keys():
+        ends = known[key], added[key]
+        if re.fullmatch(r"geospatial_\w+_(min|max)", key) and all(
+            isinstance(n, Real) for n in ends
+        ):
+            end = min(ends) if key.endswith("min") else max(ends)
+            found |= {key: end} if end != known[key] else {}
     for key, outermost in (("time_coverage_start", min), ("time_coverage_end", max)):
         dates = [attrs.get(key) for attrs in (known, added)]
         if all(isinstance(date, str) and re.match(r"\d{4}", date) for date in dates):

@@ -13,6 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from draster._api.datasets import conventions
+from draster._api.datasets.coverage import narrowed
 from draster._api.datasets.files import matching
 from draster._api.datasets.group import Group
 from draster._api.datasets.joining import listed
@@ -52,7 +53,7 @@ def edited(
         arrays = _rearranged(arrays, pattern, sizes, every=bool(apply_to))
     if isinstance(x, Array):
         return Array(arrays[""])
-    return x | {name: Array(expr) for name, expr in arrays.items()}
+    return narrowed(x, arrays)
 
 
 def _selected(arrays: Arrays, selection: tuple[Any, ...] | Mapping[Axis, Any]) -> dict[str, Expr]:

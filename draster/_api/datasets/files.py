@@ -34,6 +34,7 @@ class Opened(NamedTuple):
     stacked: bool  # a list, glob or folder has an axis of files, however few it holds
     locations: frozenset[str] = frozenset()  # every file that was named, or that one refers to
     fields: Fields | None = None  # what the files' names say
+    as_given: bool = False  # the caller listed the files, and gets no coordinates to tell them by
 
     @property
     def names(self) -> list[str]:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from draster._api.datasets import conventions, time_units
+from draster._api.datasets.coverage import narrowed
 from draster._api.datasets.editing import edited
 from draster._api.datasets.group import Group
 from draster._api.datasets.joining import listed
@@ -58,7 +59,7 @@ def select_labels(x: Array | Group, labels: Mapping[str, Sequence[str]]) -> Arra
                 arrays |= {n: _relabelled(arrays[n], dim, choice.shifts) for n in (path, *bounds)}
             if choice.drops:
                 dropped[dim] = 0
-    x = Array(arrays[""]) if isinstance(x, Array) else x | {n: Array(arrays[n]) for n in own}
+    x = Array(arrays[""]) if isinstance(x, Array) else narrowed(x, {n: arrays[n] for n in own})
     return edited(x, (), dropped, None, {}) if dropped else x
 
 

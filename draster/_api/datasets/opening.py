@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -38,6 +39,7 @@ def open(
     if not isinstance(name, str | None):
         raise TypeError(f"name must be the name of one array, not {name!r}; see open_group")
     opened = read_files(source, storage_options, dtype, shape, offset)
+    opened = opened._replace(as_given=not isinstance(source, str | bytes | os.PathLike))
     return opened.protect(one_array(opened, name, _checked_concat(concat)))
 
 

@@ -143,11 +143,9 @@ def _named(
     return list(dict.fromkeys([*(conventions.dimension_of(variables, f) for f in fields), *dims]))
 
 
-def _combined(
-    opened: Opened, files: Sequence[File], dims: Sequence[str], *, labelled: bool = True
-) -> dict[str, Expr]:
+def _combined(opened: Opened, files: Sequence[File], dims: Sequence[str]) -> dict[str, Expr]:
     if not opened.fields:
-        return combine(files, dims, {}, labelled=labelled)
+        return combine(files, dims, {}, as_given=opened.as_given)
     # `dims` starts with the fields, under the names that the files have for them.
     arrays = combine(files, dims, dict(zip(dims, opened.fields.places.values(), strict=False)))
     if list(arrays) == [""]:
@@ -240,7 +238,7 @@ def one_array(opened: Opened, name: str | None, concat: Any) -> Expr:
     if opened.fields or isinstance(concat, tuple) or (name and own is not None):
         if dims := _named(opened, holders[0].variables, concat, lambda: own):
             needed = [file.only(_placing(file, name, dims)) for file in holders]
-            return _combined(opened, needed, dims, labelled=False)[name]
+            return _combined(opened, needed, dims)[name]
         _check_grid(holders, name)
     return joining.join_parts(name, joining.parts_of(holders, name), concat)
 
