@@ -2,6 +2,7 @@
 
 import netCDF4
 import numpy as np
+import zarr
 from click.testing import CliRunner
 
 
@@ -61,3 +62,8 @@ def write_n5(path, values, **attrs):
     spec = {"driver": "n5", "kvstore": f"file://{path}/", "metadata": metadata}
     options = {"dtype": values.dtype, "shape": values.T.shape, "delete_existing": True}
     tensorstore.open(spec, create=True, **options).result().write(values.T).result()
+
+
+def write_zipped_zarr(path, x):
+    with zarr.storage.ZipStore(path, mode="w") as store:
+        zarr.create_array(store, data=x, chunks=(2, 64, 64))

@@ -15,7 +15,7 @@ from draster._regions.box import Box
 from draster._storage.source import StaleSourceError
 from draster.scheduling.running.journal import Markers
 from tests.formats import plug_in, torch_files
-from tests.formats.files import write_n5, write_netcdf
+from tests.formats.files import write_n5, write_netcdf, write_zipped_zarr
 from tests.storage.boxes import assert_reads, make_writer
 from tests.support import arange, assert_same
 
@@ -32,6 +32,7 @@ TARGETS |= {
 }
 TARGETS |= {name: {"chunks": (1, 64, 64)} for name in ("a.tif", "a.ome.tif")}  # for tiny budgets
 OTHERS = {
+    "a.zarr.zip": write_zipped_zarr,
     "a.mrc": lambda path, x: mrcfile.write(path, x.astype("f4"), overwrite=True),
     "a.n5": write_n5,
     "plain.tif": lambda path, x: tifffile.imwrite(path, x),
@@ -85,7 +86,8 @@ def peak_bytes(function, *args):
 
 
 def test_every_format_is_covered():
-    assert {registry.by_suffix(name).name for name in [*TARGETS, *OTHERS]} == {
+    grib = "a.grib"  # it holds only maps of floats: see test_other_sources.py
+    assert {registry.by_suffix(name).name for name in [*TARGETS, *OTHERS, grib]} == {
         one.name for one in FORMATS
     }
 

@@ -98,7 +98,7 @@ def test_a_damaged_cache_is_built_again(tmp_path, monkeypatch):
     builds = iter([b"first", b"second", b"third"])
     monkeypatch.setattr(native, "compile_for", lambda target: next(builds))
     assert native._object_code(native.host()) == native._object_code(native.host()) == b"first"
-    (path,) = tmp_path.glob("draster/*.bin")
+    (path,) = tmp_path.glob("draster/*.code")
     path.write_bytes(path.read_bytes()[:-1])
     assert native._object_code(native.host()) == native._object_code(native.host()) == b"second"
 

@@ -93,7 +93,7 @@ def test_it_warns_once_and_gives_the_right_values(tmp_path, name):
     (warning,) = warnings_of_work(tmp_path, setup)
     assert warning.startswith("RuntimeWarning draster cannot use its compiled code")
     assert cause in warning
-    assert not list(tmp_path.glob("cache/draster/*.bin"))  # nothing is left to mislead a later run
+    assert not list(tmp_path.glob("cache/draster/*.code"))  # nothing is left to mislead a later run
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")

@@ -34,10 +34,9 @@ from draster._expr.tree import sources
 from draster._formats.ome import multiscales
 from draster._formats.ome.collections import Groups, in_step
 from draster._formats.ome.reader import annotated_image
-from draster._formats.ome.versions import is_known, ome_of, with_ome
+from draster._formats.ome.versions import is_known, ome_of, with_dims, with_ome
 from draster._formats.ome.xml import Image
 from draster._formats.protocol import Format
-from draster._formats.zarr.reader import DIMS_ATTRIBUTE
 from draster._regions.box import Shape
 from draster._storage.axes import Axis
 from draster._storage.converted import innermost
@@ -325,10 +324,8 @@ class _Target:
         if self.kind.folder_rules:
             self.levels.update(posixpath.join(path, level) for level in levels)
         for level in levels if changed else ():
-            # Some writers repeat a level's dimensions on the group that holds it.
-            holder = posixpath.dirname(posixpath.join(path, level))
-            if DIMS_ATTRIBUTE in (own := self.groups.get(holder, {})):
-                self.groups[holder] = {**own, DIMS_ATTRIBUTE: list(full.metadata.dims or ())}
+            if (holder := posixpath.dirname(posixpath.join(path, level))) in self.groups:
+                self.groups[holder] = with_dims(self.groups[holder], full.metadata.dims or ())
 
 
 def _update_channels(ome: dict[str, Any], full: Expr, path: str) -> None:

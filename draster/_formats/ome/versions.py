@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 LAYOUT = "bioformats2raw.layout"
@@ -68,3 +68,8 @@ def is_known(attrs: Attrs) -> bool:
 
 def _is_nested(attrs: Attrs) -> bool:
     return isinstance(attrs.get("ome"), Mapping) and "version" in attrs["ome"]
+
+
+def with_dims(attrs: Attrs, dims: Sequence[str | None]) -> dict[str, Any]:
+    """Update a level's dimensions where a writer has repeated them on the group that holds it."""
+    return {**attrs, **{key: list(dims) for key in attrs if key == "_ARRAY_DIMENSIONS"}}

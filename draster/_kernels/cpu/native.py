@@ -194,7 +194,7 @@ def _cache_path(target: tuple[str, str, str]) -> Path:
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     home = home if os.path.isabs(home) else os.devnull  # no home: never the working folder
     folder = Path(os.environ.get("NUMBA_CACHE_DIR") or home, "draster")
-    return folder / f"kernels-{key.hexdigest()[:32]}.bin"
+    return folder / f"kernels-{key.hexdigest()[:32]}.code"
 
 
 def _read(path: Path) -> bytes | None:
