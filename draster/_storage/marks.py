@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from draster._kernels.casting import is_real as is_real
 from draster._storage.metadata import Metadata
 
 FILL_ATTRS = ("_FillValue", "missing_value")
@@ -27,10 +28,6 @@ DEFAULT_FILLS = {
 
 def is_float(dtype: np.dtype[Any]) -> bool:
     return dtype.name.startswith(("float", "bfloat"))
-
-
-def is_real(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind in "biu" or is_float(dtype)
 
 
 def numbers_in(value: Any) -> list[Any]:

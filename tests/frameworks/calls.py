@@ -66,5 +66,5 @@ CALLS = {
 }
 
 
-def every_call(x):
-    return [call(x) for call in CALLS.values()]
+def every_call(x, part=slice(None)):
+    return [call(x) for call in [*CALLS.values()][part]]

@@ -55,6 +55,20 @@ def test_a_join_keeps_every_value():
     assert jax.jit(dr.concat)(arrays).tolist() == [70_000, 0.5]
 
 
+def test_an_eager_result_is_new_and_firmly_typed():
+    x = jax.device_put(X)
+    for result in (
+        dr.permute_dims(x, (0, 1, 2)),
+        dr.concat([x]),
+        dr.reshape(x, x.shape, copy=True),
+    ):
+        result.delete()  # as donating it does
+        assert_same(x, X)
+    assert not dr.matrix_transpose(jax.numpy.full((1, 2), 1.0)).weak_type
+    with pytest.raises(OverflowError):
+        dr.full_like(x, 300, dtype="uint8")
+
+
 def test_errors_name_their_cause():
     with pytest.raises(IndexError, match="out of bounds"):
         jax.jit(lambda x: dr.take(x, [4], axis=2))(X)

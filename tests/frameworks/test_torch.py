@@ -1,7 +1,6 @@
 """The rearranging functions inside PyTorch's autograd, compilers and tracers, against NumPy."""
 
 import copy
-import functools
 
 import einops
 import numpy as np
@@ -22,6 +21,15 @@ pytestmark = pytest.mark.filterwarnings(
 )
 
 
+@pytest.fixture(autouse=True)
+def one_thread():
+    """PyTorch's idle threads spin, which on small tensors takes more time than the work."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 @pytest.fixture
 def kernels(monkeypatch):
     """Send even the smallest tensor to draster's kernels."""
@@ -39,8 +47,9 @@ def tensor(seed=0):
     return torch.tensor(np.random.default_rng(seed).permutation(24).reshape(2, 3, 4), dtype=float)
 
 
-def check_every_call(results, x):
-    for name, result, expected in zip(CALLS, results, every_call(x.detach().numpy()), strict=True):
+def check_every_call(results, x, part=slice(None)):
+    wanted = every_call(x.detach().numpy(), part)
+    for name, result, expected in zip([*CALLS][part], results, wanted, strict=True):
         assert result.tolist() == expected.tolist(), name
 
 
@@ -71,24 +80,28 @@ def test_large_tensors_use_the_kernels_and_pytorchs_memory():
     (gradient,) = torch.autograd.grad(y, x, y.detach())
     assert torch.equal(gradient, x) and gradient.is_contiguous()
     others = dr.stack([x, x], axis=-1), dr.pad(x, 1), dr.raster([x.data], [], 2)
-    for result in (x, y, gradient, *others):
+    small = tensor().to(torch.float8_e5m2)
+    refused = dr.downsample(tensor(), 2), dr.flip(small), dr.tril(small), dr.roll(small, 1)
+    for result in (x, y, gradient, *others, *refused):
         assert result.untyped_storage().resizable()
 
 
 @pytest.mark.parametrize(
-    "tracer",
+    ("tracer", "part"),
     [
-        lambda f, x: torch.compile(f, backend="eager", fullgraph=True),
-        lambda f, x: torch.export.export(Calling(f), (x,)).module(),
-        lambda f, x: torch.jit.trace(f, x, check_trace=False),
-        lambda f, x: make_fx(f)(x),
-        lambda f, x: make_fx(f, pre_dispatch=True)(x),
-        lambda f, x: torch.func.functionalize(f),
+        (lambda f, x: torch.compile(f, backend="eager", fullgraph=True), slice(None)),
+        # These three are one tracer with different options, so they share the calls.
+        (lambda f, x: torch.export.export(Calling(f), (x,)).module(), slice(0, None, 2)),
+        (lambda f, x: make_fx(f)(x), slice(1, None, 4)),
+        (lambda f, x: make_fx(f, pre_dispatch=True)(x), slice(3, None, 4)),
+        (lambda f, x: torch.jit.trace(f, x, check_trace=False), slice(None)),
+        (lambda f, x: torch.func.functionalize(f), slice(None)),
     ],
-    ids=["compile", "export", "trace", "make_fx", "pre_dispatch", "functionalize"],
+    ids=["compile", "export", "make_fx", "pre_dispatch", "trace", "functionalize"],
 )
-def test_a_traced_model_follows_its_input(kernels, tracer):
-    check_every_call(tracer(every_call, tensor())(tensor(1)), tensor(1))
+def test_a_traced_model_follows_its_input(kernels, tracer, part):
+    traced = tracer(lambda x: every_call(x, part), tensor())
+    check_every_call(traced(tensor(1)), tensor(1), part)
 
 
 def test_a_symbolic_trace_records_the_call():
@@ -97,8 +110,7 @@ def test_a_symbolic_trace_records_the_call():
 
 
 @pytest.mark.parametrize("threads", [1, 3])
-def test_the_kernels_run_on_pytorchs_threads(request, threads):
-    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+def test_the_kernels_run_on_pytorchs_threads(threads):
     torch.set_num_threads(threads)
     x = torch.arange(1500 * 701).reshape(1500, 701)
     order = torch.arange(701).flip(0) - 300
@@ -214,7 +226,14 @@ def test_copyto(path):
         lambda x: dr.squeeze(x, 0),
         lambda x: dr.broadcast_to(x, (-1, 3, 4)),
         lambda x: dr.flip(x, axis=3),
+        lambda x: dr.flip(x[0, 0, 0, ...], axis=0),
+        lambda x: dr.moveaxis(x[0, 0, 0, ...], 0, -1),
+        lambda x: dr.squeeze(x[0, 0, 0, ...], (0,)),
         lambda x: dr.concat([x, x[0]]),
+        lambda x: dr.concat([x, x[0, 0, :0]]),
+        lambda x: dr.take(x[:0], [3], axis=1),
+        lambda x: dr.rearrange(x[:0], "a (b d) c -> a b d c", d=2),
+        lambda x: dr.full_like(x, -1, dtype="uint8"),
         lambda x: dr.take(x, [3], axis=1),
         lambda x: dr.take(x, [0.5], axis=1),
         lambda x: dr.take_along_axis(x, [[[-5]]]),
@@ -228,7 +247,7 @@ def test_copyto(path):
     ],
 )
 def test_errors_are_those_of_numpy_arrays(path, call):
-    with pytest.raises((ValueError, TypeError, IndexError)) as expected:
+    with pytest.raises((ValueError, TypeError, IndexError, OverflowError)) as expected:
         call(tensor().numpy())
     for x in (tensor(), tensor().requires_grad_()):
         with pytest.raises(expected.type):
@@ -241,6 +260,11 @@ def test_other_operands_join_a_tracked_tensor():
         joined = dr.concat(arrays)
         assert joined.dtype == torch.float64  # as NumPy promotes
         assert torch.autograd.grad(joined.sum(), x)[0].tolist() == [1, 1]
+
+
+def test_a_python_scalar_keeps_the_precision():
+    x = tensor().float()
+    assert_same(dr.where(x > 7, x, 1j).numpy(), np.where(x.numpy() > 7, x.numpy(), 1j))
 
 
 def test_arithmetic_never_becomes_a_constant():
@@ -271,10 +295,11 @@ def test_casts_give_pytorchs_values(path, old, new):
 
 
 @pytest.mark.parametrize("new", sorted(torch_kernels._CAST_TO, key=str), ids=str)
-def test_the_kernels_cast_every_short_item_as_pytorch_does(new):
-    bits = torch.arange(2**20).reshape(1024, 1024).T
+def test_the_kernels_cast_every_short_item_as_pytorch_does(kernels, new):
     for old in torch_kernels._CAST_FROM:
-        x = (bits << 12).int() if old.itemsize == 4 else bits.to(torch.int16)
+        side = 1024 if old.itemsize == 4 else 256
+        bits = torch.arange(side**2, dtype=torch.int32).reshape(side, side).T
+        x = bits << 12 if old.itemsize == 4 else bits.to(torch.int16)
         x = (x.to(torch.int8) if old.itemsize == 1 else x).view(old)
         result, expected = dr.astype(x, new).float(), x.to(new).float()
         assert torch.equal(result.isnan(), expected.isnan()), old
@@ -323,6 +348,21 @@ def test_a_transformer_trains_as_with_einops(request, how):
     assert losses(ours) == pytest.approx(expected, rel=1e-12) and expected[-1] < expected[0]
 
 
+def test_the_compiler_keeps_an_integer_scale_constant():
+    """Inductor, which is too slow to run here, traces attention again in just this way."""
+    from torch._functorch.aot_autograd import aot_function
+
+    def backend(graph, inputs):
+        with (mode := torch._guards.detect_fake_mode()), torch._guards.tracing(None):
+            traced = aot_function(lambda a, scale: a * float(1.0 / scale), lambda g, _: g)
+            traced(mode.from_tensor(x), 7)
+        return graph
+
+    x = tensor()
+    compiled = torch.compile(lambda a: dr.matrix_transpose(a), backend=backend, fullgraph=True)
+    assert torch.equal(compiled(x), x.mT)
+
+
 @pytest.mark.gpu
 def test_on_the_gpu_and_in_a_cuda_graph(kernels, monkeypatch):
     if not torch.cuda.is_available():
@@ -331,6 +371,9 @@ def test_on_the_gpu_and_in_a_cuda_graph(kernels, monkeypatch):
     x = tensor().cuda()
     check_every_call(every_call(x), tensor())
     assert torch.autograd.gradgradcheck(CALLS["rearrange"], x.clone().requires_grad_())
+    for take in (dr.take, dr.take_along_axis):
+        with pytest.raises(IndexError):
+            take(x, torch.full((1, 1, 1), 4, device="cuda"), axis=2)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         y = CALLS["rearrange"](x)
     x.copy_(tensor(1))

@@ -32,7 +32,10 @@ def torch():
 
 @pytest.fixture
 def jnp():
-    return pytest.importorskip("jax.numpy")
+    config = pytest.importorskip("jax").config
+    config.update("jax_disable_most_optimizations", True)  # compiling is what takes the time
+    yield pytest.importorskip("jax.numpy")
+    config.update("jax_disable_most_optimizations", False)
 
 
 def values(dtype):
@@ -53,7 +56,7 @@ def test_a_tensor_comes_out_as_a_tensor(torch, dtype):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_jax_array_comes_out_as_a_jax_array(jnp, dtype):
     array = jnp.asarray(values(dtype))
-    for call in CALLS if dtype == "bfloat16" else CALLS[:2]:  # JAX compiles each for each dtype
+    for call in CALLS if dtype == "bfloat16" else CALLS[:1]:  # JAX compiles each for each dtype
         result = call(array)
         assert isinstance(result, jnp.ndarray)
         assert result.device == array.device

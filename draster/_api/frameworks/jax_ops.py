@@ -41,9 +41,19 @@ def has_fixed_shape(x: Any) -> bool:
     return True
 
 
-def check_dtype(x: Any) -> None:
+def finished(result: Any, x: Any) -> Any:
+    """Return what a call on `x` gave. An eager result has a firm dtype, as a NumPy array has."""
     if x.dtype.type.__name__.startswith(_SHORT_ITEMS):
         raise TypeError(f"draster does not move {x.dtype}, whose items are smaller than a byte")
+    if isinstance(result, tuple):
+        return tuple([finished(part, x) for part in result])
+    weak = is_concrete(result) and getattr(result, "weak_type", False)
+    return result.astype(result.dtype) if weak else result
+
+
+def _new(result: Any, x: Any) -> Any:
+    """JAX returns its input if nothing moves, and donating either would then delete both."""
+    return result.copy() if result is x and is_concrete(x) else result
 
 
 def is_final(error: Exception) -> bool:
@@ -66,7 +76,14 @@ def full(like: Any, shape: Sequence[Any], value: Any) -> Any:
 
 def full_like(x: Any, /, fill_value: Any, *, dtype: Any = None, device: Any = None) -> Any:
     _check_no_device(device)
-    return jnp.full_like(x, fill_value, optional_dtype(dtype))
+    dtype = optional_dtype(dtype)
+    if isinstance(fill_value, int):
+        np.asarray(fill_value, x.dtype if dtype is None else dtype)  # raises where JAX would wrap
+    return jnp.full_like(x, fill_value, dtype)
+
+
+def adopted(result: Any, x: Any) -> Any:
+    return result
 
 
 def put(x: Any, indices: Any, values: Any) -> Any:
@@ -82,7 +99,9 @@ def moved(x: Any, moves: shapes.Moves) -> Any:
     y = y if moves.spread is None else library.broadcast_to(y, moves.spread)
     y = _aligned_copy(y) if ours else y
     y = y if moves.merged is None else y.reshape(moves.merged)
-    return jax.device_put(y, x.device if x.committed else None, may_alias=True) if ours else y
+    if ours:
+        return jax.device_put(y, x.device if x.committed else None, may_alias=True)
+    return _new(y, x)
 
 
 def _is_on_one_cpu(x: Any) -> bool:
@@ -113,7 +132,8 @@ def moveaxis(x: Any, source: Any, destination: Any, /) -> Any:
 
 
 def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Any:
-    return jnp.reshape(x, shapes.as_tuple(shape), copy=copy or None)
+    reshaped = jnp.reshape(x, shapes.as_tuple(shape))
+    return _new(reshaped, x) if copy else reshaped
 
 
 def expand_dims(x: Any, /, axis: Any = 0) -> Any:
@@ -142,7 +162,7 @@ def diagonal(x: Any, /, *, offset: int = 0) -> Any:
 
 
 def concat(arrays: Sequence[Any], /, *, axis: int | None = 0) -> Any:
-    return jnp.concatenate(_alike(arrays), axis)
+    return _new(jnp.concatenate(_alike(arrays), axis), arrays[0])
 
 
 def stack(arrays: Sequence[Any], /, *, axis: int = 0) -> Any:
@@ -199,7 +219,7 @@ def _checked(indices: Any, extent: Any) -> Any:
 
 def pad(x: Any, widths: Sequence[Any], mode: str, options: Mapping[str, Any]) -> Any:
     if not x.ndim:
-        return x
+        return _new(x, x)
     if "constant_values" in options:
         values = shapes.pairs(options["constant_values"], x.ndim)
         options = {"constant_values": tuple(values)}

@@ -94,8 +94,10 @@ def pattern_moves(pattern: str, shape: Sequence[Any], sizes: Sequence[tuple[str,
     for group, extent in zip(left, shape, strict=True):
         unknown = [name for name in group if name not in lengths]
         known = math.prod([lengths[name] for name in group if name in lengths])
-        if len(unknown) == 1:  # a remainder makes the reshape fail
-            lengths[unknown[0]] = extent // known if len(group) > 1 else extent
+        if len(unknown) == 1 and len(group) == 1:
+            lengths[unknown[0]] = extent
+        elif len(unknown) == 1 and not (isinstance(extent, int) and extent % known):
+            lengths[unknown[0]] = extent // known  # a tracer's remainder makes the reshape fail
         elif unknown or known != extent:
             raise ValueError(f"pattern {pattern!r} does not fit the shape {tuple(shape)}")
     for factor in outputs:

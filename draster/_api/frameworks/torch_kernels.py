@@ -20,6 +20,7 @@ from draster._api.conversion.dlpack import share_memory
 from draster._api.conversion.streams import on_callers_stream
 from draster._api.conversion.tracking import is_traced, needs_gradient, uncompiled
 from draster._api.frameworks import shapes
+from draster._api.frameworks.torch_compiler import keep_constants_static
 from draster._expr import build
 from draster._expr.blocks import Limits
 from draster._expr.materialize import evaluator_for
@@ -129,6 +130,8 @@ def contiguous(x: Any, dtype: Any = None) -> Any:
             return _contiguous(x, dtype or x.dtype)
         if dtype not in (None, x.dtype) and _beats_pytorch(x, x.dtype):
             return _contiguous(x, x.dtype).to(dtype)
+    elif is_dynamo_compiling():
+        keep_constants_static()
     if dtype is None:
         return x.clone(memory_format=_CONTIGUOUS)
     return x.to(dtype, memory_format=_CONTIGUOUS, copy=True)

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from draster._api.conversion.tracking import needs_gradient
+from draster._api.conversion.tracking import is_traced, needs_gradient
 from draster._api.frameworks import composed, shapes
 from draster._api.frameworks.shapes import as_tuple, axis_index
 from draster._api.frameworks.torch_kernels import (
@@ -50,8 +50,8 @@ def is_array(x: Any) -> bool:
     return isinstance(x, torch.Tensor)
 
 
-def check_dtype(x: Any) -> None:
-    """Accept any dtype."""
+def finished(result: Any, x: Any) -> Any:
+    return result
 
 
 def is_final(error: Exception) -> bool:
@@ -66,6 +66,12 @@ def is_final(error: Exception) -> bool:
 def is_concrete(x: Any) -> bool:
     """Return whether code that works on memory may read `x`."""
     return is_array(x) and is_eager(x) and is_plain(x) and not needs_gradient(x)
+
+
+def adopted(result: Any, x: Any) -> Any:
+    """Copy a new result that NumPy or CuPy allocated into PyTorch's memory. `x` is its input."""
+    foreign = is_array(result) and not result.untyped_storage().resizable()
+    return result.clone() if foreign and result.data_ptr() != x.data_ptr() else result
 
 
 def put(x: Any, indices: Any, values: Any) -> Any:
@@ -93,7 +99,15 @@ def matrix_transpose(x: Any, /) -> Any:
 
 
 def moveaxis(x: Any, source: Any, destination: Any, /) -> Any:
-    return contiguous(x.movedim(as_tuple(source), as_tuple(destination)))
+    return contiguous(x.movedim(_axes(source, x), _axes(destination, x)))
+
+
+def _axes(axis: Any, x: Any) -> tuple[Any, ...]:
+    """Return the axes as a tuple. PyTorch checks them, but lets a scalar have an axis 0."""
+    axes = as_tuple(axis)
+    if not x.ndim and axes:
+        axis_index(axes[0], 0)
+    return axes
 
 
 def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Any:
@@ -114,7 +128,7 @@ def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Any:
 def squeeze(x: Any, /, axis: Any = None) -> Any:
     if axis is None:
         return x.squeeze()
-    axes = (axis,) if type(axis) is int else as_tuple(axis)
+    axes = (axis,) if type(axis) is int else _axes(axis, x)
     squeezed = x.squeeze(axes)
     if squeezed.ndim + len(axes) != x.ndim and x.ndim:
         raise ValueError(f"cannot squeeze axes {axes}: their size is not 1")
@@ -177,7 +191,7 @@ def triu(x: Any, /, *, k: int = 0) -> Any:
 
 
 def flip(x: Any, /, *, axis: Any = None) -> Any:
-    axes = as_tuple(range(x.ndim) if axis is None else axis)
+    axes = _axes(range(x.ndim) if axis is None else axis, x)
     if suits_copy(x) and suits_expression([x], slow=False):
         return evaluate(lambda e: ops.flip(e, axes), [x], lambda g: [flip(g, axis=axes)])
     return x.flip(axes).contiguous()
@@ -201,6 +215,8 @@ def concat(arrays: Sequence[Any], /, *, axis: int | None = 0) -> Any:
     tensors = alike(arrays)
     if axis is None:
         tensors, axis = [reshape(x, (-1,)) for x in tensors], 0
+    elif len({x.ndim for x in tensors}) > 1:  # PyTorch would pass over an empty vector
+        raise ValueError("all the input arrays must have the same number of dimensions")
     if suits_copy(tensors[0]) and _suits_join(tensors, axis, tensors[0].ndim):
         lengths = [x.shape[axis] for x in tensors]
         return evaluate(lambda *es: ops.concat(es, axis), tensors, lambda g: g.split(lengths, axis))
@@ -286,18 +302,25 @@ def take_along_axis(x: Any, indices: Any, /, *, axis: int = -1) -> Any:
 
 
 def _indices(indices: Any, x: Any, axis: int) -> Any:
-    """Check indices that come from the host, since a bad one on a GPU ends the process's work."""
-    if (
-        type(indices) is torch.Tensor
-        and indices.dtype is torch.int64
-        and indices.is_cpu == x.is_cpu
-    ):
-        return indices
-    if x.is_cuda and has_fixed_shape(x) and not getattr(indices, "is_cuda", False):
-        indices = integers(indices, x.new_empty(0, device="cpu"))
-        if ((indices < -x.shape[axis]) | (indices >= x.shape[axis])).any():
-            raise IndexError(f"an index is out of bounds for an axis of size {x.shape[axis]}")
+    """Return int64 indices beside `x`, checked wherever PyTorch would not raise for a bad one.
+
+    On a GPU it would end the process's work there, and for an empty tensor it does not look.
+    """
+    if has_fixed_shape(x) and (x.is_cuda or not x.numel()):
+        if not getattr(indices, "is_cuda", False):
+            indices = integers(indices, x.new_empty(0, device="cpu"))
+        _check_bounds(integers(indices, indices), x.shape[axis])
+    elif x.is_cpu and type(indices) is torch.Tensor and indices.dtype is torch.int64:
+        return indices if indices.is_cpu else indices.cpu()
     return integers(indices, x)
+
+
+def _check_bounds(places: Any, extent: int) -> None:
+    """Raise `IndexError`, if the values can be read now. It waits for a GPU that holds them."""
+    if is_traced(places) or (places.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return
+    if ((places < -extent) | (places >= extent)).any():
+        raise IndexError(f"an index is out of bounds for an axis of size {extent}")
 
 
 def pad(x: Any, widths: Sequence[Any], mode: str, options: Mapping[str, Any]) -> Any:

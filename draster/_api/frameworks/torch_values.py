@@ -97,6 +97,8 @@ def full(like: Any, shape: Sequence[Any], value: Any) -> Any:
 
 def full_like(x: Any, /, fill_value: Any, *, dtype: Any = None, device: Any = None) -> Any:
     dtype = x.dtype if dtype is None else torch_dtype(dtype)
+    if isinstance(fill_value, int) and fill_value < 0 and "uint" in str(dtype):
+        raise OverflowError(f"Python integer {fill_value} out of bounds for {dtype}")
     options = {"device": _device(x, device), "memory_format": torch.contiguous_format}
     return torch.full_like(x, fill_value, dtype=dtype, **options)
 
@@ -136,6 +138,8 @@ def _operand(value: Any, other: Any, like: Any) -> Any:
             return value
         if isinstance(value, int):
             return value
+        if other.is_floating_point() and other.itemsize < 8:
+            return asarray(value, like).to(torch.complex64)
     return asarray(value, like)
 
 

@@ -10,7 +10,6 @@ import numpy as np
 
 from draster._api.conversion.array_conversion import (
     common_device,
-    from_buffer,
     is_lazy,
     to_buffer,
     to_expr,
@@ -18,11 +17,10 @@ from draster._api.conversion.array_conversion import (
 from draster._api.conversion.dlpack import check_writable, mark_written
 from draster._api.conversion.streams import on_callers_stream
 from draster._api.frameworks import composed
-from draster._api.namespace.dispatch import lazy_result
+from draster._api.namespace.dispatch import lazy_result, new_result
 from draster._api.namespace.lowering import lowered
 from draster._expr import build, ops
-from draster._expr.materialize import empty_on, materialize
-from draster._extras import is_instance
+from draster._expr.materialize import materialize
 from draster._kernels import Kernels, kernels_for
 from draster._kernels.casting import cast_into
 from draster._regions.region import NormalRegion, Region, covers_output, normalize_regions
@@ -88,14 +86,13 @@ def raster(
 
         device = common_device(arrays)
         kernels = kernels_for(device)
-        tensor = sources[0].new_empty(shape) if is_instance(sources[0], "torch", "Tensor") else None
-        out = empty_on(device, shape, dtype) if tensor is None else to_buffer(tensor)
+        out, result = new_result(sources[0], arrays[0], shape)
         if not covers_output(copies, math.prod(shape)):
             kernels.copy(out, np.broadcast_to(materialize(fill, device), shape))
         if copies:
             flat = [a if a.flags.c_contiguous else kernels.contiguous(a) for a in arrays]
             kernels.run_table(_table(copies, flat, out, kernels), dtype.itemsize, ordered=True)
-        return from_buffer(out, sources[0]) if tensor is None else tensor
+        return result()
 
 
 def _table(

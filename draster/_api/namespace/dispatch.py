@@ -23,10 +23,11 @@ from draster._api.frameworks.lookup import framework_of
 from draster._api.lazy.array import Array
 from draster._api.namespace.lowering import lowered
 from draster._expr import build
-from draster._expr.materialize import materialize
+from draster._expr.materialize import empty_on, materialize
 from draster._expr.nodes import Expr
 from draster._expr.replay import replayed
 from draster._extras import is_instance
+from draster._storage.memory import device_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -45,6 +46,18 @@ def apply(operation: Callable[..., Expr], *arrays: Any, key: Any = None) -> Any:
             result = materialize(operation(*map(build.from_array, buffers)), device)
             return from_buffer(result, arrays[0])
     return lazy_result(operation(*map(to_expr, arrays)), arrays)
+
+
+def new_result(like: Any, buffer: Any, shape: Sequence[int]) -> tuple[Any, Callable[[], Any]]:
+    """Return memory like `buffer` to fill, and a function that then gives it the kind of `like`.
+
+    A tensor's memory is PyTorch's own.
+    """
+    if is_instance(like, "torch", "Tensor"):
+        tensor = like.new_empty(shape)
+        return to_buffer(tensor), lambda: tensor
+    out = empty_on(device_of(buffer), tuple(shape), buffer.dtype)
+    return out, lambda: from_buffer(out, like)
 
 
 def lazy_result(expr: Expr, arrays: Sequence[Any]) -> Any:

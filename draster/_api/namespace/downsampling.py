@@ -6,16 +6,15 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from draster._api.conversion.array_conversion import from_buffer, is_lazy, to_buffer, to_expr
+from draster._api.conversion.array_conversion import is_lazy, to_buffer, to_expr
 from draster._api.conversion.streams import on_callers_stream
 from draster._api.frameworks import composed
-from draster._api.namespace.dispatch import lazy_result
+from draster._api.namespace.dispatch import lazy_result, new_result
 from draster._api.namespace.lowering import lowered
 from draster._expr import downsampling
-from draster._expr.materialize import empty_on
 from draster._kernels import downsampling as kernels
 from draster._storage.marks import Marks, marking_attrs
-from draster._storage.memory import check_dtype, device_of
+from draster._storage.memory import check_dtype
 
 
 @lowered(composed.downsample)
@@ -43,7 +42,7 @@ def downsample(
         src = to_buffer(x)
         check_dtype(src.dtype)
         checked = downsampling.checked_factors(src.shape, src.dtype, factors, method)
-        dst = empty_on(device_of(src), downsampling.coarser(src.shape, checked), src.dtype)
+        dst, finished = new_result(x, src, downsampling.coarser(src.shape, checked))
         if dst.size:
             kernels.downsample(dst, src, tuple(map(min, checked, src.shape)), method, threads=None)
-        return from_buffer(dst, x)
+        return finished()

@@ -57,15 +57,14 @@ def lowered(
                 return call(*args, **options)
             xp = sys.modules[module]
             try:
-                xp.check_dtype(x)
                 if composition is None:
-                    return getattr(xp, name)(*args, **options)
-                return composition(xp, *args, **options)
+                    return xp.finished(getattr(xp, name)(*args, **options), x)
+                return xp.finished(composition(xp, *args, **options), x)
             except _REFUSALS as error:
                 if xp.is_final(error):
                     raise
                 refusal = error
-            return _unlowered(function, refusal, args, options, writes)
+            return xp.adopted(_unlowered(function, refusal, args, options, writes), x)
 
         # torch.compile limits how often it compiles one code object.
         call.__code__ = call.__code__.replace(co_name=name)  # type: ignore[attr-defined]
