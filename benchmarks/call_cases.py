@@ -210,6 +210,13 @@ CALLS = [
         lazy=True,
     ),
     Call(
+        "lazy: take_along_axis",
+        lambda a: dr.take_along_axis(dr.asarray(a.x), a.orders, axis=1).compute(),
+        lambda a: np.take_along_axis(a.x, a.orders, 1),
+        lambda a: a.x.gather(1, a.orders),
+        lazy=True,
+    ),
+    Call(
         "lazy: x[mask]",
         lambda a: dr.asarray(a.x)[a.mask].compute(),
         (lambda a: a.x[a.mask], lambda a: a.x.compress(a.mask.ravel())),

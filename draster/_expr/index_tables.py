@@ -137,7 +137,11 @@ class _Integers:
 
     def __init__(self, array: np.ndarray, extent: int) -> None:
         once = tuple([slice(None if stride else 1) for stride in array.strides])
-        self.held = Held(array[(*once, ...)])  # a broadcast array is as small as its base
+        array = array[(*once, ...)]  # a broadcast array is as small as its base
+        narrow = np.min_scalar_type(-max(extent, 1))
+        if array.size * narrow.itemsize <= COPIED_BYTES < array.nbytes:
+            array = array.astype(narrow)  # much sooner copied than saved and checked
+        self.held = Held(array)
         self.shape, self._extent = self.held.array.shape, extent
         self.negative = bool(self.held.array.min() < 0)
 
@@ -212,6 +216,22 @@ class ArraysTable(IndexTable):
             return None
         array = part.held.array
         return array.reshape(-1, 1) if array.ndim == 1 or array.flags.c_contiguous else None
+
+    @functools.cached_property
+    def along(self) -> int | None:
+        """Return the only axis whose index is not each entry's own, as in `take_along_axis`."""
+        if not len(self._parts) == len(self._extents) == len(self.leading) > 1:
+            return None
+        if _Mask in map(type, self._parts):
+            return None
+
+        def is_own(axis: int, array: np.ndarray) -> bool:
+            shape = tuple([n if a == axis else 1 for a, n in enumerate(self.leading)])
+            fits = array.shape == shape and array.size == self._extents[axis]
+            return fits and np.array_equal(array.ravel(), np.arange(array.size))
+
+        others = [axis for axis, held in enumerate(self.held) if not is_own(axis, held.array)]
+        return others[0] if len(others) == 1 else None
 
     def lookup(self, entries: Int64s) -> Int64s:
         index: Any = None

@@ -82,6 +82,9 @@ class Resident:
             )
             self._compress(dst.reshape(node.shape), array, held[0])
             return True
+        whole = isinstance(table, ArraysTable) and self._is_whole(node, piece)
+        if whole and self._pick_along(array, table, self.start + piece.origin[0]):
+            return True
         along = [number for number, loop in enumerate(piece.loops) if loop.step[1]]
         if [piece.loops[number].step[1] for number in along] != [1]:
             return False
@@ -98,6 +101,20 @@ class Resident:
         """Tell whether a coalesced piece writes all of `node`, contiguously and in order."""
         whole = Piece.covering(Box.whole(node.shape), c_strides(node.shape, self.dtype.itemsize))
         return piece.loops == whole.coalesced().loops and not any(piece.origin[1:])
+
+    def _pick_along(self, array: np.ndarray, table: Any, start: int) -> bool:
+        """Follow the indices of one axis only, and walk the other axes by their strides."""
+        shape, axis = table.leading, table.along
+        if axis is None or array.dtype != self.dtype or array.ndim != len(shape):
+            return False
+        dst = view_at(start, shape, c_strides(shape, self.dtype.itemsize), self.dtype)
+        lines = np.broadcast_to(array[..., None].swapaxes(axis, -1), (*shape, array.shape[axis]))
+        indices = np.broadcast_to(table.held[axis].array, shape)
+        for box in contiguous_boxes(shape, max(1, self.limits.block_bytes // _INDEX_BYTES)):
+            places = box.of(indices).astype(np.int64, copy=False)[..., None]
+            if not self.kernels.pick(box.of(dst), _leading(lines, box), places, self.threads):
+                return False
+        return True
 
     def _compress(self, dst: np.ndarray, array: np.ndarray, mask: np.ndarray) -> None:
         as_is = array.flags.c_contiguous and mask.flags.c_contiguous and array.dtype == self.dtype

@@ -63,6 +63,18 @@ def test_a_borrowed_index_may_change(borrowing, tmp_path, key):
     assert_same(graph.compute(), DATA[key])
 
 
+@pytest.mark.parametrize("axis", [0, 1, 2])
+@pytest.mark.parametrize("copied_bytes", [0, DATA.size], ids=["borrowed", "narrowed"])
+def test_take_along_axis_of_an_array_in_memory(borrowing, monkeypatch, axis, copied_bytes):
+    monkeypatch.setattr(index_tables, "COPIED_BYTES", copied_bytes)
+    x = DATA[::-1]
+    indices = RANDOM.integers(-x.shape[axis], x.shape[axis], x.shape)
+    for chosen in (indices, indices[:1], indices.take([2, 0], axis)):
+        y, expected = (xp.take_along_axis(xp.asarray(x), chosen, axis=axis) for xp in (dr, np))
+        assert_same(y, expected)
+        assert_same(y[..., 1:], expected[..., 1:])
+
+
 def test_an_index_of_a_few_mib_may_still_change():
     index = RANDOM.integers(30, size=2**20)
     y, expected = dr.asarray(DATA[:, 0, 0])[index], DATA[index, 0, 0]

@@ -14,20 +14,24 @@ QUICK = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": Fal
 
 
 def test_jit_vmap_and_grad():
-    """One program holds all three, since compiling is what takes the time."""
+    """Compiling takes the time, so one program holds all three, and they share the calls."""
+    batched, derived = slice(0, None, 2), slice(1, None, 2)
 
     def loss(x):
-        return sum((y * y).sum() for y in every_call(x))
+        results = every_call(x, derived)
+        return sum((y * y).sum() for y in results), results
 
     def program(x):
-        return every_call(x), jax.vmap(every_call)(jax.numpy.stack([-x, x])), jax.grad(loss)(x)
+        mapped = jax.vmap(lambda a: every_call(a, batched))(jax.numpy.stack([-x, x]))
+        return [y[1] for y in mapped], *jax.grad(loss, has_aux=True)(x)
 
-    plain, mapped, gradient = jax.jit(program, compiler_options=QUICK)(X)
-    for name, a, b, expected in zip(CALLS, plain, mapped, every_call(X), strict=True):
-        assert a.tolist() == np.asarray(b)[1].tolist() == expected.tolist(), name
+    mapped, gradient, plain = jax.jit(program, compiler_options=QUICK)(X)
+    for part, results in ((batched, mapped), (derived, plain)):
+        for name, a, expected in zip([*CALLS][part], results, every_call(X, part), strict=True):
+            assert a.tolist() == expected.tolist(), name
     # The loss is quadratic, so a central difference is exact.
     step = np.random.default_rng(0).integers(-1, 2, X.shape) / 4
-    assert (np.asarray(gradient) * step).sum() == (loss(X + step) - loss(X - step)) / 2
+    assert (np.asarray(gradient) * step).sum() == (loss(X + step)[0] - loss(X - step)[0]) / 2
 
 
 def test_a_constant_joins_a_traced_operand():

@@ -56,7 +56,8 @@ def test_a_tensor_comes_out_as_a_tensor(torch, dtype):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_jax_array_comes_out_as_a_jax_array(jnp, dtype):
     array = jnp.asarray(values(dtype))
-    for call in CALLS if dtype == "bfloat16" else CALLS[:1]:  # JAX compiles each for each dtype
+    # JAX compiles each call for each dtype, so the dtypes share the calls.
+    for call in CALLS[DTYPES.index(dtype) :: len(DTYPES)]:
         result = call(array)
         assert isinstance(result, jnp.ndarray)
         assert result.device == array.device
