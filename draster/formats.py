@@ -1,4 +1,4 @@
-"""Add a file format from another package. See "Adding a format" in docs/reference.md."""
+"""Add a file format from another package. See "Adding a format" in docs/contributing.md."""
 
 from __future__ import annotations
 

@@ -27,7 +27,7 @@ def make_inputs(page):
     """The files that a page expects its reader to have."""
     if page == "array-api.md":
         zarr.create_array("frames.zarr", data=arange(4, 5, 6, dtype="uint8"))
-    if page in ("xarray.md", "stores.md"):
+    if page in ("xarray.md", "object-stores.md"):
         maps = xr.Dataset({"t": (("time", "y", "x"), arange(4, 40, 36, dtype=np.float32))})
         maps.to_zarr("maps.zarr")
 

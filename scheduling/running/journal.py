@@ -1,4 +1,4 @@
-"""The record that lets a killed job go on. docs/crash-safety.md describes the format."""
+"""The record that lets a killed job go on. docs/architecture.md describes the format."""
 
 from __future__ import annotations
 
