@@ -97,15 +97,15 @@ class Held:
     if its checksum shows that the caller has changed it.
     """
 
-    def __init__(self, array: np.ndarray) -> None:
+    def __init__(self, array: np.ndarray, copy_as: np.dtype[Any] | None = None) -> None:
         self.array, self.copied = array.view(), False
-        if array.nbytes > COPIED_BYTES:
+        if copy_as is None and array.nbytes > COPIED_BYTES:
             with contextlib.suppress(OSError):  # no room there
                 self._saved = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
                 weakref.finalize(self, self._saved.close)
                 self._checksum = self._crc(save=True)
                 return
-        self.array, self.copied = array.copy(), True
+        self.array, self.copied = np.array(array, copy_as, order="C"), True
 
     def __getstate__(self) -> dict[str, Any]:
         self.check()
@@ -140,8 +140,9 @@ class _Integers:
         array = array[(*once, ...)]  # a broadcast array is as small as its base
         narrow = np.min_scalar_type(-max(extent, 1))
         if array.size * narrow.itemsize <= COPIED_BYTES < array.nbytes:
-            array = array.astype(narrow)  # much sooner copied than saved and checked
-        self.held = Held(array)
+            self.held = Held(array, narrow)  # much sooner copied than saved and checked
+        else:
+            self.held = Held(array)
         self.shape, self._extent = self.held.array.shape, extent
         self.negative = bool(self.held.array.min() < 0)
 

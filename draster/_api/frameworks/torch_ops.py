@@ -268,6 +268,8 @@ def take(x: Any, indices: Any, /, *, axis: int | None = None) -> Any:
         shape = (*x.shape[:axis], *places.shape, *x.shape[axis + 1 :])
         return take(x, places.reshape(-1), axis=axis).view(shape)
     if is_eager(x) and x.is_cpu:  # where a bad index raises at once, and leaves no trace
+        if not x.numel():  # PyTorch would not look at the indices
+            _check_bounds(places, x.shape[axis])
         # PyTorch is as fast as the kernel on longer runs.
         if suits_copy(x) and axis in (-1, x.ndim - 1):
             along = places.view([1] * (x.ndim - 1) + [len(places)])
@@ -302,11 +304,8 @@ def take_along_axis(x: Any, indices: Any, /, *, axis: int = -1) -> Any:
 
 
 def _indices(indices: Any, x: Any, axis: int) -> Any:
-    """Return int64 indices beside `x`, checked wherever PyTorch would not raise for a bad one.
-
-    On a GPU it would end the process's work there, and for an empty tensor it does not look.
-    """
-    if has_fixed_shape(x) and (x.is_cuda or not x.numel()):
+    """Return int64 indices beside `x`. A bad one on a GPU would end the process's work there."""
+    if x.is_cuda and has_fixed_shape(x):
         if not getattr(indices, "is_cuda", False):
             indices = integers(indices, x.new_empty(0, device="cpu"))
         _check_bounds(integers(indices, indices), x.shape[axis])
