@@ -21,7 +21,7 @@ COMMANDS = {
             ["ruff", "check"],
             ["ruff", "format", "--check"],
             ["mypy"],
-            ["pytest", "-q", "-rs", "-n", "auto", "--maxprocesses", "4", "--dist", "loadfile"],
+            ["pytest", "-q", "-rs", "-n", "3", "--dist", "loadfile"],
         ],
     ),
     "bench": ("test,benchmarks", [["benchmarks"]]),
@@ -42,7 +42,9 @@ def install(extras: str, packages: list[str]) -> None:
 
 def run(command: list[str]) -> None:
     path = os.pathsep.join([str(PYTHON.parent), os.environ.get("PATH", "")])
-    status = subprocess.call([PYTHON, "-m", *command], cwd=ROOT, env={**os.environ, "PATH": path})
+    # Tests start hundreds of processes, each of which would otherwise compile the source again.
+    env = {**os.environ, "PATH": path, "PYTHONDONTWRITEBYTECODE": ""}
+    status = subprocess.call([PYTHON, "-m", *command], cwd=ROOT, env=env)
     if status:
         sys.exit(status)
 

@@ -1,4 +1,4 @@
-"""Every CPU benchmark, one after another: about 80 minutes, and 60 GiB of temporary files."""
+"""Every CPU benchmark, one after another: about two hours, and 60 GiB of temporary files."""
 
 import shutil
 import subprocess
@@ -10,7 +10,11 @@ TENFOLD = [name for name in WORKLOADS if "tenfold" in name]
 VARIANTS = [name for name in WORKLOADS if "-" in name and name not in TENFOLD]
 RUNS = [
     ["kernels"],
+    ["calls"],
     ["frameworks"],
+    ["dask_calls"],
+    ["defaults"],
+    ["defaults", "D1", "--cold"],
     ["out_of_core", "W1", "W1z", "W2", "W3"],
     ["out_of_core", *VARIANTS, "--tools", "draster"],
     ["out_of_core", *TENFOLD, "--tools", "draster", "--repeat", "1"],

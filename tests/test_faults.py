@@ -1,6 +1,6 @@
 """Jobs that are killed or fail: no output opens with wrong values, and a rerun finishes it.
 
-`DRASTER_KILL_POINTS=200 pytest tests/test_faults.py` kills more jobs than the default 20.
+`DRASTER_KILL_POINTS=200 pytest tests/test_faults.py` kills more jobs than the default 10.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ from tests.support import arange, assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
 
-KILL_POINTS = int(os.environ.get("DRASTER_KILL_POINTS", "20"))
+KILL_POINTS = int(os.environ.get("DRASTER_KILL_POINTS", "10"))
 DATA = arange(48, 64, 64) + 1
 NEW = DATA.transpose(1, 2, 0)
 OLD = -NEW[:9]

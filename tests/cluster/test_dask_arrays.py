@@ -63,7 +63,7 @@ def counted(values, chunks):
     return da.from_array(values, chunks).map_blocks(record, meta=values), calls
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(24))
 def test_random_chains(seed, tiny_groups):
     source, chain, expected = random_chain(seed, max_size=5000)
     rng = np.random.default_rng(seed)

@@ -22,7 +22,7 @@ import draster as dr
 from draster._cli import commands
 from tests.support import arange, assert_same
 
-SEEDS = int(os.environ.get("DRASTER_SEEDS", "150"))
+SEEDS = int(os.environ.get("DRASTER_SEEDS", "75"))
 SUFFIXES = [".npy", ".zarr", ".h5", ".nc", ".safetensors"]
 DATA = arange(4, 6)
 

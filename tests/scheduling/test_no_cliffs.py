@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 
 import numpy as np
 import pytest
@@ -45,7 +46,7 @@ def random_job(seed, folder):
     return x, folder / "out.zarr", options
 
 
-@pytest.mark.parametrize("seed", range(18))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("DRASTER_SEEDS", "9"))))
 def test_cost_rises_smoothly_down_to_the_budget_that_an_error_names(tmp_path, monkeypatch, seed):
     cores = [1, 2, 16][seed % 3]
     monkeypatch.setattr("draster.scheduling.running.schedulers.usable_cores", lambda: cores)

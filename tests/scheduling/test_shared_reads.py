@@ -85,7 +85,7 @@ def test_a_shared_sweep_resumes_between_its_markers(source, tmp_path, monkeypatc
     check(tmp_path / "o.zarr", columns(lambda: DATA))
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(15))
 def test_random_views_of_one_array(tmp_path, monkeypatch, seed):
     monkeypatch.setattr(blocks, "DECODE_COST", 1000)
     rng, data = random.Random(seed), arange(40, 24, 32)

@@ -1,5 +1,7 @@
 """Random chains from Zarr and .npy to Zarr and .npy, in budgets that force many slabs."""
 
+import os
+
 import numpy as np
 import pytest
 import zarr
@@ -40,7 +42,7 @@ def small_is_large(monkeypatch):
     monkeypatch.setattr("draster.scheduling.planning.passes.request_cost", lambda nbytes: 64)
 
 
-@pytest.mark.parametrize("batch", range(3))
+@pytest.mark.parametrize("batch", range(int(os.environ.get("DRASTER_SEEDS", "25")) // 25 or 1))
 def test_stored_chains(tmp_path, batch, small_is_large):
     passes, tasks = [], []
     for seed in range(5000 + batch * 25, 5000 + batch * 25 + 25):

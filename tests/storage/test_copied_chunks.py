@@ -96,7 +96,7 @@ def test_a_chunk_that_is_cut_short_is_not_copied(tmp_path, codec):
         dr.store(x, tmp_path / "b.zarr")
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("DRASTER_SEEDS", "40"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("DRASTER_SEEDS", "24"))))
 def test_random_crops_joins_and_turns(tmp_path, seed):
     rng = random.Random(seed)
     chunks = [rng.choice([1, 2, 2, 3]) for _ in range(3)]

@@ -131,7 +131,10 @@ class Destination:
                 "to: remove it, and the append makes one"
             )
         staging = self._staging(overwrite=replaces)
-        if store is None or not (store.in_group or (replaces and store.exists())):
+        # A job that was stopped as it replaced the store has left its claim, and no store.
+        if store is None or not (
+            store.in_group or (replaces and (store.exists() or store.jobs.exists()))
+        ):
             return staging
         listed = functools.partial(store.add_member, staging.work) if store.in_group else None
         return SharedStaging(staging, store.jobs, {store.path: None}, wait=False, published=listed)
