@@ -110,8 +110,11 @@ class Job:
             os.utime(self.target / "zarr.json", (0, 0))
 
     def run(self, **options):
-        x = dr.permute_dims(dr.open(self.source), (1, 2, 0))
-        x = {str(n): x[n] for n in range(32)} if self.name == "tensors" else x
+        def turned():
+            return dr.permute_dims(dr.open(self.source), (1, 2, 0))
+
+        # Views of one opened array would share a single task.
+        x = {str(n): turned()[n] for n in range(32)} if self.name == "tensors" else turned()
         options = {"memory": "224KiB", "scheduler": "synchronous", **self.options, **options}
         return dr.store(x, self.target, **options)
 
