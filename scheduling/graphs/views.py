@@ -18,7 +18,7 @@ import numpy as np
 from dask.array import chunk
 from dask.array.utils import meta_from_array
 from dask.base import tokenize
-from dask.task_spec import Task, TaskRef
+from dask.task_spec import Alias, Task, TaskRef
 
 from draster._expr import build
 from draster._expr.nodes import Affine, Concat, Expr, Leaf, Reshape, Take
@@ -46,7 +46,9 @@ class Viewer:
     dtype: np.dtype[Any]
     device: Device
 
-    def task(self, key: Any, recipe: Recipe) -> Task:
+    def task(self, key: Any, recipe: Recipe) -> Task | Alias:
+        if not recipe[2] and any(key[1:]):  # the first is a task, by which `viewer_of` finds us
+            return Alias(key, recipe[0])
         return Task(key, _view, self, TaskRef(recipe[0]), *recipe[1:])
 
 
