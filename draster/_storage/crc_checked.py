@@ -44,7 +44,8 @@ class CheckedSource(RawSource):
         extents = zip(box.shape, self.strides, strict=True)
         if sum([(n - 1) * stride for n, stride in extents]) + out.itemsize != out.nbytes:
             return  # it is no one run
-        crc = self._runs.add(byte_offset(box, self.strides), out.nbytes, zlib.crc32(as_bytes(out)))
+        own = zlib.crc32(as_bytes(out).data)
+        crc = self._runs.add(byte_offset(box, self.strides), out.nbytes, own)
         if crc is None:
             return
         header = self.folder.read(self.key, self._stream.offset, self.offset) or b""

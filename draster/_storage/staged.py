@@ -113,7 +113,7 @@ class StagedSource(ChunkedSource):
         if not found.all():
             raise FileNotFoundError(f"chunks are missing from {self.label}")
 
-    def table(self) -> tuple[list[str], np.ndarray]:
+    def places(self) -> tuple[list[str], np.ndarray]:
         """Return the files' keys, and each chunk's file, start and length in row-major order."""
         grid, boxes = Grid(self.shape, self.chunks), self._list_boxes()
         table = np.full((*grid.counts, 3), -1, np.int64)

@@ -99,7 +99,7 @@ def as_member(expr: Expr, labelled: Any, store: ExistingStore) -> Expr:
                     f"the same group has {length}: rename that dimension, or use another group"
                 )
     grid = MemorySource(np.broadcast_to(np.int8(0), expr.shape))
-    shared = {d: siblings[d] for d in dims if d in siblings and not siblings[d].dtype.hasobject}
+    shared = {d: x for d, x in siblings.items() if d in dims and not x.dtype.hasobject}
     grid.metadata = dataclasses.replace(expr.metadata, encoding={"coordinates": shared})
     placing.check_coordinates(expr, labelled, grid, Box.whole(expr.shape))
     own = store.folder.split()[1]

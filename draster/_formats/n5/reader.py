@@ -115,8 +115,8 @@ def _axes(own: dict[str, Any], group: dict[str, Any], rank: int) -> list[Axis]:
     names = attrs.get("axes") or (list("xyz"[:rank]) if sizes and rank <= 3 else nothing)
     # A level's own `resolution` has its factors in it already.
     factors = ("resolution" not in own and own.get("downsamplingFactors")) or [1] * rank
-    fields = names, units if isinstance(units, list) else nothing, sizes or nothing
-    found = zip(*fields, attrs.get("offset", nothing), factors, nothing, strict=True)
+    stated = names, units if isinstance(units, list) else nothing, sizes or nothing
+    found = zip(*stated, attrs.get("offset", nothing), factors, nothing, strict=True)
     axes = []
     for name, unit, size, at, factor, _ in found:
         axis = Axis(name or None, unit or None, size and float(size), (size and at) or None)

@@ -64,7 +64,7 @@ class TiffWriter(Writer):
     def seal(self) -> None:
         """Write the whole file. The tiles are kept, so this can be repeated."""
         sinks, path = list(self.sinks.values()), self.folder.locate(self.name)
-        tables = [StagedSource(sink).table() for sink in sinks]
+        tables = [StagedSource(sink).places() for sink in sinks]
         size_bytes = len(self.first_options["description"])
         for sink, (_, table) in zip(sinks, tables, strict=True):
             size_bytes += int((table[:, 2] + _MULTIPLE).sum())
