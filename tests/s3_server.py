@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import random
 import socket
 import socketserver
 import subprocess
@@ -38,14 +39,30 @@ def reference_store(port, prefix=None):
 
 
 def _free_ports(count):
-    with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server((HOST, 0))) for _ in range(count)]
-        return [one.getsockname()[1] for one in sockets]
+    """Pick below the ports that systems give to clients, which could take one before `weed`."""
+    found = []
+    for port in random.SystemRandom().sample(range(20000, 32000), 1000):
+        with contextlib.suppress(OSError), socket.create_server((HOST, port)):
+            found.append(port)
+        if len(found) == count:
+            break
+    return found
 
 
 @contextlib.contextmanager
 def s3_server(folder):
     """Runs SeaweedFS's `weed` with its data in `folder`, and gives its S3 port."""
+    with contextlib.ExitStack() as stack:
+        try:
+            port = stack.enter_context(_started(folder))
+        except RuntimeError:  # another server may have picked the same port
+            (folder / "again").mkdir()
+            port = stack.enter_context(_started(folder / "again"))
+        yield port
+
+
+@contextlib.contextmanager
+def _started(folder):
     ports = dict(zip(_PORTS, _free_ports(len(_PORTS)), strict=True))
     user = {
         "name": "tests",
