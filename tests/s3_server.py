@@ -2,8 +2,8 @@
 
 import contextlib
 import json
-import re
 import random
+import re
 import socket
 import socketserver
 import subprocess
