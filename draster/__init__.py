@@ -104,7 +104,7 @@ from draster._api.storing.store import plan as plan, store as store
 from draster._errors import MemoryBudgetError as MemoryBudgetError
 from draster._regions.region import Region as Region, View as View
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __array_api_version__ = "2025.12"
 
 bool = _dtype("bool")
