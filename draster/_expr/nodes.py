@@ -51,7 +51,7 @@ class Expr:
 
     @property
     def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
+        return math.prod(self.shape) * self.dtype.itemsize
 
     def with_metadata(self, metadata: Metadata) -> Self:
         node = object.__new__(type(self))  # as `copy.copy` does, in a fifth of the time

@@ -54,7 +54,7 @@ def with_axes_of(own: Metadata, common: Metadata, shape: tuple[int, ...]) -> Met
 def attrs_with_axes(metadata: Metadata, *, spelled: bool = True) -> Mapping[str, Any]:
     """Return the attributes, with what is true of the named axes now if that is to be `spelled`."""
     attrs = metadata.attrs
-    if metadata.axes is None and not any(attrs.get(key) == {} for key in _FIELDS):
+    if metadata.axes is None and not (attrs and any(attrs.get(key) == {} for key in _FIELDS)):
         return attrs
     own = metadata.named_axes(len(metadata.dims or ()))
     attrs, stale = dict(attrs), {*unfollowed(metadata), *[a.name for a in own if a.scale]}

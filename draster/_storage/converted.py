@@ -113,8 +113,7 @@ def innermost(source: Source) -> Source:
 
 def fingerprints(sources: Sequence[Source], stored: dict[Source, str] | None = None) -> list[str]:
     """Return each source's fingerprint, listing or hashing what several share only once."""
-    distinct = list(dict.fromkeys(map(innermost, sources)))
-    stored = stored or stored_fingerprints(distinct)
+    stored = stored or stored_fingerprints(list(map(innermost, sources)))
     found = []
     for source in sources:
         conversions = []

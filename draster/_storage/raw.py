@@ -53,10 +53,15 @@ def check_byte_writes(folder: Folder, name: str) -> None:
         )
 
 
-@functools.lru_cache(64)
-def _spelled(dtype: np.dtype[Any], identity: int) -> str:
-    """Return `repr(dtype)`, which NumPy is slow to make, and which can differ for equal dtypes."""
-    return repr(dtype)
+@functools.lru_cache(256)
+def _spelled(
+    label: str, stat: Stat, shape: Shape, axes: Shape | None, dtype: np.dtype[Any], identity: int
+) -> tuple[str, str]:
+    """Return a fingerprint's text before and after the offset, which many arrays share.
+
+    Equal dtypes can be spelled differently, so their `identity` tells them apart.
+    """
+    return f"({label!r}, {stat!r}, ", f", {shape!r}, {dtype!r}, {axes!r})"
 
 
 class RawSource(Source):
@@ -133,10 +138,10 @@ class RawSource(Source):
 
     def fingerprint_at(self, stat: Stat) -> str:
         """Return the fingerprint that it has while its file is in this state."""
-        dtype = _spelled(self.dtype, id(self.dtype))
-        return digest_of_repr(
-            f"({self.label!r}, {stat!r}, {self.offset!r}, {self.shape!r}, {dtype}, {self.axes!r})"
+        before, after = _spelled(
+            self.label, stat, self.shape, self.axes, self.dtype, id(self.dtype)
         )
+        return digest_of_repr(f"{before}{self.offset!r}{after}")
 
     def probe(self) -> None:
         self._check_size(self.folder.require(self.key).size_bytes)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from typing import cast
 
 from draster._collector import collector_paused
 from draster._expr.blocks import Limits
@@ -28,11 +30,13 @@ _LIMITS = Limits(_SMALL_BYTES, 2**10)
 BATCH_BYTES = 2**22  # of the small arrays that share a task
 
 
+@dataclasses.dataclass
 class SmallPass(Pass):
     """A whole array, which shares its task with others."""
 
     slab_count = 1
     group: int | None = None  # the same for arrays that are filled together, from one read
+    runs: list[Run] | None = None  # of raw files, if its sink takes these bytes as they are
 
     def box(self, number: int) -> Box:
         return Box.whole(self.slab)
@@ -53,9 +57,8 @@ def group_of(pass_: Pass, default: int) -> int:
 
 def raw_copy(pass_: Pass) -> tuple[list[Run], RawSink] | None:
     """Return the two ends of a pass that only copies runs of bytes, end to end."""
-    alone = isinstance(pass_, SmallPass) and pass_.group is None
-    if alone and type(pass_.sink) is RawSink and (runs := _runs(pass_.expr)):
-        return runs, pass_.sink
+    if type(pass_) is SmallPass and pass_.runs and pass_.group is None:
+        return pass_.runs, cast(RawSink, pass_.sink)
     return None
 
 
@@ -184,10 +187,11 @@ def _small(output: Output, budget: Budget, verify: bool) -> SmallPass | None:
     expr = output.expr
     if not 0 < expr.nbytes <= BATCH_BYTES or expr.height > _LOW:
         return None
-    pass_ = SmallPass(output.name, walk(expr), output.sink, expr.shape, limits=_LIMITS)
-    pass_.buffer_bytes = pass_.task_bytes = BATCH_BYTES
-    if ends := raw_copy(pass_):
-        pass_.task_bytes += max([run.source.overhead_bytes(BATCH_BYTES) for run in ends[0]])
+    pass_ = SmallPass(output.name, walk(expr), output.sink, expr.shape)
+    pass_.limits, pass_.buffer_bytes, pass_.task_bytes = _LIMITS, BATCH_BYTES, BATCH_BYTES
+    if type(output.sink) is RawSink and (runs := _runs(expr)):
+        pass_.runs = runs
+        pass_.task_bytes += max([run.source.overhead_bytes(BATCH_BYTES) for run in runs])
         if not verify:
             return pass_
     read = sources(expr)

@@ -8,6 +8,7 @@ import functools
 from draster._sizes import format_size
 from draster._storage.chains import spelled
 from draster.scheduling.planning.disk import scratch_bytes
+from draster.scheduling.planning.small import raw_copy
 from draster.scheduling.running.gpu import GpuRoom
 from draster.scheduling.running.job import Job, Report
 
@@ -56,6 +57,9 @@ class Plan:
     def run(self) -> Report:
         """Do the job, or finish it if an earlier run was stopped."""
         return self._job.run(self._schedule)
+
+    def _copies_bytes(self) -> bool:
+        return not self._job.verify and all(map(raw_copy, self._schedule.passes))
 
     def _rows(self) -> list[tuple[str, str]]:
         budget, passes = self._job.budget, self._schedule.passes

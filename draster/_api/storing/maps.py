@@ -61,7 +61,7 @@ def with_current_places(exprs: Arrays) -> Arrays:
         exprs[mapping] = exprs[mapping].with_metadata(replace(old, attrs=attrs))
     # These lie on no grid any more: a transect, say.
     for name, x in exprs.items():
-        if name not in users and _is_orphan(exprs, name):
+        if "GeoTransform" in x.metadata.attrs and name not in users and _is_orphan(exprs, name):
             attrs = {k: v for k, v in x.metadata.attrs.items() if k != "GeoTransform"}
             what = f"the GeoTransform of {name!r}"
             warnings.warn(f"leaving out {what}, which would no longer be true", stacklevel=2)

@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     from draster.scheduling.running.job import Report
     from draster.scheduling.running.plan import Plan
 
+_MANY_ARRAYS = 1000
+
 
 def store(
     x: Any,
@@ -114,7 +116,15 @@ def store(
     storage_options
         The endpoint and credentials for a URL.
     """
-    return plan(**locals()).run()
+    arguments = dict(locals())
+    if not isinstance(x, Mapping) or len(x) < _MANY_ARRAYS:
+        return plan(**arguments).run()
+    # The plan is many objects that live until the job ends, and copying bytes makes no garbage.
+    with collector_paused():
+        planned = [plan(**arguments)]
+        if planned[0]._copies_bytes():
+            return planned.pop().run()  # and so they are gone before the collector looks
+    return planned[0].run()
 
 
 def plan(
