@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -28,6 +29,7 @@ _SMALL_BYTES = 2**20  # of the array, and of its sources together; a batch's if 
 _LOW = 4  # the height of an expression that is too simple to need an intermediate
 _LIMITS = Limits(_SMALL_BYTES, 2**10)
 BATCH_BYTES = 2**22  # of the small arrays that share a task
+_whole = functools.lru_cache(256)(Box.whole)
 
 
 @dataclasses.dataclass
@@ -39,7 +41,7 @@ class SmallPass(Pass):
     runs: list[Run] | None = None  # of raw files, if its sink takes these bytes as they are
 
     def box(self, number: int) -> Box:
-        return Box.whole(self.slab)
+        return _whole(self.slab)
 
     def bytes_in(self, slabs: Iterable[int]) -> int:
         return self.slab_bytes if list(slabs) else 0

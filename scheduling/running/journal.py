@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import socket
 from collections.abc import Collection, Iterable, Mapping
@@ -54,14 +55,11 @@ class Journal:
         )
 
     def save(self, work: Folder) -> None:
-        spelled = {
-            route: {"stops": [stop._asdict() for stop in route.spills], "slab": route.slab}
-            | ({"loan": route.loan} if route.loan else {})
-            for route in set(self.routes)
-        }
-        routes = [spelled[route] for route in self.routes]
-        fields = {"version": VERSION, **vars(self), "routes": routes}
-        work.write(_JOURNAL, [json.dumps(fields, default=sorted, check_circular=False).encode()])
+        fields = {"version": VERSION, **vars(self)}
+        # Thousands of small arrays share a few routes.
+        routes = ", ".join(map(functools.cache(_spelled), fields.pop("routes")))
+        others = json.dumps(fields, default=sorted, check_circular=False).removesuffix("}")
+        work.write(_JOURNAL, [f'{others}, "routes": [{routes}]}}'.encode()])
 
     def rely_on_cache(self, *, sync: bool) -> None:
         """Note that markers will be ahead of this machine's disk."""
@@ -80,6 +78,11 @@ class Journal:
             return False
         restarted = abs(self.unsynced_since_boot - psutil.boot_time()) > _BOOT_TIME_JITTER
         return restarted or self.host not in (None, socket.gethostname())
+
+
+def _spelled(route: Route) -> str:
+    fields = {"stops": [stop._asdict() for stop in route.spills], "slab": route.slab}
+    return json.dumps(fields | ({"loan": route.loan} if route.loan else {}))
 
 
 def _route(fields: dict[str, Any]) -> Route:

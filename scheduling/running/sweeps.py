@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import itertools
 import uuid
@@ -68,28 +69,30 @@ def _batches(numbers: Sequence[int], context: TaskContext, remote: bool) -> Iter
     most = min(_BATCH_ARRAYS, ceil_div(len(numbers), 2 * workers))
     batch: list[tuple[int, int]] = []
     batch_bytes = 0
-    groups: dict[int, list[int]] = {}
+    groups: dict[int, list[tuple[int, int]]] = collections.defaultdict(list)
+    sizes: dict[int, int] = collections.defaultdict(int)
     for number in numbers:
-        groups.setdefault(group_of(context.passes[number], ~number), []).append(number)
-    for group in groups.values():
-        pass_ = context.passes[number := group[0]]
-        if remote and any(source.kind != "stored" for source in sources(pass_.expr)):
-            yield [(number, 0)]  # dask hands its values to the task
+        key = group_of(pass_ := context.passes[number], ~number)
+        groups[key].append((number, 0))
+        sizes[key] += pass_.slab_bytes
+    for group, nbytes in zip(groups.values(), sizes.values(), strict=True):
+        if remote and any(s.kind != "stored" for s in sources(context.passes[group[0][0]].expr)):
+            yield group[:1]  # dask hands its values to the task
             continue
-        slab_bytes = sum([context.passes[number].slab_bytes for number in group])
-        if len(batch) >= most or batch_bytes + slab_bytes > BATCH_BYTES:
+        if len(batch) >= most or batch_bytes + nbytes > BATCH_BYTES:
             yield batch
             batch, batch_bytes = [], 0
-        batch += [(number, 0) for number in group]
-        batch_bytes += slab_bytes
+        batch += group
+        batch_bytes += nbytes
     if batch:
         yield batch
 
 
 def _phases(sweeps: Sequence[Sweep], passes: Sequence[Pass]) -> Iterator[Sequence[Sweep]]:
     """Yield the sweeps that can run together. Arrays that spill take turns, to share the disk."""
-    spilling = {pass_.name for pass_ in passes if pass_.intermediate or pass_.borrows}
-    alone = [any(passes[n].name in spilling for n in sweep.numbers) for sweep in sweeps]
+    names = {pass_.name for pass_ in passes if pass_.intermediate or pass_.borrows}
+    spilling = {number for number, pass_ in enumerate(passes) if pass_.name in names}
+    alone = [not spilling.isdisjoint(sweep.numbers) for sweep in sweeps]
     yield [sweep for sweep, spills in zip(sweeps, alone, strict=True) if not spills]
     yield from ([sweep] for sweep in itertools.compress(sweeps, alone))
 

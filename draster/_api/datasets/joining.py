@@ -46,6 +46,8 @@ class File(NamedTuple):
     def described(self, name: str) -> Source:
         """Return the array, with what its file says of it: default fills, and coordinates."""
         arrays, source = self.contents.arrays, self.contents.arrays[name]
+        if not source.metadata.dims and not self.contents.encoding:
+            return source
         facts: dict[str, Any] = dict(self.contents.encoding)
         if lines := conventions.coordinate_sources(arrays, name):
             facts["coordinates"] = lines
