@@ -69,9 +69,9 @@ def with_own_indices(expr: Expr) -> Expr:
 def window_of(nodes: Sequence[Expr]) -> Window:
     """Return the smallest window that holds these views of one `Take`."""
     window = []
-    for axis in range(len(_view(nodes[0]).origin)):
+    for axis in range(len(as_view(nodes[0]).origin)):
         ends, steps = [], []
-        for view in map(_view, nodes):
+        for view in map(as_view, nodes):
             moves = zip(view.shape, view.moves, strict=True)
             own = [(n, move.step) for n, move in moves if move.step and move.axis == axis]
             for end in (min, max):
@@ -82,7 +82,8 @@ def window_of(nodes: Sequence[Expr]) -> Window:
     return tuple(window)
 
 
-def _view(node: Expr) -> Affine:
+def as_view(node: Expr) -> Affine:
+    """Return a node as it is if it is a view, and else the view of all of it."""
     if isinstance(node, Affine):
         return node
     moves = [Move(axis, int(extent > 1)) for axis, extent in enumerate(node.shape)]
@@ -125,7 +126,7 @@ class Gather:
 
     def reading(self, node: Expr, source: Source) -> Expr:
         """Return the values of `node`, given a source that holds the window."""
-        view = _view(node)
+        view = as_view(node)
         starts = zip(view.origin, self.window, strict=True)
         origin = tuple([(at - start) // step for at, (start, _, step) in starts])
         moves = [Move(axis, step // self.window[axis][2]) for axis, step in view.moves]

@@ -38,7 +38,7 @@ class ClusterRunner(Runner):
     def __init__(self, client: distributed.Client) -> None:
         self.client = client
         self._places = worker.Places(uuid.uuid4().hex, [], {})
-        self._shipment: distributed.Future[worker.PickledPlan] | None = None
+        self._sent_plan: distributed.Future[worker.PickledPlan] | None = None
 
     def budget(self, memory: int | None) -> Budget:
         while not (workers := list(self._ask_workers(worker.capacity).values())):
@@ -100,10 +100,10 @@ class ClusterRunner(Runner):
         payload = self._pickled((self._places, context))
         # The result of a task, unlike scattered data, is made again if its worker is lost.
         with _large_graphs():
-            shipment = self._shipment = self.client.submit(
+            sent_plan = self._sent_plan = self.client.submit(
                 worker.PickledPlan, token, payload, key=f"draster-plan-{token}"
             )
-        return lambda key, function, *args: Task(key, worker.call, shipment, function, *args)
+        return lambda key, function, *args: Task(key, worker.call, sent_plan, function, *args)
 
     def run(
         self,
@@ -137,11 +137,11 @@ class ClusterRunner(Runner):
             with contextlib.suppress(OSError):
                 folder.child("probe").delete([self._places.token])
         self._places.folders = {}
-        shipment, self._shipment = self._shipment, None
-        if shipment is not None and self.client.status == "running":
+        sent_plan, self._sent_plan = self._sent_plan, None
+        if sent_plan is not None and self.client.status == "running":
             with contextlib.suppress(OSError):
                 self._ask_workers(worker.end, self._places.token)
-                shipment.release()
+                sent_plan.release()
 
 
 @contextlib.contextmanager

@@ -20,6 +20,8 @@ from draster.scheduling.planning.disk import check_space
 from draster.scheduling.planning.passes import Pass, Schedule
 from draster.scheduling.running.job import Job
 from draster.scheduling.running.journal import Journal, Markers
+from draster.scheduling.running.resume import lost_slabs
+from draster.scheduling.running.sources import SourceState
 
 T = TypeVar("T")
 
@@ -40,7 +42,7 @@ def _sealing_publishes(member: Job) -> bool:
 class JointWriter(Writer):
     def __init__(self, members: Sequence[Job]) -> None:
         self._members = members
-        self.entries = tuple([place for member in members for place in member._places()])
+        self.entries = tuple([place for member in members for place in member.places()])
         self.sinks = {n: s for m in members for n, s in _named(m, m.writer.sinks).items()}
 
     def signature(self) -> Any:
@@ -81,7 +83,7 @@ class JointStaging(Staging):
 
     def check_apart(self, entries: Sequence[str], source_locations: Iterable[str]) -> None:
         """Raise `ValueError` if two targets overlap. Each member checks its own with sources."""
-        places = [p for m in self.members for p in [*m._places(), m.staging.work.location]]
+        places = [p for m in self.members for p in [*m.places(), m.staging.work.location]]
         known: set[str] = set()
         for place in sorted(places, key=len):
             if place in known:
@@ -184,8 +186,7 @@ class JointJob(Job):
         }
         joint = cls(**fields)
         for member in members:  # its checks must protect the others' sources too
-            member.scratch = joint.scratch
-            vars(member).update(_stored=joint._stored, _opened=joint._opened)
+            member.scratch, member.sources = joint.scratch, joint.sources
         return joint
 
     def check_apart(self) -> None:
@@ -193,10 +194,10 @@ class JointJob(Job):
         for member in self.staging.members:
             member.check_apart()
 
-    def _locations(self) -> set[str]:
-        return set().union(*[member._locations() for member in self.staging.members])
+    def protected(self) -> set[str]:
+        return set().union(*[member.protected() for member in self.staging.members])
 
-    def _places(self) -> list[str]:
+    def places(self) -> list[str]:
         return list(self.writer.entries)
 
     @functools.cached_property
@@ -213,11 +214,11 @@ class JointJob(Job):
             }
             check_space(passes, {**done, **elsewhere}, folder, self.scratch)
 
-    def _begin(self, planned: Schedule, *facts: Any) -> tuple[Journal, Schedule]:  # type: ignore[override]
+    def _begin(self, planned: Schedule, state: SourceState) -> tuple[Journal, Schedule]:
         staging = self.staging
         for member in staging.others:
             staging.stub(member)
-        journal, schedule = super()._begin(planned, *facts)
+        journal, schedule = super()._begin(planned, state)
         waiting = staging.waiting() if journal.sealed else []
         if damaged := [member for member in waiting if self._has_lost_files(member, schedule)]:
             if not self.overwrite:
@@ -226,9 +227,9 @@ class JointJob(Job):
                     "targets was published; overwrite=True writes them all again"
                 )
             staging.discard()
-            return self._begin(planned, *facts)
+            return self._begin(planned, state)
         for member in waiting:
-            member._check()
+            member.check_target()
             if not _sealing_publishes(member):
                 member.writer.create()
                 member.writer.seal()  # its metadata may be what was lost
@@ -246,7 +247,7 @@ class JointJob(Job):
         markers = Markers(self.staging.work)
         markers.done()
         return any(
-            pass_.sink.lost(pass_.grid, markers.sizes(number, range(pass_.grid.size)))
+            lost_slabs(pass_, number, range(pass_.grid.size), markers)
             for number, pass_ in enumerate(planned.passes)
             if not pass_.intermediate and self._owners[pass_.name] is member
         )

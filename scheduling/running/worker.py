@@ -115,7 +115,7 @@ class _Run:
         self.stop = threading.Event()
 
 
-# Only shipments keep a run alive, so its buffers go when the scheduler drops the job, even if
+# Only pickled plans keep a run alive, so its buffers go when the scheduler drops the job, even if
 # the client is killed.
 _runs: weakref.WeakValueDictionary[str, _Run] = weakref.WeakValueDictionary()
 _ended: collections.deque[str] = collections.deque(maxlen=1024)  # for tasks that are on their way
@@ -162,14 +162,14 @@ def _slots(context: TaskContext, worker: Worker) -> int:
     return max(1, room // task_bytes)
 
 
-def call(shipment: PickledPlan, function: Callable[..., Any], *args: Any) -> Any:
+def call(plan: PickledPlan, function: Callable[..., Any], *args: Any) -> Any:
     """`function(context, *args)`, unless the job has ended or this worker lacks its folders."""
-    run, worker = shipment.run, get_worker()
+    run, worker = plan.run, get_worker()
     with run.changed:
         run.tasks += 1
     try:
-        places, context = shipment.opened(worker)
-        if shipment.token in _ended:
+        places, context = plan.opened(worker)
+        if plan.token in _ended:
             raise CancelledError
         # Each time: a mount can vanish, and a worker that was cut off can outlive the job.
         places.check_folders(worker)
@@ -181,7 +181,7 @@ def call(shipment: PickledPlan, function: Callable[..., Any], *args: Any) -> Any
 
 
 async def end(token: str) -> None:
-    """Spill the job's tasks, wait until none is running, and free its buffers."""
+    """Stop the job's tasks, wait until none is running, and free its buffers."""
     _ended.append(token)
     if (run := _runs.get(token)) is None:
         return
