@@ -8,7 +8,7 @@ from draster._expr.tree import sources, walk
 
 
 def reads_dask(expr: Expr) -> bool:
-    return any(source.kind == "dask" for source in sources(expr))
+    return "dask" in [source.kind for source in sources(expr)]
 
 
 def without_round_trips(expr: Expr) -> Expr:

@@ -25,8 +25,7 @@ from draster._storage.memory import MemorySource
 
 def device_of(expr: Expr) -> Device:
     """Where the data is: on the GPU if any source is."""
-    on_gpu = any(source.device == "cuda" for source in sources(expr))
-    return "cuda" if on_gpu else "cpu"
+    return "cuda" if "cuda" in [source.device for source in sources(expr)] else "cpu"
 
 
 def is_resident(expr: Expr) -> bool:

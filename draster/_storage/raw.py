@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import itertools
 import math
+import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -238,13 +240,11 @@ def _joined(
     places: Sequence[tuple[str, int]], sizes: Sequence[int], buffer: np.ndarray
 ) -> Iterator[tuple[int, int, np.ndarray]]:
     """Yield for each run of adjacent arrays its first one's number, its offset and its bytes."""
-    first = start = stop = 0
-    for number, size in enumerate(sizes):
-        stop += size
-        path, offset = places[number]
-        if number + 1 == len(sizes) or places[number + 1] != (path, offset + size):
-            yield first, places[first][1], buffer[start:stop]
-            first, start = number + 1, stop
+    ends = [(path, offset + size) for (path, offset), size in zip(places, sizes, strict=True)]
+    firsts = [0, *itertools.compress(itertools.count(1), map(operator.ne, ends, places[1:]))]
+    edges = [0, *itertools.accumulate(sizes)]
+    for first, after in itertools.pairwise([*firsts, len(sizes)]):
+        yield first, places[first][1], buffer[edges[first] : edges[after]]
 
 
 def allocate(folder: Folder, key: str, size_bytes: int) -> None:

@@ -22,6 +22,7 @@ from draster._expr.tree import map_sources, node_at, replace, sources, walk
 from draster._io.folder import Folder
 from draster._regions.box import Box, Grid, Shape, c_strides
 from draster._storage.buckets import Buckets
+from draster._storage.raw import RawSink, Run
 from draster._storage.scratch import Intermediate
 from draster._storage.sink import Sink
 from draster._storage.source import Source
@@ -71,6 +72,7 @@ class Pass:
     early: int = 0  # how many passes before its turn it runs, to share a sweep
     written: Expr | None = None  # what `sink` holds, if it is to be verified
     reductions: tuple[Reduction, ...] = ()  # that make its slab from the first of its sweep
+    raw_copy: tuple[list[Run], RawSink] | None = None  # the ends, if it copies bytes as they are
 
     @property
     def expr(self) -> Expr:

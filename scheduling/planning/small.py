@@ -8,7 +8,6 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import cast
 
 from draster._collector import collector_paused
 from draster._expr.blocks import Limits
@@ -38,7 +37,6 @@ class SmallPass(Pass):
 
     slab_count = 1
     group: int | None = None  # the same for arrays that are filled together, from one read
-    runs: list[Run] | None = None  # of raw files, if its sink takes these bytes as they are
 
     def box(self, number: int) -> Box:
         return _whole(self.slab)
@@ -50,18 +48,11 @@ class SmallPass(Pass):
         return self.slab_bytes if self._reads_itself() else super().read_bytes()
 
     def _reads_itself(self) -> bool:
-        return len(self.nodes) == 1 or self.group is not None or bool(raw_copy(self))
+        return len(self.nodes) == 1 or self.group is not None or bool(self.raw_copy)
 
 
 def group_of(pass_: Pass, default: int) -> int:
     return pass_.group if isinstance(pass_, SmallPass) and pass_.group is not None else default
-
-
-def raw_copy(pass_: Pass) -> tuple[list[Run], RawSink] | None:
-    """Return the two ends of a pass that only copies runs of bytes, end to end."""
-    if type(pass_) is SmallPass and pass_.runs and pass_.group is None:
-        return pass_.runs, cast(RawSink, pass_.sink)
-    return None
 
 
 def _runs(expr: Expr) -> list[Run] | None:
@@ -137,7 +128,7 @@ def _grouped(small: dict[int, SmallPass]) -> dict[int, SmallPass]:
     for read, indexes in users.items():
         if len(indexes) == 1 or any(source.kind != "stored" for source in read):
             continue
-        copies = [raw_copy(small[index]) for index in indexes]
+        copies = [small[index].raw_copy for index in indexes]
         places = sorted([(id(r.source), *r[1:]) for ends in copies if ends for r in ends[0]])
         pairs = itertools.pairwise(places)
         if all(copies) and all(a[0] != b[0] or a[1] + a[2] <= b[1] for a, b in pairs):
@@ -145,7 +136,7 @@ def _grouped(small: dict[int, SmallPass]) -> dict[int, SmallPass]:
         fit = sum([small[index].slab_bytes for index in indexes]) <= BATCH_BYTES
         for index in indexes:
             if fit and _stored_bytes(read) <= BATCH_BYTES:
-                small[index].group = indexes[0]
+                small[index].group, small[index].raw_copy = indexes[0], None
                 small[index].task_bytes += _evaluating_bytes(small[index]) if any(copies) else 0
             elif not fit:
                 del small[index]
@@ -189,10 +180,10 @@ def _small(output: Output, budget: Budget, verify: bool) -> SmallPass | None:
     expr = output.expr
     if not 0 < expr.nbytes <= BATCH_BYTES or expr.height > _LOW:
         return None
-    pass_ = SmallPass(output.name, walk(expr), output.sink, expr.shape)
-    pass_.limits, pass_.buffer_bytes, pass_.task_bytes = _LIMITS, BATCH_BYTES, BATCH_BYTES
+    pass_ = SmallPass(output.name, walk(expr), output.sink, expr.shape, limits=_LIMITS)
+    pass_.buffer_bytes = pass_.task_bytes = BATCH_BYTES
     if type(output.sink) is RawSink and (runs := _runs(expr)):
-        pass_.runs = runs
+        pass_.raw_copy = runs, output.sink
         pass_.task_bytes += max([run.source.overhead_bytes(BATCH_BYTES) for run in runs])
         if not verify:
             return pass_

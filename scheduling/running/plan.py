@@ -8,7 +8,6 @@ import functools
 from draster._sizes import format_size
 from draster._storage.chains import spelled
 from draster.scheduling.planning.disk import scratch_bytes
-from draster.scheduling.planning.small import raw_copy
 from draster.scheduling.running.gpu import GpuRoom
 from draster.scheduling.running.job import Job, Report
 
@@ -59,7 +58,7 @@ class Plan:
         return self._job.run(self._schedule)
 
     def _copies_bytes(self) -> bool:
-        return not self._job.verify and all(map(raw_copy, self._schedule.passes))
+        return not self._job.verify and all(p.raw_copy for p in self._schedule.passes)
 
     def _rows(self) -> list[tuple[str, str]]:
         budget, passes = self._job.budget, self._schedule.passes

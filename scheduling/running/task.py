@@ -22,7 +22,7 @@ from draster._storage.buckets import Buckets
 from draster._storage.raw import copy_whole
 from draster.scheduling.planning.budget import Budget
 from draster.scheduling.planning.passes import Pass
-from draster.scheduling.planning.small import BATCH_BYTES, SmallPass, group_of, raw_copy
+from draster.scheduling.planning.small import BATCH_BYTES, SmallPass, group_of
 from draster.scheduling.running.checkpoints import Checkpoints
 from draster.scheduling.running.gpu import GpuRoom
 from draster.scheduling.running.journal import Markers
@@ -76,13 +76,15 @@ class Workspace:
 
     def write_small(self, parts: Sequence[tuple[Pass, Box]]) -> list[Any]:
         """Do as `write` for whole arrays. Only those of one group have anything in common."""
-        copies = [raw_copy(pass_) for pass_, _ in parts]
+        copies = [pass_.raw_copy for pass_, _ in parts]
         if any(copies):
             self._levels.trim(0)
             self._evaluating = None  # so that its block buffer does not count too
             self._buffer.trim(BATCH_BYTES)
             buffer = self._buffer.array((BATCH_BYTES,), np.dtype(np.uint8))
             copy_whole([ends for ends in copies if ends], buffer)
+        if all(copies):
+            return [None] * len(parts)
         results: list[Any] = []
         for _, group in itertools.groupby(range(len(parts)), lambda n: group_of(parts[n][0], ~n)):
             numbers = list(group)

@@ -32,9 +32,10 @@ class File(NamedTuple):
     @property
     def variables(self) -> dict[str, Metadata]:
         found = dict.fromkeys(self.contents.arrays, Metadata())
+        # An array that cannot be read fails when it is asked for, and not before.
+        unreadable = contextlib.suppress(ValueError, TypeError)
         for name in found:
-            # An array that cannot be read fails when it is asked for, and not before.
-            with contextlib.suppress(ValueError, TypeError):
+            with unreadable:
                 found[name] = self.contents.arrays[name].metadata
         return found
 

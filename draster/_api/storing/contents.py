@@ -32,6 +32,9 @@ def contents_of(x: Any, *, packed: bool = True) -> tuple[dict[str, Expr], GroupA
     for name, value in members.items():
         if not isinstance(name, str) or not name:
             raise ValueError(f"the name of an array must be text that is not empty, not {name!r}")
+        if isinstance(value, Handle) and name not in exprs:  # nearly all are
+            exprs[name] = value._expr
+            continue
         inner, inner_attrs = contents_of(value, packed=packed)
         for path, expr in inner.items():
             if (key := _below(name, path)) in exprs:
