@@ -34,7 +34,8 @@ from draster._io.folder import (
     not_found,
     public_location,
 )
-from draster._io.opening import open_parent
+from draster._io.object_folder import ObjectFolder
+from draster._io.opening import open_folder, open_parent
 from draster._io.publishing import WORK_SUFFIX, Staging
 from draster._io.stores import StoreLocation
 from draster._storage.converted import innermost
@@ -184,10 +185,10 @@ def open_staging(
     path = public_location(target) if is_url(target) else os.path.realpath(local_path(target))
     rules, named = store_format(path).folder_rules, by_suffix(path)
     assert rules
-    if is_url(target):
+    if isinstance(folder := open_folder(target, storage_options=storage_options), ObjectFolder):
         from draster._io.publishing_remote import RemoteStaging
 
-        return RemoteStaging(target, overwrite, storage_options, rules)
+        return RemoteStaging(folder, overwrite, rules)
     from draster._io.publishing_local import LocalStaging
 
     return LocalStaging(path, overwrite, sync, rules, named.find_shards if named else None)

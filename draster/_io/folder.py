@@ -45,7 +45,8 @@ class Folder(ABC):
     location: str  # an absolute path or a URL, with no secret in it
     remote: bool
     in_this_process: bool = False  # what other processes write here would be lost
-    icechunk: bool = False  # it holds only Zarr 3, and shows readers nothing before a commit
+    transactional: bool = False  # readers see nothing until the caller commits
+    zarr_format: int | None = None  # set in a store that holds nothing but this version of Zarr
     sync: bool  # writes are on disk when they return, unless `flushing.postponed` says otherwise
 
     @abstractmethod

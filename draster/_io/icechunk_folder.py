@@ -22,13 +22,15 @@ _WAITING = "waiting"
 
 
 class IcechunkFolder(StoreFolder):
+    zarr_format = 3
+
     def __init__(self, store: Any) -> None:
         super().__init__(store)
         if store.session.read_only:  # a snapshot never changes, so a later job can resume
             self._host = self._version = store.session.snapshot_id
 
     @property
-    def icechunk(self) -> bool:  # type: ignore[override]
+    def transactional(self) -> bool:  # type: ignore[override]
         return self._place("")[0] is self.store
 
     async def _lacks(self, store: Any, key: str) -> bool:
@@ -94,4 +96,4 @@ class IcechunkFolder(StoreFolder):
         return itertools.chain(held, waiting)
 
     def subfolders(self) -> list[str]:
-        return super().subfolders() if not self.icechunk or self.stat(_MARKER) else []
+        return super().subfolders() if not self.transactional or self.stat(_MARKER) else []

@@ -10,10 +10,9 @@ import threading
 import time
 import uuid
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from draster._io.remote import RemoteFolder
+from draster._io.object_folder import ObjectFolder
 
 RENEW_SECONDS = 2.0
 EXPIRY_SECONDS = 20.0  # a file that stays unchanged this long has lost its holder
@@ -22,7 +21,7 @@ EXPIRY_SECONDS = 20.0  # a file that stays unchanged this long has lost its hold
 class Lease:
     """No clocks are compared: a rival watches the file, and takes it if it stops changing."""
 
-    def __init__(self, folder: RemoteFolder, key: str) -> None:
+    def __init__(self, folder: ObjectFolder, key: str) -> None:
         self.folder, self.key = folder, key
         self._holder = {
             "host": socket.gethostname(),

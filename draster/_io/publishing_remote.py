@@ -9,15 +9,13 @@ from __future__ import annotations
 import contextlib
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import cast
 
 from draster._errors import UnreachableError
-from draster._io.folder import Folder, Location, StorageOptions
+from draster._io.folder import Folder
 from draster._io.lease import Lease
-from draster._io.opening import open_folder
+from draster._io.object_folder import ObjectFolder
 from draster._io.ownership import check_work_folder
 from draster._io.publishing import LOCK, NEW, WORK_SUFFIX, FolderRules, Staging
-from draster._io.remote import RemoteFolder
 from draster._sizes import format_size
 
 _CLAIMED = "claimed"  # says that files at the target with no metadata are a job's own
@@ -26,14 +24,12 @@ _S3_COPY_BYTES = 5 * 2**30  # the most that one CopyObject request takes
 
 
 class RemoteStaging(Staging):
-    work: RemoteFolder
+    work: ObjectFolder
     _replaces = True
 
-    def __init__(
-        self, target: Location, overwrite: bool, storage_options: StorageOptions, rules: FolderRules
-    ) -> None:
+    def __init__(self, target: ObjectFolder, overwrite: bool, rules: FolderRules) -> None:
         self.overwrite, self.rules = overwrite, rules
-        self.final = cast(RemoteFolder, open_folder(target, storage_options=storage_options))
+        self.final = target
         self.final.check_writable()
         parent, self.name = self.final.split()
         if not self.name:
@@ -45,7 +41,7 @@ class RemoteStaging(Staging):
         self._lease: Lease | None = None
 
     def in_place(self, work: Folder, written: Callable[[], Iterable[str]]) -> RemoteStaging:
-        work = cast(RemoteFolder, work)
+        assert isinstance(work, ObjectFolder)
         twin = copy.copy(self)
         twin.work, twin.folder, twin._replaces = work, work.child(NEW), False
         twin.staged = twin.work.child(NEW).child(self.name)

@@ -13,13 +13,14 @@ import re
 import threading
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from obstore import exceptions
 
 from draster._errors import UnreachableError
 from draster._io.connection import Connection, parse_url
-from draster._io.folder import Folder, Parts, Span, Stat, StorageOptions, checked_key
+from draster._io.folder import Parts, Span, Stat, StorageOptions, checked_key
+from draster._io.object_folder import ObjectFolder
 from draster._io.requests import finish, in_turn
 from draster._regions.box import ceil_div
 
@@ -41,10 +42,7 @@ def _start_loop() -> tuple[asyncio.AbstractEventLoop, int]:
     return loop, os.getpid()
 
 
-class RemoteFolder(Folder):
-    remote = True
-    sync = True
-
+class RemoteFolder(ObjectFolder):
     def __init__(self, connection: Connection, path: str) -> None:
         self.connection, self.path = connection, path
         self.location = f"{connection.scheme}://{connection.host}/{path}".removesuffix("/")
@@ -54,12 +52,12 @@ class RemoteFolder(Folder):
     def at(cls, url: str, storage_options: StorageOptions) -> RemoteFolder:
         return cls(*parse_url(url, storage_options))
 
-    def split(self) -> tuple[RemoteFolder, str]:
+    def split(self) -> tuple[Self, str]:
         path, _, name = self.path.rpartition("/")
-        return RemoteFolder(self.connection, path), name
+        return type(self)(self.connection, path), name
 
-    def child(self, name: str) -> RemoteFolder:
-        return RemoteFolder(self.connection, self._path(checked_key(name))) if name else self
+    def child(self, name: str) -> Self:
+        return type(self)(self.connection, self._path(checked_key(name))) if name else self
 
     def _path(self, key: str) -> str:
         return f"{self.path}/{key}".strip("/")
@@ -155,8 +153,6 @@ class RemoteFolder(Folder):
         return min(2 * file_bytes, (_PARTS_IN_FLIGHT + 3) * _part_bytes(file_bytes))
 
     def write_if(self, key: str, data: bytes, version: str | None) -> str | None:
-        """Write only over that `version`, or over no file. Returns the new one; None if beaten."""
-
         async def put(store: Any) -> str | None:
             mode = "create" if version is None else _update_mode(version)
             try:
@@ -168,8 +164,6 @@ class RemoteFolder(Folder):
         return self._send(key, put).result()
 
     def read_versioned(self, key: str) -> tuple[bytes, str] | None:
-        """Return a file and its version for `write_if`."""
-
         async def get(store: Any) -> tuple[bytes, str] | None:
             try:
                 answer = await store.get_async(self._path(key))
@@ -180,7 +174,7 @@ class RemoteFolder(Folder):
 
         return self._send(key, get).result()
 
-    def copy_to(self, other: RemoteFolder, keys: Iterable[str]) -> None:
+    def copy_to(self, other: Self, keys: Iterable[str]) -> None:
         """Copy files inside the bucket, without fetching them."""
 
         def copy(key: str) -> Future[Any]:

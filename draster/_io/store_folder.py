@@ -26,7 +26,8 @@ from zarr.buffer import cpu, default_buffer_prototype
 from zarr.core.sync import _get_loop  # a store may be tied to the loop that opened it
 from zarr.storage import LocalStore
 
-from draster._io.folder import Folder, Parts, Span, Stat, checked_key
+from draster._io.folder import Parts, Span, Stat, checked_key, not_found
+from draster._io.object_folder import ObjectFolder
 from draster._io.publishing import WORK_SUFFIX
 from draster._io.requests import finish, in_turn
 
@@ -41,9 +42,7 @@ _temporary: dict[int, str] = {}
 _conditional = threading.Lock()
 
 
-class StoreFolder(Folder):
-    remote = True
-    sync = True
+class StoreFolder(ObjectFolder):
     in_this_process = True
 
     def __init__(self, store: Any) -> None:
@@ -168,8 +167,11 @@ class StoreFolder(Folder):
             self.write(key, [data])
         return xxhash.xxh3_128_hexdigest(data)
 
-    def copy_to(self, other: Folder, keys: Iterable[str]) -> None:
-        other.write_many((key, [self.read(key) or b""]) for key in keys)
+    def copy_to(self, other: Self, keys: Iterable[str]) -> None:
+        for key in keys:
+            if (data := self.read(key)) is None:
+                raise not_found(self.locate(key))
+            other.write(key, [data])
 
     def _listed(self, method: Any, prefix: str) -> Iterator[str]:
         listing = None

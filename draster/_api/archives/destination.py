@@ -140,14 +140,7 @@ class Destination:
         return SharedStaging(staging, store.jobs, {store.path: None}, wait=False, published=listed)
 
     def zarr_format(self, asked: int | None) -> int | None:
-        if self.store and self.store.folder.icechunk:
-            if asked not in (None, 3):
-                raise ValueError(f"Icechunk holds only Zarr 3, not zarr_format={asked}")
-            return 3
-        if not (self.store and self.store.in_group):
-            return asked
-        self.store.check_new_member(asked)
-        return self.store.zarr_format
+        return self.store.version_of_new(asked) if self.store else asked
 
     def prepared(self, x: Any, exprs: dict[str, Expr], group_attrs: GroupAttrs) -> dict[str, Expr]:
         """Return the arrays of a new target, with what their place in it asks of them."""

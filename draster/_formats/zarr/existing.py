@@ -145,13 +145,22 @@ class Existing:
             folder.temp = work.location
         return folder
 
-    def check_new_member(self, zarr_format: int | None) -> None:
-        check_member_path(self.path)
-        if zarr_format not in (None, self.zarr_format):
-            raise ValueError(
-                f"the group {self.top.location} is in Zarr {self.zarr_format}, "
-                f"so it cannot hold a member in Zarr {zarr_format}"
-            )
+    def version_of_new(self, asked: int | None) -> int | None:
+        """Return the Zarr version of a new array or group here, or None if it is free.
+
+        Raises `ValueError` if the store or the enclosing group cannot hold what was asked for.
+        """
+        if self.in_group:
+            check_member_path(self.path)
+        needed = self.zarr_format or self.folder.zarr_format
+        if needed is None or asked in (None, needed):
+            return needed or asked
+        raise ValueError(
+            f"the group {self.top.location} is in Zarr {needed}, "
+            f"so it cannot hold a member in Zarr {asked}"
+            if self.in_group
+            else f"this store holds only Zarr {needed}, not zarr_format={asked}"
+        )
 
     def add_member(self, work: Folder, turn: Turn) -> None:
         """List what has just been stored here in the groups above."""

@@ -65,9 +65,9 @@ class RegionWriter(InPlaceWriter):
 
     def rewrite(self, name: str, axis: int, values: np.ndarray, metadata: Metadata) -> None:
         source, key = self._store.arrays[name], self._store.key(name)
-        # Icechunk has one way to name chunks, and shows readers nothing before its own commit.
+        # Where the caller commits, no reader sees the new chunk under the old metadata.
         self._nodes[name], chunks = rewritten(
-            key, source.layout, axis, values, metadata, rename=not source.folder.icechunk
+            key, source.layout, axis, values, metadata, rename=not source.folder.transactional
         )
         self._chunks |= {posixpath.join(key, chunk): data for chunk, data in chunks.items()}
         self.parts[key] = None

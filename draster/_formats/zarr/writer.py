@@ -72,7 +72,7 @@ class ZarrWriter(Writer):
         }
 
     def create(self) -> None:
-        if self.root.icechunk:  # or every chunk would have to wait on the local disk
+        if self.root.transactional:  # it takes chunks only for arrays that it knows
             self.seal()
 
     def seal(self) -> None:
