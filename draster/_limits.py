@@ -7,3 +7,4 @@ MAX_GROUP_DEPTH = 32
 MAX_PATTERN_LENGTH = 4096
 MAX_ELEMENTS = 2**62  # leaves room to add two offsets in an int64
 STAGING_BYTES = 2**22  # of the pinned buffer through which a task streams files to a GPU
+MANY_ARRAYS = 1000  # in one job: fewer take no time to plan and to record one by one

@@ -176,6 +176,7 @@ class RawSink(Sink):
         self, folder: Folder, key: str, offset: int, shape: Shape, dtype: np.dtype[Any]
     ) -> None:
         check_byte_writes(folder, key)
+        self.folder, self.key = folder, key
         self.path, self.sync, self.offset = folder.locate(key), folder.sync, offset
         self.shape, self.dtype = tuple(shape), np.dtype(dtype)
         self.unit = (1,) * len(shape)

@@ -19,10 +19,12 @@ from draster._io.opening import open_folder
 from draster._io.ownership import check_scratch_folder
 from draster._io.publishing import Staging
 from draster._io.sharing import TargetChangedError
+from draster._limits import MANY_ARRAYS
 from draster._storage.sink import Writer
 from draster._storage.source import digest
 from draster.scheduling.planning.budget import Budget
 from draster.scheduling.planning.disk import check_outside, check_space
+from draster.scheduling.planning.neighbours import with_neighbours_joined
 from draster.scheduling.planning.passes import Output, Pass, Schedule
 from draster.scheduling.planning.slight import is_slight, whole_routes
 from draster.scheduling.planning.small import schedule_group
@@ -63,13 +65,21 @@ class Job:
     merges: bool = False  # its outputs hold values of the target, which other jobs may change
 
     def schedule(self, journal: Journal | None = None) -> Schedule:
+        outputs = self.outputs
+        if self._joins_neighbours(journal):
+            outputs = with_neighbours_joined(outputs)
         plan = functools.partial(
-            schedule_group, self.outputs, self.scratch, self.budget, verify=self.verify
+            schedule_group, outputs, self.scratch, self.budget, verify=self.verify
         )
         if journal is None and self._is_slight():
             with contextlib.suppress(MemoryBudgetError):
-                return plan(routes=whole_routes(self.outputs))
+                return plan(routes=whole_routes(outputs))
         return plan(routes=journal.routes if journal else None)
+
+    def _joins_neighbours(self, journal: Journal | None) -> bool:
+        if journal is not None:
+            return len(journal.routes) < len(self.outputs)
+        return len(self.outputs) >= MANY_ARRAYS and not self.verify
 
     def _is_slight(self) -> bool:
         return not self.writer.entries and not self.verify and is_slight(self.outputs, self.budget)
@@ -156,7 +166,7 @@ class Job:
         work = self.staging.work
         identity = resume.job_digest(self.writer, [o.name for o in self.outputs], self.inputs)
         journal = Journal(identity, state.digest, planned.routes, self.scratch.location)
-        earlier = None
+        earlier, anew = None, (journal, planned)
         try:
             earlier = Journal.load(work)
             if earlier is not None and (earlier.sealed or Markers(work).done()):
@@ -175,6 +185,8 @@ class Job:
                 journal, self.staging, self.writer, planned.passes
             )
         if not journal.sealed:
+            if self.verify and self._joins_neighbours(journal):
+                journal, planned = anew  # each array is checked by itself
             self.check_target()
         moved = earlier is not None and earlier.scratch != self.scratch.location
         if earlier is not None and moved:

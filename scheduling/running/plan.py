@@ -8,6 +8,7 @@ import functools
 from draster._sizes import format_size
 from draster._storage.chains import spelled
 from draster.scheduling.planning.disk import scratch_bytes
+from draster.scheduling.planning.neighbours import raw_ends
 from draster.scheduling.running.gpu import GpuRoom
 from draster.scheduling.running.job import Job, Report
 
@@ -58,7 +59,8 @@ class Plan:
         return self._job.run(self._schedule)
 
     def _copies_bytes(self) -> bool:
-        return not self._job.verify and all(p.raw_copy for p in self._schedule.passes)
+        passes = self._schedule.passes
+        return not self._job.verify and all(p.raw_copy or raw_ends(p.expr, p.sink) for p in passes)
 
     def _rows(self) -> list[tuple[str, str]]:
         budget, passes = self._job.budget, self._schedule.passes

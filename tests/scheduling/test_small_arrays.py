@@ -1,5 +1,6 @@
 """Many small arrays share tasks and markers."""
 
+import gc
 import os
 
 import h5py
@@ -9,8 +10,10 @@ import safetensors.numpy
 import zarr
 
 import draster as dr
+from draster._api.storing import store
 from draster._expr import blocks, build, tree
 from draster._storage.source import digest
+from draster.scheduling.running import job
 from draster.scheduling.running.journal import Markers
 from tests.support import arange, assert_same
 
@@ -93,6 +96,39 @@ def test_neighbours_are_one_read_and_one_write(tmp_path, monkeypatch):
     dr.store(group, tmp_path / "out.safetensors", scheduler="synchronous")
     assert len(calls) == 5  # two tasks, and the header
     check(tmp_path / "out.safetensors", tensors)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"), [(False, False), (False, True), (True, False), (True, True)]
+)
+def test_rows_of_neighbours_are_copied_as_one(tmp_path, monkeypatch, first, second):
+    monkeypatch.setattr(job, "MANY_ARRAYS", 10)
+    monkeypatch.setattr(store, "MANY_ARRAYS", 10)
+    tensors = {f"t{n:02}": (arange(n % 3, 3) + n).astype(DTYPES[n // 10]) for n in range(40)}
+    safetensors.numpy.save_file(tensors, tmp_path / "in.safetensors")
+
+    def made(group):
+        kept = {name: x for name, x in group.items() if name != "t05"}
+        return kept | {"t14": group["t14"].T, "t31": group["t32"], "again": group["t32"]}
+
+    group, target = made(dr.open_group(tmp_path / "in.safetensors")), tmp_path / "out.safetensors"
+    plan = dr.plan(group, target, scheduler="synchronous", verify=first)
+    assert (plan.tasks < 15) != first
+    add, added = Markers.add, []
+
+    def add_and_stop(*args):
+        added.append(add(*args))
+        if len(added) == 3:
+            raise InterruptedError
+
+    with monkeypatch.context() as patch, pytest.raises(InterruptedError):
+        patch.setattr(Markers, "add", add_and_stop)
+        patch.setattr(Markers, "add_shared", lambda m, slabs: [m.add(*s, None) for s in slabs])
+        plan.run()
+    report = dr.store(group, target, verify=second)
+    assert report.tasks_skipped == (0 if second and not first else 3)
+    assert gc.isenabled()
+    check(target, made(tensors))
 
 
 def test_a_lost_chunk_costs_the_arrays_that_share_its_marker(group, tmp_path, monkeypatch):

@@ -23,6 +23,7 @@ from draster._expr.nodes import Expr
 from draster._io.folder import Location, StorageOptions
 from draster._io.opening import open_folder
 from draster._io.stores import as_location
+from draster._limits import MANY_ARRAYS
 from draster._regions.box import Box
 from draster._sizes import parse_size
 from draster._storage.sink import ArraySpec, Writer, WriteRequest
@@ -31,8 +32,6 @@ if TYPE_CHECKING:
     from draster.scheduling.planning.passes import Output
     from draster.scheduling.running.job import Report
     from draster.scheduling.running.plan import Plan
-
-_MANY_ARRAYS = 1000
 
 
 def store(
@@ -117,7 +116,7 @@ def store(
         The endpoint and credentials for a URL.
     """
     arguments = dict(locals())
-    if not isinstance(x, Mapping) or len(x) < _MANY_ARRAYS:
+    if not isinstance(x, Mapping) or len(x) < MANY_ARRAYS:
         return plan(**arguments).run()
     # The plan is many objects that live until the job ends, and copying bytes makes no garbage.
     with collector_paused():
