@@ -212,12 +212,13 @@ def schedule(
 
     memories = list(map(memory, passes))
     descents = pyramids.descents(routes, passes)
-    for number, sink in pyramids.sinks(descents, passes).items():
-        memories[number] = memory(dataclasses.replace(passes[number], sink=sink))
-    if not slots or any(
-        m.least_bytes(p.slab) > task_bytes for m, p in zip(memories, passes, strict=True)
-    ):
-        needs = [each.need(p.slab) for each, p in zip(memories, passes, strict=True)]
+    for descent in descents:
+        sink = pyramids.sink(descent, passes)
+        memories[descent[0]] = memory(dataclasses.replace(passes[descent[0]], sink=sink))
+    # A lower level is made from its descent's first slab, and so reads nothing.
+    reading = [(m, p.slab) for m, p in zip(memories, passes, strict=True) if not p.reductions]
+    if not slots or any(each.least_bytes(slab) > task_bytes for each, slab in reading):
+        needs = [each.need(slab) for each, slab in reading]
         slots, task_bytes = budget.share(Need.of_all(needs), cause, extra_bytes)
     sweeps = {number: Sweep((number,), pass_) for number, pass_ in enumerate(passes)}
     descending = set(itertools.chain(*descents))
@@ -244,6 +245,7 @@ def schedule(
         sweeps[first] = Sweep((first, *later), passes[first])
         for number in later:
             passes[number].early = number - first
+            passes[number].task_bytes = passes[first].task_bytes
             del sweeps[number]
     return Schedule(tiled, passes, [sweeps[n] for n in pyramids.in_order(sweeps, routes)], slots)
 

@@ -102,18 +102,14 @@ class Pyramids:
                     start = firsts[number + 1] - 1
         return list(found.values())
 
-    def sinks(self, descents: Sequence[Descent], passes: Sequence[Any]) -> dict[int, Sink]:
-        """Return for each pass of a descent a stand-in for all that a task writes from it on."""
-        return {
-            number: _Levels(
-                [
-                    _Level(p.expr, p.sink, p.reductions[-1].factors if p.reductions else ())
-                    for p in map(passes.__getitem__, descent[index:])
-                ]
-            )
-            for descent in descents
-            for index, number in enumerate(descent[:-1])
-        }
+    def sink(self, descent: Descent, passes: Sequence[Any]) -> Sink:
+        """Return a stand-in for all that a task of this descent writes."""
+        return _Levels(
+            [
+                _Level(p.expr, p.sink, p.reductions[-1].factors if p.reductions else ())
+                for p in map(passes.__getitem__, descent)
+            ]
+        )
 
     def in_order(self, numbers: Collection[int], routes: Sequence[Route]) -> list[int]:
         """Sort the numbers of passes, with each level after the one above it."""

@@ -21,7 +21,7 @@ from draster._kernels.downsampling import compiled
 from draster._regions.box import Grid
 from draster.scheduling.running.journal import Markers
 from tests.downsampling import by_tensorstore, sample
-from tests.support import assert_same
+from tests.support import assert_same, smallest_budget
 
 DATA = sample((35, 99, 139), "u2")
 OPTIONS = {"chunks": (8, 32, 32), "memory": "3MiB", "sync": False}
@@ -181,3 +181,13 @@ def test_a_terabyte_is_read_once_within_the_budget(tmp_path):
     plan = dr.plan(pyramid(x, [2] * 7), tmp_path / "p.zarr", memory="256MiB")
     assert plan.read_bytes < 1.2 * x.nbytes
     assert plan.scratch_bytes < 0.15 * x.nbytes
+
+
+@pytest.mark.parametrize("levels", [2, 3, 4])
+def test_the_budget_that_an_error_names_holds_the_lower_levels(tmp_path, levels):
+    for number in range(4):
+        tifffile.imwrite(tmp_path / f"c{number}.tif", np.full((64, 64), number, "u2"))
+    x, target = dr.open(f"{tmp_path}/c{{c}}.tif"), tmp_path / "out.ome.zarr"
+    options = {"chunks": (1, 16, 16), "levels": levels, "scheduler": "synchronous"}
+    dr.store(x, target, memory=smallest_budget(x, target, **options), **options)
+    assert zarr.open_group(target)[str(levels - 1)][:, 0, 0].tolist() == [0, 1, 2, 3]
