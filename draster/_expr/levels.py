@@ -37,9 +37,8 @@ def levels_of(
     stated = [axis.factors for axis in image.metadata.axes or () if axis.factors is not None]
     count = 1 + max(map(len, stated)) if levels is None and stated else levels
     cell = None if isinstance(count, int) else chunks()
-    pyramid = pyramid_of(image.metadata)
     copying, found = method is None and cell is None, [image]
-    method = method or (pyramid and pyramid.method) or "mean"
+    method = method or usual_method(image)
     while len(found) != count and not (cell and _fits(found[-1], cell)):
         finer, number = found[-1], len(found) - 1
         if copying and (copied := _copied(image, number)):
@@ -52,6 +51,13 @@ def levels_of(
             break
         found.append(_rebuilt(finer, factors, method))
     return found
+
+
+def usual_method(image: Expr, default: str = "mean") -> str:
+    """Return the source's method. A palette takes no mean, which would be a third colour."""
+    if (pyramid := pyramid_of(image.metadata)) and pyramid.method:
+        return pyramid.method
+    return "nearest" if "colormap" in image.metadata.attrs else default
 
 
 def coarser_names(arrays: Mapping[str, Expr]) -> set[str]:

@@ -29,7 +29,8 @@ def page_axes(axes: Sequence[Axis], shape: Shape) -> PageAxes:
     if last > 1:
         on_map = [bool(axis.frame) for axis in axes[-3:]]
         is_colour = not axes[-1].name and shape[-1] in (3, 4) and shape[-2] > 4 and not on_map[2]
-        if is_colour or kinds_of(axes)[-1] == "channel" or on_map == [True, True, False]:
+        is_named = axes[-1].name in SAMPLE_DIMS or kinds_of(axes)[-1] == "channel"
+        if is_colour or is_named or on_map == [True, True, False]:
             return PageAxes(last - 2, last - 1, last)
         # GDAL takes samples for bands, and pages for separate images.
         if axes[-3].name in SAMPLE_DIMS or (last == 2 and on_map == [False, True, True]):

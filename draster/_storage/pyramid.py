@@ -47,13 +47,16 @@ def pyramid_of(metadata: Metadata) -> Pyramid | None:
     return metadata.encoding.get("pyramid")
 
 
+def named_kind(axis: Axis) -> str | None:
+    """Return the kind that an axis states, or that its name does. A mosaic's is as in "row_y"."""
+    return axis.kind or _KINDS.get((axis.name or "").lower().rpartition("_")[2])
+
+
 def kinds_of(axes: Sequence[Axis]) -> list[str | None]:
     """Tell whether each axis of an image is one of "space", "time" or "channel"."""
     kinds: list[str | None] = []
     for axis in axes:
-        # A mosaic's axis is named as in "row_y".
-        named = _KINDS.get((axis.name or "").lower().rpartition("_")[2])
-        kind = axis.kind or named or ((unit := find_unit(axis.unit)) and unit.kind) or None
+        kind = named_kind(axis) or ((unit := find_unit(axis.unit)) and unit.kind) or None
         kinds.append(None if kind != "space" and kind in kinds else kind)
     for number in reversed(range(len(kinds))):
         if kinds[number] is None and kinds.count("space") < 2:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import NamedTuple
 
 
@@ -39,7 +40,9 @@ _OTHER_SPELLINGS = {"um": "µm", "micron": "µm", "us": "µs", "sec": "s", "msec
 
 def find_unit(text: str | None) -> Unit | None:
     """Return the unit with this symbol or name, or None if it is not known."""
-    text = str(text).replace("\N{GREEK SMALL LETTER MU}", "µ").replace("\N{ANGSTROM SIGN}", "Å")
+    # ImageJ escapes what is not ASCII.
+    text = re.sub(r"\\u([0-9A-Fa-f]{4})", lambda code: chr(int(code[1], 16)), str(text))
+    text = text.replace("\N{GREEK SMALL LETTER MU}", "µ").replace("\N{ANGSTROM SIGN}", "Å")
     if len(text) > 3:
         text = text.lower().replace("metre", "meter").removesuffix("s")
     return _BY_SPELLING.get(_OTHER_SPELLINGS.get(text, text))

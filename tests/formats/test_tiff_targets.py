@@ -10,7 +10,7 @@ import zarr
 
 import draster as dr
 from tests.formats.files import draster
-from tests.formats.ome_stores import read_image
+from tests.formats.ome_stores import ome, read_image
 from tests.support import arange, assert_same
 
 CZYX = arange(2, 3, 40, 50, dtype="u2")
@@ -200,3 +200,52 @@ def test_a_slide_has_its_pixel_size_and_no_thumbnail():
         tiff.write(rgb[::8, ::8], description="Aperio v12\n96x96 -> 12x12", **options)
     assert list(dr.open_group("a.svs")) == ["0"]
     assert dr.open("a.svs").axes[1].scale == 0.499
+
+
+@pytest.mark.parametrize("name", ["a.tif", "a.ome.tif"])
+def test_channels_of_colour_pixels_stay_planes(name):
+    values = arange(2, 20, 30, 3, dtype="u1")
+    tifffile.imwrite("in.ome.tif", values, metadata={"axes": "CYXS"})
+    dr.store(dr.open("in.ome.tif"), name)
+    with tifffile.TiffFile(name) as tiff:
+        assert (tiff.series[0].axes, tiff.pages[0].photometric.name) == ("CYXS", "RGB")
+        assert_same(tiff.asarray(), values)
+
+
+def test_a_palette_takes_no_mean():
+    values = arange(6, 8, dtype="u1")
+    tifffile.imwrite("in.tif", values, colormap=arange(3, 256, dtype="u2"))
+    dr.store(dr.open("in.tif"), "a.ome.zarr", levels=2)
+    assert_same(read_image("a.ome.zarr")[1].values, values[::2, ::2])
+
+
+@pytest.mark.filterwarnings("ignore:storing the axes", "ignore:leaving out ImageJ's Ranges")
+def test_colours_follow_their_channels():
+    tables = [np.outer(rgb, range(256)).astype("u1") for rgb in ([0, 1, 0], [1, 0, 1])]
+    stated = {"axes": "CYX", "LUTs": tables, "Ranges": (1.0, 5.0, 2.0, 9.0)}
+    tifffile.imwrite("in.tif", CZYX[:, 0], imagej=True, metadata=stated)
+    dr.store(dr.open("in.tif")[::-1], "a.ome.zarr")
+    read_image("a.ome.zarr")
+    shown = [(c["color"], c["window"]["end"]) for c in ome("a.ome.zarr")["omero"]["channels"]]
+    assert shown == [("FF00FF", 9), ("00FF00", 5)]
+    dr.store(dr.open("a.ome.zarr"), "a.ome.tif")
+    channels = pixels(tifffile.tiffcomment("a.ome.tif")).findall("{*}Channel")
+    assert [int(c.get("Color")) % 2**32 for c in channels] == [0xFF00FFFF, 0x00FF00FF]
+
+    tifffile.imwrite("rgb.tif", arange(20, 30, 3, dtype="u1"))
+    dr.store(dr.open("rgb.tif")[..., 1:], "b.ome.zarr")
+    assert [c["color"] for c in ome("b.ome.zarr")["omero"]["channels"]] == ["00FF00", "0000FF"]
+
+
+@pytest.mark.filterwarnings("ignore:storing the axes")
+def test_units_as_imagej_and_people_give_them():
+    stated = {"axes": "TZYX", "unit": "\\u212B", "finterval": 0}
+    tifffile.imwrite("in.tif", CZYX, imagej=True, metadata=stated)
+    dr.store(dr.open("in.tif"), "a.ome.zarr", pixel_size={"z": 2})
+    axes = ome("a.ome.zarr")["multiscales"][0]["axes"]
+    assert [axis.get("unit") for axis in axes] == [None, *["angstrom"] * 3]
+    with pytest.raises(ValueError, match="'x' is an axis of space"):
+        dr.store(dr.open("in.tif"), "b.ome.zarr", pixel_size={"x": "2s"})
+    tifffile.imwrite("photo.tif", CZYX[0, 0], resolution=(72, 72))
+    with pytest.warns(UserWarning, match="keeps the source's inch"):
+        dr.store(dr.open("photo.tif"), "b.ome.zarr", pixel_size={"x": 0.5})

@@ -14,7 +14,7 @@ from draster._expr.levels import coarser_names
 from draster._expr.nodes import Expr
 from draster._storage.axes import Axis
 from draster._storage.axis_attrs import attrs_with_axes, unfollowed
-from draster._storage.pyramid import kinds_of, pyramid_of
+from draster._storage.pyramid import kinds_of, named_kind, pyramid_of
 from draster._storage.units import find_unit
 
 Arrays = dict[str, Expr]
@@ -122,18 +122,19 @@ def _rescaled(exprs: Arrays, option: Any) -> Arrays:
         for number, axis in enumerate(axes):
             if axis.name in sizes:
                 size, unit = sizes[axis.name]
-                size *= annotated.get(str(axis.name), (0, 1))[
-                    1
-                ]  # labels may be coarser than their image
+                # Labels may be coarser than their image.
+                size *= annotated.get(str(axis.name), (0, 1))[1]
                 scale = math.copysign(size, axis.scale or 1)
                 offset = axis.offset and axis.offset * scale / (axis.scale or 1)
-                axes[number] = Axis(
-                    axis.name,
-                    unit or axis.unit,
-                    scale,
-                    offset,
-                    kind=axis.kind,
-                    factors=axis.factors,
+                unit = _unit_for(axes_of(x), number, unit)
+                axes[number] = replace(
+                    axis,
+                    unit=unit,
+                    scale=scale,
+                    offset=offset,
+                    labels=None,
+                    details=None,
+                    frame=None,
                 )
         stated = [f"the scale of axis {dim!r}" for dim in sizes]
         dropped = tuple([note for note in x.metadata.dropped if note not in stated])
@@ -141,6 +142,21 @@ def _rescaled(exprs: Arrays, option: Any) -> Arrays:
 
     fitting = [name for name, x in exprs.items() if sizes.keys() & set(x.metadata.dims or ())]
     return exprs | {name: rescaled(exprs[name]) for name in fitting}
+
+
+def _unit_for(axes: Sequence[Axis], number: int, given: str | None) -> str | None:
+    """Return the unit of an axis's new size: as given, its own, or that of the others in space."""
+    axis, kinds = axes[number], kinds_of(axes)
+    if unit := find_unit(given):
+        if (kind := named_kind(axis)) not in (None, unit.kind):
+            raise ValueError(f"{axis.name!r} is an axis of {kind}, so its size is not in {given}")
+        return given
+    shared = {a.unit for a, kind in zip(axes, kinds, strict=True) if a.unit and kind == "space"}
+    own = axis.unit or (shared.pop() if len(shared) == 1 and kinds[number] == "space" else None)
+    if own in ("inch", "cm"):  # TIFF's resolution, which often only says how to print it
+        what = f"the pixel_size of {axis.name!r} has no unit, so it keeps the source's {own}"
+        warnings.warn(f"{what}; give one, as in 0.4um", stacklevel=2)
+    return own
 
 
 def _size(dim: str, value: Any) -> tuple[float, str | None]:
@@ -174,5 +190,8 @@ def _labelled(exprs: Arrays, channels: list[str]) -> Arrays:
     if not lengths:
         raise ValueError("channels needs an axis of channels; call one c with dims (--dims)")
     if not changed:
-        raise ValueError(f"channels has {len(channels)} names, and the image has {max(lengths)}")
+        raise ValueError(
+            f"channels has {len(channels)} names, and the image has {max(lengths)} along its axis "
+            "of channels; if that is another kind of axis, name it with dims (--dims)"
+        )
     return exprs | changed

@@ -17,6 +17,7 @@ from draster._api.storing.axes import Arrays, axes_of, with_axes
 from draster._expr import build
 from draster._expr.levels import coarser_names
 from draster._expr.nodes import Expr
+from draster._expr.tree import sources
 from draster._formats.ome.collections import Groups, new_collection, new_labels
 from draster._formats.ome.multiscales import image_order, why_no_image
 from draster._formats.ome.reader import annotated_image
@@ -52,11 +53,12 @@ def as_image(x: Expr) -> Expr:
     axes = list(axes_of(x))
     for number, (axis, kind) in enumerate(zip(axes, kinds_of(axes), strict=True)):
         labels = axis.labels if kind == "channel" else None
-        if axis.labels and not labels and not _only_counts(axis.labels):
+        if any(axis.labels or ()) and not labels and not _only_counts(axis.labels or ()):
             what = f"the labels of axis {axis.name!r}: an image has them only for channels"
             warnings.warn(f"leaving out {what}", stacklevel=2)
         scale = axis.scale or (1.0 if kind == "space" else None)
-        axes[number] = replace(axis, kind=kind, scale=scale, labels=labels)
+        unit = None if axis.scale == 0 else axis.unit  # some tools put 0 for a step not known
+        axes[number] = replace(axis, kind=kind, scale=scale, unit=unit, labels=labels)
     # The group states the scales, so the attributes do not repeat them.
     attrs = attrs_with_axes(x.metadata, spelled=False)
     metadata = replace(x.metadata, attrs=attrs, encoding={**x.metadata.encoding, "image": True})
@@ -113,6 +115,12 @@ def _from_coordinate(axis: Axis, kind: str | None, line: Expr) -> Axis | None:
     return replace(axis, unit=unit or None, scale=scale, offset=first)
 
 
+def _levels_apart(exprs: Arrays) -> set[str]:
+    """Return the lower levels that are arrays like any other, as in N5, if their image is here."""
+    held = {place for x in exprs.values() for source in sources(x) for place in source.locations}
+    return {name for name, x in exprs.items() if x.metadata.encoding.get("full_resolution") in held}
+
+
 def as_images(exprs: Arrays, groups: Groups) -> tuple[Arrays, Groups]:
     """Make each array the one level of an image. Those under "labels/" are its labels."""
     data = data_variables({name: x.metadata for name, x in exprs.items()})
@@ -133,7 +141,7 @@ def as_images(exprs: Arrays, groups: Groups) -> tuple[Arrays, Groups]:
     if others:
         what = ", ".join(map(repr, others))
         warnings.warn(f"leaving out {what}: OME-Zarr has only evenly spaced axes", stacklevel=2)
-    following = coarser_names(exprs)
+    following = coarser_names(exprs) | _levels_apart(exprs)
     data = [name for name in data if name not in following]
     pictures = [name for name in data if annotated_image(name) is None] or data
     if not pictures:

@@ -6,11 +6,10 @@ from dataclasses import replace
 
 from draster._api.datasets.conventions import data_variables
 from draster._api.storing.axes import Arrays, axes_of, with_axes
-from draster._expr.levels import coarser_names, levels_of
+from draster._expr.levels import coarser_names, levels_of, usual_method
 from draster._expr.nodes import Expr
 from draster._storage.marks import Marks
 from draster._storage.pages import SAMPLE_DIMS, TILE_LENGTH, page_axes
-from draster._storage.pyramid import pyramid_of
 
 
 def only_image(exprs: Arrays, kind: str) -> Expr:
@@ -43,10 +42,8 @@ def page_levels(x: Expr, levels: int | str | None, method: str | None) -> Arrays
         raise ValueError(f"an image of shape {x.shape} has at most {most} levels, not {levels}")
     if levels == 1:
         return {"": x}
-    # A mean of colour indices, or of values and nodata, is no value of the image.
-    coded = "colormap" in x.metadata.attrs or Marks.of(x.metadata, x.dtype).fills
-    pyramid = pyramid_of(x.metadata)
-    method = method or (pyramid and pyramid.method) or ("nearest" if coded else "mean")
+    has_nodata = bool(Marks.of(x.metadata, x.dtype).fills)
+    method = method or usual_method(x, "nearest" if has_nodata else "mean")
     halved = [
         replace(axis, scale=axis.scale or 1, factors=(2,) * levels)
         if number in (rows, columns)

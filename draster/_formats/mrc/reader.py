@@ -20,6 +20,7 @@ from draster._storage.stored_file import StoredFile
 
 _IMOD_STAMP = 1146047817
 _IMOD_OFFSET = 152  # of its stamp, which its flags follow
+_SIGNED_BYTES, _STANDARD_ORIGIN = 1, 4  # among those
 
 
 def open_mrc(file: StoredFile) -> Contents:
@@ -27,11 +28,18 @@ def open_mrc(file: StoredFile) -> Contents:
         header = MrcInterpreter(stream, header_only=True).header
         dtype, shape = utils.data_dtype_from_header(header), utils.data_shape_from_header(header)
     stamp, flags = np.frombuffer(header.tobytes(), header.mode.dtype, 2, _IMOD_OFFSET)
-    if dtype == "i1" and stamp == _IMOD_STAMP and not flags & 1:  # IMOD's bytes may be unsigned
+    lacking = ~flags if stamp == _IMOD_STAMP else 0  # where IMOD keeps to its own ways
+    if dtype == "i1" and lacking & _SIGNED_BYTES:
         dtype = np.dtype("u1")
+    axes = _axes(header, origin_sign=-1 if lacking & _STANDARD_ORIGIN else 1)
+    # A stack of separate images. Many programs leave a volume's space group at 0 too.
+    if header.ispg == 0 and (header.mz <= 1 or file.location.lower().endswith(".mrcs")):
+        axes[0] = Axis()
     labels = [bytes(text).decode(errors="replace").strip() for text in header.label[: header.nlabl]]
-    metadata = Metadata(attrs={"labels": labels} if labels else {})
-    metadata = metadata.with_axes([*[Axis()] * (len(shape) - 3), *_axes(header)[-len(shape) :]])
+    attrs: dict[str, Any] = {"labels": labels} if labels else {}
+    if not {*(angles := header.cellb.item())} <= {0, 90}:  # a crystal's axes may be oblique
+        attrs["cell_angles"] = list(map(_decimal, angles))
+    metadata = Metadata(attrs=attrs).with_axes([Axis(), *axes][-len(shape) :])
     offset = header.nbytes + int(header.nsymbt)
     source = PlanesSource(file, "", [offset], (), tuple(map(int, shape)), dtype, metadata)
     if not source.remote:
@@ -39,7 +47,7 @@ def open_mrc(file: StoredFile) -> Contents:
     return Contents("MRC", {"": source})
 
 
-def _axes(header: Any) -> list[Axis]:
+def _axes(header: Any, origin_sign: int) -> list[Axis]:
     """Return the axes of sections, rows and columns, each of which may be any of x, y and z."""
     order = [int(header.maps), int(header.mapr), int(header.mapc)]
     names = ["xyz"[n - 1] for n in order] if sorted(order) == [1, 2, 3] else list("zyx")
@@ -47,12 +55,15 @@ def _axes(header: Any) -> list[Axis]:
     axes = []
     for name, start in zip(names, (header.nzstart, header.nystart, header.nxstart), strict=True):
         count, length = int(header[f"m{name}"]), float(header.cella[name])
-        size = float(f"{length / count:.7g}") if count > 0 and 0 < length < np.inf else None
-        offset = float(header.origin[name]) if has_origin else int(start) * (size or 0)
+        size = _decimal(length / count) if count > 0 and 0 < length < np.inf else None
+        offset = _decimal(origin_sign * header.origin[name] if has_origin else start * (size or 0))
         axes.append(Axis(name, "Å", size, offset or None) if size else Axis(name))
-    if header.ispg == 0:  # a stack of separate images
-        axes[0] = Axis()
     return axes
+
+
+def _decimal(value: float) -> float:
+    """Return the number that was meant by a float32."""
+    return float(f"{value:.7g}")
 
 
 def _read_mapped(path: str, box: Box, out: np.ndarray) -> None:

@@ -50,7 +50,7 @@ def offsets(pixels: Element, spacing: Mapping[str, tuple[float, str | None]]) ->
             if key in plane.attrib and ours and (theirs := find_unit(plane.get(f"{key}Unit")))
         ]
         if starts and starts[0] and np.ptp(starts) <= abs(step) / 2:
-            found[dim] = starts[0]
+            found[dim] = float(f"{starts[0]:.14g}")  # less the noise of a change of unit
     return found
 
 

@@ -165,7 +165,8 @@ def omero(old: Any, axes: Axes, dtype: np.dtype[Any]) -> dict[str, Any] | None:
     for number, (label, own) in enumerate(zip(axis.labels, details, strict=True)):
         color = _COLORS[number % len(_COLORS)] if len(details) > 1 else "FFFFFF"
         named = {} if label is None else {"label": str(label)}
-        channels.append({**named, "active": True, "color": color, "window": window, **own})
+        channels.append({**named, "active": True, "color": color, **own})
+        channels[-1]["window"] = window | (own.get("window") or {})
     return {**without_default_planes(old), "channels": channels}
 
 

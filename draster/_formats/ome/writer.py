@@ -1,4 +1,4 @@
-"""Write a Zarr store, with any OME metadata in the version that goes with its Zarr format."""
+"""Write every Zarr target, with any OME metadata in the version that goes with its format."""
 
 from __future__ import annotations
 

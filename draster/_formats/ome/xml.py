@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
@@ -82,7 +83,8 @@ def _update(pixels: Element, image: Image, namespace: str) -> None:
 
 def _update_channels(pixels: Element, axis: Axis, length: int, namespace: str) -> None:
     old = pixels.findall("{*}Channel")
-    origins = [(details or {}).get(ORIGIN) for details in axis.details or [None] * length]
+    details = [one or {} for one in axis.details or [None] * length]
+    origins = [one.get(ORIGIN) for one in details]
     # An element is kept where it is known to be that channel's, and no other's.
     traced = all(origins) and len({origin[0] for origin in origins if origin}) == 1
     traced &= all(channel.get("SamplesPerPixel", "1") == "1" for channel in old)
@@ -92,6 +94,8 @@ def _update_channels(pixels: Element, axis: Axis, length: int, namespace: str) -
         channel = Element(f"{namespace}Channel", SamplesPerPixel="1")
         if traced and origin and origin[1] < len(old):
             channel = copy.deepcopy(old[origin[1]])
+        elif re.fullmatch(r"[0-9A-Fa-f]{6}", colour := str(details[number].get("color"))):
+            channel.set("Color", str(int.from_bytes(bytes.fromhex(f"{colour}FF"), signed=True)))
         channel.set("ID", f"Channel:{pixels.get('ID', '').rpartition(':')[2]}:{number}")
         if axis.labels and axis.labels[number] is not None:
             channel.set("Name", "".join(filter(str.isprintable, str(axis.labels[number]))))

@@ -27,6 +27,7 @@ Spacing = dict[str, tuple[float, str | None]]  # an axis's step and its unit
 
 _UNNAMED_AXES = "IQ"  # tifffile's "sequence" and "other"
 _RESOLUTION_UNITS = {2: "inch", 3: "cm", 4: "mm", 5: "µm"}
+_RGB = ({"color": "FF0000"}, {"color": "00FF00"}, {"color": "0000FF"})
 SHAPE_KEYS = ("shape", "axes", "truncated")  # in tifffile's JSON
 DIMS_KEY = "dimension_names"  # there too, where its letters cannot tell them
 TEXT_TAGS = ("Artist", "Copyright", "DateTime", "DocumentName", "Make", "Model")
@@ -35,14 +36,24 @@ _HIDE_BYTES = {0xDC00 + byte: 0x10FE00 + byte for byte in range(128, 256)}
 _SHOW_BYTES = {hidden: surrogate for surrogate, hidden in _HIDE_BYTES.items()}
 
 
+@dataclasses.dataclass
+class _Stated:
+    """What a file has said so far of an image."""
+
+    dims: tuple[str | None, ...]
+    attrs: dict[str, Any] = dataclasses.field(default_factory=dict)
+    spacing: Spacing = dataclasses.field(default_factory=dict)
+    offsets: dict[str, float] = dataclasses.field(default_factory=dict)
+    details: dict[str, tuple[Any, ...]] = dataclasses.field(default_factory=dict)  # of channels
+    encoding: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
 def image_metadata(tiff: tifffile.TiffFile, image: Image, label: str) -> Metadata:
     """Return an image's axes and attributes. What is not understood is left out with a warning."""
-    page, kind, index = image.pages[0].keyframe, image.kind, image.number
-    dims = tuple(
-        None if axis in _UNNAMED_AXES or image.axes.count(axis) > 1 else axis.lower()
-        for axis in image.axes
-    )
-    lengths = dict(zip(dims, image.shape, strict=True))
+    page = image.pages[0].keyframe
+    names = [None if a in _UNNAMED_AXES or image.axes.count(a) > 1 else a for a in image.axes]
+    stated = _Stated(tuple([name and name.lower() for name in names]))
+    attrs = stated.attrs
 
     @contextlib.contextmanager
     def optional(what: str) -> Iterator[None]:
@@ -51,40 +62,10 @@ def image_metadata(tiff: tifffile.TiffFile, image: Image, label: str) -> Metadat
         except (ValueError, TypeError, LookupError, AttributeError, SyntaxError) as error:
             warnings.warn(f"{label}: leaving out its {what}: {error!r:.100}", stacklevel=2)
 
-    attrs: dict[str, Any] = {}
-    spacing: Spacing = {}
-    offsets: dict[str, float] = {}
-    encoding: dict[str, Any] = {}
     with optional("resolution"):
-        spacing = _resolution(page)
+        stated.spacing = _resolution(page)
     with optional("pixel size or description"):
-        if kind in ("ome", "mmstack") and tiff.ome_metadata:
-            attrs["ome_xml"] = xml = _description(tiff.pages.first)
-            found = ElementTree.fromstring(xml.translate(_HIDE_BYTES)).findall("{*}Image/{*}Pixels")
-            for pixels in found[index : index + 1]:
-                spacing = _ome_spacing(pixels.attrib) or spacing
-                offsets, encoding["ome_image"] = image_xml.offsets(pixels, spacing), index
-                names, details = image_xml.channels(pixels, label)
-                if len(names) == lengths.get("c"):
-                    names = [name and name.translate(_SHOW_BYTES) for name in names]
-                    attrs["axis_labels"], encoding["label_details"] = {"c": names}, {"c": details}
-        elif imagej := _imagej_metadata(tiff):
-            attrs["imagej"] = imagej
-            spacing = _imagej_spacing(imagej, page) or spacing
-            origins = {dim: imagej.get(f"{dim}origin") for dim in spacing}
-            offsets = {dim: -at * spacing[dim][0] for dim, at in origins.items() if at}
-            attrs |= _imagej_channels(imagej, lengths)
-        elif kind == "shaped" and (shaped := page.shaped_description):
-            if shaped.startswith("{"):
-                stated = json.loads(_description(page, shaped))
-                attrs |= {k: v for k, v in stated.items() if k not in SHAPE_KEYS}
-                if page.software == "draster":  # its tags only repeat a part of this
-                    spacing, names = {}, attrs.pop(DIMS_KEY, dims)
-                    dims = tuple(names) if len(names) == len(dims) else dims
-        elif "ImageDescription" in page.tags and (description := _description(page)):
-            attrs["description"] = description
-            if kind == "svs" and (size := re.search(r"\|MPP = ([\d.]+)", description)):
-                spacing = dict.fromkeys("yx", (float(size[1]), "µm"))
+        _read_description(stated, tiff, image, label)
     for name in TEXT_TAGS:
         if name in page.tags:
             with optional(f"{name} tag"):
@@ -92,30 +73,77 @@ def image_metadata(tiff: tifffile.TiffFile, image: Image, label: str) -> Metadat
     with optional("colormap"):
         if page.photometric == tifffile.PHOTOMETRIC.PALETTE and page.colormap is not None:
             attrs["colormap"] = page.colormap.tolist()
-    first_keys = attrs.keys() - ({"axis_labels"} if kind != "shaped" else set())
+    first_keys = attrs.keys() - ({"axis_labels"} if image.kind != "shaped" else set())
     for what, read in _READERS.items():
         with optional(what):
-            attrs = read(page) | attrs
+            attrs = stated.attrs = read(page) | attrs
+    if "S" in names and page.samplesperpixel >= 3 and "photometric" not in attrs:
+        stated.details["s"] = (*_RGB, *[None] * (page.samplesperpixel - 3))
     with optional("pixel size"):
-        if not all(math.isfinite(step) for step, _ in spacing.values()):
-            raise ValueError("it is not finite")
-        if spacing:
-            attrs["pixel_size"] = {axis: step for axis, (step, _) in spacing.items()}
-            attrs["pixel_unit"] = {axis: unit for axis, (_, unit) in spacing.items() if unit}
-        if offsets := {dim: at for dim, at in offsets.items() if dim in dims}:
-            attrs["pixel_offset"] = offsets
+        _spell_axes(stated)
     if added := attrs.keys() - first_keys - {"pixel_size", "pixel_unit"}:
-        encoding["added_attrs"] = tuple(sorted(added))  # since release 0.1
+        stated.encoding["added_attrs"] = tuple(sorted(added))  # since release 0.1
     metadata = Metadata(
-        dims=dims if any(dims) else None,
+        dims=stated.dims if any(stated.dims) else None,
         attrs=attrs,
         fill_value=attrs.get("_FillValue") if "GDAL_NODATA" in page.tags else None,
-        encoding=encoding,
+        encoding=stated.encoding,
     )
     with optional("georeferencing"):
         if "YX" in image.axes and (placed := geo.read_map_axes(page)):
             return _on_map(metadata, image, placed)
     return metadata
+
+
+def _read_description(stated: _Stated, tiff: tifffile.TiffFile, image: Image, label: str) -> None:
+    page, attrs = image.pages[0].keyframe, stated.attrs
+    channels = dict(zip(stated.dims, image.shape, strict=True)).get("c")
+    if image.kind in ("ome", "mmstack") and tiff.ome_metadata:
+        attrs["ome_xml"] = xml = _description(tiff.pages.first)
+        found = ElementTree.fromstring(xml.translate(_HIDE_BYTES)).findall("{*}Image/{*}Pixels")
+        for pixels in found[image.number : image.number + 1]:
+            stated.spacing = _ome_spacing(pixels.attrib) or stated.spacing
+            stated.offsets = image_xml.offsets(pixels, stated.spacing)
+            stated.encoding["ome_image"] = image.number
+            names, details = image_xml.channels(pixels, label)
+            if len(names) == channels:
+                attrs["axis_labels"] = {"c": [n and n.translate(_SHOW_BYTES) for n in names]}
+                stated.details["c"] = details
+    elif imagej := _imagej_metadata(tiff):
+        attrs["imagej"] = imagej
+        stated.spacing = spacing = _imagej_spacing(imagej, page) or stated.spacing
+        origins = {dim: imagej.get(f"{dim}origin") for dim in spacing}
+        stated.offsets = {dim: -at * spacing[dim][0] for dim, at in origins.items() if at}
+        if channels:
+            attrs |= _imagej_names(imagej, channels)
+            stated.details["c"] = _imagej_displays(tiff.imagej_metadata, channels)
+    elif image.kind == "shaped" and (shaped := page.shaped_description):
+        if shaped.startswith("{"):
+            own = json.loads(_description(page, shaped))
+            attrs |= {key: value for key, value in own.items() if key not in SHAPE_KEYS}
+            if page.software == "draster":  # its tags only repeat a part of this
+                stated.spacing, dims = {}, attrs.pop(DIMS_KEY, stated.dims)
+                stated.dims = tuple(dims) if len(dims) == len(stated.dims) else stated.dims
+    elif "ImageDescription" in page.tags and (description := _description(page)):
+        attrs["description"] = description
+        if image.kind == "svs" and (size := re.search(r"\|MPP = ([\d.]+)", description)):
+            stated.spacing = dict.fromkeys("yx", (float(size[1]), "µm"))
+
+
+def _spell_axes(stated: _Stated) -> None:
+    """Put what is known of the axes where `with_axes_from_attrs` looks for it."""
+    attrs, spacing = stated.attrs, stated.spacing
+    if details := {d: one for d, one in stated.details.items() if d in stated.dims and any(one)}:
+        unnamed = {dim: [None] * len(one) for dim, one in details.items()}
+        attrs["axis_labels"] = unnamed | attrs.get("axis_labels", {})
+        stated.encoding["label_details"] = details
+    if not all(math.isfinite(step) for step, _ in spacing.values()):
+        raise ValueError("it is not finite")
+    if spacing:
+        attrs["pixel_size"] = {axis: step for axis, (step, _) in spacing.items()}
+        attrs["pixel_unit"] = {axis: unit for axis, (_, unit) in spacing.items() if unit}
+    if offsets := {dim: at for dim, at in stated.offsets.items() if dim in stated.dims}:
+        attrs["pixel_offset"] = offsets
 
 
 def _on_map(metadata: Metadata, image: Image, placed: tuple[Axis, Axis]) -> Metadata:
@@ -155,12 +183,26 @@ _READERS = {
 }
 
 
-def _imagej_channels(imagej: dict[str, Any], lengths: dict[str | None, int]) -> dict[str, Any]:
+def _imagej_names(imagej: dict[str, Any], count: int) -> dict[str, Any]:
     """Return the planes' labels as the channels', if each channel has just one."""
-    labels, count = imagej.get("Labels"), lengths.get("c")
-    if count and isinstance(labels, list) and labels == labels[:count] * (len(labels) // count):
-        return {"axis_labels": {"c": labels[:count]}} if labels else {}
+    labels = imagej.get("Labels")
+    if labels and isinstance(labels, list) and labels == labels[:count] * (len(labels) // count):
+        return {"axis_labels": {"c": labels[:count]}}
     return {}
+
+
+def _imagej_displays(imagej: Any, count: int) -> tuple[dict[str, Any], ...]:
+    """Return each channel's colour and range of brightness, as OME-Zarr has them."""
+    displays: list[dict[str, Any]] = [{} for _ in range(count)]
+    tables, ranges = np.asarray(imagej.get("LUTs", ())), np.asarray(imagej.get("Ranges", ()))
+    if tables.shape == (count, 3, 256):
+        for display, table in zip(displays, tables, strict=True):
+            if not table[:, 0].any():  # it rises from black
+                display["color"] = table[:, -1].tobytes().hex().upper()
+    if ranges.shape == (2 * count,) and np.isfinite(ranges).all():
+        for display, (start, end) in zip(displays, ranges.reshape(-1, 2).tolist(), strict=True):
+            display["window"] = {"start": start, "end": end}
+    return tuple(displays)
 
 
 def _value(tag: tifffile.TiffTag) -> Any:

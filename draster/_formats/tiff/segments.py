@@ -16,6 +16,7 @@ import imagecodecs
 import numpy as np
 import tifffile
 
+from draster._formats.tiff.geo import read_nodata
 from draster._io.folder import Span
 from draster._io.ranges import MERGED_READ_BYTES
 from draster._regions.box import Box, Grid, c_strides
@@ -33,7 +34,6 @@ _JETRAW, _LERC, _OLD_WEBP = 48124, 34887, 34927
 _SELF_SIZED = {*tifffile.TIFF.IMAGE_COMPRESSIONS, _LERC, _OLD_WEBP} - {*_EER, _JETRAW}
 _JPEG_FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _JPEG_MARKER = re.compile(rb"\xff[\xc0-\xcf\xda-\xfe]")  # those that a length follows
-_GDAL_NODATA = 42113
 
 
 def segment_grid(page: tifffile.TiffPage) -> Grid:
@@ -60,11 +60,8 @@ def why_undecodable(page: tifffile.TiffPage) -> str | None:
 
 def _nodata(page: tifffile.TiffPage) -> Any:
     """Read GDAL's nodata. tifffile puts 0 for some that fit, such as 32767 in int16."""
-    assert page.dtype is not None
-    text = str(page.tags.valueof(_GDAL_NODATA, 0)).replace(",", ".")
-    with contextlib.suppress(ValueError, OverflowError), np.errstate(over="ignore"):
-        number = int(text) if text.lstrip("-").isdigit() else float(text)
-        return page.dtype.type(number)
+    with contextlib.suppress(ValueError, AttributeError):
+        return read_nodata(page).get("_FillValue", page.nodata)
     return page.nodata
 
 

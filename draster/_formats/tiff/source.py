@@ -27,6 +27,7 @@ from draster._storage.stored_file import FileSource, StoredFile
 # We check for ourselves what it logs, and raise.
 logging.getLogger("tifffile").addHandler(logging.NullHandler())
 
+_TAG_BYTES = 200  # for each strip or tile: its offset and length, on the first page and one more
 _ReadPage = Callable[[PageSource, Box, np.ndarray], None]
 
 
@@ -107,6 +108,7 @@ class PagesSource(FileSource):
         self.compressed = first.compression != 1
         grid = segment_grid(first)
         self.segment_bytes = math.prod(grid.cell) * self.dtype.itemsize
+        self.tags_bytes = _TAG_BYTES * math.prod(grid.counts)
         # Pairs each axis of `page_shape` with tifffile's. Empty for a page stored in another
         # shape than it is given, which is then decoded whole.
         self.paired_axes: list[tuple[int, int]] = []
@@ -153,7 +155,7 @@ class PagesSource(FileSource):
 
     def overhead_bytes(self, box_bytes: int) -> int:
         chunk_bytes = math.prod(self.chunks) * self.dtype.itemsize
-        return 2 * MERGED_READ_BYTES + chunk_bytes + 3 * self.segment_bytes
+        return 2 * MERGED_READ_BYTES + chunk_bytes + 3 * self.segment_bytes + self.tags_bytes
 
     def traffic(self, box: Box) -> Traffic:
         # Neighbouring strips are fetched together, so what costs is each page.

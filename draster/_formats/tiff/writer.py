@@ -66,9 +66,13 @@ class TiffWriter(Writer):
         sinks, path = list(self.sinks.values()), self.folder.locate(self.name)
         tables = [StagedSource(sink).places() for sink in sinks]
         size_bytes = len(self.first_options["description"])
+        page_bytes = _PAGE_BYTES + np.asarray(self.options.get("colormap", ())).nbytes
+        page_bytes += sum(
+            [8 * len(tag[3]) for tag in self.first_options["extratags"] if tag[1] in "ds"]
+        )
         for sink, (_, table) in zip(sinks, tables, strict=True):
             size_bytes += int((table[:, 2] + _MULTIPLE).sum())
-            size_bytes += _PAGE_BYTES * math.prod(sink.shape[: self.page.rows])
+            size_bytes += page_bytes * math.prod(sink.shape[: self.page.rows])
         big = size_bytes > _CLASSIC_BYTES
         order: Any = sinks[0].dtype.str[0].replace("|", "<")
         with (
