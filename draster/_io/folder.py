@@ -8,7 +8,7 @@ import os
 import re
 import urllib.parse
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 Location = str | os.PathLike[str]
@@ -86,6 +86,9 @@ class Folder(ABC):
     @abstractmethod
     def scan(self) -> Iterator[tuple[str, Stat]]:
         """Yield every file in and below this folder, in any order; none if it is absent."""
+
+    def stat_many(self, keys: Sequence[str]) -> Iterable[Stat | None]:
+        return map(self.stat, keys)
 
     def versions(self) -> Iterable[tuple[str, Any]]:
         """Return, by key, facts that change when the files do."""

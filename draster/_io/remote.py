@@ -6,12 +6,13 @@ Requests run on one event loop in the background. A thread for each would take a
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 import itertools
 import os
 import re
 import threading
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, Self, TypeVar
 
@@ -30,7 +31,7 @@ _PART_BYTES = 2**23  # a longer file is streamed as a multipart upload
 _PARTS_IN_FLIGHT = 2
 _MAX_PARTS = 10_000  # S3's limit for one upload
 _KEYS_AT_ONCE = 1000  # S3's limit for one listing or deletion
-_COPIES_IN_FLIGHT = 16
+_IN_FLIGHT = 16  # of requests that carry no data
 _loop_lock = threading.Lock()
 
 
@@ -99,13 +100,16 @@ class RemoteFolder(ObjectFolder):
         return kind(f"cannot reach {self.locate(key)}: {text}")
 
     def stat(self, key: str) -> Stat | None:
-        async def head(store: Any) -> Stat | None:
-            try:
-                return _stat(await _describe(store, self._path(key), self.listable))
-            except FileNotFoundError:
-                return None
+        return self.stat_many([key])[0]
 
-        return self._send(key, head).result()
+    def stat_many(self, keys: Sequence[str]) -> list[Stat | None]:
+        async def head(key: str, store: Any) -> None:
+            with contextlib.suppress(FileNotFoundError):
+                found[key] = _stat(await _describe(store, self._path(key), self.listable))
+
+        found: dict[str, Stat] = {}
+        finish((self._send(key, functools.partial(head, key)) for key in keys), _IN_FLIGHT)
+        return list(map(found.get, keys))
 
     def read_many(
         self,
@@ -180,7 +184,7 @@ class RemoteFolder(ObjectFolder):
         def copy(key: str) -> Future[Any]:
             return other._send(key, lambda s: s.copy_async(self._path(key), other._path(key)))
 
-        finish(map(copy, keys), _COPIES_IN_FLIGHT)
+        finish(map(copy, keys), _IN_FLIGHT)
 
     def scan(self) -> Iterator[tuple[str, Stat]]:
         """A web server cannot be listed: it shows no files."""

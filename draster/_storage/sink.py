@@ -57,7 +57,7 @@ class Sink(ABC):
     def write(self, box: Box, data: np.ndarray) -> int | None:
         """Store the C-contiguous `data`. If its folder syncs, it is on disk on return.
 
-        Returns the bytes stored, if `lost` needs to be told them.
+        Returns a number, such as the bytes stored, if `lost` needs one to check the files by.
         """
 
     def write_chunks(self, box: Box, chunks: Callable[[Box], Iterator[tuple[Any, Any]]]) -> int:
@@ -76,7 +76,7 @@ class Sink(ABC):
         return None
 
     def lost(self, slabs: Grid, written: Mapping[int, int | None]) -> set[int]:
-        """Return those of the `written` slabs whose files are gone or cut short.
+        """Return those of the `written` slabs whose files are gone, cut short or overwritten.
 
         Each slab's number comes with what `write` returned, or None if that is not known.
         """

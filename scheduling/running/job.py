@@ -17,7 +17,7 @@ from draster._expr.nodes import Expr
 from draster._io.folder import Folder
 from draster._io.opening import open_folder
 from draster._io.ownership import check_scratch_folder
-from draster._io.publishing import Staging
+from draster._io.publishing import WORK_SUFFIX, Staging
 from draster._io.sharing import TargetChangedError
 from draster._limits import MANY_ARRAYS
 from draster._storage.sink import Writer
@@ -195,6 +195,8 @@ class Job:
             self.scratch.remove()  # no journal vouches for what may lie there
         if journal is not earlier:
             self.staging.discard()
+            if earlier is not None:  # that may have put a target in place
+                self.check_target()
         journal.scratch = self.scratch.location
         return journal, planned
 
@@ -278,7 +280,9 @@ class Job:
     def _check_unchanged(self, state: SourceState) -> None:
         if changed := state.first_changed():
             Markers(self.staging.work).clear()
-            raise OSError(f"{changed} changed while it was read; nothing was published")
+            in_place = "what was written from it may be wrong, so run the job again"
+            outcome = "nothing was published" if self.writer.entries else in_place
+            raise OSError(f"{changed} changed while it was read; {outcome}")
 
     def _abandon(self, error: BaseException) -> None:
         """Keep what a second run can use, and nothing else."""
@@ -300,4 +304,5 @@ def scratch_folder(staging: Staging, shared: Folder | None) -> Folder:
 
 
 def _scratch_name(staging: Staging) -> str:
-    return f"draster-scratch-{digest(staging.target)[:16]}"
+    # Named after the work folder, since the regions of one target each have their own.
+    return f"draster-scratch-{digest(staging.work.location.removesuffix(WORK_SUFFIX))[:16]}"

@@ -39,13 +39,15 @@ def only_publishing_remains(
     earlier: Journal, staging: Staging, writer: Writer, passes: Sequence[Pass]
 ) -> bool:
     """Tell whether an earlier run wrote and sealed the whole target, and began to publish it."""
+    if not writer.entries:  # it was changed in place, where others may have written since
+        return False
     sealed = earlier.sealed
     if not sealed and staging.work.remote and writer.is_sealed():
         # In an object store, sealing publishes, and a kill may come before the journal's word.
         done = Markers(staging.work).done()
         sealed = all(len(done.get(n, ())) == pass_.grid.size for n, pass_ in enumerate(passes))
     # Until then, what was sealed may lose files, so it is checked and sealed again.
-    return sealed and (not writer.entries or staging.publishing_began(writer.entries))
+    return sealed and staging.publishing_began(writer.entries)
 
 
 def start_journal(
@@ -74,8 +76,8 @@ def start_journal(
             journal.sealed = False
             journal.save(work)
             raise
-    if postpones:
-        journal.rely_on_cache(sync=work.sync)
+    if postpones or not scratch.sync:
+        journal.rely_on_cache(sync=postpones and work.sync)
     else:
         journal.unsynced_since_boot = journal.flushed = journal.host = None
     journal.save(work)

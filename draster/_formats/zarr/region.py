@@ -47,6 +47,7 @@ class RegionWriter(InPlaceWriter):
         self._regions: dict[str, tuple[str, Box]] = {}  # for each sink, its array and what is new
         self._nodes: dict[str, Node] = {}  # as they are to be
         self._chunks: dict[str, bytes] = {}  # of the arrays that are rewritten whole
+        self._copied: dict[str, str] = {}  # their fingerprints, as the plan read their values
         self._axes: dict[str, int] = {}  # along which the arrays grow
         self._turn: Turn = contextlib.nullcontext
         self._record = f"append-{digest(store.path)[:16]}.json"
@@ -70,7 +71,7 @@ class RegionWriter(InPlaceWriter):
             key, source.layout, axis, values, metadata, rename=not source.folder.transactional
         )
         self._chunks |= {posixpath.join(key, chunk): data for chunk, data in chunks.items()}
-        self.parts[key] = None
+        self.parts[key], self._copied[name] = None, source.fingerprint()
 
     def add(self, name: str, region: Box, width: int) -> list[tuple[str, Source, Box]]:
         old, axis = self._store.arrays[name], self._axes.get(name)
@@ -88,8 +89,8 @@ class RegionWriter(InPlaceWriter):
         found: list[tuple[str, Source, Box]] = []
         for box in boxes:
             label = f"{name}//rest" if found else name
-            held = None if axis is None else (axis, old.shape[axis] - box.start[axis])
-            self.sinks[label], self._regions[label] = _BoxSink(sink, box, held), (name, region)
+            self.sinks[label] = _BoxSink(sink, box, grows=axis is not None)
+            self._regions[label] = name, region
             found.append((label, source, box))
         return found
 
@@ -148,7 +149,7 @@ class RegionWriter(InPlaceWriter):
             with turn():
                 finish_commit(store.writing(store.top, self._work), jobs)
         names = {*self._nodes, *[name for name, _ in self._regions.values()]}
-        if not store.is_current(names):
+        if not store.is_current(names) or not self._values_are_current():
             raise TargetChangedError(store.folder.location)
         if self._nodes:
             self._remove_leftovers()
@@ -161,6 +162,18 @@ class RegionWriter(InPlaceWriter):
         yield
         if self._nodes:
             jobs.delete([self._record])
+
+    def _values_are_current(self) -> bool:
+        """Tell whether what the plan read still holds: rewritten arrays, and widths of strings."""
+        store = self._store
+        if any(store.arrays[name].fingerprint() != was for name, was in self._copied.items()):
+            return False
+        for label, (name, _) in self._regions.items():
+            part = self.sinks[label]
+            held = part.box.intersect(Box.whole(store.arrays[name].shape))
+            if store.source(name, held).dtype.itemsize > part.dtype.itemsize:
+                return False
+        return True
 
     def _remove_leftovers(self) -> None:
         """Delete the files that a killed append wrote beyond where this one will end."""
@@ -211,14 +224,14 @@ def _cut_at_first_edge(box: Box, axis: int, unit: int) -> list[Box]:
 
 
 class _BoxSink(Sink):
-    """In an array that grows, `held` is the axis, and how far along it the box has old values."""
+    """Writes one box of an array, as if it were an array of its own."""
 
-    def __init__(self, sink: ZarrSink, box: Box, held: tuple[int, int] | None) -> None:
-        self.sink, self.box, self._held = sink, box, held
+    def __init__(self, sink: ZarrSink, box: Box, *, grows: bool) -> None:
+        self.sink, self.box = sink, box
         self._origin = tuple(map(operator.neg, box.start))
         self.shape, self.dtype = box.shape, sink.dtype
         self.unit, self.remote = sink.unit, sink.remote
-        if held is not None:  # else a task would be planned for a whole shard's worth of memory
+        if grows:  # else a task would be planned for a whole shard's worth of memory
             self.unit = tuple(map(min, sink.unit, box.shape))
         self.takes_full_size = False  # its chunks may replace others
 
@@ -226,12 +239,7 @@ class _BoxSink(Sink):
         return self.sink.write(box.relative_to(self._origin), data)
 
     def lost(self, slabs: Grid, written: Mapping[int, int | None]) -> set[int]:
-        lost = self.sink.lost_in(self.box, slabs, written)
-        if self._held is not None:
-            # Whoever has rewritten one of the array's last chunks since has dropped what we added.
-            axis, length = self._held
-            lost |= {n for n in written if slabs.position(n)[axis] * slabs.cell[axis] < length}
-        return lost
+        return self.sink.lost_in(self.box, slabs, written)
 
     def overhead_bytes(self, box_bytes: int) -> int:
         return self.sink.overhead_bytes(box_bytes)

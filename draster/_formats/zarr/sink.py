@@ -16,7 +16,7 @@ from draster._errors import UnreachableError
 from draster._formats.zarr.layout import NO_CHUNK, Sharding, ZarrLayout
 from draster._formats.zarr.source import ZarrSource
 from draster._io import ranges
-from draster._io.folder import Folder, Parts
+from draster._io.folder import Folder, Parts, Stat
 from draster._regions.box import Box, Grid, Shape, c_strides
 from draster._storage.chunked import (
     Cell,
@@ -30,14 +30,18 @@ from draster._storage.chunked import (
 from draster._storage.codecs import Codecs
 from draster._storage.metadata import Metadata
 from draster._storage.sink import ChunkEncoding, PackedChunks, Sink
-from draster._storage.source import Traffic
+from draster._storage.source import Traffic, digest
 
 # The places of chunks in a shard's index, their lengths unless it is one chunk, and their bytes.
 _Batch = tuple[Any, np.ndarray | None, Parts | None]
 
 
 class ZarrSink(Sink):
-    """In a `new` array, chunks that hold only the fill value are left out, as zarr-python does."""
+    """In a `new` array, chunks that hold only the fill value are left out, as zarr-python does.
+
+    There, a write returns the bytes stored. Others may write to an array that exists, so a write to
+    one returns a number that changes with its files' versions.
+    """
 
     def __init__(self, folder: Folder, layout: ZarrLayout, *, new: bool, name: str = "") -> None:
         self.folder, self.layout, self.new, self.name = folder, layout, new, name
@@ -86,6 +90,7 @@ class ZarrSink(Sink):
         return self._store(files, box.size * self.dtype.itemsize)
 
     def _store(self, found: Iterable[tuple[Shape, Parts | None]], box_bytes: int) -> int:
+        written: list[str] = []
         emptied: list[str] = []
         stored_bytes = 0
 
@@ -99,8 +104,8 @@ class ZarrSink(Sink):
             for position, parts in found:
                 if parts is not None:
                     yield self.layout.key(position), counted(parts)
-                elif not self.new:
-                    emptied.append(self.layout.key(position))
+                if not self.new:
+                    (emptied if parts is None else written).append(self.layout.key(position))
 
         try:
             self.folder.write_many(files(), self._ahead(box_bytes), self._file_bytes)
@@ -110,7 +115,7 @@ class ZarrSink(Sink):
                 "and Zarr's strings must be: store it as .h5, which keeps its bytes"
             ) from None
         self.folder.delete(emptied)
-        return stored_bytes
+        return stored_bytes if self.new else sum(map(_stamp, self.folder.stat_many(written)))
 
     def lost(self, slabs: Grid, written: Mapping[int, int | None]) -> set[int]:
         return self.lost_in(Box.whole(self.shape), slabs, written)
@@ -125,7 +130,8 @@ class ZarrSink(Sink):
                 axes = zip(position, self.unit, *within, slabs.cell, strict=True)
                 place = [(p * u - a) // c for p, u, a, b, c in axes if a <= p * u < b]
                 if len(place) == len(position):
-                    found[sum(map(int.__mul__, place, strides))] += stat.size_bytes
+                    slab = sum(map(int.__mul__, place, strides))
+                    found[slab] += stat.size_bytes if self.new else _stamp(stat)
 
         def is_whole(slab: int) -> bool:
             if written[slab] is not None:
@@ -200,6 +206,10 @@ class ZarrSink(Sink):
         chunks = math.prod(map(len, self.layout.grid.spans(box)))
         files = math.prod(map(len, Grid(self.shape, self.unit).spans(box)))
         return Traffic(chunks * self.layout.chunk_bytes, files)
+
+
+def _stamp(stat: Stat | None) -> int:
+    return int(digest(stat)[:15], 16)
 
 
 def _shard(batches: Iterable[_Batch], sharding: Sharding) -> Parts:
