@@ -42,6 +42,7 @@ def selected(source, folder, labels):
         ("time=2021-02-02:2021-02-01", {"time": slice("2021-02-01", "2021-02-02")}),
         ("time=2021-02-01T12:00:2021-02-02T00:00Z", {"time": ["2021-02-01T12", "2021-02-02T00"]}),
         ("time=:2021-01 level=850", {"time": slice(None, "2021-01"), "level": 850}),
+        ("time=2021-02-01 : 2021-02-02", {"time": slice("2021-02-01", "2021-02-02")}),
         ("lat=0.1:0.3", {"lat": np.float32([0.3, 0.2, 0.1])}),
         ("level=500,1000,lat=0.2:", {"level": [1000, 500], "lat": np.float32([0.4, 0.3, 0.2])}),
         ("name=mid:high", {"level": [850, 500]}),
@@ -51,9 +52,19 @@ def test_labels(source, tmp_path, labels, expected):
     xr.testing.assert_identical(selected(source, tmp_path, labels), globe().sel(expected))
 
 
+@pytest.mark.parametrize("text", ["02/03/2021", "02.03.2021", "2021-02-01/2021-02-03", "0:10"])
+def test_dates_are_not_guessed(source, tmp_path, text):
+    error = draster("copy", source, tmp_path / "out.nc", "--sel", f"time={text}", fails=True)
+    assert "is not a date such as" in error
+
+
 @pytest.mark.parametrize(("calendar", "days"), [("360_day", 30), ("noleap", 28)])
-def test_other_calendars(tmp_path, calendar, days):
-    globe(calendar).to_netcdf(tmp_path / "in.nc")
+@pytest.mark.parametrize("dtype", ["i4", "f8"])
+def test_other_calendars(tmp_path, calendar, days, dtype):
+    units = "hours since 1850-01-01" if dtype == "i4" else "days since 1850-01-01"
+    globe(calendar).to_netcdf(
+        tmp_path / "in.nc", encoding={"time": {"units": units, "dtype": dtype}}
+    )
     result = selected(tmp_path / "in.nc", tmp_path, f"time=2021-02:2021-02-{days}")
     xr.testing.assert_identical(result, globe(calendar).sel(time="2021-02"))
     assert result.sizes["time"] == 2 * days

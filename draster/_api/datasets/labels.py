@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import datetime
 import posixpath
 import re
 from collections.abc import Mapping, Sequence
@@ -27,7 +28,11 @@ from draster._storage.recoded import Packing
 
 _TURN = 360
 _MOST_RUNS = 8  # up to this many slices are joined; more are gathered by an index array
-_DATE_RANGE = re.compile(r"^:|:$|:(?=\d{4})")  # the colons within a time come before two digits
+_DATE_RANGE = re.compile(r"^:|:$|:(?=\s*\d{4})")  # the colons within a time come before two digits
+# With the year first or the month in words. pandas would guess what 01/02/2021 means.
+_DATE = re.compile(
+    r"(-?\d{4,5}([-/.]\d\d?){0,2}|\d{8,14})([T ]\d[\d:.+-]*)?|.*[A-Za-z]{3}.*\d{4}.*"
+)
 
 
 class _Choice(NamedTuple):
@@ -115,9 +120,15 @@ def _decoded(x: Expr) -> Any:
         values = values.str.decode("utf-8", "replace").str.rstrip()
     index = values.variable.to_index()
     if time_units.is_date(attrs.get("units")) and x.dtype.kind == "f" and len(index):
-        rounded = index.round("ms")  # 1/24 of a day is an hour, to rounding
+        # 1/24 of a day is an hour, to rounding.
+        is_cftime = isinstance(index, xr.CFTimeIndex)  # whose `round` stops at seconds
+        rounded = xr.CFTimeIndex(list(map(_to_ms, index))) if is_cftime else index.round("ms")
         return rounded if rounded.is_unique else index
     return index
+
+
+def _to_ms(date: Any) -> Any:
+    return date + datetime.timedelta(microseconds=round(date.microsecond, -3) - date.microsecond)
 
 
 def _choose(x: Expr, option: str, name: str, texts: Sequence[str]) -> _Choice:
@@ -156,6 +167,10 @@ def _among_labels(index: Any, text: str) -> _Choice:
         ends = [end.strip() if is_text else end.strip().removesuffix("Z") for end in ends]
     if len(ends) > 2:
         raise ValueError("a range has two ends; --select takes a step")
+    if index.inferred_type.startswith("datetime") or hasattr(index, "calendar"):
+        for end in filter(None, ends):
+            if not _DATE.fullmatch(end):
+                raise ValueError(f"{end!r} is not a date such as 2021-02-28; a range is FROM:TO")
     if is_text and len(ends) == 2:  # names have no order but the file's
         first, last = (np.flatnonzero(index == e) if e else [0, len(index) - 1] for e in ends)
         low, high = sorted([first[0], last[-1]])
