@@ -94,3 +94,26 @@ def test_times_that_fit(tmp_path, last, stored):
     dr.store(packed(np.array(["2000-01-01", last], "M8[ns]"), encoding), tmp_path / "a.zarr")
     x = dr.open(tmp_path / "a.zarr", "v")
     assert (x.dtype, x.tolist()) == ("i2", [0, stored])
+
+
+def test_strings_are_not_cut_to_the_length_in_the_first_file(tmp_path):
+    members = xr.Dataset(coords={"member": ["r1i1p1", "r10i1p1"]})
+    members.member.encoding["dtype"] = np.dtype("U6")  # as open_mfdataset leaves it
+    dr.store(members, tmp_path / "a.zarr")
+    xr.testing.assert_equal(xr.open_zarr(tmp_path / "a.zarr"), members)
+
+
+@pytest.mark.parametrize("calendar", ["standard", "noleap"])
+def test_times_are_not_rounded_to_single_precision(tmp_path, calendar):
+    attrs = {"units": "days since 1850-01-01", "calendar": calendar}
+    numbers = np.sort(np.random.default_rng(0).uniform(0, 60000, 50)).astype("f4")
+    read = xr.decode_cf(xr.Dataset(coords={"time": ("time", numbers, attrs)}))
+    dr.store(read, tmp_path / "a.zarr")
+    assert dr.open(tmp_path / "a.zarr", "time").dtype == "f4"
+
+    hours = xr.date_range("2021", periods=5, freq="h", calendar=calendar)
+    later = xr.Dataset(coords={"time": ("time", hours, {}, read.time.encoding)})
+    with pytest.warns(UserWarning, match="do not fit the float32"):
+        dr.store(later, tmp_path / "b.zarr")
+    found = xr.open_zarr(tmp_path / "b.zarr").time
+    assert found.dt.round("s").values.tolist() == later.time.values.tolist()

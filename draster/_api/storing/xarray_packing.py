@@ -1,4 +1,4 @@
-"""Check that an xarray variable's values fit the integers that its encoding packs them in.
+"""Check that an xarray variable's values fit the dtype that its encoding gives them.
 
 xarray keeps an encoding through joins and assignments, and packs by it even if values overflow.
 """
@@ -35,13 +35,18 @@ def wrapped_array(variable: xr.Variable) -> Any:
 def with_fitting_encoding(name: str, variable: xr.Variable) -> xr.Variable:
     """Return the variable, with a warning and without its packing if that would change values."""
     encoding = variable.encoding
+    if variable.dtype.kind in "OSUT" and _cuts_text(encoding.get("dtype")):
+        variable = variable.copy(deep=False)
+        variable.encoding = {key: value for key, value in encoding.items() if key != "dtype"}
+        return variable
     is_time = variable.dtype.kind in "mM" or (variable.dtype.kind == "O" and "units" in encoding)
     is_number = is_time or variable.dtype.kind in "iuf"
     if not is_number or not variable.size or encoding.get("dtype") is None:
         return variable
     stored, scaled = np.dtype(encoding["dtype"]), any(key in encoding for key in _SCALING)
     wide = stored == np.int64 if is_time else np.can_cast(variable.dtype, stored)
-    if stored.kind not in "iu" or (wide and not scaled):
+    rounds = is_time and stored.kind == "f" and stored.itemsize < 8 and "units" in encoding
+    if not (stored.kind in "iub" or rounds) or (wide and not scaled):
         return variable
     if _is_as_decoded(variable) or _all_fit(variable.to_base_variable()):
         return variable
@@ -54,8 +59,15 @@ def with_fitting_encoding(name: str, variable: xr.Variable) -> xr.Variable:
     )
     variable = variable.copy(deep=False)
     variable.encoding = {key: value for key, value in encoding.items() if key not in _PACKING}
+    variable.encoding |= {"dtype": np.dtype(np.float64)} if rounds else {}
     variable.attrs = {key: value for key, value in variable.attrs.items() if key not in stale}
     return variable
+
+
+def _cuts_text(dtype: Any) -> bool:
+    """Tell whether an encoding's dtype is a string of fixed length. "S1" asks for characters."""
+    stored = np.dtype(object if dtype is None else dtype)
+    return stored.kind in "SU" and stored.itemsize > 1
 
 
 def _is_as_decoded(variable: xr.Variable) -> bool:
@@ -105,6 +117,12 @@ def _fits(block: Any, packing: dict[str, Any]) -> bool:
             back = _round_trip(values, packing)
         except OverflowError:
             return False
+        if values.dtype.kind not in "iuf" and np.dtype(packing["dtype"]).kind == "f":
+            wide = _round_trip(values, packing | {"dtype": np.float64})
+            # Times that were read from such floats are off by no more than their decoding.
+            if not np.allclose(back, wide, 1e-12, 1e-6, equal_nan=True):
+                return False
+            continue
         if values.dtype.kind not in "iuf":
             units = {key: packing[key] for key in _TIME_UNITS if key in packing}
             values = _round_trip(values, units | {"dtype": np.int64})
