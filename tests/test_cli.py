@@ -6,9 +6,11 @@ import sys
 
 import numpy as np
 import pytest
+import xarray as xr
 import zarr
 from click.testing import CliRunner
 
+import draster as dr
 from draster._cli import commands, demo
 from tests.support import ROOT, arange, assert_same
 
@@ -144,3 +146,22 @@ def test_a_traceback_is_shown_only_when_asked_for(draster):
     result = draster("copy", "absent.zarr", "out.zarr", "--traceback")
     assert result.exit_code == 1
     assert result.stderr.startswith("Traceback") and "Error: " in result.stderr
+
+
+@pytest.mark.parametrize("suffix", [".npy", ".nc", ".zarr"])
+@pytest.mark.parametrize(
+    ("names", "lengths"),
+    [("a b c", (2, 2, 4)), ("jan feb dec", (3, 2, 3)), ("jan feb apr", (4, 2, 3))],
+)
+def test_a_last_source_is_kept_whatever_its_length_and_order(draster, suffix, names, lengths):
+    paths, start = [name + suffix for name in names.split()], 0
+    for path, length in zip(paths, lengths, strict=True):
+        time = np.arange(start, start := start + length)
+        values = np.outer(time, [1, 2, 0])
+        group = xr.Dataset({"v": (("time", "x"), values)}, {"time": time})
+        dr.store(values if suffix == ".npy" else group, path, sync=False)
+    flags = ["--concat", "0" if suffix == ".npy" else "time", "--overwrite", "--no-sync"]
+    assert "looks like one of the sources" in draster("copy", *paths, *flags).stderr
+    assert_same(np.asarray(dr.open(paths[-1], None if suffix == ".npy" else "v")), values)
+    for _ in range(2):  # an earlier result is known
+        assert draster("copy", *paths[:2], f"whole{suffix}", *flags).exit_code == 0

@@ -228,14 +228,14 @@ def copy(
     # Without either flag nothing is replaced, so a job that was killed as it published may end.
     guessed &= in_place or options["overwrite"] or not os.path.exists(target + WORK_SUFFIX)
     if guessed and (in_place or not options["overwrite"]):
-        check_not_a_source(paths)
+        check_not_a_source(paths, place.storage_options)
     if not in_place and not place.is_member:
         check_suffix(paths)
 
     opened = read_files(typed_sources(sources), options["storage_options"], dtype, shape, offset)
     x, options = prepare_copy(opened, place, **options)
     if guessed:
-        check_not_a_source(paths, opened, None if in_place else x)
+        check_not_a_source(paths, place.storage_options, opened, None if in_place else x)
     if quiet:
         options["progress"] = False
 

@@ -16,6 +16,10 @@ from draster._storage.metadata import Metadata
 from draster._storage.sink import Writer
 from draster._storage.source import Source
 
+# The attribute in which an archive with no coordinate knows the files that were appended last.
+# xarray hides a group's attributes whose names start like this, and so do we.
+LAST_APPEND = "_nc_last_append"
+
 
 class InPlaceWriter(Writer):
     """Changes the arrays of an `ExistingStore`. `seal` shows readers those that have grown."""

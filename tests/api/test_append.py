@@ -342,3 +342,63 @@ def test_the_dates_covered_stay_true(zarr_format, group):
             "time_coverage_end": "2021-01-03",
         }
         xr.testing.assert_equal(found, days(0, 3))
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.parametrize(
+    "labels",
+    [
+        ["0001", "0001", "0005", "0005"],
+        ["0001", ("time", ["0001", "0005"]), "0005", "late 5"],
+        ["a", "bb", "ccc", "dddd", "eeeee"],
+        np.array(["2021-01-01", "2021-01-01", "2021-01-05T06"], "M8[ns]"),
+    ],
+)
+def test_a_label_that_changes_comes_to_lie_along_time(labels, zarr_format):
+    parts = [days(2 * n, 2 * n + 2).assign_coords(run=label) for n, label in enumerate(labels)]
+    with pytest.warns(UserWarning, match="'run' changes, so it now lies along time"):
+        _ = [append(part, zarr_format=zarr_format) for part in [*parts, *parts]]
+    assert_holds(xr.concat(parts, "time", "minimal", "different", "equals"))
+    assert_refused(parts[0].assign_coords(run=labels[-1]), "other values of 'run'")
+
+
+def test_another_height_is_refused():
+    append(days(0, 1).assign_coords(level=2.0))
+    assert_refused(days(1, 2).assign_coords(level=10.0), "'level' differs")
+
+
+def test_strings_of_netcdf_3_widen_and_a_scalar_fills_its_region():
+    tags = enumerate(["ab", "abcd", "a"])
+    parts = [days(n, n + 1).assign(tag=("time", [t])).assign_coords(expver=t) for n, t in tags]
+    for n, part in enumerate(parts):
+        part.drop_vars("expver").to_netcdf(f"{n}.nc", format="NETCDF3_64BIT")
+        append(dr.open_group(f"{n}.nc"))
+    whole = xr.concat(parts, "time", "minimal", "different", "equals")
+    xr.testing.assert_equal(opened("a.zarr"), whole.drop_vars("expver"))
+    dr.store(whole, "b.zarr", template=True)
+    for part in parts:
+        dr.store(part, "b.zarr", region="auto", sync=False)
+    assert_holds(whole, "b.zarr")
+
+
+def test_dates_tell_steps_apart_where_a_counter_starts_anew_in_each_file():
+    def month(n):
+        dates = ("time", days(n, n + 1).time.values, {"standard_name": "time"})
+        return days(n, n + 1).assign_coords(time=[0.0], time_centered=dates)
+
+    for n in (0, 1, 1, 2):
+        append(month(n), overwrite=True)
+    assert_holds(xr.concat(map(month, range(3)), "time", "minimal"))
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.parametrize("suffix", [".npy", ".h5"])
+def test_without_a_coordinate_a_rerun_is_known_by_its_files(suffix, zarr_format):
+    steps = [arange(2, 3), np.zeros_like(arange(2, 3)), np.zeros_like(arange(2, 3))]
+    for n, values in enumerate(steps):
+        dr.store(values if suffix == ".npy" else {"a": values, "b": values}, f"{n}{suffix}")
+        for _ in range(2):
+            draster("copy", f"{n}{suffix}", "a.zarr", "--append", 0, "--zarr-format", zarr_format)
+    found = zarr.open("a.zarr" if suffix == ".npy" else "a.zarr/b", mode="r")
+    assert_same(found[...], np.concatenate(steps))
+    assert not (dr.open if suffix == ".npy" else dr.open_group)("a.zarr").attrs

@@ -4,19 +4,28 @@ from __future__ import annotations
 
 import dataclasses
 import warnings
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from draster._api.archives import matching, times
 from draster._api.archives.axes import appended_attrs
-from draster._api.archives.incoming import SMALL_BYTES, Incoming, outputs_for
+from draster._api.archives.incoming import (
+    SMALL_BYTES,
+    Incoming,
+    is_letters,
+    outputs_for,
+    repeated,
+    with_width,
+)
 from draster._api.archives.steps import Steps, find_steps
-from draster._api.datasets import conventions
+from draster._api.datasets import conventions, time_units
 from draster._api.datasets.reconcile import same
 from draster._expr import build
 from draster._expr.materialize import materialize
 from draster._expr.nodes import Expr
+from draster._formats.in_place import LAST_APPEND
 from draster._regions.box import Box
 
 if TYPE_CHECKING:
@@ -68,16 +77,25 @@ class Append:
             )
         self._check_variables()
         self.length = self._one_length({n: self.store.arrays[n].shape for n in self.axes}, "target")
+        self.index = new.index(self.dim)
+        # As they are to be, but for their length.
+        self.shapes = {name: x.shape for name, x in self.store.arrays.items()}
+        self._spread_scalars()
         self._check_shapes()
 
-    def outputs(self, writer: InPlaceWriter) -> list[Output]:
-        new, index = self.new, self.new.index(self.dim)
+    def outputs(self, writer: InPlaceWriter, origin: Callable[[], str | None]) -> list[Output]:
+        """`origin` tells the files that the new data comes from."""
+        new, index = self.new, self.index
         count = self._one_length({name: new.exprs[name].shape for name in self.axes}, "new data")
         steps = find_steps(new, index, self.length, count)
         stored, rewritten = self._stored(index)
-        if index is None and self._was_appended(writer, stored, count):
+        files = origin() if index is None else None
+        if index is None and self._was_appended(writer, stored, rewritten, count, files):
             steps = Steps(np.arange(self.length - count, self.length), 0, str)
         writer.attrs = conventions.wider_coverage(self.store.attrs, new.group_attrs.get("", {}))
+        note = {LAST_APPEND: files} if files and files != self.store.attrs.get(LAST_APPEND) else {}
+        if self.store.is_group:
+            writer.attrs, note = {**writer.attrs, **note}, {}
         length, outputs = self.length + steps.added, []
         for name in sorted(self.axes, key=lambda name: name == index):
             axis, expr = self.axes[name], stored[name]
@@ -95,14 +113,19 @@ class Append:
                 if patch and patch[0].stop[axis] < self.length:
                     pieces.append(build.narrow(old, axis, range(patch[0].stop[axis], self.length)))
                 if patch or steps.added:
-                    writer.rewrite(
-                        name, axis, materialize(build.join(pieces, axis), "cpu"), old.metadata
-                    )
+                    if not self.store.arrays[name].shape:
+                        warnings.warn(
+                            f"{name!r} changes, so it now lies along {self.dim}", stacklevel=2
+                        )
+                    noted = dataclasses.replace(old.metadata, attrs={**old.metadata.attrs, **note})
+                    writer.rewrite(name, axis, materialize(_joined(pieces, axis), "cpu"), noted)
                     continue
             target, own = self.store.arrays[name], new.exprs[name]
+            if target.shape != self.shapes[name]:  # nothing is added, so it can stay as it is
+                continue
             attrs = appended_attrs(new.label(name), target, own, axis, steps.positions)
             attrs |= dict.fromkeys(self._stale_attrs(name) if taken.any() else ())
-            writer.grow(name, axis, length, attrs)
+            writer.grow(name, axis, length, attrs | note)
             if expr.size and (patch := self._patch(name, expr, steps.positions, taken, None)):
                 outputs += outputs_for(writer, name, *patch)
         return outputs
@@ -136,20 +159,35 @@ class Append:
             )
         return next(iter(lengths))
 
+    def _spread_scalars(self) -> None:
+        """Give each step its own value of a scalar that changes, as ERA5's `expver` does.
+
+        A number, such as a height or a member, says that the data belongs to another archive.
+        """
+        new = self.new
+        for name, expr in list(new.exprs.items()):
+            target = new.targets[name]
+            if self.shapes[name] or not self.dim or name in conventions.projections(new.targets):
+                continue
+            if expr.metadata.dims != (self.dim,):
+                is_label = expr.dtype.kind in "SU" or time_units.is_date(target.attrs.get("units"))
+                if expr.ndim or not is_label or not self._is_another_label(name):
+                    continue
+                new.replace(name, repeated(expr, self.dim, new.count(self.dim)))
+            new.targets[name] = dataclasses.replace(target, dims=(self.dim,), chunks=None)
+            self.axes[name], self.shapes[name] = 0, (self.length,)
+
+    def _is_another_label(self, name: str) -> bool:
+        new = self.new
+        if _has_longer_strings(new.exprs[name], self.store.arrays[name]):
+            return bool(new.values(name) != new.old_values(name))
+        return new.differs(name, new.stored(name), Box.whole(()))
+
     def _check_shapes(self) -> None:
-        exprs = self.new.exprs
-        counts = [
-            x.shape[self.axes[n]]
-            for n, x in exprs.items()
-            if n in self.axes and x.ndim > self.axes[n]
-        ]
-        for name, expr in exprs.items():
-            shape: list[Any] = list(self.store.arrays[name].shape)
-            if name in self.axes and not expr.ndim and len(shape) == 1:  # one value for every step
-                steps = build.view(expr, (max(counts, default=1),), (), [build.STILL])
-                exprs[name] = expr = steps.with_metadata(
-                    dataclasses.replace(steps.metadata, dims=(self.dim,))
-                )
+        for name, expr in self.new.exprs.items():
+            if name in self.axes and is_letters(expr) and is_letters(self.store.arrays[name]):
+                self.shapes[name] = (*self.shapes[name][:-1], expr.shape[-1])
+            shape = list(self.shapes[name])
             if name in self.axes and expr.ndim == len(shape):
                 shape[self.axes[name]] = expr.shape[self.axes[name]]
             if tuple(shape) != expr.shape:
@@ -185,6 +223,15 @@ class Append:
                     rewritten[member], stored[member] = before, after
             else:
                 raise self._other_values(name)
+        for name in self.axes:
+            if self.shapes[name] != self.store.arrays[name].shape:
+                old = rewritten[name] if name in rewritten else new.old(name)
+                width = self.shapes[name][-1]
+                rewritten[name] = (
+                    with_width(old, width, f"string{width}")
+                    if old.ndim
+                    else repeated(old, self.dim, self.length)
+                )
         stored = new.rounded(stored)
         for name in stored.keys() - self.axes.keys():
             is_index = name == new.index((new.targets[name].dims or [None])[0])
@@ -216,20 +263,34 @@ class Append:
             result[member] = old, added
         return result
 
-    def _was_appended(self, writer: InPlaceWriter, stored: dict[str, Expr], count: int) -> bool:
-        """Tell whether this append was killed just after it showed. No labels can say so."""
+    def _was_appended(
+        self,
+        writer: InPlaceWriter,
+        stored: dict[str, Expr],
+        rewritten: dict[str, Expr],
+        count: int,
+        files: str | None,
+    ) -> bool:
+        """Tell whether this append was the last one, where no labels can say so.
+
+        Equal values are not enough, since one dry day may follow another. It must also come from
+        the same files, or have been killed just after it showed.
+        """
         record, start = writer.unfinished_append(), self.length - count
-        for name, axis in self.axes.items():
-            old, shape = record.get(name, ((), ()))
-            if shape != self.store.arrays[name].shape or old[axis] != start:
-                return False
-            held = self.new.old(name, self._span(name, start, self.length))
-            if matching.differing(stored[name], held, None, self.new.memory)[0]:
-                return False
-        return True
+        was_killed = any(
+            shape == self.shapes[name] and old[self.axes[name]] == start
+            for name, (old, shape) in record.items()
+            if name in self.axes and len(old) == len(shape)
+        )
+        if start < 0 or not (was_killed or (files and files == self.store.attrs.get(LAST_APPEND))):
+            return False
+        held = {n: self._held(n, start, self.length, rewritten.get(n)) for n in self.axes}
+        return not any(
+            matching.differing(stored[name], held[name], None, self.new.memory)[0] for name in held
+        )
 
     def _span(self, name: str, start: int, stop: int) -> Box:
-        axis, shape = self.axes[name], self.store.arrays[name].shape
+        axis, shape = self.axes[name], self.shapes[name]
         low = tuple([start * (a == axis) for a in range(len(shape))])
         return Box(low, (*shape[:axis], stop, *shape[axis + 1 :]))
 
@@ -272,9 +333,7 @@ class Append:
                 pieces.append(self._held(name, end, at, rewritten))
             pieces.append(build.narrow(expr, axis, own))
             end = at + len(own)
-        dtype = max([piece.dtype for piece in pieces], key=lambda dtype: dtype.itemsize)
-        joined = build.join([build.astype(piece, dtype) for piece in pieces], axis)
-        return self._span(name, start, end), joined
+        return self._span(name, start, end), _joined(pieces, axis)
 
     def _stale_attrs(self, name: str) -> tuple[str, ...]:
         own, theirs = self.new.exprs[name].metadata.attrs, self.new.targets[name].attrs
@@ -285,6 +344,12 @@ class Append:
                 stacklevel=2,
             )
         return stale
+
+
+def _joined(pieces: list[Expr], axis: int) -> Expr:
+    """Join arrays whose strings may differ in length."""
+    dtype = max([piece.dtype for piece in pieces], key=lambda dtype: dtype.itemsize)
+    return build.join([build.astype(piece, dtype) for piece in pieces], axis)
 
 
 def _has_longer_strings(expr: Expr, old: Any) -> bool:

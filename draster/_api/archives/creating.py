@@ -12,7 +12,7 @@ import numpy as np
 
 from draster._api.archives import times
 from draster._api.archives.appending import axes_along
-from draster._api.archives.incoming import with_axes
+from draster._api.archives.incoming import index_of, with_axes
 from draster._api.datasets import conventions
 from draster._api.storing import placing
 from draster._api.storing.by_name import data_arrays
@@ -20,11 +20,14 @@ from draster._api.storing.contents import GroupAttrs
 from draster._api.storing.missing import stated_fill
 from draster._expr import build
 from draster._expr.nodes import Expr
-from draster._expr.tree import sources
+from draster._expr.tree import fingerprints, sources
+from draster._formats.in_place import LAST_APPEND
 from draster._regions.box import Box
+from draster._storage import converted
 from draster._storage.marks import is_float, is_real
 from draster._storage.memory import MemorySource
 from draster._storage.sink import ArraySpec
+from draster._storage.source import digest
 
 if TYPE_CHECKING:
     from draster._formats.in_place import ExistingStore
@@ -53,6 +56,30 @@ def _times_that_follow(variables: conventions.Variables, append: str) -> list[st
         if name == "valid_time" or str(variables[name].attrs.get("standard_name")) == "time"
     ]
     return timed if append in valid else valid if append in timed else []
+
+
+def origin(exprs: Mapping[str, Expr]) -> str | None:
+    """Return a digest of the files that arrays are read from, and of how, if there are any."""
+    files = [source for expr in exprs.values() for source in sources(expr) if source.locations]
+    if not files:
+        return None
+    return digest(list(exprs), fingerprints(list(exprs.values())), converted.fingerprints(files))
+
+
+def with_origin(
+    exprs: dict[str, Expr], group_attrs: GroupAttrs, append: Any, given: Mapping[str, Expr]
+) -> tuple[dict[str, Expr], GroupAttrs]:
+    """Note where the first steps come from, unless a coordinate can tell a rerun."""
+    variables = {name: expr.metadata for name, expr in exprs.items()}
+    along = axes_along(append, variables, {name: expr.ndim for name, expr in exprs.items()})
+    name, axis = next(iter(along.items()))
+    dim = (variables[name].dims or [None] * exprs[name].ndim)[axis]
+    if index_of(variables, dim) or not (files := origin(given)):
+        return exprs, group_attrs
+    if name:
+        return exprs, {**group_attrs, "": {**group_attrs.get("", {}), LAST_APPEND: files}}
+    attrs = {**variables[""].attrs, LAST_APPEND: files}
+    return {"": exprs[""].with_metadata(dataclasses.replace(variables[""], attrs=attrs))}, {}
 
 
 def with_room(specs: dict[str, ArraySpec], append: Any) -> dict[str, ArraySpec]:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from draster._api.archives import creating
 from draster._api.archives.axes import warn_if_elsewhere
+from draster._api.archives.incoming import Incoming
 from draster._api.datasets.conventions import data_variables
 from draster._api.storing.by_name import data_arrays
 from draster._api.storing.contents import GroupAttrs, contents_of
@@ -19,7 +20,7 @@ from draster._expr.nodes import Expr
 from draster._extras import is_instance
 from draster._formats.protocol import Format
 from draster._formats.registry import by_suffix, open_staging, store_format, target_format
-from draster._io.folder import Location, StorageOptions, is_url, public_location
+from draster._io.folder import Folder, Location, StorageOptions, is_url, public_location
 from draster._io.opening import open_folder
 from draster._io.publishing import Staging
 from draster._io.sharing import SharedStaging, TargetChangedError, Turn
@@ -61,8 +62,8 @@ class Destination:
         if len(modes := [mode for mode in given if given[mode]]) > 1:
             raise ValueError(f"{modes[0]} and {modes[1]} cannot be given together")
         self.target, self.region, self.append, self.template = target, region, append, template
-        self.overwrite = overwrite
-        self._count = 1  # of the arrays that were given
+        self.overwrite, self.storage_options = overwrite, storage_options
+        self._given: dict[str, Expr] = {}
         self._staging = functools.partial(
             open_staging, target, sync=sync, storage_options=storage_options
         )
@@ -114,10 +115,10 @@ class Destination:
             )
             if list(exprs) != [""] and len(data) != 1:
                 raise ValueError(f"{public_location(self.target)} is one array, not a group")
-            return {"": exprs[data[0] if data else ""]}, {}
+            exprs, group_attrs = {"": exprs[data[0] if data else ""]}, {}
+        self._given = exprs
         if not self.in_place and self.append is not None:
             exprs = creating.with_dimension(exprs, group_attrs, self.append)
-        self._count = len(exprs)
         return exprs, group_attrs
 
     def staging(self) -> Staging:
@@ -142,9 +143,11 @@ class Destination:
     def zarr_format(self, asked: int | None) -> int | None:
         return self.store.version_of_new(asked) if self.store else asked
 
-    def prepared(self, x: Any, exprs: dict[str, Expr], group_attrs: GroupAttrs) -> dict[str, Expr]:
-        """Return the arrays of a new target, with what their place in it asks of them."""
-        if len(exprs) > self._count and (self.template or self.append is not None):
+    def prepared(
+        self, x: Any, exprs: dict[str, Expr], group_attrs: GroupAttrs
+    ) -> tuple[dict[str, Expr], GroupAttrs]:
+        """Return the contents of a new target, with what their place in it asks of them."""
+        if len(exprs) > len(self._given) and (self.template or self.append is not None):
             raise ValueError(
                 "later jobs would leave the lower levels of a pyramid out of date: fill or extend "
                 "a plain .zarr, and copy that to the image when it is whole"
@@ -152,7 +155,9 @@ class Destination:
         if self.store and self.store.in_group and list(exprs) == [""]:
             labelled = x if is_instance(x, "xarray", "DataArray") else None
             exprs = {"": creating.as_member(exprs[""], labelled, self.store)}
-        return creating.as_template(exprs, group_attrs) if self.template else exprs
+        if self.append is not None:
+            return creating.with_origin(exprs, group_attrs, self.append, self._given)
+        return creating.as_template(exprs, group_attrs) if self.template else exprs, group_attrs
 
     def specs(self, specs: dict[str, ArraySpec]) -> dict[str, ArraySpec]:
         return specs if self.append is None else creating.with_room(specs, self.append)
@@ -171,8 +176,6 @@ class Destination:
         memory: int | None,
     ) -> Change:
         """Plan an append or a region. `layout` holds the options for chunks and codecs."""
-        from draster._api.archives.incoming import Incoming
-
         store = self.store
         assert store is not None
         # The command that made an archive is run again to extend it, so an append ignores them.
@@ -196,7 +199,7 @@ class Destination:
                 return self._waiting(store)
             raise
 
-    def _append(self, new: Any, layout: Mapping[str, Any]) -> Change:
+    def _append(self, new: Incoming, layout: Mapping[str, Any]) -> Change:
         from draster._api.archives.appending import Append
         from draster._api.storing.maps import check_same_place
         from draster.scheduling.running.journal import Journal
@@ -208,13 +211,14 @@ class Destination:
         work = self._work(staging.work, new)
         writer = new.store.writer(work)
         writer.options = layout["keepbits"]
-        outputs = Append(new, self.append, self.overwrite).outputs(writer)
+        origin = functools.partial(creating.origin, self._given)
+        outputs = Append(new, self.append, self.overwrite).outputs(writer, origin)
         # No reader has seen anything of an unfinished append, nor is a sealed job unfinished.
         drops = self.overwrite or not (found := Journal.load(work)) or found.sealed
         drops = drops or bool(writer.unfinished_append())
         return Change(writer, outputs, self._shared(staging, work, writer), drops, merges=True)
 
-    def _region(self, x: Any, new: Any) -> Change:
+    def _region(self, x: Any, new: Incoming) -> Change:
         from draster._api.archives import regions
         from draster.scheduling.running.journal import Journal
 
@@ -239,12 +243,12 @@ class Destination:
         drops = self.overwrite or store.is_group
         return Change(writer, outputs, self._shared(staging, work, writer), drops, merges)
 
-    def _work(self, work: Any, new: Any) -> Any:
+    def _work(self, work: Folder, new: Incoming) -> Folder:
         if work.remote or sum([expr.nbytes for expr in new.exprs.values()]) > _REDONE_BYTES:
             return work
         return open_folder(work.location, sync=False)
 
-    def _shared(self, staging: Staging, work: Any, writer: InPlaceWriter) -> Staging:
+    def _shared(self, staging: Staging, work: Folder, writer: InPlaceWriter) -> Staging:
         assert self.store is not None
         inner = staging.in_place(work, writer.folders)
         return SharedStaging(inner, self.store.jobs, writer.parts, changing=writer.changing)

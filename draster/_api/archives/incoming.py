@@ -24,6 +24,7 @@ from draster._storage.metadata import Metadata
 
 if TYPE_CHECKING:
     from draster._formats.in_place import ExistingStore, InPlaceWriter
+    from draster._storage.source import Source
     from draster.scheduling.planning.passes import Output
 
 _CODING = ("units", "calendar", "scale_factor", "add_offset")
@@ -53,11 +54,33 @@ class Incoming:
         steps = {posixpath.basename(name) for name, x in exprs.items() if not x.ndim}
         self.exprs = {
             name: placing.aligned(
-                with_axes(x, self.targets[name].dims, steps), self.targets[name].dims
+                with_axes(self._as_wide(name, x), self.targets[name].dims, steps),
+                self.targets[name].dims,
             )
             for name, x in exprs.items()
         }
+        for name, x in self.exprs.items():
+            if not x.ndim and len(store.arrays[name].shape) == 1:  # one value for every step
+                dim = (self.targets[name].dims or [None])[0]
+                self.exprs[name] = repeated(x, dim, self.count(dim))
         self._values: dict[str, np.ndarray] = {}
+
+    def _as_wide(self, name: str, x: Expr) -> Expr:
+        """Give strings that are stored as characters at least the target's width."""
+        old = self.store.arrays[name]
+        if not (is_letters(x) and is_letters(old)):
+            return x
+        return with_width(x, max(x.shape[-1], old.shape[-1]), (old.metadata.dims or ())[-1])
+
+    def count(self, dim: str | None) -> int:
+        """Return the length of the new data along a dimension, which is 1 if it has none."""
+        lengths = [
+            length
+            for name, x in self.exprs.items()
+            for own, length in zip(self.targets[name].dims or [None], x.shape, strict=False)
+            if own == dim
+        ]
+        return max(lengths, default=1)
 
     def _lacks(self, name: str) -> str:
         where, held = self.store.folder.location, ", ".join(list(self.targets)[:8])
@@ -74,18 +97,12 @@ class Incoming:
         return repr(name) if name else "the array"
 
     def index(self, dim: str | None) -> str | None:
-        """Return the name of the target's coordinate for a dimension, if it has one.
+        """Return the name of the target's coordinate for a dimension, if it has one."""
+        return index_of(self.targets, dim)
 
-        A dimension of time may have its dates under another name, as WRF's has in `XTIME`.
-        """
-        lines = [name for name, metadata in self.targets.items() if metadata.dims == (dim,)]
-        found = [name for name in lines if posixpath.basename(name) == dim]
-        if not found and dim and re.fullmatch(r"t|time.*", dim, re.IGNORECASE):
-            data = conventions.data_variables(self.targets)
-            dated = [n for n in lines if time_units.is_date(self.targets[n].attrs.get("units"))]
-            found = [name for name in dated if name not in data]
-            found *= len(found) == 1  # of several, some may repeat
-        return min(found, key=len, default=None)
+    def replace(self, name: str, expr: Expr) -> None:
+        self.exprs[name] = expr
+        self._values.pop(name, None)
 
     def values(self, name: str) -> np.ndarray:
         if name not in self._values:
@@ -167,6 +184,45 @@ class Incoming:
                 f"the data to store has {name} = {matching.shown(own, at)} where the target, at "
                 f"position {box.start[0] + at}, has {matching.shown(whole, at)}; {way_out}"
             )
+
+
+def index_of(variables: conventions.Variables, dim: str | None) -> str | None:
+    """Return the variable that tells the steps of a dimension apart, if there is one.
+
+    A dimension of time may have its dates under another name: WRF has them in `XTIME`, and NEMO in
+    `time_centered`, beside a counter that starts anew in each file.
+    """
+    lines = [name for name, metadata in variables.items() if metadata.dims == (dim,)]
+    found = [name for name in lines if posixpath.basename(name) == dim]
+    has_units = any("units" in variables[name].attrs for name in found)
+    if not has_units and dim and re.fullmatch(r"t|time.*", dim, re.IGNORECASE):
+        data = conventions.data_variables(variables)
+        dated = [n for n in lines if time_units.is_date(variables[n].attrs.get("units"))]
+        dated = [name for name in dated if name not in data]
+        if found:
+            dated = [n for n in dated if str(variables[n].attrs.get("standard_name")) == "time"]
+        found = dated if len(dated) == 1 else found  # of several, some may repeat
+    return min(found, key=len, default=None)
+
+
+def repeated(scalar: Expr, dim: str | None, count: int) -> Expr:
+    steps = build.view(scalar, (count,), (), [STILL])
+    return steps.with_metadata(dataclasses.replace(steps.metadata, dims=(dim,)))
+
+
+def is_letters(x: Expr | Source) -> bool:
+    """Tell whether the last axis holds the characters of strings, as xarray writes NetCDF 3."""
+    last = (x.metadata.dims or [None])[-1]
+    return x.dtype == "S1" and bool(re.fullmatch(r"string\d+", last or ""))
+
+
+def with_width(letters: Expr, width: int, dim: str | None) -> Expr:
+    metadata = letters.metadata
+    if more := width - letters.shape[-1]:
+        blank = build.full((*letters.shape[:-1], more), None, letters.dtype, metadata)
+        letters = build.join([letters, blank], letters.ndim - 1)
+    dims = (*(metadata.dims or ())[:-1], dim)
+    return letters.with_metadata(dataclasses.replace(metadata, dims=dims))
 
 
 def _with_units(metadata: Metadata, coordinate: Metadata) -> Metadata:

@@ -202,7 +202,7 @@ def plan(
         alone = place.is_member or template or append is not None
         exprs, group_attrs = with_images(exprs, group_attrs, kind, image, may_add=not alone)
         chunks, shards = image.chunks, image.shards
-        exprs = place.prepared(x, exprs, group_attrs)
+        exprs, group_attrs = place.prepared(x, exprs, group_attrs)
         # An index takes as `shards` a number of files, or the size of each.
         files = shards if kind.find_shards and isinstance(shards, int | str) else None
         shards = shards if files is None else None

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from draster._formats.in_place import LAST_APPEND
 from draster._formats.zarr.masks import MASK
 from draster._formats.zarr.nodes import Node
 
@@ -63,7 +64,7 @@ def _types(given: Mapping[str, Any], node: Node) -> dict[str, str]:
 
 def typed_attrs(node: Node, group: Node, name: str = _ITSELF) -> dict[str, Any]:
     """Return the attributes of `node`, which is `group` or its member `name`, with their dtypes."""
-    attrs = {key: value for key, value in node.attrs.items() if key != _RECORD}
+    attrs = {key: value for key, value in node.attrs.items() if key not in (_RECORD, LAST_APPEND)}
     record = group.attrs.get(_RECORD)
     types = record.get(name) if isinstance(record, dict) else None
     for key, dtype in types.items() if isinstance(types, dict) else ():

@@ -201,6 +201,8 @@ class RegionWriter(InPlaceWriter):
                     (attrs if key.endswith(".zattrs") else documents)[key] = data
         nodes = {store.key(name): node for name, node in self._nodes.items()}
         top, jobs = (store.writing(folder, self._work) for folder in (store.top, store.jobs))
+        # What was once a scalar has left its chunk, "c", where a folder is needed.
+        top.delete(filter(top.stat, set(map(posixpath.dirname, self._chunks)) - {""}))
         with self._turn():
             commit(top, jobs, [self._chunks, attrs, documents], nodes)
             if self.attrs:
