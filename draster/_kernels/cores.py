@@ -5,15 +5,16 @@ from __future__ import annotations
 import contextvars
 import functools
 import os
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from draster._kernels.cgroups import cgroup_quotas
 
 
 class OpenMP(NamedTuple):
-    """Holds another library's `GOMP_parallel` function, and the size of its pool of threads."""
+    """Holds another library's pool of threads: the addresses of two functions, and its size."""
 
-    parallel: Any
+    parallel: int  # `GOMP_parallel`
+    own_number: int  # `omp_get_thread_num`
     threads: int
 
 

@@ -197,21 +197,21 @@ def _saturates() -> bool:
 
 @contextlib.contextmanager
 def _pytorchs_threads() -> Iterator[int]:
-    threads, parallel = torch.get_num_threads(), _openmp()
-    token = borrowed_pool.set(parallel and OpenMP(parallel, threads))
+    token = borrowed_pool.set(_openmp(threads := torch.get_num_threads()))
     try:
         yield threads
     finally:
         borrowed_pool.reset(token)
 
 
-@functools.cache
-def _openmp() -> Any:
-    """Return the function that runs work on PyTorch's threads, or None if it has no OpenMP."""
-    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-    if parallel is not None:
-        parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
-    return parallel
+@functools.lru_cache(maxsize=8)
+def _openmp(threads: int) -> OpenMP | None:
+    """Return PyTorch's pool of threads, or None if it has no OpenMP."""
+    library, names = ctypes.CDLL(torch._C.__file__), ("GOMP_parallel", "omp_get_thread_num")
+    parallel, own_number = [
+        ctypes.cast(getattr(library, name, None), ctypes.c_void_p).value for name in names
+    ]
+    return OpenMP(parallel, own_number, threads) if parallel and own_number else None
 
 
 def suits_expression(tensors: Sequence[Any], *, slow: bool, invertible: bool = True) -> bool:

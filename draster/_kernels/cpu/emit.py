@@ -137,9 +137,9 @@ class Code:
         """Call a C function whose arguments and result each fit an integer register."""
         return Int(self, self.call(name, I64, *map(self.value, arguments)))
 
-    def call_address(self, function: Int, *arguments: Int) -> None:
+    def call_address(self, function: Int, *arguments: Int) -> Int:
         pointer = self.pointer(function, ir.FunctionType(I64, [I64] * len(arguments)))
-        self.builder.call(pointer, [argument.value for argument in arguments])
+        return Int(self, self.builder.call(pointer, [argument.value for argument in arguments]))
 
     def atomic_add(self, address: Int, amount: int) -> Int:
         """Add atomically, and return the previous value."""

@@ -60,9 +60,8 @@ class Library:
         self.triangle_rows = self._bind("triangle_rows", ctypes.c_void_p)
         self.cast_run_address = self._engine.get_function_address("draster_cast_run")
         self.has_half = has_half(*host()[::2])
-        launch = self._bind("launch", word, ctypes.c_void_p, ctypes.c_void_p, word, word)
-        self.work_address = self._engine.get_function_address("draster_work")
-        self.launch = functools.partial(launch, self.work_address)
+        launch = self._bind("launch", word, ctypes.c_void_p, ctypes.c_void_p, *[word] * 4)
+        self.launch = functools.partial(launch, self._engine.get_function_address("draster_work"))
         self.feistel = self._bind("feistel", *[word] * 6)
         self.describe = self._bind("describe", array, word, word, prototype=ctypes.PYFUNCTYPE)
 

@@ -66,10 +66,5 @@ def run_parallel(
         return kernel(call)
     batches = min(count, threads * (_BATCHES_A_THREAD if scratch_bytes else PLAIN_BATCHES))
     if pool:
-        # A team as `threads` lays it out. It has one member more, so that none frees it.
-        items: list[Any] = [kernel, call]
-        addresses = [ctypes.cast(item, ctypes.c_void_p).value or 0 for item in items]
-        team = (ctypes.c_int64 * 7)(*addresses, batches, 0, 0, 0, threads + 1)
-        pool.parallel(library().work_address, team, threads, 0)
-        return 0
-    return library().launch(kernel, call, batches, min(count, threads))
+        return library().launch(kernel, call, batches, threads, pool.parallel, pool.own_number)
+    return library().launch(kernel, call, batches, min(count, threads), 0, 0)
