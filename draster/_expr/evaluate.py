@@ -16,11 +16,12 @@ import numpy as np
 
 from draster._expr.blocks import Limits, blocks
 from draster._expr.nodes import Expr, Take
-from draster._expr.resident import Resident, dot, uncast, view_at
+from draster._expr.resident import Resident, dot, uncast
 from draster._expr.selection import SelectedSource, converts
 from draster._expr.tree import lower
 from draster._io.buffers import as_bytes
 from draster._kernels import Device, HostKernels, kernels_for
+from draster._kernels.reference import view_at
 from draster._regions.box import Box, Shape, c_strides
 from draster._regions.piece import Piece
 from draster._storage.chunked import ChunkedSource

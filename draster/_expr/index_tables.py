@@ -275,12 +275,8 @@ def index_table(
         raise IndexError(f"indexing arrays could not be broadcast together: {listed}") from None
     extents, count = tuple([shape[axis] for axis in axes]), math.prod(leading)
     for column, index in _with_columns(indices):
-        extent = extents[column]
-        for end in (int(index.min()), int(index.max())) if count and index.dtype != bool else ():
-            if not -extent <= end < extent:
-                raise IndexError(
-                    f"index {end} is out of bounds for axis {axes[column]} with size {extent}"
-                )
+        if count and index.dtype != bool:
+            _check_bounds(index, axes[column], extents[column])
     if 8 * count * len(axes) > TABLE_BYTES:
         return leading, ArraysTable(indices, extents, leading)
     table = np.empty((*leading, len(axes)), np.int64)
@@ -289,8 +285,18 @@ def index_table(
     ]
     for column, (index, extent) in enumerate(zip(columns, extents, strict=True)):
         table[..., column] = index
-        table[..., column] %= max(extent, 1)
+        if count and index.min() < 0:
+            table[..., column] %= extent
     return leading, table.reshape(-1, len(axes))
+
+
+def _check_bounds(index: np.ndarray, axis: int, extent: int) -> None:
+    # Without its sign a negative int64 is huge, so one pass usually settles both ends.
+    if index.dtype == np.int64 and int(index.view(np.uint64).max()) < extent:
+        return
+    for end in int(index.min()), int(index.max()):
+        if not -extent <= end < extent:
+            raise IndexError(f"index {end} is out of bounds for axis {axis} with size {extent}")
 
 
 def _nonzero(mask: np.ndarray) -> tuple[Int64s, ...]:

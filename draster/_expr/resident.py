@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import operator
 from collections.abc import Iterator, Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,8 @@ from draster._expr.index_tables import ArraysTable, IndexTable
 from draster._expr.nodes import Affine, Expr, Leaf, Take
 from draster._kernels import HostKernels, Int64s
 from draster._kernels.casting import is_real
+from draster._kernels.reference import view_at
+from draster._kernels.taking import is_index
 from draster._limits import MAX_RANK
 from draster._regions.box import Box, Shape, c_strides, contiguous_boxes
 from draster._regions.piece import Piece
@@ -33,12 +34,6 @@ def uncast(source: Source) -> np.ndarray | None:
             return None
         source = source.inner
     return source.array if isinstance(source, MemorySource) and source.device == "cpu" else None
-
-
-def view_at(address: int, shape: Sequence[int], strides: Sequence[int], dtype: Any) -> np.ndarray:
-    layout = {"shape": tuple(shape), "strides": tuple(strides), "typestr": f"|V{dtype.itemsize}"}
-    interface = {**layout, "data": (address, False), "version": 3}
-    return np.asarray(SimpleNamespace(__array_interface__=interface)).view(dtype)
 
 
 def dot(a: Sequence[int], b: Sequence[int]) -> int:
@@ -69,11 +64,8 @@ class Resident:
             return False
         if isinstance(table, np.ndarray):
             return self._pick(array, table, piece)
-        if (
-            isinstance(table, ArraysTable)
-            and (plain := table.plain) is not None
-            and plain.dtype == np.int64
-        ):
+        plain = table.plain if isinstance(table, ArraysTable) else None
+        if plain is not None and is_index(plain.dtype):
             return self._pick(array, plain, piece)
         piece, held = piece.coalesced(), [held.array for held in table.held]
         if [part.dtype for part in held] == [bool] and self._is_whole(node, piece):
@@ -110,8 +102,10 @@ class Resident:
         dst = view_at(start, shape, c_strides(shape, self.dtype.itemsize), self.dtype)
         lines = np.broadcast_to(array[..., None].swapaxes(axis, -1), (*shape, array.shape[axis]))
         indices = np.broadcast_to(table.held[axis].array, shape)
+        if is_index(indices.dtype):
+            return self.kernels.pick(dst, lines, indices[..., None], self.threads)
         for box in contiguous_boxes(shape, max(1, self.limits.block_bytes // _INDEX_BYTES)):
-            places = box.of(indices).astype(np.int64, copy=False)[..., None]
+            places = box.of(indices).astype(np.int64)[..., None]
             if not self.kernels.pick(box.of(dst), _leading(lines, box), places, self.threads):
                 return False
         return True

@@ -130,6 +130,11 @@ def _copy_region(
         _view(dst, size, dst_strides, itemsize)[...] = _view(src, size, src_strides, itemsize)
 
 
+def view_at(start: int, shape: Sequence[int], strides: Sequence[int], dtype: Any) -> np.ndarray:
+    """Return a view of the memory at an address, which the caller must keep alive."""
+    return _view(start, shape, strides, dtype.itemsize).view(dtype)
+
+
 def _view(start: int, size: Sequence[int], strides: Sequence[int], itemsize: int) -> np.ndarray:
     interface = {
         "version": 3,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
@@ -15,6 +16,11 @@ _LONG_RUN_BYTES = 1024
 _SMALL_BYTES = 2**17  # copied sooner than regions are worked out
 _LARGE_BYTES = 2**24  # from here on, threads make up for working them out
 _KERNEL_BYTES = 2**21  # for less, NumPy is done as soon (`benchmarks.calls`)
+
+
+def is_index(dtype: np.dtype[Any]) -> bool:
+    """Tell whether `pick` reads indices of this dtype as they are."""
+    return dtype.kind == "i" and dtype.isnative
 
 
 def take(
@@ -35,7 +41,7 @@ def take(
     return None if taken is None else taken.reshape((*before, *indices.shape, *after))
 
 
-def take_along_axis(src: np.ndarray, indices: Int64s, axis: int) -> np.ndarray | None:
+def take_along_axis(src: np.ndarray, indices: np.ndarray, axis: int) -> np.ndarray | None:
     """Do as NumPy's function does. Returns None where it would raise."""
     try:
         axis = normalize_axis_index(axis, src.ndim)

@@ -55,6 +55,21 @@ def test_an_index_out_of_bounds_raises(function, bad):
             function(arange(40, 40), indices, axis=axis)
 
 
+@pytest.mark.parametrize("index_dtype", ["i1", "i2", "i4", "i8", "u1", ">i2"])
+def test_whole_batches_of_indices_of_any_width(monkeypatch, index_dtype):
+    monkeypatch.setattr(index_tables, "TABLE_BYTES", 0)
+    indices = np.random.default_rng(0).integers(100, size=(9, 203)).astype(index_dtype)
+    indices[4, 70] -= 0 if index_dtype == "u1" else 100
+    for dtype in DTYPES:
+        x = arange(9, 100, dtype=dtype)
+        for given in x, dr.asarray(x):
+            assert_same(dr.take_along_axis(given, indices), np.take_along_axis(x, indices, 1))
+        assert_same(dr.asarray(x.T)[indices].compute(), x.T[indices])
+    indices[8, 127] = 100
+    with pytest.raises(IndexError, match="100 is out of bounds"):
+        dr.take_along_axis(x, indices)
+
+
 ROWS, COLUMNS = np.random.default_rng(0).integers(-90, 90, (2, 300))
 CHAINS = [
     lambda x: x[ROWS],

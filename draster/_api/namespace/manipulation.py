@@ -291,7 +291,8 @@ def _along(buffer: Any, axis: int | None) -> tuple[Any, int]:
 def take_along_axis(x: Any, indices: Any, /, *, axis: int = -1) -> Any:
     """Take the elements at `indices` along one axis, separately for each position on the others."""
     if type(x) is np.ndarray and not x.dtype.hasobject:
-        indices = as_integers(indices, x, "indices")
+        if not (type(indices) is np.ndarray and taking.is_index(indices.dtype)):
+            indices = as_integers(indices, x, "indices")
         if (taken := taking.take_along_axis(x, indices, axis)) is not None:
             return taken
     return apply(lambda e: ops.take_along_axis(e, on_host(indices), axis), x)

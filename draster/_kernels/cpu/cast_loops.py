@@ -100,9 +100,10 @@ def _cast_run(code: Code, cast: Int, src: Int, dst: Int, count: Int) -> None:
         with code.loop(0, last + _LANES, _LANES) as first:
             first = code.min(first, last)
             source, target = read + first * sizes[0], written + first * sizes[1]
-            for address, size in zip((source, target), sizes, strict=True):
-                for line in range(0, size * _LANES, at.LINE_BYTES):
-                    code.prefetch(address + ahead + line)
+            with code.when(ahead > 0):
+                for address, size in zip((source, target), sizes, strict=True):
+                    for line in range(0, size * _LANES, at.LINE_BYTES):
+                        code.prefetch(address + ahead + line)
             if kind == "table":
                 _look_up(code, detail, source, target, old, new)
             else:

@@ -43,7 +43,7 @@ def convert(
     if spec is not None and spec.worth_planning(1):
         dispatch.cast_tiles(spec, address(src), address(dst), cast, old, threads)
     else:
-        record[at.CAST_AHEAD] = at.AHEAD_BYTES
+        record[at.CAST_AHEAD] = 0 if library().foresees_rows else at.AHEAD_BYTES
         arguments = address(nest), address(src), address(dst), cast
         run_parallel(library().cast_rows, dst.size, arguments, threads)
     if record[at.CAST_OVERFLOWED] and (dst.dtype.kind in "iu" or np.geterr()["over"] != "ignore"):

@@ -2,74 +2,127 @@
 
 from __future__ import annotations
 
+import functools
+
 from llvmlite import ir
 
 from draster._kernels.cpu import vectors
-from draster._kernels.cpu.emit import I64, Code, Int, Variable, inline
+from draster._kernels.cpu.emit import I64, Code, Int, Variable, Vector, inline
 from draster._kernels.cpu.layout import AHEAD_BYTES, ARGUMENTS, FIRST, LINE_BYTES, STOP
 from draster._kernels.cpu.nests import rows_of
 
 _WIDTHS = (1, 2, 4, 8)  # of the items that get a loop of their own
 _AHEAD = 16  # indices, for prefetching
+_INDEX_WIDTHS = (8, 4, 2, 1)
 _BATCH = 64  # items
+_LANES = 8  # indices that are checked at once
+_UNROLL = 4
 _MASK_STEP = 8
 
 
 def pick_rows(call_address: int) -> int:
     """Copy indexed items. Arguments: the axes, source, destination, indices, and a record.
 
-    The record holds a flag that is set if an index is out of bounds, the bytes of an item, the
-    distance to the source's next row, the number of indexed axes, then the size and stride of
-    each. An item's indices are adjacent.
+    The record holds a flag that is set if an index is out of bounds, the bytes of an item and of
+    an index, the distance to the source's next row, the number of indexed axes, then the size and
+    stride of each. An item's indices are adjacent.
     """
     return _pick_rows(call_address)
 
 
 @inline
 def _pick_rows(code: Code, call: Int) -> None:
-    record = call[ARGUMENTS + 4]
-    _, nbytes, next_row, columns, extent, stride = record.words(6)
+    record, positions = call[ARGUMENTS + 4], code.stack(_BATCH)
+    _, nbytes, index_bytes, next_row, columns, extent, stride = record.words(7)
     lead = code.min((nbytes + (AHEAD_BYTES - 1)) // nbytes, _AHEAD)
     with code.escapable() as stop, rows_of(code, call) as (count, starts, steps):
 
-        def offset(index: Int, extent: Int, stride: Int) -> Int:
-            position = Variable(code, index)
+        def index_at(address: Int) -> Int:
+            index = Variable(code, 0)
+            for number in code.first_of(map(index_bytes.equals, _INDEX_WIDTHS)):
+                loaded = _load_indices(code, address, _INDEX_WIDTHS[number], 1)
+                index.set(Int(code, code.builder.bitcast(loaded, I64)))
+            return index.get()
+
+        def position_at(address: Int, extent: Int) -> Int:
+            position = Variable(code, index := index_at(address))
             with code.when(code.outside(index, extent), likely=False):
                 position.set(index + extent)
                 with code.when(code.outside(index + extent, extent)):
                     record[0] = 1
                     stop()
-            return position.get() * stride
+            return position.get()
 
         def places(k: Int) -> list[Int]:
             return [start + k * step for start, step in zip(starts, steps, strict=True)]
 
-        own_loops = [columns.equals(1) & nbytes.equals(width) for width in _WIDTHS]
-        for number in code.first_of([*own_loops, nbytes > 0]):
-            if number < len(_WIDTHS):
+        batched = columns.equals(1) & (nbytes <= _WIDTHS[-1]) & (nbytes & (nbytes - 1)).equals(0)
+        with code.either(batched) as (in_batches, one_by_one):
+            with in_batches, code.loop(0, count, _BATCH) as first:
                 # The processor cannot foresee a random walk along a row, so fetch the next row.
-                with code.loop(0, count, _BATCH) as first:
-                    with code.loop(0, _BATCH * _WIDTHS[number], LINE_BYTES) as line:
-                        code.prefetch(starts[0] + next_row + first * stride + line)
-                    with code.loop(first, code.min(first + _BATCH, count)) as k:
-                        src, dst, indices = places(k)
-                        item = src + offset(indices[0], extent, stride)
-                        code.store(dst, code.load(item, _WIDTHS[number]))
-                continue
-            with code.loop(0, count) as k:
+                (src, dst, indices), items = places(first), code.min(count - first, _BATCH)
+                with code.loop(0, nbytes * items, LINE_BYTES) as line:
+                    code.prefetch(starts[0] + next_row + first * stride + line)
+                    code.prefetch(dst + AHEAD_BYTES + line)
+                packed = items.equals(_BATCH) & steps[2].equals(index_bytes)
+                width = code.select(packed, index_bytes, 0)
+                checked = _check_batch(code, indices, width, extent, positions)
+                with code.loop(checked, items) as k:
+                    positions[k] = position_at(indices + k * steps[2], extent)
+                _move_batch(code, [src, dst], steps, stride, positions, items, nbytes)
+            with one_by_one, code.loop(0, count) as k:
                 src, dst, indices = places(k)
                 next_src, next_dst, next_indices = places(code.min(k + lead, count - 1))
                 source, ahead = Variable(code, src), Variable(code, next_src)
                 with code.loop(0, columns) as column:
-                    size, step = (record + 32 + column * 16).words(2)
-                    source.set(source.get() + offset(indices[column], size, step))
-                    ahead.set(ahead.get() + next_indices[column] * step)
+                    size, step = (record + 40 + column * 16).words(2)
+                    within = column * index_bytes
+                    source.set(source.get() + position_at(indices + within, size) * step)
+                    ahead.set(ahead.get() + index_at(next_indices + within) * step)
                 with code.either(nbytes >= LINE_BYTES) as (long, short):
                     with long:
                         vectors.move_lines(code, source.get(), dst, nbytes, ahead.get(), next_dst)
                     with short:
                         code.prefetch(ahead.get())
                         vectors.move_part_of_line(code, source.get(), dst, nbytes)
+
+
+def _load_indices(code: Code, address: Int, width: int, count: int) -> Vector:
+    indices = code.view(code.load(address, width * count), width)
+    return code.builder.sext(indices, ir.VectorType(I64, count))
+
+
+def _check_batch(code: Code, indices: Int, width: Int, extent: Int, positions: Int) -> Int:
+    """Widen a batch of adjacent indices, in vectors. Return its length if all are in `extent`.
+
+    Returns 0 if one is negative or too large, or if `width` is 0.
+    """
+    builder, checked = code.builder, Variable(code, 0)
+    for number in code.first_of(map(width.equals, _INDEX_WIDTHS)):
+        size, limit, outside = _INDEX_WIDTHS[number], code.splat(extent.value, _LANES), []
+        for first in range(0, _BATCH, _LANES):
+            if first * size % LINE_BYTES == 0:
+                code.prefetch(indices + (first * size + AHEAD_BYTES))
+            wide = _load_indices(code, indices + first * size, size, _LANES)
+            code.store(positions + 8 * first, wide)
+            outside.append(builder.icmp_unsigned(">=", wide, limit))
+        lanes = builder.bitcast(functools.reduce(builder.or_, outside), ir.IntType(_LANES))
+        checked.set(code.select(Int(code, builder.zext(lanes, I64)).equals(0), _BATCH, 0))
+    return checked.get()
+
+
+def _move_batch(
+    code: Code, at: list[Int], steps: list[Int], stride: Int, positions: Int, count: Int, size: Int
+) -> None:
+    src, dst, whole = Variable(code, at[0]), Variable(code, at[1]), count & -_UNROLL
+    for number in code.first_of(map(size.equals, _WIDTHS)):
+        for start, stop, unroll in ((0, whole, _UNROLL), (whole, count, 1)):
+            with code.loop(start, stop, unroll) as first:
+                for k in range(unroll):
+                    item = src.get() + positions[first + k] * stride
+                    code.store(dst.get(), code.load(item, _WIDTHS[number]))
+                    src.set(src.get() + steps[0])
+                    dst.set(dst.get() + steps[1])
 
 
 def compress_parts(call_address: int) -> int:

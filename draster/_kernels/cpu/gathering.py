@@ -9,6 +9,7 @@ import numpy as np
 from draster._kernels.cpu.layout import LINE_BYTES
 from draster._kernels.cpu.native import library
 from draster._kernels.cpu.parallel import address, nest_of, run_parallel, thread_count
+from draster._kernels.taking import is_index
 
 _INDEX_BYTES = 32  # are copied in the time that following an index takes
 _MASK_BYTES = 8  # likewise for an element of a mask
@@ -19,9 +20,9 @@ _LONGEST_ITEM_BYTES = 2**16  # adjacent items are moved as one, but threads need
 def pick(dst: np.ndarray, src: np.ndarray, indices: np.ndarray, threads: int | None = None) -> bool:
     rank, columns = dst.ndim, indices.shape[-1]
     fits = src.shape[:rank] == dst.shape == indices.shape[:-1] and src.ndim == rank + columns
-    if not fits or src.itemsize != dst.itemsize or indices.dtype != np.int64:
-        raise ValueError("expected int64 indices, and arrays whose shapes and item sizes fit")
-    if not (dst.nbytes and indices.flags.aligned and (columns == 1 or indices.strides[-1] == 8)):
+    if not fits or src.itemsize != dst.itemsize or not is_index(indices.dtype):
+        raise ValueError("expected signed indices, and arrays whose shapes and item sizes fit")
+    if not (dst.nbytes and (columns == 1 or indices.strides[-1] == indices.itemsize)):
         return False
     nest = nest_of(dst.shape, src.strides[:rank], dst.strides, indices.strides[:-1])
     axes, nbytes = nest[1:].reshape(-1, 4).tolist(), dst.itemsize
@@ -35,7 +36,8 @@ def pick(dst: np.ndarray, src: np.ndarray, indices: np.ndarray, threads: int | N
     nest = np.array([len(axes), *itertools.chain(*axes)], np.int64)
     next_row = axes[1][1] if len(axes) > 1 else 0
     indexed = zip(src.shape[rank:], src.strides[rank:], strict=True)
-    record = np.array([0, nbytes, next_row, columns, *itertools.chain(*indexed)], np.int64)
+    header = 0, nbytes, indices.itemsize, next_row, columns
+    record = np.array([*header, *itertools.chain(*indexed)], np.int64)
     count = dst.nbytes // nbytes
     arguments = tuple(map(address, (nest, src, dst, indices, record)))
     threads = thread_count(dst.nbytes + count * _INDEX_BYTES, threads)

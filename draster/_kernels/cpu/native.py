@@ -59,7 +59,9 @@ class Library:
         self.compress_parts = self._bind("compress_parts", ctypes.c_void_p)
         self.triangle_rows = self._bind("triangle_rows", ctypes.c_void_p)
         self.cast_run_address = self._engine.get_function_address("draster_cast_run")
-        self.has_half = has_half(*host()[::2])
+        triple, cpu, features = host()
+        self.has_half = has_half(triple, features)
+        self.foresees_rows = cpu.startswith("znver")  # on AMD's Zen, prefetching slows a cast
         launch = self._bind("launch", word, ctypes.c_void_p, ctypes.c_void_p, *[word] * 4)
         self.launch = functools.partial(launch, self._engine.get_function_address("draster_work"))
         self.feistel = self._bind("feistel", *[word] * 6)
