@@ -13,7 +13,7 @@ import numpy as np
 from draster._expr import build
 from draster._expr.blocks import Limits
 from draster._expr.evaluate import Evaluator
-from draster._expr.materialize import empty_on, materialize, materialize_with
+from draster._expr.materialize import materialize, materialize_with
 from draster._expr.nodes import Expr, Take
 from draster._expr.tree import sources
 from draster._kernels import Device, Int64s, Kernels, kernels_for
@@ -37,9 +37,16 @@ _calls: dict[Hashable, _Call] = {}
 
 
 def replayed(
-    operation: Callable[..., Expr], arguments: Any, arrays: Sequence[Any], device: Device
+    operation: Callable[..., Expr],
+    arguments: Any,
+    arrays: Sequence[Any],
+    device: Device,
+    empty: Callable[[Shape, Any], Any] | None = None,
 ) -> Any:
-    """Run `operation` on NumPy or CuPy arrays. `arguments` must determine what it does."""
+    """Run `operation` on NumPy or CuPy arrays. `arguments` must determine what it does.
+
+    If the host's `empty` is given, its last call makes the result.
+    """
     kernels, movable = kernels_for(device), _movable_on(device)
     addresses = list(map(kernels.address, arrays))
     layouts = tuple([(x.shape, x.strides, x.dtype) for x in arrays])
@@ -48,17 +55,18 @@ def replayed(
     sharing = tuple(map(numbers.get, addresses))
     key = _frozen(arguments), layouts, sharing, movable.cache_key(addresses)
     if (call := _calls.get(key)) is not None:
-        out = empty_on(device, call.shape, arrays[0].dtype)
+        out = (empty or kernels.empty)(call.shape, arrays[0].dtype)
         call.table.run((kernels.address(out), *addresses, 0))
         return out
 
     expr = operation(*map(build.from_array, arrays))
     resident = all(type(s) is MemorySource and s.device == device for s in sources(expr))
-    if not (resident and _is_plain(key[0])):
+    recordable = resident and _is_plain(key[0])
+    if not (recordable or empty):
         return materialize(expr, device)
-    out = materialize_with(recorder := _Recorder(device), expr)
+    out = materialize_with(recorder := _Recorder(device, empty or kernels.empty), expr)
     table, read = recorder.table, recorder.read
-    if recorder.steps == 1 and len(table) == len(read) <= _MAX_ROWS:
+    if recordable and recorder.steps == 1 and len(table) == len(read) <= _MAX_ROWS:
         bases = kernels.address(out), *addresses, 0
         origins = [numbers.get(kernels.address(array), len(bases) - 1) for array in read]
         constants = [array for array in read if kernels.address(array) not in numbers]
@@ -81,8 +89,8 @@ def _movable_on(device: Device) -> type[MovableTable]:
 class _Recorder(Evaluator):
     """Evaluates arrays on its own device, and keeps the last table and each row's array."""
 
-    def __init__(self, device: Device) -> None:
-        self.device = device
+    def __init__(self, device: Device, empty: Callable[[Shape, Any], Any]) -> None:
+        self.device, self._empty = device, empty
         super().__init__(Limits(), threads=None)
         self.steps = 0
         self.table: Int64s = np.empty((0, 2), np.int64)
@@ -92,7 +100,7 @@ class _Recorder(Evaluator):
         self.kernels = cast(Kernels, spy)
 
     def empty(self, shape: Shape, dtype: np.dtype[Any]) -> Any:
-        return empty_on(self.device, shape, dtype)
+        return self._empty(shape, dtype)
 
     def copy_taken(self, node: Take, piece: Piece, out: Any) -> bool:
         return False  # the table must hold all that is written

@@ -11,11 +11,11 @@ from draster._kernels.cgroups import cgroup_quotas
 
 
 class OpenMP(NamedTuple):
-    """Holds another library's pool of threads: the addresses of two functions, and its size."""
+    """Holds another library's number of threads, and the addresses of its pool's functions."""
 
-    parallel: int  # `GOMP_parallel`
-    own_number: int  # `omp_get_thread_num`
     threads: int
+    parallel: int = 0  # `GOMP_parallel`, or 0 if it has no pool to lend
+    own_number: int = 0  # `omp_get_thread_num`
 
 
 # A pool spins on every core for a while after its work, so threads of our own would get none.

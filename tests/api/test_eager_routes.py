@@ -8,6 +8,7 @@ import pytest
 
 import draster as dr
 from draster._expr import replay
+from draster._kernels.cpu import parallel
 from tests.support import arange, assert_same
 
 
@@ -97,6 +98,19 @@ def check_refusals(put, put_indices, get):
 @pytest.mark.parametrize("side", [6, 300])
 def test_repeated_calls_follow_their_input_and_arguments(side):
     check_repeated_calls(side, np.asarray, np.asarray)
+
+
+def test_regions_that_threads_share_in_parts(monkeypatch):
+    monkeypatch.setattr(parallel, "THREAD_BYTES", 2**10)
+    monkeypatch.setattr(parallel, "usable_cores", lambda: 3)
+    x = arange(7, 90, 101)
+    for call in (
+        lambda xp: xp.pad(x, 1, "wrap"),
+        lambda xp: xp.roll(x, (2, 1), axis=(0, 2)),
+        lambda xp: xp.concat([x, x[..., :0], x[..., ::-40], x], axis=2),
+        lambda xp: xp.stack([x, x[::-1].copy()], axis=1),
+    ):
+        assert_same(call(dr), call(np))
 
 
 def test_repeated_blocks_follow_each_input():

@@ -33,7 +33,7 @@ def one_thread():
 @pytest.fixture
 def kernels(monkeypatch):
     """Send even the smallest tensor to draster's kernels."""
-    for name in ("COPY_BYTES", "EXPRESSION_BYTES", "FRESH_BYTES"):
+    for name in ("COPY_ITEMS", "MANY_ITEMS", "FRESH_BYTES"):
         monkeypatch.setattr(torch_kernels, name, 1)
 
 
@@ -121,6 +121,14 @@ def test_the_kernels_run_on_pytorchs_threads(threads):
     assert torch.equal(dr.take(x, order, axis=1), x[:, order])
     with pytest.raises(IndexError):
         dr.take_along_axis(x, x, axis=0)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int64", "bool", "float32"])
+@pytest.mark.parametrize("mode", ["edge", "reflect"])
+def test_padding_images_by_more_than_their_channels(path, dtype, mode):
+    x, widths = np.arange(90).reshape(5, 6, 3).astype(dtype), ((4, 1), (0, 5), (0, 0))
+    for _ in range(2):
+        assert_same(dr.pad(torch.tensor(x), widths, mode).numpy(), np.pad(x, widths, mode))
 
 
 def test_the_batch_size_stays_open(kernels):

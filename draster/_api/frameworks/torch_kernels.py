@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import importlib
 import math
 import mmap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,24 +16,24 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function_unary
 
 from draster._api.conversion.dlpack import share_memory
+from draster._api.conversion.dtypes import as_dtype
 from draster._api.conversion.streams import on_callers_stream
 from draster._api.conversion.tracking import is_traced, needs_gradient, uncompiled
 from draster._api.frameworks import shapes
 from draster._api.frameworks.torch_compiler import keep_constants_static
-from draster._expr import build
-from draster._expr.blocks import Limits
-from draster._expr.materialize import evaluator_for
 from draster._expr.nodes import Expr
+from draster._expr.replay import replayed
 from draster._kernels import kernels_for, taking
 from draster._kernels.cores import OpenMP, borrowed_pool
-from draster._regions.box import Box
+from draster._kernels.reference import view_at
 
 # Below these sizes PyTorch is done before our kernels have started: see `benchmarks.frameworks`.
-COPY_BYTES = 2**19  # one strided copy
-EXPRESSION_BYTES = 2**22  # several regions, which must first be worked out
-FRESH_BYTES = 2**25  # glibc maps so large a result anew, and we fault it in faster
+# PyTorch's time goes by the number of items, and ours by the bytes.
+COPY_ITEMS = 2**17  # for what it does an item at a time, such as a transpose
+MANY_ITEMS = 2**20  # for what it does only a few times slower, or we must first work out
+FRESH_BYTES = 2**25  # for all else: glibc maps so large a result anew, and we fault it in faster
 GPU_COPY_BYTES = 2**26
-LONG_RUN_ITEMS = 64  # PyTorch copies longer runs as fast as we do
+SHORT_RUN_ITEMS = 4  # PyTorch copies a run in the time of about this many items
 _HUGE_PAGES_BYTES = 2**22  # NumPy asks for huge pages from this size on
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
@@ -43,12 +42,25 @@ _is_tracing = torch._C._is_tracing  # `torch.jit.is_tracing` takes as long as a 
 _count_modes = torch._C._len_torch_dispatch_stack
 
 
-def suits_copy(x: Any) -> bool:
-    """Return whether `x` is worth a kernel, and nothing would miss the kernel's work."""
+def is_large(x: Any, *, for_expression: bool = False) -> bool:
+    """Return whether `x` may be worth a kernel. This is much quicker than `suits_copy`."""
     return (
         type(x) in PLAIN_TYPES
         and not is_dynamo_compiling()  # first, since asking a symbolic size would fix it
-        and x.nbytes >= COPY_BYTES
+        and x.numel() >= (MANY_ITEMS if for_expression else COPY_ITEMS)
+        and is_eager(x)
+        and is_strided(x)
+    )
+
+
+def is_strided(x: Any) -> bool:
+    return x.layout is torch.strided and not x.is_nested
+
+
+def suits_copy(x: Any) -> bool:
+    """Return whether `x` is worth a kernel, and nothing would miss the kernel's work."""
+    return (
+        is_large(x)
         and is_plain(x)
         and (x.is_cpu or (x.nbytes >= GPU_COPY_BYTES and _gpu_is_free()))
     )
@@ -73,7 +85,7 @@ def is_plain(x: Any) -> bool:
         or is_traced(x)
         or torch._C._are_functorch_transforms_active()
         or not (x.is_cpu or x.is_cuda)
-        or x.is_nested
+        or not is_strided(x)
         or x.is_conj()
         or x.is_neg()
         or x._is_zerotensor()
@@ -110,7 +122,7 @@ class _Rearrangement(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, run: Any, inverse: Any, *tensors: Any) -> Any:
         ctx.inverse = inverse
-        return run(*tensors)
+        return _as_pytorch(run, *tensors)
 
     @staticmethod
     def backward(ctx: Any, gradient: Any) -> Any:
@@ -119,16 +131,25 @@ class _Rearrangement(torch.autograd.Function):
 
 def _differentiable(run: Callable[..., Any], inverse: Any, tensors: Sequence[Any]) -> Any:
     if any(map(needs_gradient, tensors)):
-        return _Rearrangement.apply(uncompiled(run), inverse, *tensors)
-    return uncompiled(run)(*tensors)
+        return _Rearrangement.apply(run, inverse, *tensors)
+    return _as_pytorch(run, *tensors)
+
+
+def _as_pytorch(run: Callable[..., Any], *arguments: Any) -> Any:
+    """Run kernels on PyTorch's threads, and unseen by its compiler."""
+    token = borrowed_pool.set(_openmp(torch.get_num_threads()))
+    try:
+        return uncompiled(run)(*arguments)
+    finally:
+        borrowed_pool.reset(token)
 
 
 def contiguous(x: Any, dtype: Any = None) -> Any:
     """Return a new C-contiguous tensor with the values of `x`, cast as PyTorch does."""
-    if suits_copy(x):
-        if _beats_pytorch(x, dtype or x.dtype):
+    if is_large(x):
+        if _beats_pytorch(x, dtype or x.dtype) and suits_copy(x):
             return _contiguous(x, dtype or x.dtype)
-        if dtype not in (None, x.dtype) and _beats_pytorch(x, x.dtype):
+        if dtype not in (None, x.dtype) and _beats_pytorch(x, x.dtype) and suits_copy(x):
             return _contiguous(x, x.dtype).to(dtype)
     elif is_dynamo_compiling():
         keep_constants_static()
@@ -141,11 +162,29 @@ def _beats_pytorch(src: Any, dtype: Any) -> bool:
     """Return whether a kernel can copy `src` as `dtype`, to the same values and faster."""
     if dtype != src.dtype and not (src.is_cpu and src.dtype in _CAST_FROM and dtype in _CAST_TO):
         return False
-    if src.stride()[-1:] != (1,):
+    if not src.is_cpu:
+        return src.stride()[-1:] != (1,)
+    items = src.numel()
+    if items * max(src.itemsize, dtype.itemsize) >= FRESH_BYTES:
         return True
-    slow_cast = dtype != src.dtype and 1 in (dtype.itemsize, src.itemsize)
-    short_runs = src.shape[-1] < LONG_RUN_ITEMS and not src.is_contiguous()
-    return src.is_cpu and (slow_cast or short_runs or src.nbytes >= FRESH_BYTES)
+    if dtype != src.dtype and 1 in (dtype.itemsize, src.itemsize):
+        if src.is_floating_point() and src.itemsize == 1:
+            return True
+        if items >= MANY_ITEMS and src.itemsize + dtype.itemsize <= 3:
+            return True
+    return not src.is_contiguous() and items >= _least_items(src)
+
+
+def _least_items(src: Any) -> float:
+    """Return the size from which a kernel copies a tensor with these strides faster."""
+    axes = [axis for axis in zip(src.shape, src.stride(), strict=True) if axis[0] > 1]
+    (extent, step), run = axes[-1], 1
+    if step != 1:
+        in_order = step == min([stride for _, stride in axes]) and extent > SHORT_RUN_ITEMS**2
+        return MANY_ITEMS * src.itemsize if in_order else COPY_ITEMS * min(src.itemsize, 2)
+    while axes and axes[-1][1] == run:
+        run *= axes.pop()[0]
+    return COPY_ITEMS * (run / SHORT_RUN_ITEMS) ** 2
 
 
 def _contiguous(x: Any, dtype: Any) -> Any:
@@ -165,28 +204,44 @@ def _contiguous(x: Any, dtype: Any) -> Any:
 def copy_into(dst: Any, src: Any) -> None:
     """Do `dst.copy_(src)` for tensors that share no memory."""
     if (
-        suits_copy(dst)
-        and is_plain(src)
+        is_large(dst)
+        and is_eager(src)
+        and is_strided(src)
         and dst.device == src.device
         and _beats_pytorch(src if dst.is_contiguous() or dst.dtype != src.dtype else dst, dst.dtype)
+        and suits_copy(dst)
+        and is_plain(src)
         and not (needs_gradient(dst) or needs_gradient(src) or 0 in dst.stride())
         and (torch.is_inference_mode_enabled() or not dst.is_inference())
     ):
-        uncompiled(_copy)(dst, src.expand(dst.shape))
+        _as_pytorch(_copy, dst, src.expand(dst.shape))
         torch.autograd.graph.increment_version(dst)
     else:
         dst.copy_(src)
 
 
 def _copy(dst: Any, src: Any) -> Any:
-    with on_callers_stream([dst]), _pytorchs_threads() as threads:
-        target, source = share_memory(dst), share_memory(src)
-        if dst.dtype == src.dtype:
-            kernels_for("cpu" if dst.is_cpu else "cuda").copy(target, source, threads)
-        else:
-            with np.errstate(all="ignore"):
-                kernels_for("cpu").convert(target, source, threads, saturate=_saturates())
+    if not dst.is_cpu:
+        with on_callers_stream([dst]):
+            kernels_for("cuda").copy(share_memory(dst), share_memory(src))
+    elif dst.dtype == src.dtype:
+        kernels_for("cpu").copy(_memory(dst), _memory(src))
+    else:
+        with np.errstate(all="ignore"):
+            kernels_for("cpu").convert(_memory(dst), _memory(src), saturate=_saturates())
     return dst
+
+
+def _memory(x: Any) -> np.ndarray:
+    """View a plain tensor on the host, sooner than DLPack does. The caller keeps it alive."""
+    dtype, start = _numpy_dtype(x.dtype), x.data_ptr()
+    if not start:
+        return share_memory(x)
+    itemsize = dtype.itemsize
+    return view_at(start, x.shape, [stride * itemsize for stride in x.stride()], dtype)
+
+
+_numpy_dtype = functools.cache(as_dtype)
 
 
 @functools.cache
@@ -195,58 +250,56 @@ def _saturates() -> bool:
     return torch.tensor(500.0, device="cpu").to(torch.float8_e4m3fn).item() == 448
 
 
-@contextlib.contextmanager
-def _pytorchs_threads() -> Iterator[int]:
-    token = borrowed_pool.set(_openmp(threads := torch.get_num_threads()))
-    try:
-        yield threads
-    finally:
-        borrowed_pool.reset(token)
-
-
 @functools.lru_cache(maxsize=8)
-def _openmp(threads: int) -> OpenMP | None:
-    """Return PyTorch's pool of threads, or None if it has no OpenMP."""
+def _openmp(threads: int) -> OpenMP:
     library, names = ctypes.CDLL(torch._C.__file__), ("GOMP_parallel", "omp_get_thread_num")
     parallel, own_number = [
         ctypes.cast(getattr(library, name, None), ctypes.c_void_p).value for name in names
     ]
-    return OpenMP(parallel, own_number, threads) if parallel and own_number else None
+    return OpenMP(threads, parallel, own_number) if parallel and own_number else OpenMP(threads)
 
 
 def suits_expression(tensors: Sequence[Any], *, slow: bool, invertible: bool = True) -> bool:
     """Return whether `evaluate` is quicker than PyTorch, whose own operation may be `slow`."""
     return (
-        all(is_plain(x) and x.is_cpu for x in tensors)
-        and sum([x.nbytes for x in tensors]) >= (EXPRESSION_BYTES if slow else FRESH_BYTES)
+        all(is_eager(x) and is_strided(x) for x in tensors)
+        and (
+            (slow and sum([x.numel() for x in tensors]) >= MANY_ITEMS)
+            or sum([x.nbytes for x in tensors]) >= FRESH_BYTES
+        )
+        and all(is_plain(x) and x.is_cpu for x in tensors)
         and (invertible or not any(map(needs_gradient, tensors)))
     )
 
 
-def evaluate(operation: Callable[..., Expr], tensors: Sequence[Any], inverse: Any = None) -> Any:
-    """Evaluate `operation` on tensors on the host. `inverse` returns each one's gradient."""
+def evaluate(operation: Callable[..., Expr], key: Any, tensors: Sequence[Any], inverse: Any) -> Any:
+    """Run `operation`, which `key` names, on the host. `inverse` returns each tensor's gradient."""
 
     def run(*sources: Any) -> Any:
-        expr = operation(*[build.from_array(share_memory(x)) for x in sources])
-        out = empty(sources[0], expr.shape, sources[0].dtype)
-        with _pytorchs_threads() as threads:
-            evaluator = evaluator_for("cpu", Limits(), threads)
-            evaluator.fill(expr, Box.whole(expr.shape), share_memory(out))
-        return out
+        made = []
+
+        def allocate(shape: Sequence[int], dtype: Any) -> np.ndarray:
+            made.append(empty(sources[0], shape, sources[0].dtype))
+            return _memory(made[-1])
+
+        replayed(operation, key, list(map(_memory, sources)), "cpu", allocate)
+        return made[-1]
 
     return _differentiable(run, inverse, tensors)
 
 
-def gathered(x: Any, indices: Any, axis: int) -> Any | None:
+def gathered(x: Any, indices: Any, axis: int, *, slow: bool) -> Any | None:
     """Do as `torch.gather` does, with indices that may repeat by broadcasting, or return None."""
     shape = (*x.shape[:axis], indices.shape[axis], *x.shape[axis + 1 :])
-    small = math.prod(shape) * x.itemsize < COPY_BYTES
-    if small or needs_gradient(x) or not (is_plain(indices) and indices.is_cpu and x.is_cpu):
+    small = math.prod(shape) < (COPY_ITEMS if slow else MANY_ITEMS)
+    if small or needs_gradient(x) or not all(is_plain(t) and t.is_cpu for t in (x, indices)):
         return None
     out = empty(x, shape, x.dtype)
-    with _pytorchs_threads() as threads:
-        buffers = share_memory(out), share_memory(x), share_memory(indices)
-        return out if uncompiled(taking.pick_along)(*buffers, axis, threads) else None
+
+    def pick() -> bool:
+        return taking.pick_along(_memory(out), _memory(x), _memory(indices), axis, None)
+
+    return out if _as_pytorch(pick) else None
 
 
 def empty(like: Any, shape: Sequence[int], dtype: Any) -> Any:

@@ -18,12 +18,13 @@ from draster._api.conversion.tracking import is_traced, needs_gradient
 from draster._api.frameworks import composed, shapes
 from draster._api.frameworks.shapes import as_tuple, axis_index
 from draster._api.frameworks.torch_kernels import (
-    LONG_RUN_ITEMS,
+    SHORT_RUN_ITEMS,
     contiguous,
     evaluate,
     gathered,
     has_fixed_shape as has_fixed_shape,
     is_eager,
+    is_large,
     is_plain,
     suits_copy,
     suits_expression,
@@ -44,6 +45,8 @@ from draster._api.frameworks.torch_values import (
 from draster._expr import ops, padding
 
 _PAD_MODES = {"edge": "replicate", "reflect": "reflect"}
+_CACHED_ROW_BYTES = 2**13  # in a shorter row, PyTorch gathers faster than the kernel
+_PADDED_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 def is_array(x: Any) -> bool:
@@ -192,9 +195,23 @@ def triu(x: Any, /, *, k: int = 0) -> Any:
 
 def flip(x: Any, /, *, axis: Any = None) -> Any:
     axes = _axes(range(x.ndim) if axis is None else axis, x)
-    if suits_copy(x) and suits_expression([x], slow=False):
-        return evaluate(lambda e: ops.flip(e, axes), [x], lambda g: [flip(g, axis=axes)])
+    if is_large(x, for_expression=True) and suits_expression([x], slow=_flips_slowly(x, axes)):
+        key = "flip", axes
+        return evaluate(lambda e: ops.flip(e, axes), key, [x], lambda g: [flip(g, axis=axes)])
     return x.flip(axes).contiguous()
+
+
+def _flips_slowly(x: Any, axes: Sequence[int]) -> bool:
+    """PyTorch reverses long rows in vectors, except those of 16-bit floats."""
+    last = max([axis_index(axis, x.ndim) for axis in axes], default=0)
+    run, row = math.prod(x.shape[last + 1 :]), math.prod(x.shape[last:])
+    if run == 1 and x.is_floating_point() and x.itemsize == 2:
+        return True
+    return (row if run == 1 else run) <= SHORT_RUN_ITEMS or _is_turned(x)
+
+
+def _is_turned(x: Any) -> bool:
+    return not x.is_contiguous() and x.stride(-1) > 1
 
 
 def roll(x: Any, /, shift: Any, *, axis: Any = None) -> Any:
@@ -203,10 +220,12 @@ def roll(x: Any, /, shift: Any, *, axis: Any = None) -> Any:
         return roll(reshape(x, (-1,)), shifts, axis=axes).view(x.shape)
     if not axes:
         return contiguous(x)
-    if suits_copy(x) and suits_expression([x], slow=len(axes) > 1):
-        back = [-distance for distance in shifts]
+    if is_large(x, for_expression=True) and suits_expression(
+        [x], slow=len(axes) > 1 or _is_turned(x)
+    ):
+        key, back = ("roll", shifts, axes), [-distance for distance in shifts]
         return evaluate(
-            lambda e: ops.roll(e, shifts, axes), [x], lambda g: [roll(g, back, axis=axes)]
+            lambda e: ops.roll(e, shifts, axes), key, [x], lambda g: [roll(g, back, axis=axes)]
         )
     return x.roll(shifts, axes).contiguous()
 
@@ -217,22 +236,25 @@ def concat(arrays: Sequence[Any], /, *, axis: int | None = 0) -> Any:
         tensors, axis = [reshape(x, (-1,)) for x in tensors], 0
     elif len({x.ndim for x in tensors}) > 1:  # PyTorch would pass over an empty vector
         raise ValueError("all the input arrays must have the same number of dimensions")
-    if suits_copy(tensors[0]) and _suits_join(tensors, axis, tensors[0].ndim):
-        lengths = [x.shape[axis] for x in tensors]
-        return evaluate(lambda *es: ops.concat(es, axis), tensors, lambda g: g.split(lengths, axis))
+    if is_large(tensors[0]) and _suits_join(tensors, axis, tensors[0].ndim):
+        key, lengths = ("join", axis, False), [x.shape[axis] for x in tensors]
+        return evaluate(
+            lambda *es: ops.concat(es, axis), key, tensors, lambda g: g.split(lengths, axis)
+        )
     return torch.cat(tensors, axis).contiguous()
 
 
 def stack(arrays: Sequence[Any], /, *, axis: int = 0) -> Any:
     tensors = alike(arrays)
-    if suits_copy(tensors[0]) and _suits_join(tensors, axis, tensors[0].ndim + 1):
-        return evaluate(lambda *es: ops.stack(es, axis), tensors, lambda g: g.unbind(axis))
+    if is_large(tensors[0]) and _suits_join(tensors, axis, tensors[0].ndim + 1):
+        key = "join", axis, True
+        return evaluate(lambda *es: ops.stack(es, axis), key, tensors, lambda g: g.unbind(axis))
     return torch.stack(tensors, axis).contiguous()
 
 
 def _suits_join(tensors: Sequence[Any], axis: int, ndim: int) -> bool:
     run_items = math.prod(tensors[0].shape[axis_index(axis, ndim) :])
-    slow = run_items < LONG_RUN_ITEMS or not tensors[0].is_contiguous()
+    slow = run_items <= SHORT_RUN_ITEMS or _is_turned(tensors[0])
     return suits_expression(tensors, slow=slow)
 
 
@@ -271,9 +293,10 @@ def take(x: Any, indices: Any, /, *, axis: int | None = None) -> Any:
         if not x.numel():  # PyTorch would not look at the indices
             _check_bounds(places, x.shape[axis])
         # PyTorch is as fast as the kernel on longer runs.
-        if suits_copy(x) and axis in (-1, x.ndim - 1):
+        if axis in (-1, x.ndim - 1) and x.ndim > 1 and is_large(x):
             along = places.view([1] * (x.ndim - 1) + [len(places)])
-            if (taken := gathered(x, along, x.ndim - 1)) is not None:
+            slow = x.dtype is not torch.float32  # for which alone it has a loop of its own
+            if (taken := gathered(x, along, x.ndim - 1, slow=slow)) is not None:
                 return taken
         try:
             return x.index_select(axis, places)
@@ -293,7 +316,8 @@ def take_along_axis(x: Any, indices: Any, /, *, axis: int = -1) -> Any:
         common = [b if a == 1 else a for a, b in zip(ours, theirs, strict=True)]
         x = x.expand([*common[:axis], extent, *common[axis:]])
         places = places.expand([*common[:axis], count, *common[axis:]])
-    if suits_copy(x) and (taken := gathered(x, places, axis)) is not None:
+    far_apart = is_large(x) and extent * x.stride(axis) * x.itemsize >= _CACHED_ROW_BYTES
+    if far_apart and (taken := gathered(x, places, axis, slow=False)) is not None:
         return taken
     if is_eager(x) and x.is_cpu:
         try:
@@ -325,30 +349,34 @@ def _check_bounds(places: Any, extent: int) -> None:
 def pad(x: Any, widths: Sequence[Any], mode: str, options: Mapping[str, Any]) -> Any:
     value = options.get("constant_values", 0)
     if isinstance(value, (int, float)) and widths:
-        if suits_copy(x) and suits_expression(
-            [x], slow=mode not in _PAD_MODES, invertible=mode == "constant"
+        ends = [n for pair in widths[::-1] for n in pair]
+        constant, rank = mode == "constant", _image_rank(x, ends) if mode in _PAD_MODES else 0
+        if is_large(x, for_expression=True) and suits_expression(
+            [x], slow=not (constant or rank) or _is_turned(x), invertible=constant
         ):
             inner = tuple([slice(w[0], w[0] + n) for w, n in zip(widths, x.shape, strict=True)])
+            key = "pad", widths, mode, options
             return evaluate(
-                lambda e: padding.pad(e, widths, mode, options), [x], lambda g: [g[inner]]
+                lambda e: padding.pad(e, widths, mode, options), key, [x], lambda g: [g[inner]]
             )
-        ends = [n for pair in widths[::-1] for n in pair]
-        if mode == "constant":
+        if constant:
             return torch.constant_pad_nd(x, ends, value).contiguous()
-        if mode in _PAD_MODES and (padded := _pad_images(x, ends, mode)) is not None:
-            return padded
+        if rank:
+            images = x.reshape(-1, *x.shape[-rank:])
+            padded = torch.nn.functional.pad(images, ends[: 2 * rank], _PAD_MODES[mode])
+            return padded.view(x.shape[:-rank] + padded.shape[1:])
     return composed.pad_each_axis(sys.modules[__name__], x, widths, mode, options)
 
 
-def _pad_images(x: Any, ends: list[int], mode: str) -> Any:
-    """Pad in one operation if PyTorch has one: for floats, a little, on the last three axes."""
+def _image_rank(x: Any, ends: list[int]) -> int:
+    """Count the last axes that are padded, if PyTorch can pad them: three at most, by a little."""
     while ends[-2:] == [0, 0]:
         ends = ends[:-2]
     rank = len(ends) // 2
-    if not (0 < rank <= 3 and has_fixed_shape(x) and x.is_floating_point() and x.itemsize > 1):
-        return None
-    space = x.shape[-rank:]
-    if not x.numel() or max(ends) >= min(space) or torch.is_autocast_enabled("cpu"):
-        return None
-    padded = torch.nn.functional.pad(x.reshape(-1, *space), ends, _PAD_MODES[mode])
-    return padded.view(x.shape[:-rank] + padded.shape[1:])
+    if not (0 < rank <= 3 and has_fixed_shape(x) and x.numel()):
+        return 0
+    if not (x.itemsize > 1 if x.is_floating_point() else x.is_cpu and x.dtype in _PADDED_INTEGERS):
+        return 0
+    shape = x.shape
+    fits = all(width < shape[-1 - k // 2] for k, width in enumerate(ends))
+    return rank if fits and not torch.is_autocast_enabled("cpu") else 0

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from draster._kernels import Int64s, host_kernels
+from draster._kernels.cores import borrowed_pool
 from draster._kernels.cpu import dispatch
 from draster._kernels.cpu.casting import convert
 from draster._kernels.cpu.dispatch import DIRECT_MOVES, spec_of
@@ -40,6 +41,8 @@ __all__ = [
     "triangle",
 ]
 
+_MOVES_BESIDE_POOL = DIRECT_MOVES // 8  # threads that are already running pay sooner
+
 empty = np.empty
 
 
@@ -49,7 +52,8 @@ def copy(dst: np.ndarray, src: np.ndarray, threads: int | None = None) -> None:
         raise TypeError("expected two NumPy arrays")
     if dst.shape != src.shape or dst.itemsize != src.itemsize:
         raise ValueError("expected two arrays of one shape and item size")
-    if need := library().copy_views(dst, src, src.itemsize, DIRECT_MOVES):
+    moves = _MOVES_BESIDE_POOL if threads != 1 and borrowed_pool.get() else DIRECT_MOVES
+    if need := library().copy_views(dst, src, src.itemsize, moves):
         _copy_large(dst, src, need, threads)
 
 

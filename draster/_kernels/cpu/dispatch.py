@@ -6,6 +6,7 @@ import ctypes
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +22,7 @@ from draster._kernels.cpu.layout import (
     UNCACHED,
 )
 from draster._kernels.cpu.native import library
-from draster._kernels.cpu.parallel import PLAIN_BATCHES, address, run_parallel, thread_count
+from draster._kernels.cpu.parallel import address, run_parallel, thread_count
 from draster._kernels.cpu.program import TileProgram, make_program
 from draster._kernels.cpu.strip_program import make_strip_program
 from draster._kernels.cpu.tiling import Axis, normal_form
@@ -31,7 +32,9 @@ DIRECT_MOVES = 2**15  # loads and stores; a region that needs more is worth a pr
 PLANNING_MOVES = 2**18  # these take about as long as making a program
 _SHORT_RUN_BYTES = 1024  # a shorter run is copied with no program, even out of the cache
 _OWN_CACHE_BYTES = 2**22  # more is not in the caches of one core (`benchmarks.calls`)
-_FEW_REGIONS = 8  # are each split between threads
+_FEW_REGIONS = 32  # are each split between threads
+_PARTS_A_THREAD = 8
+_FEW_BYTES = 2**17  # are copied sooner than their regions are looked at
 _ADJACENT_BYTES = 256  # regions this close in the destination are written together
 
 _Pair = ctypes.c_int64 * 2
@@ -69,17 +72,21 @@ class RegionSpec:
         """Return the length of what is contiguous on both sides."""
         return self._inner_axes[0].size
 
+    def suits_parts(self, more_bytes: int = 0) -> bool:
+        """Tell whether to copy it in turns with its neighbours: for long runs, in the cache."""
+        return self.run_bytes >= _ADJACENT_BYTES and self.dst_span + more_bytes < 2 * CACHE_BYTES
+
     def streams(self, more_bytes: int = 0) -> bool:
         """Tell whether to write past the cache. A transpose, which writes all over, gains first."""
         transposes = self.run_bytes < LINE_BYTES <= abs(self._inner_axes[1].src)
         return self.dst_span + more_bytes >= CACHE_BYTES * (1 if transposes else 2)
 
-    def suits_lines(self, count: int = 1, more_bytes: int = 0) -> bool:
+    def suits_lines(self) -> bool:
         """Tell whether a plain loop that prefetches is fastest: for long runs, in shared cache."""
-        large = count * self.nbytes >= _OWN_CACHE_BYTES
+        large = self.nbytes >= _OWN_CACHE_BYTES
         run, (size, src, dst, _) = self.run_bytes, self._inner_axes[1]
         reverses = run in TRANSPOSE_ITEMSIZES and -src == dst == run and size * run >= AHEAD_BYTES
-        return large and (run >= LINE_BYTES or reverses) and not self.streams(more_bytes)
+        return large and (run >= LINE_BYTES or reverses) and not self.streams()
 
     def table(self, sources: Int64s | int, targets: Int64s | int, count: int) -> Int64s:
         table = np.empty((count, 2 + 3 * len(self.axes)), np.int64)
@@ -112,9 +119,9 @@ def copy_declined(spec: RegionSpec, src: int, dst: int, need: int, threads: int 
     """Copy a region that was too large for `direct.copy_region`, which returned `need`."""
     threads = thread_count(spec.nbytes, threads)
     if spec.suits_lines():
-        _copy_rows(_split(spec, src, dst, threads), spec.itemsize, threads, UNCACHED)
+        _copy_split((spec,), [(src, dst)], threads, UNCACHED)
     elif need == NEEDS_THREADS or not spec.worth_planning(1):
-        _copy_rows(_split(spec, src, dst, threads), spec.itemsize, threads, NO_LIMIT)
+        _copy_split((spec,), [(src, dst)], threads, NO_LIMIT)
     else:
         pair = _Pair(src, dst)
         lists = ctypes.addressof(pair)
@@ -128,18 +135,30 @@ def cast_tiles(spec: RegionSpec, src: int, dst: int, cast: int, old: int, thread
     _run(_program(spec, None, spec.streams(), old), 1, lists, lists + 8, threads, cast)
 
 
-def _split(spec: RegionSpec, src: int, dst: int, threads: int) -> Int64s:
-    """Split a region into table rows for threads, along its outermost long axis."""
-    axes, rows = spec.axes, PLAIN_BATCHES * threads
-    if threads == 1 or not axes:
-        return spec.table(src, dst, 1)
-    k = max(range(len(axes)), key=lambda k: (min(axes[k].size, 32 * threads), abs(axes[k].dst)))
-    rows = min(rows, axes[k].size)
-    edges = np.arange(rows + 1) * axes[k].size // rows
-    first, stop = edges[:-1], edges[1:]
-    table = spec.table(src + first * axes[k].src, dst + first * axes[k].dst, len(first))
-    table[:, 2 + k] = stop - first
-    return table
+def _copy_split(specs: tuple[RegionSpec, ...], ends: Any, threads: int, most: int) -> None:
+    """Copy a few regions with no program. `ends` has the two addresses of each."""
+    parts = _split(specs, threads).copy()
+    parts[..., :2] += ends
+    _copy_rows(parts.reshape(-1, parts.shape[-1]), specs[0].itemsize, threads, most)
+
+
+@functools.lru_cache(maxsize=64)
+def _split(specs: tuple[RegionSpec, ...], threads: int) -> Int64s:
+    """Cut each region along its outermost long axis. Row `[i, j]` is part `i` of region `j`."""
+    count, tables = 1 if threads == 1 else _PARTS_A_THREAD * threads, []
+    for spec in specs:
+        axes = spec.axes
+        tables.append(table := spec.table(0, 0, count))
+        if axes:
+            _, _, k = max((min(a.size, 32 * threads), abs(a.dst), k) for k, a in enumerate(axes))
+            edges = np.arange(count + 1) * axes[k].size // count
+            table[:, :2] = np.outer(edges[:-1], (axes[k].src, axes[k].dst))
+            table[:, 2 + k] = np.diff(edges)
+    return np.stack(tables if specs[0].axes else [table[:1] for table in tables], axis=1)
+
+
+def _copy_few(specs: tuple[RegionSpec, ...], ends: Any, nbytes: int, threads: int) -> None:
+    _copy_split(specs, ends, threads, UNCACHED if nbytes >= _OWN_CACHE_BYTES else NO_LIMIT)
 
 
 def copy_interleaved(
@@ -158,7 +177,10 @@ def copy_many(spec: RegionSpec, sources: Int64s, targets: Int64s, threads: int |
     count = len(sources)
     nbytes = count * spec.nbytes
     threads = thread_count(nbytes, threads)
-    if spec.is_one_run and (spec.nbytes < _SHORT_RUN_BYTES or nbytes < CACHE_BYTES):
+    few = count <= _FEW_REGIONS and nbytes >= _FEW_BYTES
+    if few and spec.suits_parts(_spread(targets)):
+        _copy_few((spec,) * count, np.array([sources, targets]).T, nbytes, threads)
+    elif spec.is_one_run and (spec.nbytes < _SHORT_RUN_BYTES or nbytes < CACHE_BYTES):
         arguments = (address(sources), address(targets), spec.nbytes)
         run_parallel(library().move_runs, count, arguments, threads)
     elif not spec.worth_planning(count):
@@ -167,21 +189,14 @@ def copy_many(spec: RegionSpec, sources: Int64s, targets: Int64s, threads: int |
         if step < 0:
             sources, targets = sources[::-1].copy(), targets[::-1]
         copy_interleaved(spec, sources, int(targets[0]), abs(step), threads)
-    elif (
-        spec.suits_lines(count, spread := int(targets.max() - targets.min()))
-        and count <= _FEW_REGIONS
-    ):
-        pairs = zip(sources.tolist(), targets.tolist(), strict=True)
-        table = np.concatenate([_split(spec, *pair, threads) for pair in pairs])
-        _copy_rows(table, spec.itemsize, threads, UNCACHED)
     else:
-        _run(
-            _program(spec, None, spec.streams(spread)),
-            count,
-            address(sources),
-            address(targets),
-            threads,
-        )
+        program = _program(spec, None, spec.streams(_spread(targets)))
+        _run(program, count, address(sources), address(targets), threads)
+
+
+def _spread(targets: Int64s) -> int:
+    listed = targets.tolist() if len(targets) <= _FEW_REGIONS else (targets.min(), targets.max())
+    return int(max(listed) - min(listed))
 
 
 def _close_step(targets: Int64s) -> int:
@@ -202,8 +217,25 @@ def _spec_of_row(row: Int64s, itemsize: int) -> RegionSpec:
     return spec_of(words[:rank], words[rank : 2 * rank], words[2 * rank :], itemsize)
 
 
+@functools.lru_cache(maxsize=64)
+def _mostly_runs(axes: bytes, count: int, itemsize: int) -> tuple[tuple[RegionSpec, ...], int]:
+    """Return a table's regions and their bytes, if all but thin borders have long runs."""
+    rows = np.frombuffer(axes, np.int64).reshape(count, 3, -1).tolist()
+    specs = tuple([spec_of(tuple(n), tuple(src), tuple(dst), itemsize) for n, src, dst in rows])
+    nbytes = sum([spec.nbytes for spec in specs])
+    if not _FEW_BYTES <= nbytes < 2 * CACHE_BYTES:
+        return (), 0
+    plain = [spec.nbytes for spec in specs if spec.nbytes and spec.suits_parts()]
+    return (specs, nbytes) if 16 * sum(plain) >= 15 * nbytes else ((), 0)
+
+
 def copy_disjoint(table: Int64s, itemsize: int, threads: int | None) -> None:
     """Copy the small regions in one call, then the large ones in groups of equal strides."""
+    if len(table) <= _FEW_REGIONS and table.shape[1] > 2:
+        specs, nbytes = _mostly_runs(table[:, 2:].tobytes(), len(table), itemsize)
+        if specs:
+            _copy_few(specs, table[:, :2], nbytes, thread_count(nbytes, threads))
+            return
     sizes = table[:, 2 : 2 + (table.shape[1] - 2) // 3]
     if (table[:, 2:] == table[0, 2:]).all():
         groups = [table] if sizes[0].all() else []

@@ -31,8 +31,10 @@ def address(array: np.ndarray) -> int:
 
 
 def thread_count(nbytes: int, threads: int | None) -> int:
-    if nbytes >= _POOL_BYTES and threads != 1 and (pool := borrowed_pool.get()):
-        return pool.threads
+    if threads != 1 and (pool := borrowed_pool.get()):
+        if pool.parallel and nbytes >= _POOL_BYTES:
+            return pool.threads
+        threads = pool.threads
     if nbytes < 2 * THREAD_BYTES:
         return 1
     return max(1, min(nbytes // THREAD_BYTES, threads or usable_cores()))
@@ -55,7 +57,8 @@ def run_parallel(
 ) -> int:
     """Run `kernel` on `count` pieces of work. On one thread, return its result."""
     start = room = 0
-    if pool := borrowed_pool.get() if threads > 1 else None:
+    pool = borrowed_pool.get() if threads > 1 else None
+    if pool and pool.parallel:
         threads = pool.threads  # OpenMP would end those that a call leaves out
     if scratch_bytes:  # aligned for each thread, with a line of slack before it
         room = scratch_bytes + 2 * LINE_BYTES
@@ -65,6 +68,6 @@ def run_parallel(
     if threads == 1 or count == 1:
         return kernel(call)
     batches = min(count, threads * (_BATCHES_A_THREAD if scratch_bytes else PLAIN_BATCHES))
-    if pool:
+    if pool and pool.parallel:
         return library().launch(kernel, call, batches, threads, pool.parallel, pool.own_number)
     return library().launch(kernel, call, batches, min(count, threads), 0, 0)
