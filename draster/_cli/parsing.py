@@ -91,7 +91,8 @@ def parse_dtypes(text: str) -> dict[str | None, np.dtype[Any]]:
     import ml_dtypes  # noqa: F401  (tells NumPy of bfloat16 and the float8 types)
 
     def parse(word: str) -> np.dtype[Any]:
-        for spelling in (word, word.lower()):
+        name = word.lower().removeprefix("torch.").removeprefix("np.")
+        for spelling in (word, re.sub(r"^(?:(b)f|fp)(?=\d)", r"\1float", name)):
             with contextlib.suppress(TypeError, ValueError, SyntaxError):
                 return np.dtype(spelling)
         raise ValueError(f"{word!r} is not a dtype, such as float32, int16 or bfloat16")

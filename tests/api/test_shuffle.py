@@ -123,3 +123,16 @@ def test_labels_along_another_dimension_are_not_left_behind(tmp_path):
     assert "could mean the dimension" in copy(source, target).output
     assert copy(source, target, "--apply-to", "*").exit_code == 0
     xr.testing.assert_equal(xr.load_dataset(target), data.isel(a=order(9), c=order(9)))
+
+
+@pytest.mark.filterwarnings("always")
+def test_a_shuffle_that_leaves_rows_in_place_says_so(tmp_path):
+    for number, part in enumerate(np.split(arange(12, 4), 3)):
+        np.save(tmp_path / f"part{number}.npy", part)
+    parts = tmp_path / "part*.npy"
+    assert "add --concat 0" in copy(parts, tmp_path / "files.npy").output
+    assert "Warning" not in copy(parts, tmp_path / "rows.npy", "--concat", 0).output
+    assert_same(np.load(tmp_path / "rows.npy"), arange(12, 4)[order(12)])
+    np.savez(source := tmp_path / "in.npz", x=arange(9, 4), y=arange(9))
+    some = copy(source, tmp_path / "out.zarr", "--apply-to", "x", "--select", ":5")
+    assert "moves 'x' and not 'y'" in some.output

@@ -65,9 +65,11 @@ def prepare_copy(
         # With `dims` set, the pattern names the axes, so that the options can refer to them.
         metadata = dataclasses.replace(x._expr.metadata, dims=(None,) * x.ndim)
         x = Array(x._expr.with_metadata(metadata))
+    unedited = None if select is None and pattern is None else x
     x = edited(x, apply_to, select, pattern, sizes or {})
     if shuffle is not None:
-        x = shuffled(x, shuffle, apply_to, edits=select is not None or pattern is not None)
+        stacked = opened.stacked and concat is None and not opened.fields
+        x = shuffled(x, shuffle, apply_to, unedited, len(opened.files) if stacked else None)
     if isinstance(x, Group):
         x = _cast(x, astype) if astype else x
         return renamed(x, rename) if rename else x, options

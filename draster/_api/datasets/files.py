@@ -6,6 +6,7 @@ import copy
 import fnmatch
 import operator
 import os
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -13,13 +14,13 @@ from typing import Any, NamedTuple
 from draster._api.datasets import conventions
 from draster._api.datasets.fields import Fields
 from draster._api.datasets.joining import File, listed
-from draster._api.datasets.locations import expand, find_fields
+from draster._api.datasets.locations import expand, find_fields, warn_of_missing_shards
 from draster._api.lazy.array import Array
 from draster._collector import collector_paused
 from draster._expr.nodes import Expr
 from draster._expr.ops import as_shape
 from draster._formats.binary import open_binary
-from draster._formats.registry import open_contents
+from draster._formats.registry import by_content, by_suffix, open_contents
 from draster._io.folder import Location, StorageOptions, is_url, public_location
 from draster._io.opening import open_parent
 from draster._io.stores import as_location
@@ -107,7 +108,8 @@ def read_files(
     raw = dtype is not None or shape is not None or offset != 0
     if raw and (dtype is None or shape is None):
         raise ValueError(
-            "a raw binary file needs both a dtype and a shape; no other file takes them"
+            "a raw binary file needs both a dtype and a shape; no other file takes them "
+            "(to cast, use --astype)"
         )
     source = as_location(source)
     single = isinstance(source, str | bytes | os.PathLike)
@@ -130,6 +132,13 @@ def read_files(
         if not raw:
             return open_contents(location, storage_options=storage_options)
         file = StoredFile.of(*open_parent(location, storage_options=storage_options))
+        named = None if offset or file.key.endswith(".bin") else by_suffix(file.key)
+        if named and by_content(file.folder, file.key):
+            warnings.warn(
+                f"{file.location} is in the {named.name} format, so with a dtype and a shape its "
+                "header is read as data; leave them out",
+                stacklevel=2,
+            )
         return open_binary(file, dtype, as_shape(shape), operator.index(offset))
 
     files: list[File] = []
@@ -158,6 +167,8 @@ def read_files(
             f"{files[0].label} is part of a set of files that has axes of its own; write * in "
             "place of the fields"
         )
+    if not one_set and (single or len(files) > 1):
+        warn_of_missing_shards([file.label for file in files])
     return Opened(files, not one_set, frozenset(named), None if one_set else fields)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import errno
 import fnmatch
 import glob
@@ -20,6 +21,7 @@ from draster._io.opening import open_folder, open_parent
 from draster._io.stores import StoreLocation
 
 _WILDCARD = re.compile(r"[*?[]")
+_SHARD = re.compile(r"-\d+(-of-(\d+)\.\w+)$")
 
 
 def expand(location: Location, storage_options: StorageOptions, *, raw: bool) -> list[str]:
@@ -77,6 +79,17 @@ def find_fields(location: Location, storage_options: StorageOptions) -> Fields |
             return None
         found = _local_glob(root + as_glob(pattern))
     return read_fields(root, pattern, found)
+
+
+def warn_of_missing_shards(paths: Iterable[str]) -> None:
+    """Warn if names such as "model-00001-of-00005.safetensors" say that there are more."""
+    matches = filter(None, map(_SHARD.search, paths))
+    sets = collections.Counter((f"{m.string[: m.start()]}-*{m[1]}", int(m[2])) for m in matches)
+    for (pattern, total), count in sets.items():
+        if count < total:
+            warnings.warn(
+                f"the sources have only {count:,} of the {total:,} files {pattern}", stacklevel=2
+            )
 
 
 def _in_order(paths: Iterable[str]) -> list[str]:
@@ -167,6 +180,12 @@ def _in_folder(location: str, storage_options: StorageOptions, raw: bool) -> lis
                 f"pick some with a glob, such as '*{posixpath.splitext(a)[1]}'"
             )
         names = names or list(filter(registry.names_store, folder.subfolders()))
+    elif len(suffixes := {posixpath.splitext(n)[1].rstrip("0123456789") for n in names}) > 1:
+        warnings.warn(
+            f"every file in {folder.location} is read as raw data, though they end in "
+            f"{', '.join(map(repr, sorted(suffixes)))}; pick some with a glob",
+            stacklevel=2,
+        )
     if not names:
         raise ValueError(f"{folder.location} is no Zarr store, and holds no file of arrays")
     return _in_order(posixpath.join(location, name) for name in names)

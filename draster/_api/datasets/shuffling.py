@@ -16,10 +16,17 @@ from draster._expr.shuffling import shuffle
 _HINT = "name the arrays to shuffle with --apply-to"
 
 
-def shuffled(x: Array | Group, seed: int, apply_to: Sequence[str], edits: bool) -> Array | Group:
+def shuffled(
+    x: Array | Group,
+    seed: int,
+    apply_to: Sequence[str],
+    unedited: Array | Group | None,
+    files: int | None,
+) -> Array | Group:
     """Shuffle the first axis of the data, and that dimension wherever else it is.
 
-    With `edits`, `apply_to` was given for a pattern or a selection, and may well omit the labels.
+    If a pattern or selection made `x` of `unedited`, then `apply_to` may well omit the labels.
+    `files` is how many were stacked, if any.
     """
     whole = {"": x._expr} if isinstance(x, Array) else {name: a._expr for name, a in x.items()}
     arrays = {name: expr for name, expr in whole.items() if expr.ndim}
@@ -28,10 +35,20 @@ def shuffled(x: Array | Group, seed: int, apply_to: Sequence[str], edits: bool) 
     named = matching(list(whole), apply_to, "the source") if apply_to else data or arrays
     if not (chosen := [name for name in named if name in arrays]):
         raise ValueError("--shuffle needs an array with at least one axis")
+    if len(arrays) == 1 and len(shape := arrays[chosen[0]].shape) > 1 and shape[0] == files:
+        warnings.warn(
+            "--shuffle changes only the order of the files, which are stacked; "
+            "to shuffle their rows, add --concat 0",
+            stacklevel=2,
+        )
     if isinstance(x, Array):
         return Array(shuffle(x._expr, seed, 0))
     alike = [name for name in data if name not in chosen and _alike(arrays, chosen[0], name)]
-    chosen += alike if edits else []
+    if isinstance(unedited, Group):
+        chosen += alike
+        old = {name: a._expr for name, a in unedited.items() if a.ndim}
+        if chosen[0] in old:
+            alike = [name for name in data if name in old and _alike(old, chosen[0], name)]
     leading = chosen if apply_to else _leading(arrays, chosen)
     _check_lengths(arrays, leading)
     dims = {_dims(arrays[name])[0] for name in leading} - {None}
