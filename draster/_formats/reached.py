@@ -16,6 +16,8 @@ from draster._extras import is_instance
 from draster._formats.registry import formats
 from draster._io.folder import is_url, local_path, public_location
 from draster._io.opening import open_folder, open_parent
+from draster._io.store_identity import roots_of
+from draster._io.stores import StoreLocation, as_location
 from draster._storage.memory import MemorySource
 from draster._storage.metadata import Metadata
 from draster._storage.source import Source, digest
@@ -94,7 +96,8 @@ def _locations(obj: Any) -> Iterable[str] | None:
     if isinstance(obj, np.ndarray):
         return () if obj.dtype.hasobject else MemorySource(obj).locations
     if is_instance(obj, "zarr", "Array"):
-        return [f"{root}/{obj.path}".rstrip("/") for root in _store_root(obj.store)]
+        roots = [f"{root}/{obj.path}".rstrip("/") for root in roots_of(obj.store)]
+        return roots or [StoreLocation(as_location(obj))]  # the name alone, which pickles
     if is_instance(obj, "zarr", "Group"):
         return ()  # only its arrays are read
     if is_instance(obj, "h5py", "Dataset"):
@@ -113,24 +116,6 @@ def _locations(obj: Any) -> Iterable[str] | None:
 def _existing(names: Iterable[Any]) -> list[str]:
     texts = [os.fsdecode(name) for name in names if isinstance(name, str | os.PathLike)]
     return [public_location(text) for text in texts if is_url(text) or os.path.exists(text)]
-
-
-def _store_root(store: Any) -> list[str]:
-    """Return where a zarr-python store keeps its files, if it keeps any."""
-    if is_instance(store, "zarr.storage", "WrapperStore"):
-        wrapped = [
-            held for held in vars(store).values() if is_instance(held, "zarr.abc.store", "Store")
-        ]
-        return [root for inner in wrapped for root in _store_root(inner)]
-    if is_instance(store, "zarr.storage", "FsspecStore"):
-        return [public_location(store.fs.unstrip_protocol(store.path))]
-    if is_instance(store, "zarr.storage", "ObjectStore"):
-        prefix, config = store.store.prefix or "", getattr(store.store, "config", {})
-        scheme = {"S3Store": "s3", "GCSStore": "gs"}.get(type(store.store).__name__)
-        if scheme is None:
-            return _existing([prefix])
-        return [f"{scheme}://{config.get('bucket')}/{prefix}".rstrip("/")]
-    return _existing([getattr(store, "root", None) or getattr(store, "path", None)])
 
 
 def _hdf5_files(dataset: Any) -> list[str]:

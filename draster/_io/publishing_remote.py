@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from draster._errors import UnreachableError
@@ -16,6 +17,7 @@ from draster._io.lease import Lease
 from draster._io.object_folder import ObjectFolder
 from draster._io.ownership import check_work_folder
 from draster._io.publishing import LOCK, NEW, WORK_SUFFIX, FolderRules, Staging
+from draster._io.store_identity import real_location
 from draster._sizes import format_size
 
 _CLAIMED = "claimed"  # says that files at the target with no metadata are a job's own
@@ -170,4 +172,6 @@ class RemoteStaging(Staging):
 
 
 def _canonical(location: str) -> str:
+    location = real_location(location)
+    location = os.path.realpath(location) if os.path.isabs(location) else location
     return location.replace("s3a://", "s3://", 1).replace("gcs://", "gs://", 1) + "/"

@@ -1,7 +1,7 @@
 """Folders in a zarr-python store.
 
 Nothing lies beside a store's root, where a job keeps its work folder. A temporary folder stands in
-for that place, for as long as the store object lives.
+for that place, for as long as any object for that store lives.
 """
 
 from __future__ import annotations
@@ -9,13 +9,9 @@ from __future__ import annotations
 import asyncio
 import copy
 import itertools
-import os
 import re
-import shutil
-import tempfile
 import threading
 import uuid
-import weakref
 from collections.abc import Awaitable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any, Self, TypeVar
@@ -30,15 +26,14 @@ from draster._io.folder import Parts, Span, Stat, checked_key, not_found
 from draster._io.object_folder import ObjectFolder
 from draster._io.publishing import WORK_SUFFIX
 from draster._io.requests import finish, in_turn
+from draster._io.store_identity import ROOT, identity_of
 
 T = TypeVar("T")
 
-_ROOT = "store.zarr"  # a store's root has no name, and a target needs one
 _JOB_FOLDER = re.compile(rf"{re.escape(WORK_SUFFIX)}(/|$)")  # beside a member of a group
 _METADATA = re.compile(r"\.json$|(^|/)\.\w+$")  # JSON, which may be in a hidden file
 _KEYS_AT_ONCE = 1000
 _IN_FLIGHT = 16
-_temporary: dict[int, str] = {}
 _conditional = threading.Lock()
 
 
@@ -46,15 +41,16 @@ class StoreFolder(ObjectFolder):
     in_this_process = True
 
     def __init__(self, store: Any) -> None:
-        self.store, self.path = store, _ROOT
-        self._beside = LocalStore(_temporary_folder(store))
-        self._host = self._beside.root.name
+        self.store, self.path = store, ROOT
+        identity = identity_of(store)
+        self._beside = LocalStore(identity.temporary)
+        self._scheme, self._host = identity.scheme, identity.host
         # Few stores tell whether a file has changed, so each opening counts as a change.
         self._version = uuid.uuid4().hex
 
     @property
     def location(self) -> str:  # type: ignore[override]
-        return f"{type(self.store).__name__.lower()}://{self._host}/{self.path}".removesuffix("/")
+        return f"{self._scheme}://{self._host}/{self.path}".removesuffix("/")
 
     def _at(self, path: str) -> Self:
         other = copy.copy(self)
@@ -71,7 +67,7 @@ class StoreFolder(ObjectFolder):
     def _place(self, key: str) -> tuple[Any, str]:
         """Return the store that holds a file, and its key there."""
         first, _, rest = (path := f"{self.path}/{key}".strip("/")).partition("/")
-        inside = first == _ROOT and not _JOB_FOLDER.search(rest)
+        inside = first == ROOT and not _JOB_FOLDER.search(rest)
         return (self.store, rest) if inside else (self._beside, path)
 
     def _send(self, key: str, request: Awaitable[T]) -> Future[T]:
@@ -223,17 +219,3 @@ class StoreFolder(ObjectFolder):
     def check_writable(self) -> None:
         if self.store.read_only or not self.store.supports_writes:
             raise PermissionError(f"this {type(self.store).__name__} is read-only")
-
-
-def _temporary_folder(store: Any) -> str:
-    """Return the same path for as long as the store lives. It is made when it is first needed."""
-    if id(store) not in _temporary:
-        path = os.path.join(tempfile.gettempdir(), f"draster-{uuid.uuid4().hex[:16]}")
-        _temporary[id(store)] = path
-        weakref.finalize(store, _forget, id(store), os.getpid())
-    return _temporary[id(store)]
-
-
-def _forget(store_id: int, pid: int) -> None:
-    if pid == os.getpid():
-        shutil.rmtree(_temporary.pop(store_id), ignore_errors=True)

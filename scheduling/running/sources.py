@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from draster._expr import tree
 from draster._expr.nodes import Expr
 from draster._formats.reached import protected, stamp
+from draster._io.store_identity import real_location
+from draster._io.stores import StoreLocation
 from draster._storage.converted import fingerprints, innermost
 from draster._storage.parallel_checks import one_for_each_file
 from draster._storage.source import Source, StaleSourceError, digest
@@ -26,7 +28,8 @@ class JobSources:
 
     def locations(self, replaced: str | None) -> set[str]:
         """Return the paths and URLs to protect from a job that replaces the given target."""
-        return self._opened.union(*[protected(s, replaced) for s in self.stored if s.reached()])
+        found = self._opened.union(*[protected(s, replaced) for s in self.stored if s.reached()])
+        return found.union([real_location(location) for location in found if "://" in location])
 
 
 class SourceState:
@@ -41,7 +44,8 @@ class SourceState:
     def _read_stamps(self) -> dict[str, str]:
         """Return the state of each file that another library reads for a source."""
         paths = {path for source in self._sources.stored for path in source.reached()}
-        return {path: stamp(path) for path in sorted(paths)}
+        # A store object has another name in each process, so a rerun could not compare it.
+        return {path: stamp(path) for path in sorted(paths) if not isinstance(path, StoreLocation)}
 
     def matches(self, recorded: str) -> bool:
         """Tell whether a journal's digest is of this state, as this release or 0.1 takes it."""

@@ -5,13 +5,14 @@ import os
 import pickle
 import tempfile
 
+import dask.array as da
 import icechunk
 import numpy as np
 import obstore.store
 import pytest
 import xarray as xr
 import zarr
-from zarr.storage import MemoryStore, StorePath, WrapperStore
+from zarr.storage import FsspecStore, LocalStore, MemoryStore, StorePath, WrapperStore
 
 import draster as dr
 from draster.scheduling.running.journal import Markers
@@ -161,3 +162,57 @@ def test_times_are_rewritten_in_any_store(store):
     for step in (2, 3, 4):
         dr.store(whole[["t2m"]].isel(time=[step]), store, append="time")
     xr.testing.assert_equal(opened(store), whole[["t2m"]])
+
+
+def two_names(kind, path):
+    """Return two objects or paths for one store."""
+    if kind == "icechunk":
+        session = repository().writable_session("main")
+        return session.store, session.store
+    memory, objects = MemoryStore(), obstore.store.MemoryStore()
+    return {
+        "read-only copy": lambda: (memory.with_read_only(True), memory),
+        "wrapped memory": lambda: (WrapperStore(memory), memory),
+        "wrapped source": lambda: (WrapperStore(LocalStore(path)), path),
+        "wrapped target": lambda: (path, WrapperStore(LocalStore(path))),
+        "fsspec": lambda: [FsspecStore.from_url(f"memory:/{path}") for _ in range(2)],
+        "obstore": lambda: (zarr.storage.ObjectStore(objects), objects),
+    }[kind]()
+
+
+TWO_NAMES = ["icechunk", "read-only copy", "wrapped memory", "wrapped source", "wrapped target"]
+
+
+@pytest.mark.parametrize("kind", [*TWO_NAMES, "fsspec", "obstore"])
+def test_a_source_is_known_under_any_name_for_its_store(tmp_path, kind):
+    source, target = two_names(kind, tmp_path / "a.zarr")
+    dr.store(DATA, target, chunks=(1, -1, -1), sync=False)
+    array = zarr.open_array(source, mode="r")
+    for x in (dr.open(source), dr.asarray(array), da.from_zarr(array)):
+        for options in ({"region": ()}, {"overwrite": True}):
+            with pytest.raises(ValueError, match="sources are never changed"):
+                dr.store(x[::-1], target, **options)
+    assert_same(array[...], DATA)
+
+
+def test_stores_with_equal_contents_are_not_taken_for_one(store):
+    other = MemoryStore()
+    for each in (store, other):
+        dr.store(DATA, each)
+    dr.store(dr.open(other)[::-1], store, region=())
+    assert_same(zarr.open_array(store)[...], DATA[::-1])
+
+
+def test_jobs_on_one_icechunk_session_see_each_other(monkeypatch):
+    session, add = repository().writable_session("main"), Markers.add
+    dr.store(DATA, session.store)
+
+    def add_and_start_another(*args):
+        monkeypatch.setattr(Markers, "add", add)
+        with pytest.raises(BlockingIOError):
+            dr.store(DATA, session.store, overwrite=True)
+
+    monkeypatch.setattr(Markers, "add", add_and_start_another)
+    dr.store(-DATA, session.store, region=(), verify=True)
+    assert Markers.add is add
+    assert_same(zarr.open_array(session.store)[...], -DATA)
