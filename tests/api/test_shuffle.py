@@ -62,6 +62,12 @@ def test_bad_arguments(options, error, message):
         dr.shuffle(arange(3, 2), **options)
 
 
+def test_features_and_labels_are_not_taken_for_two_rows():
+    with pytest.raises(TypeError, match="call it on each with the same seed"):
+        dr.shuffle((arange(5), arange(5)), seed=0)
+    assert_same(dr.shuffle([0, 1, 2, 3, 4], seed=3), order(5))
+
+
 def copy(*words):
     return CliRunner().invoke(commands, ["copy", "--no-sync", "--shuffle", "3", *map(str, words)])
 
