@@ -13,13 +13,14 @@ import zlib
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, BinaryIO
 
+import deflate
 import numpy as np
 
 from draster._io.folder import Span
 from draster._io.ranges import MAX_IN_FLIGHT, corrupt
 from draster._limits import MAX_HEADER_BYTES
 from draster._regions.box import Box, Shape
-from draster._storage.crc_checked import CheckedSource
+from draster._storage.crc_checked import CrcCheck
 from draster._storage.deflated import DeflatedSource, Stream
 from draster._storage.metadata import Metadata
 from draster._storage.reference import LibrarySource
@@ -97,13 +98,17 @@ class Archive:
 
     def read(self, name: str, most_bytes: int | None = None) -> bytes:
         """Return the start of a member, or the whole of a small one, with its CRC checked."""
-        if most_bytes is None and self.members[name].file_size > MAX_HEADER_BYTES:
+        info = self.members[name]
+        if most_bytes is None and info.file_size > MAX_HEADER_BYTES:
             raise ValueError(
-                f"{name!r} in {self.file.location} has {self.members[name].file_size:,} bytes; "
+                f"{name!r} in {self.file.location} has {info.file_size:,} bytes; "
                 f"the limit is {MAX_HEADER_BYTES >> 20} MiB"
             )
+        size_bytes = min(info.file_size, most_bytes or info.file_size)
+        if not info.CRC:  # PyTorch can be told to leave it out, which `zipfile` takes for damage
+            return self.read_range(name, 0, size_bytes)
         with self._naming_errors(), self._zip.open(name) as member:
-            return member.read(self.members[name].file_size if most_bytes is None else most_bytes)
+            return member.read(size_bytes)
 
     def read_range(self, name: str, start: int, stop: int) -> bytes:
         """Return part of a member. The CRC is checked if that is the whole."""
@@ -116,7 +121,7 @@ class Archive:
                 return member.read(max(0, stop - start))
         self.locate([name])
         (data,) = self.file.read_ranges([(self._offsets[name] + start, max(0, stop - start))])
-        if len(data) == info.file_size and zlib.crc32(data) != info.CRC:
+        if len(data) == info.file_size and info.CRC not in (0, deflate.crc32(data)):
             raise corrupt(self.file.location, f"{name!r} does not match its CRC-32")
         return bytes(data)
 
@@ -174,11 +179,10 @@ class Archive:
         if info.compress_type != _STORED:
             return DeflatedSource(self.file, stream, offset, shape, dtype, metadata)
         source = self.file.raw(stream.offset + offset, shape, dtype, metadata)
-        if stream.crc:  # PyTorch can be told to leave it out
-            library = functools.partial(_with_crc, copy.copy(source), self.file, stream)
+        if stream.crc:
+            source.library = functools.partial(_with_crc, copy.copy(source), self.file, stream)
             if checked and nbytes and offset + nbytes == info.file_size:
-                source = CheckedSource(self.file, stream, offset, shape, dtype)
-            source.library, source.metadata = library, metadata
+                source.check = CrcCheck(self.file, stream, offset)
         return source
 
 
@@ -200,7 +204,7 @@ def _check_crc(file: StoredFile, stream: Stream) -> None:
     crc, stop = 0, stream.offset + stream.size_bytes
     for start in range(stream.offset, stop, _CHECKED_BYTES):
         (data,) = file.read_ranges([(start, min(_CHECKED_BYTES, stop - start))])
-        crc = zlib.crc32(data, crc)
+        crc = deflate.crc32(data, crc)
     if crc != stream.crc:
         raise corrupt(file.location, "its data does not match its CRC-32")
 

@@ -1,4 +1,4 @@
-"""An uncompressed array whose CRC-32 is checked as it is read, with no second read.
+"""Check an uncompressed array's CRC-32 as it is read, with no second read.
 
 Each run of bytes that is read leaves its own CRC. Once the runs that one process has read make up
 the whole array, in any order, their CRCs are combined and compared with the file's.
@@ -7,20 +7,14 @@ the whole array, in any order, their CRCs are combined and compared with the fil
 from __future__ import annotations
 
 import functools
-import math
 import threading
-import zlib
 from typing import Any
 
+import deflate
 import numpy as np
 
 from draster._errors import ChecksumError
-from draster._io.buffers import as_bytes
-from draster._io.folder import Stat
-from draster._io.runs import byte_offset
-from draster._regions.box import Box, Shape
 from draster._storage.deflated import Stream
-from draster._storage.raw import RawSource
 from draster._storage.stored_file import StoredFile
 
 _WAITING_RUNS = 1024
@@ -28,46 +22,38 @@ _WAITING_RUNS = 1024
 _MODULUS, _ONE = 0xEDB88320, 1 << 31
 
 
-class CheckedSource(RawSource):
-    """The array that fills a stored `stream` from `offset` to its end."""
+class CrcCheck:
+    """The `check` of a raw source that fills a stored `stream` from `header_bytes` to its end."""
 
-    def __init__(
-        self, file: StoredFile, stream: Stream, offset: int, shape: Shape, dtype: np.dtype[Any]
-    ) -> None:
-        start = stream.offset + offset
-        super().__init__(file.folder, file.key, start, shape, dtype, size_bytes=file.size_bytes)
-        self.opened, self._stream = Stat(file.size_bytes, file.version), stream
-        self._runs = _Runs(math.prod(shape) * dtype.itemsize)  # shared with its copies
-
-    def read(self, box: Box, out: np.ndarray) -> None:
-        super().read(box, out)
-        extents = zip(box.shape, self.strides, strict=True)
-        if sum([(n - 1) * stride for n, stride in extents]) + out.itemsize != out.nbytes:
-            return  # it is no one run
-        own = zlib.crc32(as_bytes(out).data)
-        crc = self._runs.add(byte_offset(box, self.strides), out.nbytes, own)
-        if crc is None:
-            return
-        header = self.folder.read(self.key, self._stream.offset, self.offset) or b""
-        crc = _combined(zlib.crc32(header), crc, self._runs.total_bytes)
-        if crc != self._stream.crc and self.folder.require(self.key) == self.opened:
-            raise ChecksumError(f"{self.label} is corrupt: its data does not match its CRC-32")
-
-    def runs(self, box: Box) -> None:
-        return None  # so that the bytes go through `read`
-
-
-class _Runs:
-    def __init__(self, total_bytes: int) -> None:
-        self.total_bytes, self._lock = total_bytes, threading.Lock()
+    def __init__(self, file: StoredFile, stream: Stream, header_bytes: int) -> None:
+        self._file, self._stream, self._header_bytes = file, stream, header_bytes
+        self._lock = threading.Lock()
         self._stop = self._crc = 0  # of the runs that follow each other from the first byte on
         self._waiting: dict[int, tuple[int, int]] = {}  # the length and CRC of others, by start
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Runs, (self.total_bytes,)
+        return CrcCheck, (self._file, self._stream, self._header_bytes)
 
-    def add(self, start: int, size_bytes: int, crc: int) -> int | None:
-        """Note a run. Return the CRC of the whole, if this run completes it."""
+    def __call__(self, offset: int, run: np.ndarray) -> None:
+        """Note a run. Raise `ChecksumError` if it completes an array that is damaged."""
+        file, stream, header_bytes = self._file, self._stream, self._header_bytes
+        start, total_bytes = offset - stream.offset - header_bytes, stream.size_bytes - header_bytes
+        if (crc := self._add(start, len(run), deflate.crc32(run.data), total_bytes)) is None:
+            return
+        if header_bytes:
+            (header,) = file.read_ranges([(stream.offset, header_bytes)])
+            crc = _combined(deflate.crc32(header), crc, total_bytes)
+        # A file that was replaced meanwhile is reported as that.
+        if crc != stream.crc and file.folder.require(file.key) == (file.size_bytes, file.version):
+            raise ChecksumError(
+                f"{file.location} is corrupt, or was edited in place: its bytes {stream.offset:,} "
+                f"to {stream.offset + stream.size_bytes:,} do not match their CRC-32"
+            )
+
+    def _add(self, start: int, size_bytes: int, crc: int, total_bytes: int) -> int | None:
+        """Return the CRC of the whole, if this run completes it."""
+        if size_bytes == total_bytes:
+            return crc
         with self._lock:
             if not start:
                 self._stop = self._crc = 0
@@ -78,7 +64,7 @@ class _Runs:
                 self._stop += size_bytes
             if len(self._waiting) > _WAITING_RUNS:
                 del self._waiting[next(iter(self._waiting))]
-            if self._stop < self.total_bytes:
+            if self._stop < total_bytes:
                 return None
             crc, self._stop, self._crc = self._crc, 0, 0
             return crc

@@ -72,6 +72,7 @@ class RawSource(Source):
     ranged = True
     opened: Stat | None = None  # the file's, if its header gave the offset, shape and dtype
     library: Callable[[], Source] | None = None  # opens the same array through the format's library
+    check: Callable[[int, np.ndarray], None] | None = None  # sees each run read, with its offset
     _whole: RawSource | None = None  # the array as it was opened, if this is a reshape of it
 
     def __init__(
@@ -112,9 +113,14 @@ class RawSource(Source):
             offset = self.offset + byte_offset(box, self.strides)
             read = ranges.RangeRead(self.key, offset, self.strides, out)
             ranges.read_all_ranges(self.folder, [read], out.nbytes)
+            if self.check and self._is_one_run(box):
+                self.check(offset, as_bytes(out))
+
+    def _is_one_run(self, box: Box) -> bool:
+        return not find_runs(box.shape, self.strides, self.dtype.itemsize, 0, 0).counts
 
     def runs(self, box: Box) -> list[tuple[str, int, Box]] | None:
-        if self.remote or find_runs(box.shape, self.strides, self.dtype.itemsize, 0, 0).counts:
+        if self.remote or self.check or not self._is_one_run(box):
             return None
         return [(self.folder.locate(self.key), self.offset + byte_offset(box, self.strides), box)]
 
@@ -231,6 +237,9 @@ def copy_whole(arrays: Sequence[tuple[Sequence[Run], RawSink]], buffer: np.ndarr
         source = runs[first].source
         read = ranges.RangeRead(source.key, offset, (1,), part)
         ranges.read_all_ranges(source.folder, [read], part.nbytes)
+    for run, stop in zip(runs, itertools.accumulate(sizes), strict=True):
+        if run.source.check:
+            run.source.check(run.offset, buffer[stop - run.nbytes : stop])
     sizes = [sink.nbytes for _, sink in arrays]
     for first, offset, part in _joined([(s.path, s.offset) for _, s in arrays], sizes, buffer):
         sink = arrays[first][1]

@@ -31,7 +31,7 @@ def with_neighbours_joined(outputs: Sequence[Output]) -> list[Output]:
     """Return the outputs, with each row of neighbours as one, under the name of its first."""
     firsts, follows = [], None
     for number, output in enumerate(outputs):
-        if not (ends := raw_ends(output.expr, output.sink)):
+        if not (ends := raw_ends(output.expr, output.sink)) or ends[0].check:
             firsts.append(number)
             follows = None
             continue

@@ -219,11 +219,41 @@ def test_a_cut_or_damaged_file_is_an_error_that_names_it(zipped):
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 group = dr.open_group("bad.pt")
+            dr.compute(group)
         except ValueError as error:
             assert "bad.pt" in str(error)
         else:
             if zipped:  # the older layout has no checksum
                 assert_holds(group, state)
+
+
+@pytest.mark.parametrize(
+    ("shape", "count", "view"),
+    [((70, 90), 2, torch.t), ((700, 900), 2, torch.clone), ((4, 5), 80, torch.clone)],
+)
+def test_a_flipped_bit_stops_a_copy(shape, count, view):
+    values = torch.from_numpy(arange(count, *shape, dtype="i4"))
+    state = {f"w{n}": view(x.clone()) for n, x in enumerate(values)}
+    options = {"memory": "8MiB", "sync": False}
+    dr.store(dr.open_group(save(state)), "good.safetensors", **options)
+    assert_holds(dr.open_group("good.safetensors"), state)
+    data = bytearray(pathlib.Path("m.pt").read_bytes())
+    data[data.index(values[-1].numpy().tobytes()) + 9] ^= 1
+    pathlib.Path("m.pt").write_bytes(data)
+    for _ in range(2):  # the second must not resume behind the damage
+        with pytest.raises(ValueError, match=r"m\.pt is corrupt.*CRC-32"):
+            dr.store(dr.open_group("m.pt"), "bad.safetensors", **options)
+    assert sorted(os.listdir()) == ["good.safetensors", "m.pt"]
+
+
+def test_a_file_saved_without_checksums():
+    torch.serialization.set_crc32_options(False)
+    try:
+        save(state := views())
+    finally:
+        torch.serialization.set_crc32_options(True)
+    dr.store(dr.open_group("m.pt"), "m.safetensors", verify=True, sync=False)
+    assert_holds(dr.open_group("m.safetensors"), state)
 
 
 def test_a_models_folder_stands_for_its_weights():

@@ -114,7 +114,8 @@ def open_archive(archive: zips.Archive, path: str = "") -> Saved:
     order = archive.read(f"{root}/byteorder") if f"{root}/byteorder" in members else b"little"
 
     def array(storage: Storage, offset: int, shape: Shape, dtype: np.dtype[Any]) -> Source:
-        return archive.array(f"{root}/data/{storage.key}", offset, shape, dtype, METADATA)
+        member = f"{root}/data/{storage.key}"
+        return archive.array(member, offset, shape, dtype, METADATA, checked=not offset)
 
     return Saved(file, entries, array, {b"little": False, b"big": True}[order])
 
