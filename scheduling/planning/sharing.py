@@ -11,7 +11,8 @@ import math
 from collections.abc import Sequence
 
 from draster._expr import build, tree
-from draster._expr.nodes import Affine, Expr, Move
+from draster._expr.gathers import as_view
+from draster._expr.nodes import Expr, Move
 from draster._regions.box import Box, Shape
 from draster._storage.converted import fingerprints, innermost
 from draster._storage.source import Source
@@ -42,7 +43,7 @@ def families(exprs: Sequence[Expr]) -> list[list[int]]:
     found = collections.defaultdict(list)
     for sources, numbers in by_sources.items():
         for number in numbers if len(numbers) > 1 else ():
-            found[sources, tree.fingerprint(_view(exprs[number]).children[0])].append(number)
+            found[sources, tree.fingerprint(as_view(exprs[number]).children[0])].append(number)
     return [numbers for numbers in found.values() if len(numbers) > 1]
 
 
@@ -53,7 +54,7 @@ class Family:
     """
 
     def __init__(self, exprs: Sequence[Expr]) -> None:
-        self.exprs, views = exprs, list(map(_view, exprs))
+        self.exprs, views = exprs, list(map(as_view, exprs))
         base = views[0].children[0]
         # For each view: from each shared axis of the hull to its own axis.
         self.axes: list[dict[int, int]] = [{} for _ in views]
@@ -103,10 +104,3 @@ class Family:
 
     def slabs_in(self, slab: Shape) -> list[Shape]:
         return [self.box_of(number, Box.whole(slab)).shape for number in range(len(self.exprs))]
-
-
-def _view(expr: Expr) -> Affine:
-    if isinstance(expr, Affine):
-        return expr
-    moves = [Move(axis, int(extent > 1)) for axis, extent in enumerate(expr.shape)]
-    return Affine(expr, expr.shape, (0,) * expr.ndim, moves, expr.metadata)

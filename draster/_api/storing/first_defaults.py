@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from draster._api.storing.chunking import array_specs
-from draster._expr import tree
 from draster._expr.nodes import Expr
 from draster._io.folder import Folder
 from draster._storage import chains
 from draster._storage.codecs import Codecs
 from draster._storage.metadata import Metadata
 from draster._storage.sink import ArraySpec, Writer
-from draster._storage.source import digest
+from draster.scheduling.running.journal import Journal, Markers
+from draster.scheduling.running.resume import job_digest
 
 
 def unfinished_writer(
@@ -27,8 +26,6 @@ def unfinished_writer(
     make_writer: Callable[[Mapping[str, ArraySpec]], Writer],
 ) -> Writer | None:
     """Return the writer with those defaults, if the journal in `work` was made with it."""
-    from draster.scheduling.running.journal import Journal, Markers
-
     try:
         journal = Journal.load(work)
         if journal is None or not (journal.sealed or Markers(work).done()):
@@ -40,9 +37,7 @@ def unfinished_writer(
             writer = make_writer({name: _with_codecs(old[name], specs[name]) for name in specs})
     except (OSError, ValueError):  # the job reports these when it runs
         return None
-    layout = json.dumps(writer.signature(), sort_keys=True)
-    job = digest(layout, list(exprs), [*map(tree.fingerprint, exprs.values())])
-    return writer if job == journal.job else None
+    return writer if job_digest(writer, list(exprs), list(exprs.values())) == journal.job else None
 
 
 def _as_it_was(expr: Expr) -> Expr:
