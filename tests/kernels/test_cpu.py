@@ -195,9 +195,24 @@ def test_every_microkernel(route):
     assert reached == set(layout.MICROKERNELS)
 
 
+@pytest.fixture
+def whole_lines(request, monkeypatch):
+    """Have strips transposed in registers of a cache line, or in narrower ones."""
+    if getattr(request, "param", False) > cpu.library().permutes_lines:
+        pytest.skip("needs AVX-512 VBMI")
+    monkeypatch.setattr(cpu.library(), "permutes_lines", getattr(request, "param", False))
+    dispatch._program.cache_clear()
+    yield
+    dispatch._program.cache_clear()
+
+
 @pytest.mark.parametrize("route", ["streamed"], indirect=True)
-@pytest.mark.parametrize("itemsize", layout.TRANSPOSE_ITEMSIZES)
-def test_strips_match_the_reference(route, fenced, monkeypatch, itemsize):
+@pytest.mark.parametrize(
+    ("itemsize", "whole_lines"),
+    [(n, False) for n in layout.TRANSPOSE_ITEMSIZES] + [(n, True) for n in layout.LINE_ITEMSIZES],
+    indirect=["whole_lines"],
+)
+def test_strips_match_the_reference(route, fenced, monkeypatch, itemsize, whole_lines):
     """Runs of every length and alignment, from one strip and a bit to several tiles."""
     monkeypatch.setattr(strip_program, "MIN_RUN_BYTES", 150)
     monkeypatch.setattr(strip_program, "MIN_COLUMNS", 8)
@@ -228,7 +243,7 @@ def test_strips_match_the_reference(route, fenced, monkeypatch, itemsize):
 
 @pytest.mark.parametrize("route", ["streamed"], indirect=True)
 @pytest.mark.parametrize("itemsize", layout.TRANSPOSE_ITEMSIZES)
-def test_skewed_strips_match_the_reference(route, fenced, monkeypatch, itemsize):
+def test_skewed_strips_match_the_reference(route, fenced, monkeypatch, itemsize, whole_lines):
     """Runs an even number of lines apart, over few strips and squares, whole or not."""
     monkeypatch.setattr(strip_program, "MIN_COLUMNS", 8)
     rng, side = random.Random(itemsize), layout.LINE_BYTES // itemsize

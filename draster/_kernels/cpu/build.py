@@ -20,7 +20,7 @@ from draster._kernels.cpu import (
     tiled,
 )
 from draster._kernels.cpu.layout import CAST_LANES
-from draster._kernels.cpu.native import has_half
+from draster._kernels.cpu.native import has_half, permutes_lines
 
 # Two halves that do not call each other, to compile at the same time.
 HALVES = (
@@ -39,7 +39,16 @@ HALVES = (
         threads.work,
     ),
 )
-_LINKED_LATER = ("copy_region", "look_up", "from_half", "to_half", "memcpy", "memset")
+_LINKED_LATER = (
+    "copy_region",
+    "look_up",
+    "permutes_lines",
+    "pick_line",
+    "from_half",
+    "to_half",
+    "memcpy",
+    "memset",
+)
 
 _LIBC = """
 declare ptr @memcpy(ptr, ptr, i64)
@@ -74,7 +83,11 @@ def lower(half: int) -> list[str]:
 
 def link(modules: list[str], machine: Any, features: str) -> Any:
     """Link and optimise the modules into one, for the target `machine`."""
-    own = _look_up(machine.triple, features), _half_casts(has_half(machine.triple, features))
+    own = (
+        _look_up(machine.triple, features),
+        _half_casts(has_half(machine.triple, features)),
+        _line_permutes(permutes_lines(features)),
+    )
     linked = llvm.parse_assembly("\n".join([_LIBC, *own]))
     linked.triple, linked.data_layout = machine.triple, str(machine.target_data)
     for text in modules:
@@ -148,6 +161,21 @@ def _half_casts(supported: bool) -> str:
         lines.append(f"define {result} @draster_{name}({given} %bits) alwaysinline {{")
         lines += [*(body if supported else ["call void @llvm.trap()", "unreachable"]), "}"]
     return "\n".join(lines)
+
+
+def _line_permutes(supported: bool) -> str:
+    """Return the IR of `vectors.funnel`'s permute, and a constant that drops its users without."""
+    line, name = "<64 x i8>", "llvm.x86.avx512.vpermi2var.qi.512"
+    body = [f"%out = call {line} @{name}({line} %a, {line} %at, {line} %b)", f"ret {line} %out"]
+    return "\n".join(
+        [
+            f"declare {line} @{name}({line}, {line}, {line})" * supported,
+            f"define i64 @draster_permutes_lines() alwaysinline {{ ret i64 {int(supported)} }}",
+            f"define {line} @draster_pick_line({line} %a, {line} %b, {line} %at) alwaysinline {{",
+            *(body if supported else ["unreachable"]),
+            "}",
+        ]
+    )
 
 
 def _look_up(triple: str, features: str) -> str:

@@ -103,7 +103,9 @@ def _program(
     spec: RegionSpec, listed: Axis | None, stream: bool, cast_from: int = 0
 ) -> TileProgram:
     axes = [*spec.axes, listed] if listed else spec.axes
-    strips = make_strip_program(axes, spec.itemsize) if stream and not cast_from else None
+    strips = None
+    if stream and not cast_from:
+        strips = make_strip_program(axes, spec.itemsize, permutes_lines=library().permutes_lines)
     return strips or make_program(axes, spec.itemsize, stream=stream, cast_from=cast_from)
 
 

@@ -164,10 +164,10 @@ class Code:
         store = self.builder.store(line, self.pointer(address, line.type), align=line.type.count)
         store.set_metadata("nontemporal", self.builder.module.add_metadata([I32(1)]))
 
-    def prefetch(self, address: Int) -> None:
-        read, second_level, data = I32(0), I32(2), I32(1)
+    def prefetch(self, address: Int, *, first_level: bool = False) -> None:
+        read, locality, data = I32(0), I32(3 if first_level else 2), I32(1)
         pointer = self.pointer(address, I8)
-        self.call("llvm.prefetch.p0", ir.VoidType(), pointer, read, second_level, data)
+        self.call("llvm.prefetch.p0", ir.VoidType(), pointer, read, locality, data)
 
     def shuffle(self, a: Vector, b: Vector, picks: Sequence[int]) -> Vector:
         """Return the elements at the positions `picks` of `a` and `b` concatenated."""

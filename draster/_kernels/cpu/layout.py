@@ -40,7 +40,8 @@ SQUARES = 39  # of a strip: src
 COLUMNS = 41  # of those squares: dst
 SKEW = 43  # 1 if the odd columns are written a strip late, else 0
 STAGED_ITEMS = 44  # in each piece that is staged, if staging casts them
-HEADER_WORDS = 45
+WHOLE_LINES = 45  # 1 if a square of a strip is transposed in registers of a line each
+HEADER_WORDS = 46
 
 DIRECT = 0  # the microkernel writes to the destination
 BUFFERED = 1  # it writes to scratch, and runs are copied from there
@@ -50,6 +51,7 @@ SLOT_BYTES = 72  # the last 64 bytes of a run, then the address where the run en
 
 MOVE_WIDTHS = (1, 2, 4, 8, 16, 32)
 TRANSPOSE_ITEMSIZES = (1, 2, 4, 8)
+LINE_ITEMSIZES = (4, 8)  # a square of these has few enough lines for the registers
 NARROW_BYTES = 2  # transposing items up to this size takes as long as fetching them
 SHUFFLE_LOADS = (1, 2, 3, 4, 6, 8, 12, 16)
 ZIPS = ((1, 4), (1, 8), (2, 4))  # item size, channels: those too many for a quick shuffle

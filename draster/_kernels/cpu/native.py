@@ -61,6 +61,7 @@ class Library:
         self.cast_run_address = self._engine.get_function_address("draster_cast_run")
         triple, cpu, features = host()
         self.has_half = has_half(triple, features)
+        self.permutes_lines = permutes_lines(features)
         self.foresees_rows = cpu.startswith("znver")  # on AMD's Zen, prefetching slows a cast
         launch = self._bind("launch", word, ctypes.c_void_p, ctypes.c_void_p, *[word] * 4)
         self.launch = functools.partial(launch, self._engine.get_function_address("draster_work"))
@@ -146,6 +147,11 @@ def host() -> tuple[str, str, str]:
 def has_half(triple: str, features: str) -> bool:
     """Return whether the processor has instructions that cast to and from float16."""
     return triple.startswith(("aarch64", "arm64")) or {"+f16c", "+avx"} <= set(features.split(","))
+
+
+def permutes_lines(features: str) -> bool:
+    """Return whether one instruction picks a cache line's worth of bytes from two registers."""
+    return {"+avx512bw", "+avx512vbmi"} <= set(features.split(","))
 
 
 def compile_for(target: tuple[str, str, str]) -> bytes:

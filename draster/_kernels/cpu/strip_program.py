@@ -22,18 +22,24 @@ from draster._kernels.cpu.tiling import Axis, Geometry, normal_form, volume
 MIN_COLUMNS, _COLUMNS = 96, 768  # of a tile; each is written to a page that the TLB must hold
 MIN_RUN_BYTES, _RUN_BYTES = 1792, 8192  # in the destination; both ends of a run are partial lines
 _TILES = 64  # the fewest to aim for, so that threads get even shares
-_LEAD_SQUARES = 3  # how far prefetching runs ahead
+_LEAD_SQUARES = 3, 5  # how far prefetching runs ahead, by lanes and by whole lines
 _MOST_IN_A_SET = 1 / 2  # of the columns; with more, tiles are faster, except for 4-byte items
 _WAYS = 8  # with more of half a strip's rows in one set, they evict each other from the L1 cache
 
 
-def make_strip_program(region: Sequence[Axis], itemsize: int) -> TileProgram | None:
-    """Build the program of a region that will not fit in the cache, or None if tiles are faster."""
+def make_strip_program(
+    region: Sequence[Axis], itemsize: int, *, permutes_lines: bool = False
+) -> TileProgram | None:
+    """Build the program of a region that will not fit in the cache, or None if tiles are faster.
+
+    `permutes_lines` says that the processor has registers of a cache line, and can permute them.
+    """
     axes, src_shift, dst_shift = normal_form(region, itemsize)
     geometry, itemsize = Geometry(axes), axes[0].size
     if itemsize not in at.TRANSPOSE_ITEMSIZES or any(axis.source for axis in axes):
         return None
-    if not (chains := _split(geometry)):
+    whole_lines = permutes_lines and itemsize in at.LINE_ITEMSIZES
+    if not (chains := _split(geometry, MIN_COLUMNS // 2 if whole_lines else MIN_COLUMNS)):
         return None
     tile, side = [itemsize] + [1] * (len(axes) - 1), LINE_BYTES // itemsize
     run = min(max(math.prod(geometry.sizes) // (_TILES * _COLUMNS), MIN_RUN_BYTES), _RUN_BYTES)
@@ -53,18 +59,20 @@ def make_strip_program(region: Sequence[Axis], itemsize: int) -> TileProgram | N
         at.ROWS: np.pad(rows, (0, 2 * side), mode="edge"),  # to fill the last strip, and the next
         at.SQUARES: squares[:, 0],
         at.COLUMNS: squares[:, 1:].ravel(),
-        at.SRC_LINES: _lines_ahead(squares[:, 0], side, adjacent),
+        at.SRC_LINES: _lines_ahead(squares[:, 0], side, adjacent, _LEAD_SQUARES[whole_lines]),
     }
     header, pitch = [0] * at.HEADER_WORDS, (len(squares) * side + 2) * LINE_BYTES
     header[at.ORIGIN], header[at.ORIGIN + 1] = src_shift, dst_shift
     header[at.ITEMSIZE], header[at.RUN_BYTES] = itemsize, len(rows) * itemsize
     header[at.PITCH_BYTES] = pitch
-    # Scattered lines are written at about half the speed if all are even or all are odd.
-    header[at.SKEW] = int((columns[1, 1] - columns[0, 1]) % (2 * LINE_BYTES) == 0)
+    if whole_lines:
+        header[at.WHOLE_LINES] = 1
+    else:  # scattered lines are written at about half the speed if all are even or all are odd
+        header[at.SKEW] = int((columns[1, 1] - columns[0, 1]) % (2 * LINE_BYTES) == 0)
     return assemble("run_strips", geometry, tile, header, tables, 2 * pitch)
 
 
-def _split(geometry: Geometry) -> tuple[list[int], list[int]] | None:
+def _split(geometry: Geometry, min_columns: int) -> tuple[list[int], list[int]] | None:
     """Return the chains of rows and of columns that give the longest runs and share no axis."""
     sizes = geometry.sizes
     dst_chain, src_chain = geometry.dst_chain(sizes), geometry.src_chain(sizes)
@@ -75,18 +83,18 @@ def _split(geometry: Geometry) -> tuple[list[int], list[int]] | None:
         columns = src_chain[: next(shared, len(src_chain))]
         run, width = volume(sizes, rows), volume(sizes, columns[1:])
         area = min(run, _RUN_BYTES) * min(width, _COLUMNS)
-        if run >= MIN_RUN_BYTES and width >= MIN_COLUMNS and area > most:
+        if run >= MIN_RUN_BYTES and width >= min_columns and area > most:
             best, most = (rows, columns), area
     return best
 
 
-def _lines_ahead(squares: Int64s, side: int, adjacent: bool) -> Int64s:
+def _lines_ahead(squares: Int64s, side: int, adjacent: bool, lead: int) -> Int64s:
     """Return the row and offset of each line to prefetch during a strip, in order."""
     count = len(squares)
     turns = np.arange(count * side)
     if adjacent:  # the next strip is one run of the source
         rows, square = side + turns // count, turns % count
     else:
-        strip, square = divmod(turns // side + min(_LEAD_SQUARES, count), count)
+        strip, square = divmod(turns // side + min(lead, count), count)
         rows = strip * side + turns % side
     return np.stack([rows, squares[square] + LINE_BYTES - 1], axis=1)

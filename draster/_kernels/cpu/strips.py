@@ -36,9 +36,17 @@ def _finish(code: Code) -> None:
 def _run_tile(code: Code, program: Int, scratch: Int, place: Int) -> None:
     with code.loop(0, program[at.RUN_BYTES], LINE_BYTES) as done:
         strip, sizes = _Strip(code, program, scratch, place, done), at.TRANSPOSE_ITEMSIZES
-        for k in code.first_of(program[at.ITEMSIZE].equals(size) for size in sizes):
-            strip.transpose(sizes[k])
-        strip.write_the_rest()
+        itemsize = program[at.ITEMSIZE]
+        whole = (program[at.WHOLE_LINES] & code.call_c("draster_permutes_lines")) > 0
+        with code.either(whole) as (by_lines, by_lanes):
+            with by_lines:
+                for k in code.first_of(itemsize.equals(size) for size in at.LINE_ITEMSIZES):
+                    strip.transpose_lines(at.LINE_ITEMSIZES[k])
+            with by_lanes:
+                for k in code.first_of(itemsize.equals(size) for size in sizes):
+                    strip.transpose(sizes[k])
+        with code.when(code.select(whole & strip.is_inner, 0, 1) > 0):  # else none is left
+            strip.write_the_rest()
 
 
 class _Strip:
@@ -87,6 +95,27 @@ class _Strip:
                             self._stream(first + (k + side), late=True)
                         with prompt, code.when(self.is_inner & (square > 0)):
                             self._stream(first + (k - side))
+
+    def transpose_lines(self, itemsize: int) -> None:
+        """Transpose each square in registers, and write an inner strip's lines from there."""
+        code, program, side = self.code, self.program, LINE_BYTES // itemsize
+        with code.loop(0, program[at.SQUARES + 1]) as square:
+            src, first = self.src + (program + program[at.SQUARES])[square], square * side
+            ahead = program + program[at.SRC_LINES] + first * 16
+            for k in range(side):
+                line = self.src + self.rows[ahead[2 * k]] + ahead[2 * k + 1]
+                code.prefetch(line, first_level=True)
+            rows = [src + offset for offset in self.rows.words(side)]
+            columns = vectors.transpose_lines(code, rows, itemsize)
+            lines, earlier = self.lines + first * LINE_BYTES, self.earlier + first * LINE_BYTES
+            for k, column in enumerate(columns):
+                code.store(lines + k * LINE_BYTES, column)
+            with code.when(self.is_inner):
+                for k, column in enumerate(columns):
+                    dst = self.dst + (self.columns + first * 8)[k]
+                    held, before = dst & (LINE_BYTES - 1), earlier + k * LINE_BYTES
+                    line = vectors.funnel(code, code.load(before, LINE_BYTES), column, held)
+                    code.stream(dst - held, line)
 
     def _stream(self, column: Int, late: bool = False) -> None:
         """Write the cache line in which this strip (if late, the one before) begins in a run."""

@@ -29,13 +29,21 @@ def load_lanes(code: Code, addresses: Sequence[Int], itemsize: int) -> list[Vect
     return [code.view(code.load(address, LANE_BYTES), itemsize) for address in addresses]
 
 
-def interleave(code: Code, vectors: list[Vector], rows: int) -> list[Vector]:
+def transpose_lines(code: Code, rows: Sequence[Int], itemsize: int) -> list[Vector]:
+    """Load a cache line's worth at each address in `rows`, and return the columns as bytes."""
+    lines = [code.view(code.load(address, LINE_BYTES), itemsize) for address in rows]
+    return [code.view(column, 1) for column in interleave(code, lines, len(rows), LINE_BYTES)]
+
+
+def interleave(
+    code: Code, vectors: list[Vector], rows: int, lane_bytes: int = LANE_BYTES
+) -> list[Vector]:
     """Take the vectors, lane by lane, as a matrix of `rows` rows, and transpose it.
 
     Each of log2(rows) rounds interleaves the first half of the items with the second.
     """
     half, count = len(vectors) // 2, vectors[0].type.count
-    side = 8 * LANE_BYTES // vectors[0].type.element.width
+    side = 8 * lane_bytes // vectors[0].type.element.width
     low = [
         lane + item + operand
         for lane in range(0, count, side)
@@ -60,6 +68,14 @@ def splice(code: Code, head: Vector, tail: Vector, head_bytes: Int) -> Vector:
     positions = ir.Constant(head.type, list(range(LINE_BYTES)))
     edge = code.splat(builder.trunc(head_bytes.value, I8), LINE_BYTES)
     return builder.select(builder.icmp_signed("<", positions, edge), head, tail)
+
+
+def funnel(code: Code, earlier: Vector, later: Vector, held: Int) -> Vector:
+    """Return a cache line with the last `held` bytes of `earlier`, then the start of `later`."""
+    positions = ir.Constant(later.type, list(range(LINE_BYTES, 2 * LINE_BYTES)))
+    shift = code.splat(code.builder.trunc(held.value, I8), LINE_BYTES)
+    picks = code.builder.sub(positions, shift)
+    return code.call("draster_pick_line", later.type, earlier, later, picks)
 
 
 def size_classes(code: Code, nbytes: Int) -> Iterator[int]:
