@@ -17,9 +17,10 @@ import draster as dr
 from draster._expr import blocks, estimate
 from draster._formats.registry import open_staging
 from draster._formats.zarr.writer import ZarrWriter
-from draster._io import lease, remote
+from draster._io import remote
 from draster._io.opening import open_folder
-from draster._io.publishing_remote import RemoteStaging
+from draster._io.publishing import lease
+from draster._io.publishing.remote import RemoteStaging
 from draster.scheduling.planning.gathers import GatherRouter
 from draster.scheduling.running.journal import Markers
 from tests import s3_server as server

@@ -32,7 +32,7 @@ from draster._cli.parsing import (
 from draster._cli.sources import source_options, typed_sources
 from draster._cli.target import check_not_a_part, check_not_a_source, check_suffix
 from draster._cli.terminal import printable
-from draster._io.publishing import WORK_SUFFIX
+from draster._io.publishing.staging import WORK_SUFFIX
 
 _PLAN_FIGURES = ("passes", "tasks", "memory_bytes", "read_bytes", "written_bytes", "scratch_bytes")
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from draster._expr import following
+from draster._expr import axis_metadata
 from draster._expr.nodes import STILL, Affine, Concat, Expr, Leaf, Move, Reshape, axis_groups
 from draster._expr.tree import map_sources, sources
 from draster._io.buffers import as_bytes
@@ -143,7 +143,7 @@ def join(children: Sequence[Expr], axis: int, *, stacked: bool = False) -> Expr:
     metadata = known or NO_METADATA
     if metadata.axes:
         metadata = dataclasses.replace(metadata, axes=None)
-    metadata = following.joined(viewed(metadata, shape, moves), children, axis, stacked=stacked)
+    metadata = axis_metadata.joined(viewed(metadata, shape, moves), children, axis, stacked=stacked)
     if opened := {c.metadata.opened_files for c in children} - {metadata.opened_files, frozenset()}:
         metadata = dataclasses.replace(metadata, opened_files=metadata.opened_files.union(*opened))
     if 0 in shape:
@@ -266,7 +266,7 @@ def viewed(
     new = dataclasses.replace(
         metadata, dims=dims, chunks=extents(metadata.chunks), shards=extents(metadata.shards)
     )
-    return following.viewed(metadata, new, shape, origin, moves)
+    return axis_metadata.viewed(metadata, new, shape, origin, moves)
 
 
 def _reshaped(metadata: Metadata, old_shape: Shape, shape: Shape) -> Metadata:
@@ -290,5 +290,5 @@ def _reshaped(metadata: Metadata, old_shape: Shape, shape: Shape) -> Metadata:
         for number, (_, new) in enumerate(groups)
         for stride in c_strides(shape[new.start : new.stop])
     ]
-    flat = following.merged(metadata, flat, old_shape, groups)
+    flat = axis_metadata.merged(metadata, flat, old_shape, groups)
     return viewed(flat, shape, moves, (0,) * len(groups))

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
 
-from draster._expr import build, following, tree
+from draster._expr import axis_metadata, build, tree
 from draster._expr.blocks import Limits, largest_block_bytes
 from draster._expr.dask_source import without_round_trips
 from draster._expr.estimate import estimate
@@ -98,7 +98,7 @@ def _metadata(metadata: Metadata, shape: Shape, factors: Shape, method: str) -> 
     """Rescale the axes, and keep the size of chunks."""
     chunks, shards = (c and tuple(map(min, c, shape)) for c in (metadata.chunks, metadata.shards))
     metadata = dataclasses.replace(metadata, chunks=chunks, shards=shards)
-    return following.downsampled(metadata, factors, method)
+    return axis_metadata.downsampled(metadata, factors, method)
 
 
 class DownsampledSource(Source):

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from draster._expr import build, following
+from draster._expr import axis_metadata, build
 from draster._expr.index_tables import Indices, as_range, index_table
 from draster._expr.nodes import STILL, Expr, Leaf, Move, Overlay, Reshape, Take
 from draster._regions.box import Shape
@@ -197,7 +197,7 @@ def roll(x: Expr, shift: Any, axis: Any) -> Expr:
 
 
 def _without_axes(x: Expr) -> Metadata:
-    return dataclasses.replace(following.changed(x.metadata, lambda *_: BLANK), axes=None)
+    return dataclasses.replace(axis_metadata.changed(x.metadata, lambda *_: BLANK), axes=None)
 
 
 def cycle(x: Expr, axis: int, start: int, length: int) -> Expr:
@@ -239,7 +239,7 @@ def _repeated(x: Expr, counts: dict[int, int], *, each: bool) -> Expr:
         axes += [entry for entry in pair[:: -1 if each else 1] if entry[0] != 1]
         shape[axis] *= counts.get(axis, 1)
     spread = build.view(x, tuple([n for n, _ in axes]), (0,) * x.ndim, [move for _, move in axes])
-    metadata = following.repeated(x.metadata, counts, each=each)
+    metadata = axis_metadata.repeated(x.metadata, counts, each=each)
     return build.reshape(spread, tuple(shape)).with_metadata(metadata)
 
 
@@ -274,7 +274,7 @@ def take_table(x: Expr, axes: Sequence[int], table: Indices) -> Expr:
             else BLANK
         )
 
-    metadata = following.changed(child.metadata, indexed)
+    metadata = axis_metadata.changed(child.metadata, indexed)
     metadata = build.viewed(metadata, (len(table), *rest), kept, (0,) * x.ndim)
     if len(axes) > 1 and metadata.dims:
         metadata = dataclasses.replace(metadata, dims=(None, *metadata.dims[1:]))

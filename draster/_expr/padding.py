@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from draster._expr import build, following, ops
+from draster._expr import axis_metadata, build, ops
 from draster._expr.nodes import Expr
 from draster._storage import axes
 
@@ -60,7 +60,7 @@ def pad(x: Expr, pad_width: Any, mode: str, options: Mapping[str, Any]) -> Expr:
                 ops.cycle(period, axis, extent, after),
             ]
         padded = build.join([ends[0], padded, ends[1]], axis)
-    metadata = following.changed(x.metadata, lambda a, axis: axes.padded(axis, *widths[a]))
+    metadata = axis_metadata.changed(x.metadata, lambda a, axis: axes.padded(axis, *widths[a]))
     return padded.with_metadata(metadata)
 
 

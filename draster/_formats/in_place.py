@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from draster._io.folder import Folder
-from draster._io.sharing import Turn
+from draster._io.publishing.shared import Turn
 from draster._regions.box import Box, Shape
 from draster._storage.metadata import Metadata
 from draster._storage.sink import Writer

@@ -10,7 +10,7 @@ from typing import Any
 
 from draster._extras import require
 from draster._io.folder import Folder
-from draster._io.publishing import FindShards, FolderRules
+from draster._io.publishing.staging import FindShards, FolderRules
 from draster._storage.raw import check_byte_writes
 from draster._storage.sink import Writer, WriteRequest
 from draster._storage.source import Contents

@@ -17,10 +17,10 @@ from draster._formats import (
     npy,
     npz,
     ome,
-    others,
     safetensors,
     tiff,
     torch,
+    unsupported,
     zarr,
     zips,
 )
@@ -36,7 +36,7 @@ from draster._io.folder import (
 )
 from draster._io.object_folder import ObjectFolder
 from draster._io.opening import open_folder, open_parent
-from draster._io.publishing import WORK_SUFFIX, Staging
+from draster._io.publishing.staging import WORK_SUFFIX, Staging
 from draster._io.stores import StoreLocation
 from draster._storage.converted import innermost
 from draster._storage.source import Contents
@@ -144,7 +144,7 @@ def open_contents(location: Location, *, storage_options: StorageOptions = None)
         raise ValueError(f"{location} is empty")
     if stat and (archive := zips.why_unknown(StoredFile(parent, name, *stat))):
         raise ValueError(f"{location} is {archive}")
-    if stat and (other := others.describe_file(parent.read(name, 0, _HEAD_BYTES) or b"")):
+    if stat and (other := unsupported.describe_file(parent.read(name, 0, _HEAD_BYTES) or b"")):
         raise ValueError(f"{location} is {other}")
     if stat:
         known = ", ".join(dict.fromkeys(one.name for one in formats() if one is not binary.FORMAT))
@@ -186,9 +186,9 @@ def open_staging(
     rules, named = store_format(path).folder_rules, by_suffix(path)
     assert rules
     if isinstance(folder := open_folder(target, storage_options=storage_options), ObjectFolder):
-        from draster._io.publishing_remote import RemoteStaging
+        from draster._io.publishing.remote import RemoteStaging
 
         return RemoteStaging(folder, overwrite, rules)
-    from draster._io.publishing_local import LocalStaging
+    from draster._io.publishing.local import LocalStaging
 
     return LocalStaging(path, overwrite, sync, rules, named.find_shards if named else None)

@@ -1,1 +1,1 @@
-"""Files and object stores: reading by range, writing atomically, locking and publishing."""
+"""Files and object stores: reading by range, and writing atomically."""

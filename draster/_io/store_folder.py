@@ -24,7 +24,7 @@ from zarr.storage import LocalStore
 
 from draster._io.folder import Parts, Span, Stat, checked_key, not_found
 from draster._io.object_folder import ObjectFolder
-from draster._io.publishing import WORK_SUFFIX
+from draster._io.publishing.staging import WORK_SUFFIX
 from draster._io.requests import finish, in_turn
 from draster._io.store_identity import ROOT, identity_of
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 
 from draster._io import flushing
 from draster._io.folder import Folder
-from draster._io.publishing import Staging
+from draster._io.publishing.staging import Staging
 from draster.scheduling.running.journal import Journal, Markers
 
 INTERVAL_SECONDS = 10.0

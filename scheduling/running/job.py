@@ -16,9 +16,9 @@ from draster._expr import build
 from draster._expr.nodes import Expr
 from draster._io.folder import Folder
 from draster._io.opening import open_folder
-from draster._io.ownership import check_scratch_folder
-from draster._io.publishing import WORK_SUFFIX, Staging
-from draster._io.sharing import TargetChangedError
+from draster._io.publishing.ownership import check_scratch_folder
+from draster._io.publishing.shared import TargetChangedError
+from draster._io.publishing.staging import WORK_SUFFIX, Staging
 from draster._limits import MANY_ARRAYS
 from draster._storage.sink import Writer
 from draster._storage.source import digest

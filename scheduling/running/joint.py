@@ -13,7 +13,7 @@ import functools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-from draster._io.publishing import Staging
+from draster._io.publishing.staging import Staging
 from draster._storage.sink import Encoding, Writer
 from draster._storage.source import Source, digest
 from draster.scheduling.planning.disk import check_space

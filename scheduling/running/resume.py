@@ -9,7 +9,7 @@ from draster._expr import tree
 from draster._expr.nodes import Expr
 from draster._io.flushing import flush_tree
 from draster._io.folder import Folder
-from draster._io.publishing import Staging
+from draster._io.publishing.staging import Staging
 from draster._storage.raw import intact
 from draster._storage.sink import Writer
 from draster._storage.source import digest

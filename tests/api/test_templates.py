@@ -10,8 +10,8 @@ import xarray as xr
 import zarr
 
 import draster as dr
-from draster._io import claims, lease
 from draster._io.opening import open_folder
+from draster._io.publishing import claims, lease
 from draster._regions.box import Box
 from tests.archives import days, files, opened
 from tests.formats.files import draster

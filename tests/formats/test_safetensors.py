@@ -277,7 +277,7 @@ def test_overwriting_with_fewer_shards_removes_the_old_ones(tmp_path, monkeypatc
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("draster._io.publishing_local.LocalStaging._remove_old_shards", stop)
+        patch.setattr("draster._io.publishing.local.LocalStaging._remove_old_shards", stop)
         plan.run()
     new = sorted(tmp_path.glob("*-of-00002.safetensors"))
     assert_holds(new, expected)

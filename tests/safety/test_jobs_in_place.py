@@ -9,7 +9,7 @@ import xarray as xr
 import zarr
 
 import draster as dr
-from draster._io.publishing_local import LocalStaging
+from draster._io.publishing.local import LocalStaging
 from draster._io.store_folder import StoreFolder
 from draster.scheduling.running.journal import Markers
 from tests.support import arange, assert_same

@@ -13,7 +13,7 @@ import zarr
 from safetensors.numpy import load_file, save_file
 
 import draster as dr
-from draster._io.publishing_local import LocalStaging
+from draster._io.publishing.local import LocalStaging
 from draster.scheduling.running.journal import Markers
 from tests.support import arange, assert_same
 

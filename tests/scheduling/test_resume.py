@@ -12,7 +12,7 @@ import zarr
 
 import draster as dr
 from draster._formats.zarr.source import ZarrSource
-from draster._io.publishing_local import LocalStaging
+from draster._io.publishing.local import LocalStaging
 from draster.scheduling.planning import passes
 from draster.scheduling.running.journal import Markers
 from tests.support import arange, assert_same

@@ -11,8 +11,8 @@ import safetensors.numpy
 import zarr
 
 import draster as dr
-from draster._io.publishing_local import LocalStaging
-from draster._io.publishing_remote import RemoteStaging
+from draster._io.publishing.local import LocalStaging
+from draster._io.publishing.remote import RemoteStaging
 from draster.scheduling.running.joint import JointStaging, JointWriter
 from tests import s3_server
 from tests.formats.test_remote import port  # noqa: F401

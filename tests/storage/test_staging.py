@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from draster._formats.registry import open_staging
-from draster._io import publishing_local
+from draster._io.publishing import local as publishing_local
 
 
 def tree(path):

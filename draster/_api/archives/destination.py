@@ -22,8 +22,8 @@ from draster._formats.protocol import Format
 from draster._formats.registry import by_suffix, open_staging, store_format, target_format
 from draster._io.folder import Folder, Location, StorageOptions, is_url, public_location
 from draster._io.opening import open_folder
-from draster._io.publishing import Staging
-from draster._io.sharing import SharedStaging, TargetChangedError, Turn
+from draster._io.publishing.shared import SharedStaging, TargetChangedError, Turn
+from draster._io.publishing.staging import Staging
 from draster._storage.sink import LONE_NAME, ArraySpec, Writer
 from draster._storage.source import digest
 

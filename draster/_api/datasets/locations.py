@@ -14,7 +14,7 @@ from collections.abc import Iterable
 
 from draster._api.datasets.fields import FIELD, Fields, as_glob, read_fields
 from draster._api.datasets.order import natural_order
-from draster._formats import others, registry
+from draster._formats import registry, unsupported
 from draster._formats.protocol import Format
 from draster._io.folder import Folder, Location, StorageOptions, is_url, local_path, public_location
 from draster._io.opening import open_folder, open_parent
@@ -162,7 +162,7 @@ def _in_folder(location: str, storage_options: StorageOptions, raw: bool) -> lis
     folder = open_folder(location, storage_options=storage_options)
     if registry.is_store(folder):
         return [location]
-    if other := others.describe_folder(folder):
+    if other := unsupported.describe_folder(folder):
         raise ValueError(f"{folder.location} is {other}")
     names = _files(folder)
     if not raw:

@@ -4,7 +4,7 @@ import re
 
 from draster._formats.protocol import Format, lazy
 from draster._io.folder import Folder
-from draster._io.publishing import FolderRules
+from draster._io.publishing.staging import FolderRules
 
 MARKER = "attributes.json"
 

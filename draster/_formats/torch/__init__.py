@@ -8,7 +8,7 @@ from dataclasses import replace
 from draster._formats import zips
 from draster._formats.protocol import Format, lazy
 from draster._io.folder import Folder
-from draster._io.publishing import FolderRules
+from draster._io.publishing.staging import FolderRules
 from draster._storage.stored_file import StoredFile
 
 PICKLE = re.compile(r"[^/]+/data\.pkl")

@@ -1,7 +1,7 @@
 """Zarr 2 and 3. Chunks are read, coded and written in the calling thread, so memory is bounded."""
 
 from draster._formats.protocol import Format, lazy
-from draster._io.publishing import FolderRules
+from draster._io.publishing.staging import FolderRules
 
 MARKERS = ("zarr.json", ".zarray", ".zgroup")  # any one makes a folder an array or a group
 METADATA_NAMES = (*MARKERS, ".zattrs", ".zmetadata")

@@ -21,7 +21,7 @@ from draster._formats.zarr.reader import DIMS_ATTRIBUTE, describe, open_array
 from draster._formats.zarr.source import ZarrSource
 from draster._io.folder import Folder, not_found
 from draster._io.local import LocalFolder
-from draster._io.sharing import Turn, jobs_folder
+from draster._io.publishing.shared import Turn, jobs_folder
 from draster._regions.box import Box
 
 

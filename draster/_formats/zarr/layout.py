@@ -12,7 +12,7 @@ import numpy as np
 
 from draster._formats.zarr import dtypes
 from draster._formats.zarr.extensions import check_node, named, numcodecs_config
-from draster._formats.zarr.foreign import zarr_python_codecs
+from draster._formats.zarr.library_codecs import zarr_python_codecs
 from draster._regions.box import Grid, Shape
 from draster._storage.chains import DEFAULT_SETTINGS
 from draster._storage.codecs import Codecs

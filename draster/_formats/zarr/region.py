@@ -23,7 +23,7 @@ from draster._formats.zarr.rewriting import rewritten
 from draster._formats.zarr.sink import ZarrSink
 from draster._formats.zarr.source import ZarrSource
 from draster._io.folder import Folder
-from draster._io.sharing import TargetChangedError, Turn
+from draster._io.publishing.shared import TargetChangedError, Turn
 from draster._regions.box import Box, Grid, Shape, ceil_div
 from draster._storage.metadata import Metadata
 from draster._storage.sink import Encoding, Sink

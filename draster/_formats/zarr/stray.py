@@ -10,7 +10,7 @@ import re
 from draster._formats.ome.versions import XML, XML_GROUP
 from draster._formats.zarr import MARKERS, METADATA_NAMES
 from draster._io.folder import Folder
-from draster._io.ownership import LITTER
+from draster._io.publishing.ownership import LITTER
 
 _METADATA = (*METADATA_NAMES, ".nczarr", ".nczgroup", ".nczarray", ".nczattr")
 _CHUNK = re.compile(r"c([./]\d+)*|\d+([./]\d+)*")

@@ -7,9 +7,9 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 
-from draster._io.claims import METADATA, Claim, Parts
 from draster._io.folder import Folder
-from draster._io.publishing import Staging
+from draster._io.publishing.claims import METADATA, Claim, Parts
+from draster._io.publishing.staging import Staging
 
 JOBS_SUFFIX = ".draster-jobs"
 _CLAIMS = "claims"

@@ -17,15 +17,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from draster._io.flushing import flush, libc_function, with_folders
 from draster._io.folder import Folder, checked_key
-from draster._io.links import hops, links_below
 from draster._io.local import (
     LocalFolder,
     make_folders,
     nearest_existing,
     remove_path,
 )
-from draster._io.ownership import check_work_folder
-from draster._io.publishing import LOCK, NEW, WORK_SUFFIX, FindShards, FolderRules, Staging
+from draster._io.publishing.links import hops, links_below
+from draster._io.publishing.ownership import check_work_folder
+from draster._io.publishing.staging import LOCK, NEW, WORK_SUFFIX, FindShards, FolderRules, Staging
 
 _SWAP, _OLD, _TEMP = "swap", "old", "temp"
 _SEALED = "sealed.json"

@@ -19,10 +19,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from draster._errors import UnreachableError
-from draster._io import lease
 from draster._io.folder import Folder
 from draster._io.local import LocalFolder
-from draster._io.publishing import LOCK
+from draster._io.publishing import lease
+from draster._io.publishing.staging import LOCK
 from draster._regions.box import Box
 
 # By path in the store: a box of that array, or None for all that lies at or below the path.

@@ -13,10 +13,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from draster._errors import UnreachableError
 from draster._io.folder import Folder
-from draster._io.lease import Lease
 from draster._io.object_folder import ObjectFolder
-from draster._io.ownership import check_work_folder
-from draster._io.publishing import LOCK, NEW, WORK_SUFFIX, FolderRules, Staging
+from draster._io.publishing.lease import Lease
+from draster._io.publishing.ownership import check_work_folder
+from draster._io.publishing.staging import LOCK, NEW, WORK_SUFFIX, FolderRules, Staging
 from draster._io.store_identity import real_location
 from draster._sizes import format_size
 

@@ -1,0 +1,1 @@
+"""Lock a target, build it where no reader looks, and publish it atomically."""
