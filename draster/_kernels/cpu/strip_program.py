@@ -52,7 +52,7 @@ def make_strip_program(
         return None
     adjacent = abs(rows[1]) < len(columns) * itemsize + LINE_BYTES
     crowded = cache_sets(columns[:, 1]).max() > _MOST_IN_A_SET * len(columns)
-    if (crowded and itemsize != 4) or (adjacent and side <= 8):
+    if ((crowded and itemsize != 4) or (adjacent and side <= 8)) and not whole_lines:
         return None
     squares = windows(columns, side)
     tables = {
