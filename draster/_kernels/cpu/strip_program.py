@@ -39,7 +39,7 @@ def make_strip_program(
     if itemsize not in at.TRANSPOSE_ITEMSIZES or any(axis.source for axis in axes):
         return None
     whole_lines = permutes_lines and itemsize in at.LINE_ITEMSIZES
-    if not (chains := _split(geometry, MIN_COLUMNS // 2 if whole_lines else MIN_COLUMNS)):
+    if not (chains := _split(geometry, 0.5 if whole_lines else 1)):
         return None
     tile, side = [itemsize] + [1] * (len(axes) - 1), LINE_BYTES // itemsize
     run = min(max(math.prod(geometry.sizes) // (_TILES * _COLUMNS), MIN_RUN_BYTES), _RUN_BYTES)
@@ -72,8 +72,11 @@ def make_strip_program(
     return assemble("run_strips", geometry, tile, header, tables, 2 * pitch)
 
 
-def _split(geometry: Geometry, min_columns: int) -> tuple[list[int], list[int]] | None:
-    """Return the chains of rows and of columns that give the longest runs and share no axis."""
+def _split(geometry: Geometry, share: float) -> tuple[list[int], list[int]] | None:
+    """Return the chains of rows and of columns that give the longest runs and share no axis.
+
+    They must reach `share` of the usual least lengths.
+    """
     sizes = geometry.sizes
     dst_chain, src_chain = geometry.dst_chain(sizes), geometry.src_chain(sizes)
     best, most = None, 0
@@ -83,7 +86,7 @@ def _split(geometry: Geometry, min_columns: int) -> tuple[list[int], list[int]] 
         columns = src_chain[: next(shared, len(src_chain))]
         run, width = volume(sizes, rows), volume(sizes, columns[1:])
         area = min(run, _RUN_BYTES) * min(width, _COLUMNS)
-        if run >= MIN_RUN_BYTES and width >= min_columns and area > most:
+        if run >= share * MIN_RUN_BYTES and width >= share * MIN_COLUMNS and area > most:
             best, most = (rows, columns), area
     return best
 
