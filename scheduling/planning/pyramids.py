@@ -229,7 +229,7 @@ def _descent(router: Router, levels: Sequence[_Level]) -> tuple[Route, int]:
     for count in counts:
         into = writing(count)
         spill_cost = sum([_SPILL_COST * level.expr.nbytes for level in levels[count:][:1]])
-        most = router._search(expr, into).max_items
+        most = router._search(expr, into, lean=True).max_items  # blocks may shrink for it
         for slab in _halved(_rounded_up(route.slab, into.unit, expr.shape), into.unit):
             given = (slab, count) == (route.slab, counts[0])
             if given or (math.prod(slab) <= most and read_share(slab) <= most_read):

@@ -191,3 +191,11 @@ def test_the_budget_that_an_error_names_holds_the_lower_levels(tmp_path, levels)
     options = {"chunks": (1, 16, 16), "levels": levels, "scheduler": "synchronous"}
     dr.store(x, target, memory=smallest_budget(x, target, **options), **options)
     assert zarr.open_group(target)[str(levels - 1)][:, 0, 0].tolist() == [0, 1, 2, 3]
+
+
+def test_a_slab_takes_the_room_of_the_block_buffer_to_spare_a_spill(tmp_path, monkeypatch):
+    monkeypatch.setattr("draster.scheduling.planning.budget.Budget.share", lambda *_: (2, 96 << 20))
+    x = np.lib.format.open_memmap(tmp_path / "a.npy", "w+", "u2", (512, 1024, 1024))
+    options = {"chunks": (64, 128, 128), "compressor": "blosc:lz4", "memory": "256MiB"}
+    plan = dr.plan(pyramid(dr.open(x.filename)), tmp_path / "p.zarr", **options)
+    assert plan.scratch_bytes < x.nbytes / 32
