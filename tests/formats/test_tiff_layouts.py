@@ -1,8 +1,10 @@
 """Files of random layouts, read by draster and by tifffile. DRASTER_SEEDS sets how many."""
 
+import gc
 import os
 import pickle
 import random
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -136,3 +138,20 @@ def test_any_layout_reads_as_in_tifffile(tmp_path, seed):
     with tifffile.TiffFile(path, is_uniform=False) as tiff:
         for name, values in zip(open_contents(path).arrays, found, strict=True):
             np.testing.assert_array_equal(values, tiff.series[int(name or 0)].asarray(maxworkers=1))
+
+
+def test_reads_do_not_leave_the_tags_of_many_tiles_behind(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", np.zeros((2, 1024, 1024), "u1"), tile=(16, 16))
+    (source,) = open_contents(str(tmp_path / "a.tif")).arrays.values()
+    box, out = Box((0, 0, 0), (2, 16, 16)), np.empty((2, 16, 16), "u1")
+    source.read(box, out)
+    gc.disable()
+    tracemalloc.start()
+    try:
+        for _ in range(8):
+            source.read(box, out)
+        peak_bytes = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+    assert peak_bytes < 2 * source.tags_bytes

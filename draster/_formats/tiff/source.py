@@ -46,6 +46,13 @@ def opened(file: StoredFile, **flags: Any) -> Iterator[tifffile.TiffFile]:
         tifffile.TiffFile(handle, **flags) as tiff,
     ):
         yield tiff
+        if tiff.pages:
+            _forget(tiff.pages.first)
+
+
+def _forget(page: Any) -> None:
+    """Free a page's tags. They can take megabytes, and tifffile's cycles would keep them long."""
+    vars(page).clear()
 
 
 def _long_axes(shape: Shape) -> list[int]:
@@ -126,7 +133,9 @@ class PagesSource(FileSource):
         for file, run in itertools.groupby(planes, lambda plane: plane[0].file):
             with opened(file, is_scanimage=False) as tiff:
                 for page, plane in run:
-                    self._read_page(file, _load(tiff, page), part, plane, read_page)
+                    self._read_page(file, loaded := _load(tiff, page), part, plane, read_page)
+                    if loaded is not tiff.pages.first:
+                        _forget(loaded)
 
     def _read_page(
         self, file: StoredFile, page: Any, part: Box, out: np.ndarray, read_page: _ReadPage
