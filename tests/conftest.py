@@ -1,5 +1,6 @@
 import functools
 import os
+import shutil
 
 import pytest
 
@@ -34,3 +35,14 @@ def no_cloud(monkeypatch, tmp_path):
             monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+
+
+@pytest.fixture(scope="module")
+def port(tmp_path_factory):
+    """The port of an S3 server on loopback."""
+    from tests.s3_server import s3_server
+
+    if not shutil.which("weed"):
+        pytest.skip("needs SeaweedFS's `weed` on PATH: see .ci/install-s3")
+    with s3_server(tmp_path_factory.mktemp("s3")) as port:
+        yield port

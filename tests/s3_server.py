@@ -10,9 +10,13 @@ import subprocess
 import threading
 import time
 import urllib.request
+import uuid
 
+import zarr
 from obstore.exceptions import BaseError
 from obstore.store import S3Store
+
+import draster as dr
 
 HOST = "127.0.0.1"
 BUCKET, KEY, SECRET, REGION = "bucket", "test-key-4821", "test-secret-9177", "us-east-1"
@@ -36,6 +40,39 @@ def reference_store(port, prefix=None):
         secret_access_key=SECRET,
         client_options={"allow_http": True},
     )
+
+
+class Place:
+    """A prefix of its own for one test."""
+
+    def __init__(self, port):
+        self.port, self.prefix = port, uuid.uuid4().hex
+        self.options = storage_options(port)
+        self.files = reference_store(port, self.prefix)
+
+    def url(self, name):
+        return f"s3://{BUCKET}/{self.prefix}/{name}"
+
+    def store(self, name):
+        return zarr.storage.ObjectStore(reference_store(self.port, f"{self.prefix}/{name}"))
+
+    def values(self, name):
+        try:
+            return zarr.open_array(self.store(name), mode="r")[...]
+        except FileNotFoundError:
+            return None
+
+    def listing(self):
+        return [file["path"] for file in self.files.list().collect()]
+
+    def names(self):
+        return {key.partition("/")[0] for key in self.listing()}
+
+    def turn(self, reach=None, **options):
+        reach = reach or self.options
+        x = dr.permute_dims(dr.open(self.url("maps.zarr"), storage_options=reach), (1, 2, 0))
+        options = {"chunks": (8, 8, -1), "memory": "256KiB", **options}
+        return dr.plan(x, self.url("out.zarr"), storage_options=reach, **options)
 
 
 def _free_ports(count):

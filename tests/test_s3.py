@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 import threading
@@ -33,50 +32,9 @@ NEW = DATA.transpose(1, 2, 0)
 OLD = -NEW[:9]
 
 
-@pytest.fixture(scope="module")
-def port(tmp_path_factory):
-    if not shutil.which("weed"):
-        pytest.skip("needs SeaweedFS's `weed` on PATH: see .ci/install-s3")
-    with server.s3_server(tmp_path_factory.mktemp("s3")) as port:
-        yield port
-
-
-class Place:
-    """A prefix of its own for one test."""
-
-    def __init__(self, port):
-        self.port, self.prefix = port, uuid.uuid4().hex
-        self.options = server.storage_options(port)
-        self.files = server.reference_store(port, self.prefix)
-
-    def url(self, name):
-        return f"s3://{server.BUCKET}/{self.prefix}/{name}"
-
-    def store(self, name):
-        return zarr.storage.ObjectStore(server.reference_store(self.port, f"{self.prefix}/{name}"))
-
-    def values(self, name):
-        try:
-            return zarr.open_array(self.store(name), mode="r")[...]
-        except FileNotFoundError:
-            return None
-
-    def listing(self):
-        return [file["path"] for file in self.files.list().collect()]
-
-    def names(self):
-        return {key.partition("/")[0] for key in self.listing()}
-
-    def turn(self, reach=None, **options):
-        reach = reach or self.options
-        x = dr.permute_dims(dr.open(self.url("maps.zarr"), storage_options=reach), (1, 2, 0))
-        options = {"chunks": (8, 8, -1), "memory": "256KiB", **options}
-        return dr.plan(x, self.url("out.zarr"), storage_options=reach, **options)
-
-
 @pytest.fixture
 def place(port):
-    place = Place(port)
+    place = server.Place(port)
     zarr.create_array(place.store("maps.zarr"), data=DATA, chunks=(2, 32, 32))
     return place
 
@@ -149,6 +107,21 @@ def test_a_region(place):
     dr.store(-DATA[3:8], place.url("maps.zarr"), region=region, storage_options=place.options)
     assert_same(place.values("maps.zarr"), np.concatenate([DATA[:3], -DATA[3:8], DATA[8:]]))
     assert place.names() == {"maps.zarr"}
+
+
+def test_a_stopped_region_keeps_only_the_chunks_that_nobody_has_replaced(place, monkeypatch):
+    data = arange(8, 256, 1024)
+    array = zarr.create_array(
+        place.store("a.zarr"), data=-data, chunks=(1, 256, 1024), compressors=None
+    )
+    options = {"region": (), "memory": "8MiB", "storage_options": place.options}
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(RemoteStaging, "finish", lambda _: 1 / 0)
+        dr.store(data, place.url("a.zarr"), **options)
+    array[0] = 7
+    report = dr.store(data, place.url("a.zarr"), **options)
+    assert report.tasks_run == 1 and report.tasks_skipped
+    assert_same(array[...], data)
 
 
 def test_targets_that_are_refused(place):

@@ -295,6 +295,7 @@ class Job:
             )
         else:
             self._remove_scratch()
+            self.staging.discard()  # which puts back a target that an earlier run set aside
             self.staging.finish()
 
 

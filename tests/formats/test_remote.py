@@ -1,7 +1,5 @@
 """Every format read from a real S3 server on loopback, by glob and by folder."""
 
-import shutil
-
 import numpy as np
 import pytest
 import tifffile
@@ -12,15 +10,7 @@ from tests.formats.files import month, write_netcdf
 from tests.support import arange, assert_same
 
 
-@pytest.fixture
-def port(tmp_path_factory, no_cloud):
-    if not shutil.which("weed"):
-        pytest.skip("needs SeaweedFS's `weed` on PATH: see .ci/install-s3")
-    with server.s3_server(tmp_path_factory.mktemp("s3")) as port:
-        yield port
-
-
-def test_files_on_an_object_store(tmp_path, port):
+def test_files_on_an_object_store(tmp_path, port, no_cloud):
     planes = arange(4, 3, 70, 90, dtype="u2")
     for folder in ("scan", "era5"):
         (tmp_path / folder).mkdir()

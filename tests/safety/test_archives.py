@@ -188,14 +188,6 @@ def test_processes_fill_one_template(tmp_path, chunk):
     assert os.listdir(tmp_path) == ["a.zarr"]
 
 
-@pytest.fixture(scope="module")
-def port(tmp_path_factory):
-    if not shutil.which("weed"):
-        pytest.skip("needs SeaweedFS's `weed` on PATH: see .ci/install-s3")
-    with server.s3_server(tmp_path_factory.mktemp("s3")) as port:
-        yield port
-
-
 @pytest.fixture
 def bucket(port, no_cloud):
     """Its processes fork from one that has imported everything and sent no request."""

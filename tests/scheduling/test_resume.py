@@ -12,6 +12,7 @@ import zarr
 
 import draster as dr
 from draster._formats.zarr.source import ZarrSource
+from draster._io.local import LocalFolder
 from draster._io.publishing.local import LocalStaging
 from draster.scheduling.planning import passes
 from draster.scheduling.running.journal import Markers
@@ -201,6 +202,23 @@ def test_a_region_job_does_not_go_on_in_an_array_that_was_made_anew(job):
     with pytest.raises(FileExistsError, match="job has changed"):
         job.plan(chunks=None, region=()).run()
     assert job.finish(chunks=None, region=(), overwrite=True).tasks_skipped == 0
+
+
+def test_a_rerun_that_fails_puts_back_the_target_that_was_set_aside(job, monkeypatch):
+    def set_aside_and_stop(*args, set_aside=LocalStaging._set_aside):
+        set_aside(*args)
+        raise InterruptedError
+
+    zarr.create_array(job.target, data=DATA[0])
+    monkeypatch.setattr("draster._io.publishing.local._exchange", lambda *_: False)  # as on NFS
+    monkeypatch.setattr(LocalStaging, "_set_aside", set_aside_and_stop)
+    with pytest.raises(InterruptedError):
+        job.plan(overwrite=True, compressor="none").run()
+    shutil.rmtree(job.work / "new")
+    monkeypatch.setattr(LocalFolder, "free_bytes", lambda _: 0)
+    with pytest.raises(OSError, match="too little disk space"):
+        job.plan(overwrite=True, compressor="none").run()
+    assert_same(zarr.open_array(job.target, mode="r")[...], DATA[0])
 
 
 def test_a_source_that_many_arrays_share_is_looked_at_once_a_check(job, monkeypatch):
