@@ -87,7 +87,10 @@ def call_by_name(
 
 
 def _call_standard(name: str, library: str, /, *args: Any, **options: Any) -> Any:
-    return _standard_function(name, library)(*args, **options)
+    result = _standard_function(name, library)(*args, **options)
+    if library == "cupy" and name in ("tril", "triu", "where"):  # which make bfloat16 float32
+        return result.astype(np.result_type(*args[name == "where" :]), copy=False)
+    return result
 
 
 def call(

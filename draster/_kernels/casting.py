@@ -21,8 +21,18 @@ def _suits_kernels(src: Any, dtype: np.dtype[Any]) -> bool:
     return large and is_real(src.dtype) and is_real(dtype)
 
 
+def _suits_gpu_kernels(array: Any, dtype: np.dtype[Any]) -> bool:
+    return not isinstance(array, np.ndarray) and all(
+        is_real(each) or each.kind == "c" for each in (array.dtype, dtype)
+    )
+
+
 def cast_array(src: Any, dtype: np.dtype[Any], *, copy: bool) -> Any:
     """Cast a NumPy or CuPy array. With `copy`, the result is C-contiguous."""
+    if _suits_gpu_kernels(src, dtype):
+        from draster._kernels.cuda.casting import converted
+
+        return converted(src, dtype) if copy or dtype != src.dtype else src
     order: Any = "C" if copy else "K"
     if not (_suits_kernels(src, dtype) and (copy or dtype != src.dtype)):
         return src.astype(dtype, order=order, copy=copy)
@@ -44,5 +54,9 @@ def cast_into(dst: Any, src: Any, casting: Any) -> None:
     ):
         fitted = src if src.shape == dst.shape else np.broadcast_to(src, dst.shape)
         kernels_for("cpu").convert(dst, fitted)
+    elif _suits_gpu_kernels(dst, getattr(src, "dtype", dst.dtype)):
+        from draster._kernels.cuda.casting import assign
+
+        assign(dst, src, casting)
     else:
         np.copyto(dst, src, casting=casting)

@@ -66,6 +66,9 @@ def decode_box(
     if (~done).sum() * _FEW_LEFT > count:
         return None
 
+    if (unset := absent | ~done).any():  # replaced below, but compute-sanitizer would report them
+        _fill(chunks[unset], (step,), (1,), b"\0")
+
     shape = tuple(np.multiply(counts, source.chunks).tolist())
     block = coder.buffers["block"].array(shape, dtype)
     steps = tuple(np.multiply(block.strides, source.chunks).tolist())

@@ -23,6 +23,8 @@ typedef unsigned long long u64; typedef long long i64;
 template <int BYTES> struct UnitOf { typedef u32 type; };
 template <> struct UnitOf<1> { typedef u8 type; };
 template <> struct UnitOf<2> { typedef u16 type; };
+template <class T> T& global(u64 address);
+#define memcpy __builtin_memcpy
 #define __device__
 #define __global__
 #define __forceinline__ inline
@@ -46,7 +48,8 @@ def test_casts_give_numpys_bits(tmp_path):
     probe = ["g++", "-fsyntax-only", "-xc++", "-"]
     if not shutil.which("g++") or subprocess.run(probe, input=b"_Float16 x;").returncode:
         pytest.skip("needs a g++ that has _Float16")
-    kernel = (ROOT / "draster/_kernels/cuda/convert.cu").read_text()
+    folder = ROOT / "draster/_kernels/cuda"
+    kernel = (folder / "casts.cuh").read_text() + (folder / "convert.cu").read_text()
     kernel = PTX.sub(lambda m: f"{m[2]} = {m[1].replace('.', '_')}({m[3]});", kernel)
     source, pairs = [ONE_THREAD], []
     for old, new in itertools.product(["uint8", "int16", "int32", *FLOATS], FLOATS):

@@ -296,3 +296,13 @@ def test_threads_with_their_own_streams(cupy, cuda):
     with ThreadPoolExecutor(4) as pool:
         for n, result in enumerate(pool.map(transposed, range(16))):
             assert_same(result, arange(300 + n, 200).T)
+
+
+def test_tiles_do_not_read_the_gaps_between_inputs(cuda):
+    through, addresses = cuda.launching.Addresses.through, 4096 + 512 * np.arange(9)
+    assert [through(addresses, n).listed is None for n in (512, 500, 481, 480)] == [
+        True,
+        False,
+        False,
+        True,
+    ]

@@ -36,6 +36,13 @@ def every_variant():
     yield conversions.rounding(np.dtype("f4"), 12, (), None, None).variant
     for name, method in ("u2", "mean"), ("i8", "mean"), ("f2", "mean"), ("bfloat16", "mode"):
         yield downsampling.variant_for(np.dtype(name), (2, 2), method)
+    for old, new, copying in [
+        ("u1", "f4", tiled.store_for(1, 1, 4, 4, overlapped=True).variant),
+        ("f4", "float8_e4m3fn", tiled.store_for(4, 16, 1, 1, overlapped=False).variant),
+        ("f8", "f2", Variant("runs", (("FILL", 0),))),
+        ("f2", "bfloat16", Variant("strided", (("UNIT", 16),))),
+    ]:
+        yield conversions.cast(np.dtype(old), np.dtype(new)).fused(copying)
     for name in "strided", "take", "joined":
         yield from (Variant(name, (("UNIT", unit),)) for unit in UNITS)
     yield from (Variant("runs", (("FILL", fill),)) for fill in [0, *UNITS[:-1]])

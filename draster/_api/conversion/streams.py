@@ -44,8 +44,13 @@ class _Stream(NamedTuple):
 def _as_torch(device: Any) -> Iterator[None]:
     from draster._kernels.cuda import cupy
 
-    stream = _Stream(sys.modules["torch"].cuda.current_stream(device).cuda_stream)
-    with cupy.cuda.Device(device.index), cupy.cuda.Stream.from_external(stream):
+    cuda = sys.modules["torch"].cuda  # which exports only the tensors of its own current GPU
+    stream = _Stream(cuda.current_stream(device).cuda_stream)
+    with (
+        cuda.device(device),
+        cupy.cuda.Device(device.index),
+        cupy.cuda.Stream.from_external(stream),
+    ):
         yield
 
 

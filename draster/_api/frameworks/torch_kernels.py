@@ -59,11 +59,7 @@ def is_strided(x: Any) -> bool:
 
 def suits_copy(x: Any) -> bool:
     """Return whether `x` is worth a kernel, and nothing would miss the kernel's work."""
-    return (
-        is_large(x)
-        and is_plain(x)
-        and (x.is_cpu or (x.nbytes >= GPU_COPY_BYTES and _gpu_is_free()))
-    )
+    return is_large(x) and (x.is_cpu or x.nbytes >= GPU_COPY_BYTES) and is_plain(x)
 
 
 def is_eager(x: Any) -> bool:
@@ -79,12 +75,12 @@ def has_fixed_shape(x: Any) -> bool:
 
 
 def is_plain(x: Any) -> bool:
-    """Return whether the tensor is only memory, and nothing but backward follows it."""
+    """Return whether the tensor is memory that kernels can reach, and only backward follows it."""
     return not (
         not is_eager(x)
         or is_traced(x)
         or torch._C._are_functorch_transforms_active()
-        or not (x.is_cpu or x.is_cuda)
+        or not (x.is_cpu or (x.is_cuda and _gpu_is_free()))
         or not is_strided(x)
         or x.is_conj()
         or x.is_neg()
@@ -160,10 +156,10 @@ def contiguous(x: Any, dtype: Any = None) -> Any:
 
 def _beats_pytorch(src: Any, dtype: Any) -> bool:
     """Return whether a kernel can copy `src` as `dtype`, to the same values and faster."""
-    if dtype != src.dtype and not (src.is_cpu and src.dtype in _CAST_FROM and dtype in _CAST_TO):
+    if dtype != src.dtype and not (src.dtype in _CAST_FROM and dtype in _CAST_TO):
         return False
-    if not src.is_cpu:
-        return src.stride()[-1:] != (1,)
+    if not src.is_cpu:  # whose casts to float8 do not saturate
+        return src.stride()[-1:] != (1,) and (dtype == src.dtype or dtype.itemsize > 1)
     items = src.numel()
     if items * max(src.itemsize, dtype.itemsize) >= FRESH_BYTES:
         return True
@@ -222,8 +218,10 @@ def copy_into(dst: Any, src: Any) -> None:
 
 def _copy(dst: Any, src: Any) -> Any:
     if not dst.is_cpu:
+        from draster._kernels.cuda.casting import convert
+
         with on_callers_stream([dst]):
-            kernels_for("cuda").copy(share_memory(dst), share_memory(src))
+            convert(share_memory(dst), share_memory(src))
     elif dst.dtype == src.dtype:
         kernels_for("cpu").copy(_memory(dst), _memory(src))
     else:
@@ -267,7 +265,7 @@ def suits_expression(tensors: Sequence[Any], *, slow: bool, invertible: bool = T
             (slow and sum([x.numel() for x in tensors]) >= MANY_ITEMS)
             or sum([x.nbytes for x in tensors]) >= FRESH_BYTES
         )
-        and all(is_plain(x) and x.is_cpu for x in tensors)
+        and all(x.is_cpu and is_plain(x) for x in tensors)
         and (invertible or not any(map(needs_gradient, tensors)))
     )
 
@@ -292,7 +290,7 @@ def gathered(x: Any, indices: Any, axis: int, *, slow: bool) -> Any | None:
     """Do as `torch.gather` does, with indices that may repeat by broadcasting, or return None."""
     shape = (*x.shape[:axis], indices.shape[axis], *x.shape[axis + 1 :])
     small = math.prod(shape) < (COPY_ITEMS if slow else MANY_ITEMS)
-    if small or needs_gradient(x) or not all(is_plain(t) and t.is_cpu for t in (x, indices)):
+    if small or needs_gradient(x) or not all(t.is_cpu and is_plain(t) for t in (x, indices)):
         return None
     out = empty(x, shape, x.dtype)
 

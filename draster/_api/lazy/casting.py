@@ -16,6 +16,7 @@ from draster._expr.dask_source import reads_dask
 from draster._expr.materialize import device_of
 from draster._expr.nodes import Affine, Concat, Expr, Leaf, Reshape
 from draster._expr.tree import walk
+from draster._kernels.casting import cast_array
 
 H = TypeVar("H", bound=Handle)
 
@@ -30,7 +31,7 @@ def astype(array_type: type[H], x: Any, dtype: Any, *, copy: bool = True) -> H:
     if dtype == expr.dtype and isinstance(x, array_type):
         return array_type(expr)._with_formula(x._formula) if copy else x
     if device_of(expr) == "cuda" and values.in_memory(expr):
-        return array_type(build.from_array(values.load(expr, "a cast").astype(dtype)))
+        return array_type(build.from_array(cast_array(_on_gpu(expr), dtype, copy=True)))
     base, term = getattr(x, "_formula", None) or Formula(expr)
     formula = Formula(base, Term(np.astype, (term, dtype))) if term.count() < MAX_TERMS else None
     return array_type(cast(expr, dtype))._with_formula(formula)
@@ -43,6 +44,15 @@ def cast(expr: Expr, dtype: np.dtype[Any]) -> Expr:
         # Dask would cast its blocks whole, so the selection goes first.
         expr = to_expr(values.to_dask(expr)).with_metadata(expr.metadata)
     return build.astype(expr, dtype)
+
+
+def _on_gpu(expr: Expr) -> Any:
+    """Return the values for reading, if possible as a view: they then move as they are cast."""
+    if isinstance(expr, Affine) and (array := values.view_of(expr.children[0])) is not None:
+        first = array[(*[slice(i, i + 1) for i in expr.origin], ...)]
+        strides = [step and step * array.strides[axis] for axis, step in expr.moves]
+        return type(array)(expr.shape, array.dtype, first.data, strides)
+    return values.load(expr, "a cast")
 
 
 def _keeps_all(node: Expr) -> bool:

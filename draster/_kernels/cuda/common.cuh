@@ -66,6 +66,12 @@ template <class T> __device__ __forceinline__ T& global(u64 address) {
     return *(T*)__cvta_global_to_generic(address);
 }
 
+#ifndef FROM  // else casts.cuh has this
+template <class T> __device__ __forceinline__ void store(u64 address, const T& value) {
+    global<T>(address) = value;
+}
+#endif
+
 // The first `bytes` of the aligned vector at `address`. Reads no further: the array may end there.
 __device__ __forceinline__ uint4 load_start(u64 address, int bytes) {
     if (bytes >= 16) return global<uint4>(address);

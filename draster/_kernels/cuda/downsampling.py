@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from draster._kernels.cuda.driver import cupy
 from draster._kernels.cuda.launching import address, contiguous, copy, kernel_of
-from draster._kernels.cuda.memory import empty
+from draster._kernels.cuda.memory import empty, uploaded
 from draster._kernels.cuda_plans.downsampling import plan_for, variant_for
 from draster._kernels.cuda_plans.loops import Variant
 from draster._regions.box import Shape
@@ -31,7 +30,7 @@ def downsample(dst: Any, src: Any, factors: Shape, method: str, on_host: OnHost)
         _launch(variant, out, src, factors)
     else:
         on_host(result := np.empty(dst.shape, dst.dtype), src.get(), factors, method)
-        out = _uploaded(result)
+        out = uploaded(result)
     if out is not dst:
         copy(dst, out)
 
@@ -41,16 +40,12 @@ def _launch(variant: Variant, dst: Any, src: Any, factors: Shape) -> None:
     kernel_of(variant)((min(dst.size // _THREADS + 1, _MAX_BLOCKS),), (_THREADS,), arguments)
 
 
-def _uploaded(array: np.ndarray) -> Any:
-    return cupy.ndarray(array.shape, array.dtype, cupy.asarray(array.ravel().view(np.uint8)).data)
-
-
 @functools.cache
 def _agrees(variant: Variant, dtype: np.dtype[Any], method: str, on_host: OnHost) -> bool:
     """Tell whether the kernel gives the host's values for a sample, and warn if not."""
     sample = (np.arange(5 * 7 * 9) ** 2 % 11 - 3).astype(dtype).reshape(5, 7, 9)
     on_host(expected := np.empty((3, 3, 5), dtype), sample, factors := (2, 3, 2), method)
-    _launch(variant, out := empty(expected.shape, dtype), _uploaded(sample), factors)
+    _launch(variant, out := empty(expected.shape, dtype), uploaded(sample), factors)
     if not (same := out.get().tobytes() == expected.tobytes()):
         message = f"the GPU's {method} of {dtype} differs from the CPU's, so the CPU is used"
         warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -10,7 +10,13 @@ import numpy as np
 from draster._kernels import Int64s
 from draster._kernels.cuda.driver import cupy
 from draster._kernels.cuda.fields import describe
-from draster._kernels.cuda.launching import Addresses, copy_at_each, copy_region, kernel_of
+from draster._kernels.cuda.launching import (
+    Addresses,
+    copy_at_each,
+    copy_region,
+    kernel_of,
+    span_bytes,
+)
 from draster._kernels.cuda.memory import empty
 from draster._kernels.cuda.tables import FEW_REGIONS, run_table
 from draster._kernels.cuda_plans.direct import joined_launch
@@ -52,7 +58,7 @@ def _join_alike(first: Any, addresses: Int64s, axis: int, stack: bool) -> Any:
         first.strides,
         strides[:axis] + strides[axis + stack :],
         first.itemsize,
-        Addresses.through(addresses),
+        Addresses.through(addresses, span_bytes(size, first.strides, first.itemsize)),
         Addresses.even(joined.data.ptr, length * strides[axis]),
     )
     return joined

@@ -11,8 +11,9 @@ import numpy as np
 from draster._kernels import Int64s
 from draster._kernels.cuda.driver import DEVICE_COUNT, cupy
 from draster._kernels.cuda.memory import empty
+from draster._kernels.cuda_plans.conversions import Conversion
 from draster._kernels.cuda_plans.launches import launches_for
-from draster._kernels.cuda_plans.loops import LISTED, MAX_LISTED, Variant
+from draster._kernels.cuda_plans.loops import LISTED, MAX_LISTED, SECTOR_BYTES, Variant
 from draster._kernels.cuda_plans.sources import options_of, source_of
 
 _LOW_BITS = 15
@@ -58,6 +59,15 @@ def copy_region(
         launch(src, dst, 0, 0)
 
 
+def copy_casting(dst: Any, src: Any, cast: Conversion) -> None:
+    """Do as `copy` for aligned views of two dtypes. casts.cuh says why addresses are scaled."""
+    old, new, start = src.itemsize, dst.itemsize, address(src)
+    scaled, *strides = [n // new * old for n in (address(dst), *dst.strides)]
+    region = src.shape, src.strides, tuple(strides), old, start & _LOW_BITS, scaled & _LOW_BITS
+    for launch in _prepare(*region, cast=cast):
+        launch(start, scaled, 0, 0)
+
+
 def gather(
     size: Sequence[int],
     src_strides: Sequence[int],
@@ -70,8 +80,13 @@ def gather(
     for start in range(0, len(src_addresses), MAX_LISTED):
         sources = src_addresses[start : start + MAX_LISTED]
         targets = dst_addresses[start : start + MAX_LISTED]
-        src, dst = Addresses.through(sources), Addresses.through(targets)
+        src = Addresses.through(sources, span_bytes(size, src_strides, itemsize))
+        dst = Addresses.through(targets)
         copy_at_each(len(sources), size, src_strides, dst_strides, itemsize, src, dst)
+
+
+def span_bytes(size: Sequence[int], strides: Sequence[int], itemsize: int) -> int:
+    return itemsize + sum([(n - 1) * abs(stride) for n, stride in zip(size, strides, strict=True)])
 
 
 class Addresses(NamedTuple):
@@ -88,10 +103,12 @@ class Addresses(NamedTuple):
         return cls(first, stride, first & _LOW_BITS)
 
     @classmethod
-    def through(cls, addresses: Int64s) -> Addresses:
+    def through(cls, addresses: Int64s, read_bytes: int | None = None) -> Addresses:
+        """Take `read_bytes` for sources: tiles read across short gaps, which no array may hold."""
         first, last = int(addresses[0]), int(addresses[-1])
         stride, rest = divmod(last - first, max(1, len(addresses) - 1))
-        if not rest and (addresses[1:] - addresses[:-1] == stride).all():
+        bridged = read_bytes is not None and 0 < abs(stride) - read_bytes < SECTOR_BYTES
+        if not (rest or bridged) and (addresses[1:] - addresses[:-1] == stride).all():
             return cls.even(first, stride)
         bits = int(np.bitwise_or.reduce(addresses)) & _LOW_BITS
         varied_bits = bits and bits & ~int(np.bitwise_and.reduce(addresses))
@@ -146,10 +163,10 @@ class _Prepared(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _prepare(*region: Any) -> list[_Prepared]:
+def _prepare(*region: Any, cast: Conversion | None = None) -> list[_Prepared]:
     return [
         _Prepared(
-            kernel_of(launch.variant),
+            kernel_of(cast.fused(launch.variant) if cast else launch.variant),
             (launch.blocks,),
             (launch.threads,),
             launch.shared_bytes,

@@ -28,6 +28,11 @@ def empty(shape: Sequence[int], dtype: np.dtype[Any]) -> Any:
         ) from error
 
 
+def uploaded(array: np.ndarray) -> Any:
+    """Do as `cupy.asarray` does, for any dtype."""
+    return cupy.ndarray(array.shape, array.dtype, cupy.asarray(array.ravel().view(np.uint8)).data)
+
+
 class DeviceBuffer:
     """GPU memory that is used again and again, on the current stream.
 

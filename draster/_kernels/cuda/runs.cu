@@ -30,9 +30,16 @@ __device__ __forceinline__ uint4 load_slot(u64 from, int begin, int end) {
 
 __device__ __forceinline__ void store_slot(u64 to, uint4 value, int begin, int end) {
     if (begin == 0 && end >= 16) {
-        global<uint4>(to) = value;
+        store(to, value);
         return;
     }
+#ifdef FROM
+    From::Word items[16 / sizeof(From::Word)];
+    memcpy(items, &value, 16);
+#pragma unroll
+    for (int at = 0; at < 16; at += sizeof(From::Word))
+        if (begin <= at && at < end) store(to + at, items[at / sizeof(From::Word)]);
+#else
     const u32 words[4] = {value.x, value.y, value.z, value.w};
 #pragma unroll
     for (int at = 0; at < 16; at += 4) {
@@ -45,6 +52,7 @@ __device__ __forceinline__ void store_slot(u64 to, uint4 value, int begin, int e
                     global<u8>(to + at + b) = words[at / 4] >> 8 * b;
         }
     }
+#endif
 }
 
 extern "C" __global__ void runs(i64 src, i64 dst, const i64* src_list, const i64* dst_list,

@@ -25,5 +25,5 @@ extern "C" __global__ void strided(i64 src, i64 dst, const i64* src_list, const 
 #pragma unroll
     for (int i = 0; i < UNITS_PER_THREAD; i++)
         if (first + i * blockDim.x < plan.units)
-            global<Unit>(locate(dst, dst_list, to[i])) = held[i];
+            store(locate(dst, dst_list, to[i]), held[i]);
 }

@@ -50,6 +50,7 @@ struct Plan {
     u32 steps, side_rows;  // so many rows lie side by side, in `side_groups` groups of ROWS
     Divisor slots_per_run, slots_per_row, near_groups, side_groups;
     u32 row_axis;  // of the grid, along which rows are OVERLAPPED: the first or the second
+    i64 inner_end;  // a tile that starts after this offset may reach the end of an array
     GridAxis grid[30];
     TileAxis axes[32];
 };
@@ -83,7 +84,9 @@ __device__ __forceinline__ void walk(const Plan& plan, u32 begin, u32 end, u32 n
     }
 }
 
-// Starts to load the runs. It reads no further than their ends, where the array may end.
+// Starts to load the runs. It reads no further than their ends. An asynchronous load of part of a
+// vector counts as a whole one in compute-sanitizer, so none is used AT_END of an array.
+template <bool AT_END>
 __device__ __forceinline__ void start_loads(const Plan& plan, const Tables& tables) {
 #pragma unroll 2
     for (u32 i = threadIdx.x; i < plan.runs * plan.slots_per_run.value; i += blockDim.x) {
@@ -94,14 +97,16 @@ __device__ __forceinline__ void start_loads(const Plan& plan, const Tables& tabl
         const u32 place = swizzle(plan, (start & ~15) + at);
         const u64 address = tables.run_addresses[run] + at;
 #if __CUDA_ARCH__ >= 800
-        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
-                     :
-                     : "r"((u32)__cvta_generic_to_shared(shared_vectors) + place), "l"(address),
-                       "r"(bytes)
-                     : "memory");
-#else
-        shared<uint4>(place) = load_start(address, bytes);
+        if (!AT_END || bytes == 16) {
+            asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
+                         :
+                         : "r"((u32)__cvta_generic_to_shared(shared_vectors) + place), "l"(address),
+                           "r"(bytes)
+                         : "memory");
+            continue;
+        }
 #endif
+        shared<uint4>(place) = load_start(address, bytes);
     }
 }
 
@@ -235,8 +240,7 @@ __device__ __forceinline__ void store_bodies(const Plan& plan, const Tables& tab
         collect(plan, tables, row, at / UNIT, vectors);
 #endif
 #pragma unroll
-        for (int r = 0; r < TOGETHER; r++)
-            global<Vector>(tables.row_addresses[row + r] + at) = vectors[r];
+        for (int r = 0; r < TOGETHER; r++) store(tables.row_addresses[row + r] + at, vectors[r]);
     }
 }
 
@@ -245,7 +249,7 @@ __device__ __forceinline__ void store_item(const Plan& plan, const Tables& table
     const u32 place =
         STAGED ? staged_place(plan, row, at)
                : swizzle(plan, tables.row_places[row] + tables.column_places[at / UNIT]);
-    global<Unit>(tables.row_addresses[row] + at) = shared<Unit>(place);
+    store(tables.row_addresses[row] + at, shared<Unit>(place));
 }
 
 __device__ __forceinline__ void store_ends(const Plan& plan, const Tables& tables, bool heads,
@@ -289,7 +293,8 @@ extern "C" __global__ void tiled(i64 src, i64 dst, const i64* src_list, const i6
         tables.run_places[run] = place;
     }
     __syncthreads();
-    start_loads(plan, tables);
+    if (tile_src > plan.inner_end) start_loads<true>(plan, tables);
+    else start_loads<false>(plan, tables);
 
     // The other tables are made while the loads are under way, by threads from either end.
 #pragma unroll 1

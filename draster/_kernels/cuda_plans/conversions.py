@@ -23,6 +23,10 @@ class Conversion(NamedTuple):
     dropped: int = 0
     kept: bytes = bytes(_KEPT.size)
 
+    def fused(self, copying: Variant) -> Variant:
+        """Return the kernel that casts what it copies."""
+        return Variant(copying.name, copying.constants + self.variant.constants)
+
 
 @functools.lru_cache(maxsize=256)
 def cast(old: np.dtype[Any], new: np.dtype[Any]) -> Conversion | None:

@@ -31,17 +31,19 @@ def launches_for(
     itemsize: int,
     src_bits: int,
     dst_bits: int,
-    src_list_bits: int = 0,
+    src_list_bits: int | None = None,
 ) -> list[Launch]:
     """Plan the launches for a region whose first addresses end in `src_bits` and `dst_bits`.
 
     With lists of addresses, those hold every low bit that is set in some entry, and
-    `src_list_bits` the ones in which entries of the source's list differ.
+    `src_list_bits` the ones in which entries of the source's list differ. It is None if the
+    source is one array.
     """
     if not itemsize or 0 in size:
         return []
     loops = normalise(size, src_strides, dst_strides, itemsize, src_bits, dst_bits)
-    return [_launch(part, src_list_bits) for part in parts_of(loops)]
+    loops = loops._replace(several_sources=src_list_bits is not None)
+    return [_launch(part, src_list_bits or 0) for part in parts_of(loops)]
 
 
 def _launch(loops: Loops, src_list_bits: int) -> Launch:

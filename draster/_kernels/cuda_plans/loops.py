@@ -31,6 +31,7 @@ class Loops(NamedTuple):
     dst_offset: int
     src_bits: int  # low bits of the first addresses, after the offsets
     dst_bits: int
+    several_sources: bool = False  # an axis may step from one array to another
 
     @property
     def units(self) -> int:
@@ -132,6 +133,7 @@ def _split(loops: Loops, k: int, at: int) -> Iterator[Loops]:
             loops.dst_offset + start * dst,
             loops.src_bits | start * src,
             loops.dst_bits | start * dst,
+            loops.several_sources,
         )
 
 

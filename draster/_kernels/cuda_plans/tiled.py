@@ -28,7 +28,7 @@ BANKS_BYTES = 128
 ALIGNED, RAGGED, OVERLAPPED = range(3)
 _MANY_TILES = 256  # about what a GPU runs at once
 
-_HEADER = struct.Struct("<8Ii21I")
+_HEADER = struct.Struct("<8Ii21Iq")
 _GRID_AXIS = struct.Struct("<5I4x2q")
 _TILE_AXIS = struct.Struct("<3Iiq")
 
@@ -119,6 +119,7 @@ def tiled_launch(loops: Loops, extents: Sequence[int]) -> Launch | None:
         return None
 
     column_origin = -sum([min(0, (size - 1) * pitch) for size, pitch, _ in column_axes])
+    last_start = runs.run_start + sum([max(0, axis.last * axis.src) for axis in grid])
     axes = runs.axes + row_axes + column_axes
     header = _HEADER.pack(
         len(grid),
@@ -142,6 +143,7 @@ def tiled_launch(loops: Loops, extents: Sequence[int]) -> Launch | None:
         *divisor(near_groups),
         *divisor(side_groups),
         row_axis,
+        -(2**63) if loops.several_sources else last_start - VECTOR_BYTES,
     )
     packed_grid = b"".join([_GRID_AXIS.pack(*divisor(n), *rest) for n, *rest in grid])
     packed_axes = b"".join([_TILE_AXIS.pack(*divisor(n), *rest) for n, *rest in axes])
