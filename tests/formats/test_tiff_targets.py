@@ -249,3 +249,18 @@ def test_units_as_imagej_and_people_give_them():
     tifffile.imwrite("photo.tif", CZYX[0, 0], resolution=(72, 72))
     with pytest.warns(UserWarning, match="keeps the source's inch"):
         dr.store(dr.open("photo.tif"), "b.ome.zarr", pixel_size={"x": 0.5})
+
+
+def test_planes_keep_their_times():
+    planes = {"DeltaT": [5, 6, 7, 35, 36, 37], "ExposureTime": [0.1] * 6}
+    stated = {"axes": "TZYX", "TimeIncrement": 30, "Plane": planes}
+    tifffile.imwrite("in.ome.tif", CZYX, metadata=stated, photometric="minisblack")
+    dr.store(dr.open("in.ome.tif"), "a.ome.tif", compressor="zstd", levels=2)
+    kept = pixels(tifffile.tiffcomment("a.ome.tif"))
+    assert [child.tag.partition("}")[2] for child in kept[:3]] == ["Channel", "TiffData", "Plane"]
+    for key, values in planes.items():
+        assert [float(plane.get(key)) for plane in kept.findall("{*}Plane")] == values
+    assert_same(tifffile.imread("a.ome.tif"), CZYX)
+    with pytest.warns(UserWarning, match="the source's OME Plane"):
+        dr.store(dr.open("in.ome.tif")[::-1][:1], "b.ome.tif")
+    assert pixels(tifffile.tiffcomment("b.ome.tif")).find("{*}Plane").get("DeltaT") == "35.0"

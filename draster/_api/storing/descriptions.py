@@ -31,6 +31,10 @@ _IMAGEJ_LAYOUT = (
 def with_true_descriptions(x: Expr, *, keep_xml: bool = False) -> Expr:
     """With `keep_xml`, leave OME-XML for the writer to restate."""
     old = x.metadata
+    # Further axes are folded into OME's five, and would be folded in another way.
+    if keep_xml and "ome_image" in old.encoding and {*(old.dims or "?")} <= {*"tczyxs"}:
+        old = replace(old, encoding={**old.encoding, "ome_planes_hold": _is_intact(x)})
+        x = x.with_metadata(old)
     attrs, stale = true_attrs(x, keep_xml=keep_xml)
     added = old.encoding.get("added_attrs", ())
     if attrs is old.attrs and not added:

@@ -23,6 +23,7 @@ _EMPTY = (
     '<Image ID="Image:0"><Pixels ID="Pixels:0"/></Image></OME>'
 )
 _TYPES = {"complex64": "complex", "complex128": "double-complex"}
+_PLACES = {"t": "DeltaT", "z": "PositionZ", "y": "PositionY", "x": "PositionX"}  # of a plane
 _STORAGE = ("TiffData", "BinData", "MetadataOnly")
 _OF_SEVERAL = ("Image", "Plate", "Screen", "Dataset", "Folder", "Project")
 
@@ -39,15 +40,17 @@ def channels(pixels: Element, location: str) -> tuple[list[str | None], tuple[An
 
 
 def offsets(pixels: Element, spacing: Mapping[str, tuple[float, str | None]]) -> dict[str, float]:
-    """Return where each axis of space starts, if all the planes' positions agree on that."""
+    """Return where each axis starts, if all the planes' positions agree on that."""
     found = {}
     for dim, (step, unit) in spacing.items():
-        key, ours = f"Position{dim.upper()}", find_unit(unit)
+        key, ours, usual = _PLACES[dim], find_unit(unit), "s" if dim == "t" else None
         starts = [
             float(plane.attrib[key]) * (theirs.size / ours.size)
-            - step * int(plane.get("TheZ", 0)) * (dim == "z")
+            - step * int(plane.get(f"The{dim.upper()}", 0))
             for plane in pixels.findall("{*}Plane")
-            if key in plane.attrib and ours and (theirs := find_unit(plane.get(f"{key}Unit")))
+            if key in plane.attrib
+            and ours
+            and (theirs := find_unit(plane.get(f"{key}Unit", usual)))
         ]
         if starts and starts[0] and np.ptp(starts) <= abs(step) / 2:
             found[dim] = float(f"{starts[0]:.14g}")  # less the noise of a change of unit
@@ -81,10 +84,12 @@ def restated(
     dtype: np.dtype[Any],
     *,
     in_tiff: bool = False,
+    moved: bool = True,
 ) -> tuple[str, list[str]]:
     """Return the XML of one image, in ASCII, and the elements of `old` that were left out.
 
-    `index` is its number in `old`, if that is known. Raise `ValueError` if OME has no place for it.
+    `index` is its number in `old`, if that is known. Unless it has `moved`, its planes and regions
+    stay. Raise `ValueError` if OME has no place for it.
     """
     names, samples = _named(axes, shape), page_axes(axes, shape).samples
     root, lost = _one_image(old or _EMPTY, index)
@@ -93,7 +98,7 @@ def restated(
     if "c" not in own and len(root.findall("{*}Image/{*}Pixels/{*}Channel")) == 1:
         own, lengths = {"c": Axis("c", details=({ORIGIN: ("", 0)},)), **own}, [1, *lengths]
     image = Image(tuple(own.values()), tuple(lengths), dtype, changed=True)
-    text, removed = updated_xml(ElementTree.tostring(root, "unicode"), [image])
+    text, removed = updated_xml(ElementTree.tostring(root, "unicode"), [image], moved=moved)
 
     # Without its namespace, the tree is written with no prefixes.
     namespace = root.tag[1 : root.tag.find("}")]
@@ -108,8 +113,9 @@ def restated(
             channel.set("SamplesPerPixel", str(shape[samples]))
     planes = dict(zip(own, lengths[:-2], strict=False))
     count = str(int(np.prod(lengths[:-2])))
-    pixels.append(Element("TiffData", PlaneCount=count) if in_tiff else Element("MetadataOnly"))
-    if in_tiff:
+    storage = Element("TiffData", PlaneCount=count) if in_tiff else Element("MetadataOnly")
+    pixels.insert(len(pixels.findall("Channel")), storage)
+    if in_tiff and pixels.find("Plane") is None:
         pixels.extend(_planes(own, planes))
     declaration = '<?xml version="1.0" encoding="UTF-8"?>'
     return declaration + ElementTree.tostring(root).decode(), [*lost, *removed]
@@ -150,15 +156,15 @@ def _planes(axes: Mapping[str, Axis], lengths: Mapping[str, int]) -> list[Elemen
     placed = {
         name: (axis.offset, axis.scale, unit.symbol)
         for name, axis in axes.items()
-        if name in "zyx" and axis.offset and axis.scale and (unit := find_unit(axis.unit))
-        if name == "z" or axis.scale > 0
+        if name in _PLACES and axis.offset and axis.scale and (unit := find_unit(axis.unit))
+        if name in "tz" or axis.scale > 0
     }
     planes = []
     for position in np.ndindex(*lengths.values()) if placed else ():
         at = dict(zip(lengths, position, strict=True))
         plane = Element("Plane", {f"The{name.upper()}": str(at.get(name, 0)) for name in "zct"})
         for name, (offset, scale, symbol) in placed.items():
-            key = f"Position{name.upper()}"
+            key = _PLACES[name]
             plane.attrib |= {key: repr(offset + scale * at.get(name, 0)), f"{key}Unit": symbol}
         planes.append(plane)
     return planes

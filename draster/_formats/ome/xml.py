@@ -29,7 +29,7 @@ class Image(NamedTuple):
     changed: bool
 
 
-def updated_xml(text: str, images: Sequence[Image]) -> tuple[str, list[str]]:
+def updated_xml(text: str, images: Sequence[Image], *, moved: bool = True) -> tuple[str, list[str]]:
     """Return the XML, and the elements that were left out. Raise `ValueError` if none fits."""
     if not any(image.changed for image in images):
         return text, []
@@ -45,7 +45,7 @@ def updated_xml(text: str, images: Sequence[Image]) -> tuple[str, list[str]]:
         if image.changed:
             _update(pixels, image, namespace)
     removed = set()
-    for parent in list(root.iter()):
+    for parent in list(root.iter()) if moved else ():
         for child in [child for child in parent if child.tag.removeprefix(namespace) in _PLACED]:
             removed.add(child.tag.removeprefix(namespace))
             parent.remove(child)

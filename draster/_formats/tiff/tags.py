@@ -136,7 +136,8 @@ def _ome_description(spec: ArraySpec, page: PageAxes) -> str:
     text, lost = image_xml.restated(None, *image, in_tiff=True)
     if isinstance(old := metadata.attrs.get("ome_xml"), str):
         try:
-            text, lost = image_xml.restated(old, *image, in_tiff=True)
+            moved = not metadata.encoding.get("ome_planes_hold")
+            text, lost = image_xml.restated(old, *image, in_tiff=True, moved=moved)
         except ValueError:
             lost = ["elements"]
     lost = [f"the source's OME {name}" for name in lost]
