@@ -1,18 +1,23 @@
 """Shuffle the rows of a file that is larger than the budget: draster beside `cp`, NumPy and dask.
 
 Each run is a new process, with a warm cache and no wait for the disk. Times leave imports out.
+With `--tenfold` it needs 15 GiB of disk.
 
-    python -m benchmarks.shuffle [--mib 512] [--tenfold] [--rows 2048 16] [--tools draster cp]
+    python -m benchmarks.shuffle [--mib 512] [--tenfold] [--rows 2048 16] [--peers numpy dask]
 """
 
 import argparse
 import json
+import math
 import os
+import resource
+import signal
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,6 +26,8 @@ from benchmarks.out_of_core import resident_mib, touch_free_memory
 MiB = 2**20
 MEMORY = 64 * MiB
 GOALS = {2048: 5, 16: 20}  # over the time of `cp`, by the bytes of a row
+ENOUGH_SECONDS = 6  # of one tool's runs, after which it is not repeated
+ALWAYS, PEERS = ["draster", "cp"], ["numpy", "dask", "indexed"]
 
 
 def rows_of(numbers, row_bytes):
@@ -36,18 +43,29 @@ def make(path, count, row_bytes):
             rows_of(np.arange(start, min(count, start + step)), row_bytes).tofile(file)
 
 
-def check(path, count, row_bytes, expected):
-    """Every row is there once, whole, and in the `expected` order or else in a mixed one."""
-    result, seen, near = np.load(path, "r"), np.zeros(count, bool), 0
-    for start in range(0, count, step := 8 * MiB // row_bytes):
+def check(path, x, tool, every):
+    """Check one block of the result in `every`: its rows are whole, and in the tool's order."""
+    from draster._kernels.permutation import Permutation
+
+    result, row_bytes = np.load(path, "r"), x[0].nbytes
+    assert result.shape == x.shape
+    seen, order = np.zeros(len(x), bool), indices(x) if tool in ("dask", "indexed") else None
+    for start in range(0, len(x), every * (step := 8 * MiB // row_bytes)):
+        rows = np.arange(start, min(len(x), start + step))
         numbers = np.array(result[start : start + step, 0])
         assert np.array_equal(result[start : start + step], rows_of(numbers, row_bytes))
-        assert expected is None or np.array_equal(numbers, expected[start : start + step])
+        if tool == "draster":
+            assert np.array_equal(numbers, Permutation(0, len(x)).apply(rows))
+        elif order is not None:
+            assert np.array_equal(numbers, order[rows])
+        else:
+            assert np.count_nonzero(np.abs(np.diff(numbers)) < len(x) // 100) < step / 20
         seen[numbers] = True
-        near += np.count_nonzero(np.abs(np.diff(numbers)) < count // 100)
-    assert len(result) == count
-    assert seen.all()
-    assert near < count / 20
+    assert every > 1 or seen.all()
+
+
+def indices(x):
+    return np.random.default_rng(0).permutation(len(x))
 
 
 def cp(source, target):
@@ -69,7 +87,7 @@ def draster(source, target, index=None):
 
 def indexed(source, target):
     """draster with `x[perm]`. The index is the caller's, and is made beforehand."""
-    return draster(source, target, np.random.default_rng(0).permutation(len(np.load(source, "r"))))
+    return draster(source, target, indices(np.load(source, "r")))
 
 
 def numpy(source, target):
@@ -105,9 +123,8 @@ def dask(source, target):
 
     def run():
         lazy = da.from_array(x, chunks=(32 * MiB // x[0].nbytes, -1), name=False)
-        order = np.random.default_rng(0).permutation(len(x))
         out = np.lib.format.open_memmap(target, "w+", x.dtype, x.shape)
-        da.store(lazy[order], out, lock=False)
+        da.store(lazy[indices(x)], out, lock=False)
 
     return run
 
@@ -115,35 +132,69 @@ def dask(source, target):
 TOOLS = {tool.__name__: tool for tool in (draster, cp, numpy, dask, indexed)}
 
 
-def read_bytes():
-    return int(Path("/proc/self/io").read_text().split()[1])
+class Figures(NamedTuple):
+    seconds: float  # infinite if the tool was stopped
+    cpu_seconds: float = math.nan
+    peak_mib: float = math.nan
+    read_bytes: float = math.nan
 
 
-def child(tool, source, target, checked):
+def counters():
+    read_bytes = int(Path("/proc/self/io").read_text().split()[1])
+    cpu_seconds = time.process_time() + sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    return np.array([time.perf_counter(), cpu_seconds, read_bytes])
+
+
+def child(tool, source, target, every, limit):
     run, x = TOOLS[tool](source, target), np.load(source, "r")
-    touch_free_memory(3 * x.nbytes, Path(target).parent)
     os.sync()
+    touch_free_memory(3 * x.nbytes, Path(target).parent)
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
-    before, read, start = resident_mib("VmRSS"), read_bytes(), time.perf_counter()
+    resident, before = resident_mib("VmRSS"), counters()
+    signal.alarm(int(limit))
     run()
-    figures = time.perf_counter() - start, resident_mib("VmHWM") - before, read_bytes() - read
-    if checked == "True" and tool != "cp":
-        expected = None
-        if tool == "draster":
-            from draster._expr.shuffling import order
-
-            expected = np.asarray(order(0, len(x)))[:, 0]
-        elif tool == "indexed":
-            expected = np.random.default_rng(0).permutation(len(x))
-        check(target, len(x), x[0].nbytes, expected)
-    print(json.dumps(figures))
+    signal.alarm(0)
+    seconds, cpu_seconds, read_bytes = counters() - before
+    print(json.dumps([seconds, cpu_seconds, resident_mib("VmHWM") - resident, read_bytes]))
+    if int(every) and tool != "cp":
+        check(target, x, tool, int(every))
 
 
-def measure(tool, source, checked):
+def measure(tool, source, every, limit):
     with tempfile.TemporaryDirectory(dir=source.parent) as folder:
-        words = [tool, str(source), f"{folder}/result.npy", str(checked)]
+        words = [tool, str(source), f"{folder}/result.npy", str(every), str(limit)]
         command = [sys.executable, "-m", __spec__.name, "--child", *words]
-        return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+        done = subprocess.run(command, stdout=subprocess.PIPE, check=False)
+    if done.returncode == -signal.SIGALRM:
+        return Figures(math.inf)
+    done.check_returncode()
+    return Figures(*json.loads(done.stdout))
+
+
+def best_runs(options, scale, row_bytes, tools):
+    """Return each tool's fastest run, with the highest peak of all. The tools take turns."""
+    runs = {tool: [] for tool in tools}
+    with tempfile.TemporaryDirectory(dir=options.folder) as folder:
+        make(source := Path(folder, "rows.npy"), scale * options.mib * MiB // row_bytes, row_bytes)
+        for turn in range(options.repeat):
+            for tool, found in runs.items():
+                if sum(run.seconds for run in found) < ENOUGH_SECONDS:
+                    every = scale * (options.check and not turn)
+                    limit = options.limit * (tool in ("dask", "indexed"))
+                    found.append(measure(tool, source, every, limit))
+    return {
+        tool: min(found)._replace(peak_mib=max(run.peak_mib for run in found))
+        for tool, found in runs.items()
+    }
+
+
+def print_row(*cells):
+    cells = [("" if math.isnan(c) else f"{c:.2f}") if isinstance(c, float) else c for c in cells]
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def print_head(*titles):
+    print(f"\n| {' | '.join(titles)} |\n{'|---' * len(titles)}|")
 
 
 def main():
@@ -151,33 +202,36 @@ def main():
     parser.add_argument("--mib", type=int, default=512, help="the size of the file")
     parser.add_argument("--tenfold", action="store_true", help="then draster and cp, on ten times")
     parser.add_argument("--rows", type=int, nargs="+", default=list(GOALS), help="bytes of a row")
-    parser.add_argument("--tools", nargs="+", choices=list(TOOLS), default=list(TOOLS))
-    parser.add_argument("--repeat", type=int, default=3)
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
+    parser.add_argument("--repeat", type=int, default=5, help="the most runs of each tool")
+    parser.add_argument("--limit", type=int, default=20, help="seconds, for dask and indexed")
     parser.add_argument("--folder", help="for the temporary files")
     parser.add_argument("--no-check", dest="check", action="store_false")
     options = parser.parse_args()
-    print(f"The best of {options.repeat} runs. The budget is {MEMORY // MiB} MiB.\n")
-    print("| MiB | Row | Tool | Seconds | For each GiB | Over cp | Goal | Peak MiB | Times read |")
-    print("|---" * 9 + "|")
-    sizes = [(options.mib, options.tools), (10 * options.mib, ["draster", "cp"])]
-    for mib, tools in sizes[: 1 + options.tenfold]:
-        for row_bytes in options.rows:
-            runs = {tool: [] for tool in tools}
-            with tempfile.TemporaryDirectory(dir=options.folder) as folder:
-                make(source := Path(folder, "rows.npy"), mib * MiB // row_bytes, row_bytes)
-                for turn in range(options.repeat):
-                    for tool in tools:
-                        runs[tool].append(measure(tool, source, options.check and not turn))
-            for tool, figures in runs.items():
-                seconds, _, read = min(figures)
-                cells = [mib, row_bytes, tool, f"{seconds:.2f}", f"{seconds * 1024 / mib:.2f}"]
-                cells.append(f"{seconds / min(runs['cp'])[0]:.1f}" if "cp" in runs else "")
-                cells.append(GOALS.get(row_bytes, "") if tool == "draster" else "")
-                cells.append(f"{max(peak for _, peak, _ in figures):.0f}")
-                cells.append(
-                    "" if tool == "dask" else f"{read / mib / MiB:.2f}"
-                )  # it maps the file
-                print(f"| {' | '.join(map(str, cells))} |", flush=True)
+    print(f"The best runs on {options.mib} MiB. The budget is {MEMORY // MiB} MiB.")
+    titles = "Over cp (goal)", "Over draster (goal 1)", "Peak MiB", "Times read (goal 2.6)"
+    print_head("Row", "Tool", "Seconds", *titles)
+    small = {}
+    for row_bytes in options.rows:
+        small[row_bytes] = runs = best_runs(options, 1, row_bytes, [*ALWAYS, *options.peers])
+        for tool, run in runs.items():
+            seconds, over = (options.limit, "over ") if run.seconds == math.inf else (run[0], "")
+            bases = 1, runs["cp"].seconds, runs["draster"].seconds
+            times = [f"{over}{seconds / base:.2f}" for base in bases]
+            times[1] += f" ({GOALS[row_bytes]})" if tool == "draster" and row_bytes in GOALS else ""
+            read = "mapped" if tool == "dask" else run.read_bytes / options.mib / MiB
+            print_row(row_bytes, tool, *times, run.peak_mib, read)
+    if not options.tenfold:
+        return
+    print(f"\nOn {10 * options.mib} MiB. Growth is for each byte, over that above (goal 1).")
+    titles = "Over cp", "Growth of time", "Growth of CPU time", "Peak MiB", "Times read"
+    print_head("Row", "Tool", "Seconds", *titles)
+    for row_bytes in options.rows:
+        runs = best_runs(options, 10, row_bytes, ALWAYS)
+        for tool, run in runs.items():
+            growth = np.divide(run[:2], small[row_bytes][tool][:2]) / 10
+            over_cp, read = run.seconds / runs["cp"].seconds, run.read_bytes / options.mib / MiB
+            print_row(row_bytes, tool, run.seconds, over_cp, *growth, run.peak_mib, read / 10)
 
 
 if __name__ == "__main__":
