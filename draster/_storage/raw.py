@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import ctypes
 import functools
 import itertools
 import math
@@ -277,10 +278,20 @@ def write_at(folder: Folder, key: str, offset: int, data: bytes) -> None:
     _write_runs(folder.locate(key), runs, np.frombuffer(data, np.uint8), folder.sync)
 
 
+def _reserve(fd: int, runs: Runs) -> None:
+    """Give runs their blocks at once, which is faster than page by page. A write reports errors."""
+    # Not `os.posix_fallocate`, which writes to every block where the file system lacks the call.
+    if fallocate := flushing.libc_function("fallocate"):
+        for offset in runs.offsets():
+            fallocate(fd, 0, ctypes.c_int64(offset), ctypes.c_int64(runs.run_bytes))
+
+
 def _write_runs(path: str, runs: Runs, data: np.ndarray, sync: bool) -> None:
     fd = os.open(path, os.O_WRONLY)
     try:
         with naming(path):
+            if runs.run_bytes >= _LONG_RUN_BYTES:
+                _reserve(fd, runs)
             if not transfer(fd, runs, data, write=True):
                 raise OSError(f"{path} takes no more data")
             # Short runs share their pages with other slabs, which would write them again.
