@@ -31,7 +31,8 @@ from draster._storage.source import Source, Traffic, digest
 _CELLS = 8  # of the index, for each tile
 _OFFSET = np.dtype("<i8")
 _INDEX = ".0"  # added to the name of a file of records: names in scratch are all numbers
-_WORK_BYTES = (2**13, 2**21)  # the range of what records pass through; set by benchmarks/shuffle.py
+_WORK_BYTES = 2**21  # of the buffer that records pass through; set by benchmarks/shuffle.py
+_LEAST_WORK_BYTES = 2**13
 _FILE_BYTES = 512  # of names and offsets, for each file that is being read
 _LOG_ODDS = 70  # a merged file overflows with a chance below exp(-70)
 
@@ -137,16 +138,15 @@ class Buckets(Intermediate):
 
     def _read_bytes(self, box_bytes: int) -> int:
         """Return how much to read at once: more where requests must run side by side."""
-        most = ranges.IN_FLIGHT_BYTES if self.folder.remote else _WORK_BYTES[1]
-        return max(_WORK_BYTES[0], min(box_bytes // 8, most))
+        return _work_bytes(box_bytes, ranges.IN_FLIGHT_BYTES if self.folder.remote else _WORK_BYTES)
 
     def read_overhead_bytes(self, box_bytes: int) -> int:
         work_bytes = self._read_bytes(box_bytes) + self.record_bytes
         return work_bytes * 5 // 4 + read_runs_overhead_bytes(self.folder, work_bytes)
 
 
-def _work_bytes(box_bytes: int) -> int:
-    return max(_WORK_BYTES[0], min(box_bytes // 8, _WORK_BYTES[1]))
+def _work_bytes(box_bytes: int, most: int = _WORK_BYTES) -> int:
+    return max(_LEAST_WORK_BYTES, min(box_bytes // 8, most))
 
 
 class _RecordSink(Sink):
@@ -269,9 +269,8 @@ class _MergeSink(_RecordSink):
         return self.unit[-1]
 
     def overhead_bytes(self, box_bytes: int) -> int:
-        return KEY_BYTES * self.unit[-1] // self.level.record_bytes + super().overhead_bytes(
-            box_bytes
-        )
+        keys_bytes = KEY_BYTES * self.unit[-1] // self.level.record_bytes
+        return keys_bytes + super().overhead_bytes(box_bytes)
 
 
 class _RecordSource(Source):
