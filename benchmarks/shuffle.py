@@ -26,8 +26,8 @@ from benchmarks.out_of_core import resident_mib, touch_free_memory
 MiB = 2**20
 MEMORY = 64 * MiB
 GOALS = {2048: 5, 16: 20}  # over the time of `cp`, by the bytes of a row
-ENOUGH_SECONDS = 6  # of one tool's runs, after which it is not repeated
-ALWAYS, PEERS = ["draster", "cp"], ["numpy", "dask", "indexed"]
+ENOUGH_SECONDS = 15  # spent on one tool, set-up included, after which it is not repeated
+ALWAYS, PEERS = ["draster", "cp"], ["numpy", "dask"]
 
 
 def rows_of(numbers, row_bytes):
@@ -148,7 +148,7 @@ def counters():
 def child(tool, source, target, every, limit):
     run, x = TOOLS[tool](source, target), np.load(source, "r")
     os.sync()
-    touch_free_memory(3 * x.nbytes, Path(target).parent)
+    touch_free_memory(min(3 * x.nbytes, 1536 * MiB), Path(target).parent)
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
     resident, before = resident_mib("VmRSS"), counters()
     signal.alarm(int(limit))
@@ -173,15 +173,17 @@ def measure(tool, source, every, limit):
 
 def best_runs(options, scale, row_bytes, tools):
     """Return each tool's fastest run, with the highest peak of all. The tools take turns."""
-    runs = {tool: [] for tool in tools}
+    runs, spent = {tool: [] for tool in tools}, dict.fromkeys(tools, 0)
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         make(source := Path(folder, "rows.npy"), scale * options.mib * MiB // row_bytes, row_bytes)
         for turn in range(options.repeat):
             for tool, found in runs.items():
-                if sum(run.seconds for run in found) < ENOUGH_SECONDS:
+                if spent[tool] < ENOUGH_SECONDS:
                     every = scale * (options.check and not turn)
                     limit = options.limit * (tool in ("dask", "indexed"))
+                    start = time.perf_counter()
                     found.append(measure(tool, source, every, limit))
+                    spent[tool] += time.perf_counter() - start
     return {
         tool: min(found)._replace(peak_mib=max(run.peak_mib for run in found))
         for tool, found in runs.items()
@@ -202,7 +204,7 @@ def main():
     parser.add_argument("--mib", type=int, default=512, help="the size of the file")
     parser.add_argument("--tenfold", action="store_true", help="then draster and cp, on ten times")
     parser.add_argument("--rows", type=int, nargs="+", default=list(GOALS), help="bytes of a row")
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
+    parser.add_argument("--peers", nargs="*", choices=[*PEERS, "indexed"], default=PEERS)
     parser.add_argument("--repeat", type=int, default=5, help="the most runs of each tool")
     parser.add_argument("--limit", type=int, default=20, help="seconds, for dask and indexed")
     parser.add_argument("--folder", help="for the temporary files")
