@@ -6,9 +6,10 @@ import contextlib
 import contextvars
 import ctypes
 import functools
+import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import NamedTuple
 
 from draster._io.folder import Folder, naming
@@ -75,8 +76,34 @@ def flush(paths: Iterable[str]) -> None:
     threads = min(len(paths), _THREADS)
     if threads < _LEAST_THREADS:
         return _flush_in_turn(paths)
-    with ThreadPoolExecutor(threads, "draster-flushing") as pool:
-        list(pool.map(_flush_in_turn, [paths[first::threads] for first in range(threads)]))
+    shares = [paths[first::threads] for first in range(threads)]
+    list(_pool(os.getpid()).map(_flush_in_turn, shares))
+
+
+@functools.cache
+def _pool(pid: int) -> ThreadPoolExecutor:
+    """Threads take longer to start than a small file to flush. A forked child needs its own."""
+    return ThreadPoolExecutor(4 * _THREADS, "draster-flushing")
+
+
+@contextlib.contextmanager
+def replacing(paths: Iterable[str]) -> Iterator[set[str]]:
+    """Yield a set for the folders in which these files are replaced, and flush them at the end.
+
+    A rename that frees a file may wait for the disk. So the first few are kept open, which lets
+    their renames follow each other closely, and are freed during the flush.
+    """
+    fds: list[int] = []
+    folders: set[str] = set()
+    try:
+        for path in itertools.islice(paths, _THREADS):
+            with contextlib.suppress(OSError):
+                fds.append(os.open(path, os.O_RDONLY))
+        yield folders
+    finally:
+        closing = [_pool(os.getpid()).submit(os.close, fd) for fd in fds]
+    flush(folders)
+    wait(closing)
 
 
 def _flush_in_turn(paths: list[str]) -> None:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import errno
 import itertools
 import os
 import stat
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from draster._io import flushing
 from draster._io.flushing import flush
@@ -17,6 +19,53 @@ ABSENT = (FileNotFoundError, NotADirectoryError)
 _BATCH_FILES = 1024  # files that are flushed together, then renamed together
 
 
+class _Move(NamedTuple):
+    temp: str
+    path: str
+    due: bool  # whether it must reach the disk
+
+
+class Pending:
+    """Files that have been written, and take their places later, in steps.
+
+    The disk is then waited for once for all their data, and once for the names of each step.
+    """
+
+    def __init__(self) -> None:
+        self._steps: list[list[_Move]] = [[]]
+        self.new_folders: set[str] = set()  # that were made without waiting for the disk
+
+    def holding(self, folder: Folder) -> Folder:
+        """Return a folder whose writes wait here. Those to an object store cannot wait."""
+        if isinstance(folder, LocalFolder):
+            folder = copy.copy(folder)
+            folder.pending = self
+        return folder
+
+    def add(self, moves: Iterable[_Move]) -> None:
+        self._steps[-1].extend(moves)
+
+    def next_step(self) -> None:
+        """Put what is written from now on in place only when the rest is on disk."""
+        self._steps.append([])
+
+    def place(self) -> None:
+        steps, self._steps = self._steps, [[]]
+        flush(move.temp for step in steps for move in step if move.due)
+        for step in filter(None, steps):
+            with flushing.replacing(move.path for move in step if move.due) as changed:
+                for temp, path, due in step:
+                    parents = [os.path.dirname(path)]
+                    if parents[0] in self.new_folders:
+                        parents.append(os.path.dirname(parents[0]))
+                    try:
+                        os.replace(temp, path)
+                    except FileNotFoundError:
+                        parents += make_folders(parents[0])
+                        os.replace(temp, path)
+                    changed.update(parents if due else ())
+
+
 class LocalFolder(Folder):
     """Files are written under a temporary name, in `temp` or else beside their place.
 
@@ -24,6 +73,7 @@ class LocalFolder(Folder):
     """
 
     remote = False
+    pending: Pending | None = None
 
     def __init__(self, location: str, sync: bool = True, temp: str | None = None) -> None:
         self.location = location
@@ -65,29 +115,20 @@ class LocalFolder(Folder):
             pass
 
     def _write_batch(self, files: Iterable[tuple[str, Parts]], token: str) -> int:
-        moves: list[tuple[str, str]] = []
+        moves: list[_Move] = []
         try:
             for number, (key, parts) in enumerate(files):
                 path = self.locate(key)
                 temp = f"{self.temp or os.path.dirname(path)}/.{token}-{number}.draster-temp"
-                moves.append((temp, path))
+                moves.append(_Move(temp, path, self.sync and flushing.is_due(path)))
                 self._write_file(temp, parts, path)
-            due = [temp for temp, path in moves if self.sync and flushing.is_due(path)]
-            flush(due)
-            changed = set()
-            for temp, path in moves:
-                changed.add(parent := os.path.dirname(path))
-                try:
-                    os.replace(temp, path)
-                except FileNotFoundError:
-                    changed.update(make_folders(parent))
-                    os.replace(temp, path)
-            if due:
-                flush(changed)
+            (pending := self.pending or Pending()).add(moves)
+            if self.pending is None:
+                pending.place()
         except BaseException:
-            for temp, _ in moves:
+            for move in moves:
                 with contextlib.suppress(OSError):
-                    os.unlink(temp)
+                    os.unlink(move.temp)
             raise
         return len(moves)
 

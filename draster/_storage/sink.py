@@ -157,6 +157,9 @@ class Writer(ABC):
     def create(self) -> None:  # noqa: B027
         """Make the files that the sinks need, keeping what an earlier run wrote in them."""
 
+    def hold_writes(self) -> None:  # noqa: B027
+        """Learn that the sinks run in this process, and that nothing reads them before `seal`."""
+
     @abstractmethod
     def written(self) -> Mapping[str, Source]:
         """Return what the sinks have written, so that it can be verified before `seal`."""

@@ -238,6 +238,8 @@ class Job:
         folders = {"the target's work folder": self.staging.work, **others, **scratch}
         runner.probe(self.sources.stored, folders)
         self.writer.create()
+        if not resumable and not runner.remote:
+            self.writer.hold_writes()
         if self.verify:
             self._note_written(passes)
         skipped = {} if self.verify else done

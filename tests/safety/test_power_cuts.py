@@ -15,6 +15,7 @@ import numpy as np
 import psutil
 import pytest
 import safetensors.numpy
+import xarray as xr
 import zarr
 
 import draster as dr
@@ -24,6 +25,7 @@ from draster.scheduling.running import checkpoints
 from draster.scheduling.running.checkpoints import Checkpoints
 from draster.scheduling.running.journal import Journal, Markers
 from draster.scheduling.running.runners import LocalRunner
+from tests.archives import days, opened
 from tests.support import arange, assert_same
 
 DATA = arange(48, 32, 64) + 1
@@ -223,6 +225,43 @@ def test_a_short_job_waits_once_and_never_for_scratch(tmp_path, monkeypatch):
     assert disk.calls[-1] == ("fsync", job.root)
     for fd in disk.held:
         os.close(fd)
+
+
+@pytest.mark.filterwarnings("ignore:::zarr")
+@pytest.mark.parametrize("layout", [{"zarr_format": 2}, {"shards": {"time": 4}}])
+def test_a_cut_during_an_append_leaves_the_old_archive_or_the_new(tmp_path, layout):
+    target = (root := tmp_path / "disk") / "a.zarr"
+    dr.store(days(0, 3), target, append="time", chunks={"time": 2}, sync=False, **layout)
+    with pytest.MonkeyPatch.context() as patch:
+        disk = Disk(root, patch)
+        dr.store(days(3, 5), target, append="time", scheduler="synchronous")
+    waits = [call for call, _ in itertools.groupby(call for call, _ in disk.calls)]
+    assert waits.count("fsync") == 3
+    lengths = []
+    for left in [*itertools.chain(*disk.cuts[-5::2]), *disk.names()]:
+        shutil.rmtree(root)
+        restore(root, left)
+        dr.store(days(0, 1), target, append="time", sync=False)  # finishes what had begun
+        found = opened(target, consolidated=False)
+        lengths.append(found.sizes["time"])
+        xr.testing.assert_equal(found, days(0, lengths[-1]))
+    assert (lengths[0], lengths[-2:]) == (3, [5, 5])
+    for fd in disk.held:
+        os.close(fd)
+
+
+def test_a_small_append_that_failed_can_be_run_again(tmp_path, monkeypatch):
+    def fail(fd):
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    dr.store(DATA[:2], tmp_path / "a.zarr", sync=False)
+    plan = dr.plan(DATA[2:3], tmp_path / "a.zarr", append=0)
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="Input/output error"):
+        patch.setattr(os, "fsync", fail)
+        plan.run()
+    assert os.listdir(tmp_path) == ["a.zarr"]
+    plan.run()
+    assert_same(zarr.open_array(tmp_path / "a.zarr")[...], DATA[:3])
 
 
 def test_checkpoints_are_taken_while_tasks_run(tmp_path, monkeypatch):

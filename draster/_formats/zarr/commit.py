@@ -11,8 +11,8 @@ from collections.abc import Mapping, Sequence
 
 from draster._formats.zarr.enclosing import consolidated
 from draster._formats.zarr.nodes import Node, read_node
-from draster._io.flushing import flush
 from draster._io.folder import Folder, Span, checked_key
+from draster._io.local import Pending
 from draster._io.ranges import MAX_IN_FLIGHT
 from draster._storage.source import digest
 
@@ -21,20 +21,29 @@ _LOG = "commit.json"
 Batches = Sequence[Mapping[str, bytes]]  # files by key; each batch is written before the next
 
 
-def commit(top: Folder, jobs: Folder, batches: Batches, nodes: Mapping[str, Node]) -> None:
-    """Write the files, and restate `nodes` in consolidated metadata. Paths count from `top`."""
+def commit(
+    top: Folder, jobs: Folder, batches: Batches, nodes: Mapping[str, Node], pending: Pending
+) -> None:
+    """Write the files, and restate `nodes` in consolidated metadata. Paths count from `top`.
+
+    The chunks that are `pending` reach the disk first, together with the log.
+    """
     finish_commit(top, jobs)
     keys = [key for batch in batches for key in batch]
+    listings = consolidated(top, nodes)
     if logged := len(keys) > 1 or (bool(keys) and list(nodes) != [""]):
         log = {
             "before": dict(zip(keys, _digests(top, keys), strict=True)),
             "batches": [{k: base64.b64encode(v).decode() for k, v in b.items()} for b in batches],
             "paths": list(nodes),
+            "listings": {key: digest(data) for key, data in listings.items()},
         }
-        jobs.write(_LOG, [json.dumps(log).encode()])
-        if jobs.sync and not jobs.remote:
-            flush([jobs.split()[0].location])
-    _write(top, [*batches[:-1], {**batches[-1], **consolidated(top, nodes)}])
+        pending.holding(jobs).write(_LOG, [json.dumps(log).encode()])
+        pending.new_folders.add(jobs.location)
+    for batch in [*batches[:-1], {**batches[-1], **listings}]:
+        pending.next_step()
+        _write(pending.holding(top), [batch])
+    pending.place()
     if logged:
         jobs.delete([_LOG])
 
@@ -56,8 +65,10 @@ def finish_commit(top: Folder, jobs: Folder) -> None:
         after = {key: digest(data) for batch in batches for key, data in batch.items()}
         now = dict(zip(after, _digests(top, list(after)), strict=True))
         ours = all(now[key] in (log["before"][key], after[key]) for key in now)
-        # On an object store, consolidated metadata may have been the first to change.
-        if ours and (now != log["before"] or _outdated(top, log["paths"])):
+        # Consolidated metadata may have been the first to change. If nothing has, the chunks may
+        # not have reached the disk.
+        listed = set(_digests(top, list(log["listings"]))) & set(log["listings"].values())
+        if ours and (now != log["before"] or listed):
             _write(top, batches)
         _write(top, [_outdated(top, log["paths"])])
     jobs.delete([_LOG])

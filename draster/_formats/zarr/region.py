@@ -23,6 +23,7 @@ from draster._formats.zarr.rewriting import rewritten
 from draster._formats.zarr.sink import ZarrSink
 from draster._formats.zarr.source import ZarrSource
 from draster._io.folder import Folder
+from draster._io.local import Pending
 from draster._io.publishing.shared import TargetChangedError, Turn
 from draster._regions.box import Box, Grid, Shape, ceil_div
 from draster._storage.metadata import Metadata
@@ -49,6 +50,7 @@ class RegionWriter(InPlaceWriter):
         self._chunks: dict[str, bytes] = {}  # of the arrays that are rewritten whole
         self._copied: dict[str, str] = {}  # their fingerprints, as the plan read their values
         self._axes: dict[str, int] = {}  # along which the arrays grow
+        self._pending = Pending()
         self._turn: Turn = contextlib.nullcontext
         self._record = f"append-{digest(store.path)[:16]}.json"
 
@@ -159,7 +161,13 @@ class RegionWriter(InPlaceWriter):
             if any(tuple(new) != old for old, new in shapes.values()):
                 jobs.sync = self._work.sync
                 jobs.write(self._record, [json.dumps(shapes).encode()])
-        yield
+        folders = {part.sink: part.sink.folder for part in self.sinks.values()}
+        try:
+            yield
+        finally:  # a plan may be run again
+            self._pending = Pending()
+            for sink, folder in folders.items():
+                sink.folder = folder
         if self._nodes:
             jobs.delete([self._record])
 
@@ -188,9 +196,13 @@ class RegionWriter(InPlaceWriter):
             ]
             source.folder.delete(map(source.layout.key, itertools.product(*spans)))
 
+    def hold_writes(self) -> None:
+        for part in self.sinks.values():
+            part.sink.folder = self._pending.holding(part.sink.folder)
+
     def seal(self) -> None:
         if not self._nodes:
-            return
+            return self._pending.place()
         store = self._store
         attrs: dict[str, bytes] = {}
         documents: dict[str, bytes] = {}
@@ -204,7 +216,7 @@ class RegionWriter(InPlaceWriter):
         # What was once a scalar has left its chunk, "c", where a folder is needed.
         top.delete(filter(top.stat, set(map(posixpath.dirname, self._chunks)) - {""}))
         with self._turn():
-            commit(top, jobs, [self._chunks, attrs, documents], nodes)
+            commit(top, jobs, [self._chunks, attrs, documents], nodes, self._pending)
             if self.attrs:
                 update_group_attrs(top, store.path, self.attrs)
 
