@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -56,8 +56,11 @@ class InPlaceWriter(Writer):
         """Return the old and new shape of each array, if an append was stopped here."""
 
     @abstractmethod
-    def changing(self, turn: Turn) -> AbstractContextManager[None]:
-        """Clear up after killed jobs. Raise `TargetChangedError` if the plan is out of date."""
+    def changing(self, turn: Turn, is_placed: Callable[[], bool]) -> AbstractContextManager[None]:
+        """Clear up after killed jobs. Raise `TargetChangedError` if the plan is out of date.
+
+        `is_placed` tells whether the labels that the plan went by still hold.
+        """
 
 
 class ExistingStore(Protocol):

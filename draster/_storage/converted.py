@@ -88,7 +88,8 @@ class ConvertedSource(WrappingSource):
         return self._signature() if callable(self._signature) else self._signature
 
     def reached(self) -> tuple[str, ...]:
-        return self.inner.reached()
+        # In a dask graph, it is only the conversion, and the graph holds what is read.
+        return self.inner.reached() if hasattr(self, "inner") else ()
 
     def reference(self) -> Source:
         return self.with_inner(self.inner.reference())

@@ -180,3 +180,20 @@ def test_relabelled_longitudes_find_their_place():
     for store in ("a.zarr", "b.zarr"):
         assert_same(opened(store).t2m.values, np.roll(whole.t2m.values, 2, axis=2))
     assert "lon = 0" in draster("copy", "2.nc", "a.zarr/t2m", "--region", "2:3", fails=True)
+
+
+@pytest.mark.parametrize("member", ["", "/t2m"])
+def test_a_plan_follows_labels_that_have_moved_since(tmp_path, member):
+    target, units = f"{tmp_path}/a.zarr", {"units": "days since 2021-01-01"}
+
+    def template(first):
+        whole = days(first, first + 4)
+        whole.time.encoding = units
+        dr.store(whole, target, template=True, overwrite=True, sync=False)
+
+    template(0)
+    day = days(2, 3)
+    plan = dr.plan(day.t2m if member else day, target + member, region="auto", sync=False)
+    template(1)
+    plan.run()
+    xr.testing.assert_equal(opened(target).t2m.dropna("time"), day.t2m)

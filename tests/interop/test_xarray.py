@@ -259,3 +259,10 @@ def test_interp_of_float32(tmp_path):
     xr.testing.assert_equal(lazy.compute(), expected)
     dr.store(data.chunk(y=2).interp(y=[0.3, 2.5]).to_dataset(name="v"), tmp_path / "a.zarr")
     xr.testing.assert_equal(xr.open_zarr(tmp_path / "a.zarr").v, expected)
+
+
+def test_a_cast_of_what_dask_computed_can_be_stored(tmp_path):
+    plain = xr.DataArray(np.arange(24.0).reshape(6, 4), dims=("time", "x"), name="v")
+    lazy = plain.chunk(time=2, chunked_array_type="draster")
+    dr.store(lazy.rolling(time=3).mean(), tmp_path / "a.zarr", sync=False)
+    xr.testing.assert_allclose(xr.open_zarr(tmp_path / "a.zarr").v, plain.rolling(time=3).mean())

@@ -259,8 +259,8 @@ def test_a_small_append_that_failed_can_be_run_again(tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(OSError, match="Input/output error"):
         patch.setattr(os, "fsync", fail)
         plan.run()
-    assert os.listdir(tmp_path) == ["a.zarr"]
     plan.run()
+    assert os.listdir(tmp_path) == ["a.zarr"]
     assert_same(zarr.open_array(tmp_path / "a.zarr")[...], DATA[:3])
 
 

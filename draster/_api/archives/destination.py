@@ -6,8 +6,7 @@ import functools
 import os
 import uuid
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from draster._api.archives import creating
@@ -22,7 +21,7 @@ from draster._formats.protocol import Format
 from draster._formats.registry import by_suffix, open_staging, store_format, target_format
 from draster._io.folder import Folder, Location, StorageOptions, is_url, public_location
 from draster._io.opening import open_folder
-from draster._io.publishing.shared import SharedStaging, TargetChangedError, Turn
+from draster._io.publishing.shared import SharedStaging
 from draster._io.publishing.staging import Staging
 from draster._storage.sink import LONE_NAME, ArraySpec, Writer
 from draster._storage.source import digest
@@ -216,7 +215,8 @@ class Destination:
         # No reader has seen anything of an unfinished append, nor is a sealed job unfinished.
         drops = self.overwrite or not (found := Journal.load(work)) or found.sealed
         drops = drops or bool(writer.unfinished_append())
-        return Change(writer, outputs, self._shared(staging, work, writer), drops, merges=True)
+        shared = self._shared(staging, work, writer, new.labels_are_current)
+        return Change(writer, outputs, shared, drops, merges=True)
 
     def _region(self, x: Any, new: Incoming) -> Change:
         from draster._api.archives import regions
@@ -241,30 +241,33 @@ class Destination:
         merges = any(output.box != boxes[output.name] for output in outputs)
         # Which of a group's arrays need writing depends on other jobs, so its reruns may differ.
         drops = self.overwrite or store.is_group
-        return Change(writer, outputs, self._shared(staging, work, writer), drops, merges)
+
+        def is_placed() -> bool:
+            if store.is_group:
+                return new.labels_are_current()
+            return regions.array_box(new, self.region, labelled) == boxes[""]
+
+        return Change(
+            writer, outputs, self._shared(staging, work, writer, is_placed), drops, merges
+        )
 
     def _work(self, work: Folder, new: Incoming) -> Folder:
         if work.remote or sum([expr.nbytes for expr in new.exprs.values()]) > _REDONE_BYTES:
             return work
         return open_folder(work.location, sync=False)
 
-    def _shared(self, staging: Staging, work: Folder, writer: InPlaceWriter) -> Staging:
+    def _shared(
+        self, staging: Staging, work: Folder, writer: InPlaceWriter, is_placed: Callable[[], bool]
+    ) -> Staging:
+        """`is_placed` tells whether the labels hold, as the store may have been made anew."""
         assert self.store is not None
+        changing = functools.partial(writer.changing, is_placed=is_placed)
         inner = staging.in_place(work, writer.folders)
-        return SharedStaging(inner, self.store.jobs, writer.parts, changing=writer.changing)
+        return SharedStaging(inner, self.store.jobs, writer.parts, changing=changing)
 
     def _waiting(self, store: ExistingStore) -> Change:
         """Return a job that waits for the metadata to settle, and then has itself planned again."""
         work = store.jobs.child(uuid.uuid4().hex[:16])
         writer = store.writer(work)
-
-        @contextmanager
-        def changing(turn: Turn) -> Iterator[None]:
-            with writer.changing(turn):
-                raise TargetChangedError(store.folder.location)
-            yield
-
-        inner = self._staging(overwrite=True).in_place(work, writer.folders)
-        return Change(
-            writer, [], SharedStaging(inner, store.jobs, {}, changing=changing), True, False
-        )
+        shared = self._shared(self._staging(overwrite=True), work, writer, lambda: False)
+        return Change(writer, [], shared, True, False)

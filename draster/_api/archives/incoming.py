@@ -64,6 +64,7 @@ class Incoming:
                 dim = (self.targets[name].dims or [None])[0]
                 self.exprs[name] = repeated(x, dim, self.count(dim))
         self._values: dict[str, np.ndarray] = {}
+        self._seen: dict[tuple[str, Box], np.ndarray] = {}  # of the target's coordinates
 
     def _as_wide(self, name: str, x: Expr) -> Expr:
         """Give strings that are stored as characters at least the target's width."""
@@ -115,7 +116,17 @@ class Incoming:
 
     def old_values(self, name: str, box: Box | None = None) -> np.ndarray:
         box = box or Box.whole(self.store.arrays[name].shape)
+        if (name, box) not in self._seen:
+            self._seen[name, box] = self._read_old(name, box)
+        return self._seen[name, box]
+
+    def _read_old(self, name: str, box: Box) -> np.ndarray:
         return matching.read(build.from_source(self.store.source(name, box)), box)
+
+    def labels_are_current(self) -> bool:
+        """Tell whether the target's coordinates are still those that placed the new data."""
+        seen = self._seen.items()
+        return all(self._read_old(*key).tobytes() == values.tobytes() for key, values in seen)
 
     def lines(self, name: str, box: Box | None = None) -> tuple[placing.Line, placing.Line]:
         """Return a coordinate's new labels and the target's, in the target's units."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 import base64
 import json
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from draster._formats.zarr.enclosing import consolidated
 from draster._formats.zarr.nodes import Node, read_node
@@ -48,6 +49,14 @@ def commit(
         jobs.delete([_LOG])
 
 
+def parsed(text: bytes | None) -> Any:
+    """Return a job's record, or an empty one if a power cut has spoilt it before its flush."""
+    try:
+        return json.loads(text or b"")
+    except ValueError:
+        return {}
+
+
 def is_committing(jobs: Folder) -> bool:
     return jobs.stat(_LOG) is not None
 
@@ -56,8 +65,7 @@ def finish_commit(top: Folder, jobs: Folder) -> None:
     """Finish a logged change if it had begun, unless another program has written there since."""
     if (text := jobs.read(_LOG)) is None:
         return
-    if text:  # without `sync`, a power cut can leave it empty
-        log = json.loads(text)
+    if log := parsed(text):
         batches = [
             {checked_key(key): base64.b64decode(data) for key, data in batch.items()}
             for batch in log["batches"]

@@ -8,13 +8,13 @@ import itertools
 import json
 import operator
 import posixpath
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from draster._formats.in_place import InPlaceWriter
-from draster._formats.zarr.commit import commit, finish_commit, is_committing
+from draster._formats.zarr.commit import commit, finish_commit, is_committing, parsed
 from draster._formats.zarr.enclosing import encoded, files_of, update_group_attrs
 from draster._formats.zarr.existing import Existing
 from draster._formats.zarr.nodes import Node
@@ -140,18 +140,18 @@ class RegionWriter(InPlaceWriter):
         return found
 
     def unfinished_append(self) -> dict[str, tuple[Shape, Shape]]:
-        shapes = json.loads(self._store.jobs.read(self._record) or b"{}")
+        shapes = parsed(self._store.jobs.read(self._record))
         return {name: (tuple(old), tuple(new)) for name, (old, new) in shapes.items()}
 
     @contextlib.contextmanager
-    def changing(self, turn: Turn) -> Iterator[None]:
+    def changing(self, turn: Turn, is_placed: Callable[[], bool]) -> Iterator[None]:
         store, self._turn = self._store, turn
         jobs = store.writing(store.jobs, self._work)
         if is_committing(jobs):
             with turn():
                 finish_commit(store.writing(store.top, self._work), jobs)
         names = {*self._nodes, *[name for name, _ in self._regions.values()]}
-        if not store.is_current(names) or not self._values_are_current():
+        if not (store.is_current(names) and self._values_are_current() and is_placed()):
             raise TargetChangedError(store.folder.location)
         if self._nodes:
             self._remove_leftovers()
