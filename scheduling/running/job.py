@@ -15,13 +15,11 @@ from draster._errors import ChecksumError, MemoryBudgetError
 from draster._expr import build
 from draster._expr.nodes import Expr
 from draster._io.folder import Folder
-from draster._io.opening import open_folder
 from draster._io.publishing.ownership import check_scratch_folder
 from draster._io.publishing.shared import TargetChangedError
-from draster._io.publishing.staging import WORK_SUFFIX, Staging
+from draster._io.publishing.staging import Staging
 from draster._limits import MANY_ARRAYS
 from draster._storage.sink import Writer
-from draster._storage.source import digest
 from draster.scheduling.planning.budget import Budget
 from draster.scheduling.planning.disk import check_outside, check_space
 from draster.scheduling.planning.neighbours import with_neighbours_joined
@@ -33,11 +31,14 @@ from draster.scheduling.running.checkpoints import Checkpoints
 from draster.scheduling.running.journal import Journal, Markers
 from draster.scheduling.running.runners import Runner
 from draster.scheduling.running.schedulers import runner_for
+from draster.scheduling.running.scratch import (
+    remove_earlier_scratch,
+    remove_scratch,
+    scratch_folder,
+)
 from draster.scheduling.running.sources import JobSources, SourceState
 from draster.scheduling.running.sweeps import run_sweeps
 from draster.scheduling.running.task import TaskContext
-
-_SCRATCH = "scratch"
 
 
 @dataclass
@@ -88,7 +89,7 @@ class Job:
         """Refuse a target or scratch that overlaps a source: no later run could do that job."""
         locations = self.protected()
         self.staging.check_apart(self.writer.entries or [self.staging.name], locations)
-        if self.scratch.location != self.staging.work.locate(_SCRATCH):
+        if self.scratch.location != scratch_folder(self.staging.work, None).location:
             check_outside(self.scratch, {self.staging.target, *locations})
         for sink in (
             self.writer.sinks.values() if self.writer.entries and self.staging.work.remote else ()
@@ -135,7 +136,7 @@ class Job:
                     journal.save(work)
             if self.writer.entries:
                 self.staging.publish(self.writer.entries, self.protected())
-            self._remove_scratch()
+            remove_scratch(self.scratch)
             self.staging.finish()
         report.seconds = time.perf_counter() - started
         return report
@@ -190,7 +191,7 @@ class Job:
             self.check_target()
         moved = earlier is not None and earlier.scratch != self.scratch.location
         if earlier is not None and moved:
-            self._remove_scratch_of(earlier)
+            remove_earlier_scratch(earlier.scratch, work)
         if moved or journal is not earlier:
             self.scratch.remove()  # no journal vouches for what may lie there
         if journal is not earlier:
@@ -199,16 +200,6 @@ class Job:
                 self.check_target()
         journal.scratch = self.scratch.location
         return journal, planned
-
-    def _remove_scratch_of(self, earlier: Journal) -> None:
-        # The journal is only a file: remove nothing but a folder named as we name ours.
-        if os.path.isabs(earlier.scratch) and earlier.scratch.endswith(_scratch_name(self.staging)):
-            self._remove_scratch(open_folder(earlier.scratch))
-
-    def _remove_scratch(self, folder: Folder | None = None) -> None:
-        with contextlib.suppress(FileExistsError):  # someone has put a file there meanwhile
-            check_scratch_folder(folder or self.scratch)
-            (folder or self.scratch).remove()
 
     def _write(
         self,
@@ -296,16 +287,6 @@ class Job:
                 f"or delete {self.staging.work.location} to drop it."
             )
         else:
-            self._remove_scratch()
+            remove_scratch(self.scratch)
             self.staging.discard()  # which puts back a target that an earlier run set aside
             self.staging.finish()
-
-
-def scratch_folder(staging: Staging, shared: Folder | None) -> Folder:
-    """The job's own: in its work folder, or in a folder that other jobs may share."""
-    return staging.work.child(_SCRATCH) if shared is None else shared.child(_scratch_name(staging))
-
-
-def _scratch_name(staging: Staging) -> str:
-    # Named after the work folder, since the regions of one target each have their own.
-    return f"draster-scratch-{digest(staging.work.location.removesuffix(WORK_SUFFIX))[:16]}"

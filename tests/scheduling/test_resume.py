@@ -98,6 +98,21 @@ def test_a_new_scratch_folder_replaces_the_old(job, tmp_path):
     assert not list(tmp_path.glob("[ab]/*"))
 
 
+def test_hosts_with_one_target_path_do_not_share_scratch_files(job, tmp_path, monkeypatch):
+    """Each has its own disk, so the work folder of one is hidden from the other."""
+    fast, hidden = tmp_path / "fast", tmp_path / "hidden"
+    job.stop_in_pass(1, scratch=fast)
+    job.work.rename(hidden)
+    with monkeypatch.context() as patch, job.stopping_in_pass(1):
+        patch.setattr("socket.gethostname", lambda: "another")
+        zarr.create_array(tmp_path / "other.zarr", data=-DATA, chunks=(1, 128, 256))
+        patch.setattr(job, "source", tmp_path / "other.zarr")
+        job.plan(scratch=fast).run()
+    shutil.rmtree(job.work)
+    hidden.rename(job.work)
+    assert job.finish(scratch=fast).tasks_skipped > 3
+
+
 def test_unsynced_work_is_not_trusted_after_a_restart(job, monkeypatch):
     job.stop_in_pass(1)
     monkeypatch.setattr(psutil, "boot_time", lambda: 2.0**40)

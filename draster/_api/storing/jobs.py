@@ -20,9 +20,10 @@ from draster._io.stores import as_location
 from draster._sizes import parse_size
 from draster.scheduling.planning.budget import choose_device
 from draster.scheduling.running.gpu import gpu_budget
-from draster.scheduling.running.job import Job, scratch_folder
+from draster.scheduling.running.job import Job
 from draster.scheduling.running.plan import Plan
 from draster.scheduling.running.schedulers import runner_for
+from draster.scheduling.running.scratch import scratch_folder
 
 Options = Mapping[str, Any]  # the keyword arguments of `store`, all of them
 
@@ -81,7 +82,7 @@ def _job_for(x: Any, target: Any, options: Options) -> tuple[Job, NewTarget | No
         outputs=outputs,
         writer=writer,
         staging=staging,
-        scratch=scratch_folder(staging, shared),
+        scratch=scratch_folder(staging.work, shared),
         budget=budget,
         scheduler=options["scheduler"],
         overwrite=overwrite,
