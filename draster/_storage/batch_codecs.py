@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from draster._kernels import Int64s, kernels_for
+from draster._storage.chunk_tables import batch_count, table_bytes
 from draster._storage.codecs import Codecs, context_bytes
 
 BLOSC_HEADER_BYTES = 16
@@ -84,6 +85,12 @@ class BatchCodecs:
         if level and config["cname"] != "zstd" and typesize <= 16:  # a stream for each byte
             size = min(max(min(size, 2**18) * typesize, 2**16), 2**20)
         return size if max(2 * size, 2**17) <= self.nbytes else 0
+
+    def overhead_bytes(self, box_bytes: int, rank: int, *, encoding: bool) -> int:
+        """Return the most that coding a box takes, besides requests in flight."""
+        count = batch_count(self.nbytes, box_bytes)
+        total = count * (self.slot_bytes + self.nbytes) + self.work_bytes(count, encoding=encoding)
+        return total + table_bytes(box_bytes, rank)
 
     def work_bytes(self, count: int, *, encoding: bool) -> int:
         """Return the memory that a decoder or an encoder for `count` chunks takes."""

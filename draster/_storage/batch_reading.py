@@ -25,13 +25,6 @@ _BAND_BYTES = 2**21  # decoded at once, so that they are placed from the cache
 _Batch = tuple[Int64s, Int64s, Int64s]
 
 
-def overhead_bytes(codecs: BatchCodecs, box_bytes: int, rank: int) -> int:
-    """Return the most that a `Reader` takes, besides requests in flight."""
-    count = chunk_tables.batch_count(codecs.nbytes, box_bytes)
-    total = count * (codecs.slot_bytes + codecs.nbytes) + codecs.work_bytes(count, encoding=False)
-    return total + chunk_tables.table_bytes(box_bytes, rank)
-
-
 class Reader:
     """Fills `out` with `box`. `requests` are as `ChunkedSource.requests` returns them."""
 

@@ -14,13 +14,6 @@ from draster._storage.blosc_gathering import Shuffling, shuffling
 from draster._storage.chunk_tables import copy_regions
 
 
-def overhead_bytes(codecs: BatchCodecs, box_bytes: int, rank: int) -> int:
-    """Return the most that `encode` takes."""
-    count = chunk_tables.batch_count(codecs.nbytes, box_bytes)
-    total = count * (codecs.slot_bytes + codecs.nbytes) + codecs.work_bytes(count, encoding=True)
-    return total + chunk_tables.table_bytes(box_bytes, rank)
-
-
 def encode(
     data: np.ndarray,
     chunks: Shape,

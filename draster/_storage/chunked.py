@@ -119,7 +119,7 @@ class ChunkedSource(Source):
     def batch_overhead_bytes(self, box_bytes: int) -> int:
         """Return the most that batches take, besides indexes and requests that are in flight."""
         codecs = self._batch_codecs(box_bytes)
-        return batch_reading.overhead_bytes(codecs, box_bytes, len(self.shape)) if codecs else 0
+        return codecs.overhead_bytes(box_bytes, len(self.shape), encoding=False) if codecs else 0
 
     def encoded_chunks(self, box: Box) -> Iterator[tuple[Chunk, memoryview]]:
         """Yield each stored chunk that `box` touches with its bytes, just as they are stored."""
@@ -350,7 +350,7 @@ def holds_only(src: np.ndarray, value: np.ndarray) -> bool:
 def batch_encoding_bytes(chunks: Shape, itemsize: int, codecs: Codecs, box_bytes: int) -> int:
     """Return the most that `encode_chunks` takes for a box if it works in batches."""
     batched = _batch_codecs(chunks, itemsize, codecs, box_bytes)
-    return batch_writing.overhead_bytes(batched, box_bytes, len(chunks)) if batched else 0
+    return batched.overhead_bytes(box_bytes, len(chunks), encoding=True) if batched else 0
 
 
 def encoding_buffer_bytes(chunks: Shape, itemsize: int, codecs: Codecs) -> int:

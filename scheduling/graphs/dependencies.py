@@ -21,6 +21,7 @@ from draster._expr.materialize import empty_on, materialize
 from draster._expr.nodes import Expr
 from draster._expr.tree import lower, map_sources, sources
 from draster._formats.reached import files_behind
+from draster._kernels.casting import cast_array
 from draster._regions.box import Box, c_strides, contiguous_cell
 from draster._regions.piece import Piece
 from draster._storage.converted import ConvertedSource, innermost, is_cast
@@ -124,7 +125,7 @@ def _converted(source: Source, origin: DaskSource) -> DaskSource:
 def _convert(block: Any, step: ConvertedSource) -> Any:
     if hasattr(block, "__cuda_array_interface__"):
         if is_cast(step):
-            return block.astype(step.dtype)
+            return cast_array(block, step.dtype, copy=True)
         return materialize(build.from_array(_convert(block.get(), step)), "cuda")
     out = np.empty(np.shape(block), step.dtype)
     step.convert(np.asarray(block), out)

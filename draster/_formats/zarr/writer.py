@@ -8,10 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 from draster._formats.json_values import is_utf8, json_attrs
-from draster._formats.zarr import METADATA_NAMES
 from draster._formats.zarr.attribute_types import with_records
 from draster._formats.zarr.documents import array_node
-from draster._formats.zarr.enclosing import group_node, inlined
+from draster._formats.zarr.enclosing import check_member_path, files_of, group_node, inlined
 from draster._formats.zarr.layout import parse_layout
 from draster._formats.zarr.nodes import Node
 from draster._formats.zarr.sink import ZarrSink
@@ -90,10 +89,7 @@ class ZarrWriter(Writer):
         nodes = with_records(self.nodes, self._given_attrs)
         # zarr-python nests consolidated metadata rightly only if siblings are listed together.
         for path in sorted(self.nodes, key=lambda path: (path.count("/"), path)):
-            node, prefix = nodes[path], path and f"{path}/"
-            if self.zarr_format == 2:
-                files[prefix + ".zattrs"] = node.attrs
-            files[prefix + node.marker] = node.document
+            files |= files_of(path, nodes[path])
         root = nodes[""]
         last = {root.marker: root.document}
         if not root.is_array and self.zarr_format == 2:
@@ -134,8 +130,7 @@ def _group_paths(arrays: Iterable[str], groups: Iterable[str]) -> set[str]:
         if not is_utf8(path):
             raise ValueError(f"the name {path!r} is not UTF-8, as Zarr needs it to be: rename it")
         parts = checked_key(path).split("/")
-        if any(part in METADATA_NAMES or "\\" in part for part in parts):
-            raise ValueError(f"the name {path!r} cannot be used in a Zarr group")
+        check_member_path(path)
         paths.update("/".join(parts[:depth]) for depth in range(len(parts)))
     for path in paths.intersection(arrays):
         raise ValueError(f"{path!r} cannot name both an array and a group")
