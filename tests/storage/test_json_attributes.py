@@ -92,7 +92,7 @@ def test_missing_data_stays_missing_without_bare_nan(tmp_path, attrs, zarr_forma
         xr.testing.assert_equal(copied, expected)
     assert copied.v.attrs.get("valid_max") == (5 if "valid_range" in attrs else None)
     assert not {"valid_range", "valid_min"} & copied.v.attrs.keys()
-    copied.to_netcdf(tmp_path / "back.nc")
+    copied.to_netcdf(tmp_path / "back.nc", engine="netcdf4")
     spec = {"driver": "zarr3" if zarr_format == 3 else "zarr", "kvstore": f"file://{path}/v"}
     assert_same(tensorstore.open(spec).result().read().result(), values)
 
