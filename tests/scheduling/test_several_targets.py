@@ -15,7 +15,6 @@ from draster._io.publishing.local import LocalStaging
 from draster._io.publishing.remote import RemoteStaging
 from draster.scheduling.running.joint import JointStaging, JointWriter
 from tests import s3_server
-from tests.formats.test_remote import port  # noqa: F401
 from tests.support import arange, assert_same
 
 DATA = arange(600, 1200) + 1
@@ -215,7 +214,7 @@ def test_the_two_lists_must_match(parts):
         dr.store(DATA[:3], NAMES)
 
 
-def test_targets_in_an_object_store(parts, monkeypatch, port):  # noqa: F811
+def test_targets_in_an_object_store(parts, monkeypatch, port, no_cloud):
     how, small = {"storage_options": s3_server.storage_options(port)}, [x[:2] for x in parts[1:]]
     kills = [(JointStaging, "record_sealed", 1), (RemoteStaging, "publish", 1)]
     kills += [(RemoteStaging, "finish", 1), (LocalStaging, "publish", 1)]
