@@ -264,3 +264,18 @@ def test_planes_keep_their_times():
     with pytest.warns(UserWarning, match="the source's OME Plane"):
         dr.store(dr.open("in.ome.tif")[::-1][:1], "b.ome.tif")
     assert pixels(tifffile.tiffcomment("b.ome.tif")).find("{*}Plane").get("DeltaT") == "35.0"
+
+
+@pytest.mark.filterwarnings("ignore:leaving out")
+def test_one_channel_keeps_its_name():
+    dr.store(write_ome()[1, :, 2:], "a.ome.tif")
+    dr.store(write_ome()[1], "a.zarr")
+    for xml in (tifffile.tiffcomment("a.ome.tif"), zarr.open_array("a.zarr").attrs["ome_xml"]):
+        (channel,) = pixels(xml).findall("{*}Channel")
+        assert (channel.get("Name"), channel.get("Fluor")) == ("GFP", "b")
+
+
+def test_axes_named_as_in_tifffile():
+    dr.store(CZYX, "a.ome.zarr", dims="CZYX", pixel_size={"X": "2um"}, chunks={"Y": 8}, levels=1)
+    (level,) = read_image("a.ome.zarr")
+    assert (level.scale, level.chunks[2]) == ({"c": 1, "z": 1, "y": 1, "x": 2}, 8)

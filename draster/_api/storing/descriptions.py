@@ -31,10 +31,8 @@ _IMAGEJ_LAYOUT = (
 def with_true_descriptions(x: Expr, *, keep_xml: bool = False) -> Expr:
     """With `keep_xml`, leave OME-XML for the writer to restate."""
     old = x.metadata
-    # Further axes are folded into OME's five, and would be folded in another way.
-    if keep_xml and "ome_image" in old.encoding and {*(old.dims or "?")} <= {*"tczyxs"}:
-        old = replace(old, encoding={**old.encoding, "ome_planes_hold": _is_intact(x)})
-        x = x.with_metadata(old)
+    if keep_xml and "ome_xml" in old.attrs:
+        x = x.with_metadata(old := replace(old, encoding=_with_ome_facts(x)))
     attrs, stale = true_attrs(x, keep_xml=keep_xml)
     added = old.encoding.get("added_attrs", ())
     if attrs is old.attrs and not added:
@@ -58,7 +56,7 @@ def true_attrs(x: Expr, *, keep_xml: bool = False) -> tuple[Mapping[str, Any], l
     stale = []
     if isinstance(xml := attrs.get("ome_xml"), str) and not keep_xml:
         try:
-            image = old.encoding.get("ome_image"), axes_of(x), x.shape, x.dtype
+            image = _with_ome_facts(x), axes_of(x), x.shape, x.dtype
             attrs["ome_xml"], removed = restated(xml, *image)
             stale += [f"OME-XML's {name}" for name in removed]
         except ValueError:
@@ -82,6 +80,17 @@ def true_attrs(x: Expr, *, keep_xml: bool = False) -> tuple[Mapping[str, Any], l
 
     stale = [name for name in stale if name in attrs or " " in name]
     return {key: value for key, value in attrs.items() if key not in stale}, stale
+
+
+def _with_ome_facts(x: Expr) -> Mapping[str, Any]:
+    """Return the encoding, with what `restated` needs to know of the image that `x` comes from."""
+    known = x.metadata.encoding
+    # Further axes are folded into OME's five, so that its numbers are not theirs.
+    if "ome_image" not in known or not {*(_stored(x).dims or "?")} <= {*"tczyxs"}:
+        return known
+    channels, _ = _taken(x).get("c", ((), 0))
+    left = channels[0] if len(channels) == 1 else None
+    return {**known, "ome_planes_hold": _is_intact(x), "ome_channel": left}
 
 
 def _restate_samples(attrs: dict[str, Any], x: Expr, taken: tuple[range, int] | None) -> list[str]:

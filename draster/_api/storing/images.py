@@ -95,6 +95,8 @@ def with_images(
             }
     exprs = with_stated_axes(exprs, options.dims, options.pixel_size, options.channels)
     warn_of_dropped(exprs)
+    if kind.only_images and list(exprs) == [""]:
+        exprs = {"": _in_lower_case(exprs[""], options)}
     if paged:
         x = exprs[""]
         if kind.only_images and names_its_samples(x):  # OME has names only for whole planes
@@ -117,6 +119,18 @@ def with_images(
     if "chunks" in kind.options:  # the others hold no attributes of arrays
         arrays = {name: with_true_descriptions(x) for name, x in arrays.items()}
     return arrays, in_step(groups, target.images, target.lost) if any(groups.values()) else groups
+
+
+def _in_lower_case(x: Expr, options: ImageOptions) -> Expr:
+    """Spell tifffile's TCZYX as OME-Zarr's readers expect them, in the options too."""
+    dims = x.metadata.dims or ()
+    new: dict[Any, str] = {d: d.lower() for d in "TCZYXS" if d in dims and d.lower() not in dims}
+    options.chunks, options.shards = (
+        {new.get(key, key): n for key, n in one.items()} if isinstance(one, Mapping) else one
+        for one in (options.chunks, options.shards)
+    )
+    axes = [replace(axis, name=new.get(axis.name, axis.name)) for axis in axes_of(x)]
+    return with_axes(x, axes) if new else x
 
 
 def _without_clashes(exprs: Arrays) -> Arrays:

@@ -78,26 +78,30 @@ def _named(axes: Sequence[Axis], shape: Shape) -> dict[str, int]:
 
 def restated(
     old: str | None,
-    index: int | None,
+    known: Mapping[str, Any],
     axes: Sequence[Axis],
     shape: Shape,
     dtype: np.dtype[Any],
     *,
     in_tiff: bool = False,
-    moved: bool = True,
 ) -> tuple[str, list[str]]:
     """Return the XML of one image, in ASCII, and the elements of `old` that were left out.
 
-    `index` is its number in `old`, if that is known. Unless it has `moved`, its planes and regions
-    stay. Raise `ValueError` if OME has no place for it.
+    `known` may hold its number in `old` ("ome_image"), that of the one channel that is left
+    ("ome_channel"), and whether its planes and regions hold ("ome_planes_hold"). Raise `ValueError`
+    if OME has no place for it.
     """
     names, samples = _named(axes, shape), page_axes(axes, shape).samples
-    root, lost = _one_image(old or _EMPTY, index)
+    root, lost = _one_image(old or _EMPTY, known.get("ome_image"))
     own = {name: replace(axes[number], name=name, kind=None) for name, number in names.items()}
     lengths = [shape[number] for number in names.values()]
-    if "c" not in own and len(root.findall("{*}Image/{*}Pixels/{*}Channel")) == 1:
-        own, lengths = {"c": Axis("c", details=({ORIGIN: ("", 0)},)), **own}, [1, *lengths]
+    if "c" not in own and (found := root.findall("{*}Image/{*}Pixels/{*}Channel")):
+        if (left := 0 if len(found) == 1 else known.get("ome_channel")) is None:
+            lost.append("Channel")
+        else:
+            own, lengths = {"c": Axis("c", details=({ORIGIN: ("", left)},)), **own}, [1, *lengths]
     image = Image(tuple(own.values()), tuple(lengths), dtype, changed=True)
+    moved = not known.get("ome_planes_hold")
     text, removed = updated_xml(ElementTree.tostring(root, "unicode"), [image], moved=moved)
 
     # Without its namespace, the tree is written with no prefixes.

@@ -132,12 +132,11 @@ def _description(spec: ArraySpec, axes: list[Axis], page: PageAxes, alone: bool)
 
 def _ome_description(spec: ArraySpec, page: PageAxes) -> str:
     metadata, axes = spec.metadata, spec.metadata.named_axes(len(spec.shape))
-    image = metadata.encoding.get("ome_image"), axes, spec.shape, spec.dtype
+    image = metadata.encoding, axes, spec.shape, spec.dtype
     text, lost = image_xml.restated(None, *image, in_tiff=True)
     if isinstance(old := metadata.attrs.get("ome_xml"), str):
         try:
-            moved = not metadata.encoding.get("ome_planes_hold")
-            text, lost = image_xml.restated(old, *image, in_tiff=True, moved=moved)
+            text, lost = image_xml.restated(old, *image, in_tiff=True)
         except ValueError:
             lost = ["elements"]
     lost = [f"the source's OME {name}" for name in lost]
