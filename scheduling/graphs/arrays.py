@@ -60,11 +60,14 @@ def to_dask(expr: Expr, chunks: Any, *, device: str | None) -> da.Array:
     origin = without_round_trips(expr)
     (ready,) = with_dask_sources([origin], memory=True)
     exact, chunks = not _is_auto(chunks), normalized_chunks(expr, chunks)
-    made = as_views(ready, chunks, chosen, exact=exact)
-    made = made or Shuffle(chosen, _spare_bytes(expr)).to_source(ready, chunks)
-    result = as_user_array(made.array)
+    if (array := as_views(ready, chunks, chosen, exact=exact)) is not None:
+        shared: Any = viewer_of(array)
+    else:
+        made = Shuffle(chosen, _spare_bytes(ready)).to_source(ready, chunks)
+        array, shared = made.array, next(_shared(made))
+    result = as_user_array(array)
     if chosen == device_of(origin):
-        _origins[next(_shared(made))] = result.name, origin
+        _origins[shared] = result.name, origin
     return result
 
 
@@ -76,7 +79,7 @@ def with_downsampled_blocks(exprs: Sequence[Expr], *, memory: bool) -> list[Expr
 
 def _shared(source: DaskSource) -> Iterator[Any]:
     yield from shared_by_tasks(source)
-    if viewer := viewer_of(source):
+    if viewer := viewer_of(source.array):
         yield viewer
 
 
@@ -147,7 +150,7 @@ def _inherited_bounds(expr: Expr) -> grids.Bounds:
 
 def _spare_bytes(expr: Expr) -> float:
     """Return how much of a stored array a shuffle may keep in memory. It needs twice that."""
-    if expr.nbytes <= _ALWAYS_SPARE_BYTES:
+    if expr.nbytes <= _ALWAYS_SPARE_BYTES or all(s.kind != "stored" for s in sources(expr)):
         return _ALWAYS_SPARE_BYTES
     if distributed := sys.modules.get("distributed"):
         with contextlib.suppress(ValueError):  # no client is active

@@ -23,6 +23,7 @@ Bounds = tuple[Cuts, ...]
 Partial = list[Cuts | None]  # None where any cuts do equally well
 
 _SAMPLES = 4
+_FEW_CELLS = 8
 
 
 def cuts(positions: Iterable[int], length: int) -> Cuts:
@@ -211,9 +212,11 @@ def _joined(node: Concat, below: list[Partial]) -> Partial:
         slivers: set[int] = set()
         for start, stop, child in zip(node.edges, node.edges[1:], below, strict=False):
             found += [start + at for at in child[axis] or every(extent, stop - start)]
-            if child[axis] is None and stop - start < extent // 2:  # a thin pad joins a neighbour
+            if child[axis] is None and stop - start < extent // 2:
                 slivers.add(start or stop)
-        partial[axis] = cuts(set(found) - slivers, length)
+        # A thin pad joins a neighbour, unless chunks of its own add little to their number.
+        few = length < _FEW_CELLS * extent
+        partial[axis] = cuts(set(found) - slivers if few else found, length)
     return partial
 
 

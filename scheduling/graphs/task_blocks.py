@@ -81,7 +81,9 @@ class BlockSource(Source):
                 corners += stride * (
                     along.searchsorted(piece.shifts[:, axis + 1] + end, "right") - 1
                 )
-        found = set(np.unique(lows).tolist())
+        found = set(lows.tolist())
+        if np.array_equal(lows, highs):
+            return found
         wide = np.unique(np.stack([lows, highs], axis=1)[lows != highs], axis=0)
         for low, high in zip(self.positions(wide[:, 0]), self.positions(wide[:, 1]), strict=True):
             found |= self._product(list(map(range, low, high + 1)))
@@ -298,10 +300,10 @@ class _TaskBlocks:
         src = self._bases[found] + (points[:, 1:] * self._strides[found]).sum(axis=1)
         dst = kernels.address(out) + points[:, 0]
         steps = np.array([loop.step for loop in piece.loops], np.int64).reshape(-1, points.shape[1])
-        kinds, kind_of = np.unique(self._strides @ steps[:, 1:].T, axis=0, return_inverse=True)
+        each = self._strides @ steps[:, 1:].T
         size, dst_strides = [loop.size for loop in piece.loops], steps[:, 0].tolist()
-        for kind, strides in enumerate(kinds.tolist()):
-            if (rows := kind_of.ravel()[found] == kind).any():
+        for strides in set(map(tuple, each.tolist())):
+            if (rows := (each == strides).all(axis=1)[found]).any():
                 kernels.gather(size, strides, dst_strides, src[rows], dst[rows], out.itemsize, 1)
 
 

@@ -1,6 +1,6 @@
 """Rearrange a dask array where no data moves between its chunks: mostly, as views of them.
 
-Each task has one input, so dask fuses it with its neighbours.
+Each task has one input, so dask fuses it with its neighbours, unless it only merges whole chunks.
 """
 
 from __future__ import annotations
@@ -10,15 +10,16 @@ import contextlib
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from dask.array import chunk
+from dask.array.core import Array
 from dask.array.utils import meta_from_array
 from dask.base import tokenize
-from dask.task_spec import Alias, Task, TaskRef
+from dask.task_spec import Alias, List, Task, TaskRef
 
 from draster._expr import build
 from draster._expr.nodes import Affine, Concat, Expr, Leaf, Reshape, Take
@@ -32,6 +33,7 @@ from draster.scheduling.graphs.dependencies import DaskSource, new_array, source
 from draster.scheduling.graphs.task_blocks import MAX_ROWS, block_device, checked_block
 
 _FEW_CHUNKS = 512
+_LONG_RUN_BYTES = 1024  # NumPy joins these as fast as the kernels do
 _INDEX_BYTES = 2**16  # every task carries the indices
 
 Chunks = tuple[Shape, ...]
@@ -51,6 +53,10 @@ class Viewer:
             return Alias(key, recipe[0])
         return Task(key, _view, self, TaskRef(recipe[0]), *recipe[1:])
 
+    def merging_task(self, key: Any, recipes: Sequence[Recipe], axis: int) -> Task:
+        keys, shapes, _ = zip(*recipes, strict=True)
+        return Task(key, _merge, self, List(*map(TaskRef, keys)), shapes, axis)
+
 
 def _view(viewer: Viewer, block: Any, shape: Shape, steps: Sequence[Step]) -> Any:
     block = checked_block(block, shape, viewer.dtype, viewer.device)
@@ -60,11 +66,16 @@ def _view(viewer: Viewer, block: Any, shape: Shape, steps: Sequence[Step]) -> An
     return block
 
 
-def viewer_of(source: DaskSource) -> Viewer | None:
+def _merge(viewer: Viewer, blocks: Sequence[Any], shapes: Sequence[Shape], axis: int) -> Any:
+    pairs = zip(blocks, shapes, strict=True)
+    checked = [checked_block(block, shape, viewer.dtype, "cpu") for block, shape in pairs]
+    return np.concatenate(checked, axis, dtype=viewer.dtype)
+
+
+def viewer_of(array: Array) -> Viewer | None:
     """Return what the tasks share, if the dask array is made by `as_views` and not persisted."""
-    name = source.array.name
-    for key, task in source.array.dask.layers.get(name, {}).items():
-        if key[0] == name and isinstance(task, Task) and task.func is _view:
+    for key, task in array.dask.layers.get(array.name, {}).items():
+        if key[0] == array.name and isinstance(task, Task) and task.func in (_view, _merge):
             return task.args[0]
     return None
 
@@ -83,10 +94,19 @@ class _Views(NamedTuple):
         arguments = itertools.product(*chunks) if arguments is None else arguments
         picked = map(self.recipes.__getitem__, np.ravel(numbers).tolist())
         pairs = zip(picked, arguments, strict=False)
-        return _Views(chunks, [(k, n, (*steps, (function, a))) for (k, n, steps), a in pairs])
+        return _Views(chunks, [_with_step(recipe, function, a) for recipe, a in pairs])
 
 
-def as_views(expr: Expr, chunks: Chunks, device: Device, *, exact: bool) -> DaskSource | None:
+def _with_step(recipe: Recipe, function: Any, argument: Any) -> Recipe:
+    key, shape, steps = recipe
+    if function is _reshape and steps and steps[-1][0] is _reshape:
+        steps = steps[:-1]
+        if not steps and argument == shape:
+            return key, shape, ()
+    return key, shape, (*steps, (function, argument))
+
+
+def as_views(expr: Expr, chunks: Chunks, device: Device, *, exact: bool) -> Array | None:
     """Return the expression's dask array, or None if data must move between chunks.
 
     It has these `chunks` or, unless `exact`, others that are not far from them.
@@ -95,7 +115,9 @@ def as_views(expr: Expr, chunks: Chunks, device: Device, *, exact: bool) -> Dask
     if not expr.size or len(read) < len(sources(expr)):
         return None
     made: dict[int, _Views] = {}
-    for node in walk(expr):
+    nodes, most = walk(expr), max(_FEW_CHUNKS, 4 * math.prod(map(len, chunks)))
+    tiled = {id(node.children[0]): grids.tiles(node) for node in nodes if isinstance(node, Reshape)}
+    for node in nodes:
         below = [made[id(child)] for child in node.children]
         views = None
         if isinstance(node, Leaf) and isinstance(source := node.source, DaskSource):
@@ -105,8 +127,13 @@ def as_views(expr: Expr, chunks: Chunks, device: Device, *, exact: bool) -> Dask
             )
             views = _Views(own, list(zip(keys, itertools.product(*own), itertools.repeat(()))))
         elif isinstance(node, Affine):
-            views = _viewed(node, below[0], chunks if node is expr else [(n,) for n in node.shape])
-        elif isinstance(node, Reshape) and not grids.tiles(node):
+            repeated = tiled.get(id(node), [])
+            count = math.prod([node.shape[axis] for axis in repeated]) * len(below[0].recipes)
+            if repeated and count > most:
+                return None
+            spread = [(1,) * n if a in repeated else (n,) for a, n in enumerate(node.shape)]
+            views = _viewed(node, below[0], chunks if node is expr else spread)
+        elif isinstance(node, Reshape):
             views = _reshaped(below[0], node.shape)
         elif isinstance(node, Concat):
             views = _joined(node, below)
@@ -115,17 +142,44 @@ def as_views(expr: Expr, chunks: Chunks, device: Device, *, exact: bool) -> Dask
         if views is None:
             return None
         made[id(node)] = views
-    own, recipes = made[id(expr)]
+    own, recipes = views = made[id(expr)]
+    axis = _merged_axis(views, chunks, expr.dtype.itemsize) if exact and device == "cpu" else None
     small = math.prod(map(max, own)) <= 2 * math.prod(map(max, chunks))
-    few = len(recipes) <= max(_FEW_CHUNKS, 4 * math.prod(map(len, chunks)))
-    if own != chunks and (exact or not small or not few):
+    if axis is not None:
+        own = chunks
+    elif own != chunks and (exact or not small or len(recipes) > most):
         return None
     token = tokenize(fingerprint(expr), list(map(source_token, read)), repr(own), "views")
     name, viewer = f"draster-rearrange-{token}", Viewer(expr.dtype, device)
     places = itertools.product([name], *[range(len(along)) for along in own])
-    graph = {key: viewer.task(key, recipe) for key, recipe in zip(places, recipes, strict=True)}
+    if axis is None:
+        graph = {key: viewer.task(key, recipe) for key, recipe in zip(places, recipes, strict=True)}
+    else:
+        pairs = zip(places, _neighbours(views, chunks, axis), strict=True)
+        graph = {key: viewer.merging_task(key, group, axis) for key, group in pairs}
     like = meta_from_array(read[0].array, expr.ndim)
-    return DaskSource(new_array(graph, name, own, like, [source.array for source in read]))
+    return new_array(graph, name, own, like, [source.array for source in read])
+
+
+def _merged_axis(views: _Views, chunks: Chunks, itemsize: int) -> int | None:
+    """Return the axis along which `chunks` only join unchanged ones, if that copies long runs."""
+    axes = [axis for axis, along in enumerate(chunks) if along != views.chunks[axis]]
+    if len(axes) != 1 or any(steps for _, _, steps in views.recipes):
+        return None
+    old, new = views.chunks[axis := axes[0]], chunks[axis]
+    whole = all(new) and set(itertools.accumulate(new)) <= set(itertools.accumulate(old))
+    run_bytes = math.prod(map(max, views.chunks[axis:])) * itemsize
+    return axis if whole and run_bytes >= _LONG_RUN_BYTES else None
+
+
+def _neighbours(views: _Views, chunks: Chunks, axis: int) -> Iterator[list[Recipe]]:
+    """Yield the recipes that make up each of `chunks`, in row-major order."""
+    old, new = ([0, *itertools.accumulate(each[axis])] for each in (views.chunks, chunks))
+    cells = [range(len(along)) for along in chunks]
+    numbers, edges = views.numbers(), np.searchsorted(old, new).tolist()
+    parts = list(itertools.starmap(slice, itertools.pairwise(edges)))
+    for key in itertools.product(*cells[:axis], parts, *cells[axis + 1 :]):
+        yield [views.recipes[number] for number in numbers[key].tolist()]
 
 
 def _viewed(node: Affine, views: _Views, chunks: Sequence[Shape]) -> _Views | None:

@@ -50,6 +50,31 @@ def test_a_pad_copies_only_the_chunks_at_the_ends():
     assert kept == [False, True, True, False]
 
 
+def test_a_pad_beside_many_chunks_copies_none():
+    x = da.from_array(values := arange(40, 3), (4, 3)).persist()
+    result = dr.pad(x, ((1, 1), (0, 0)))
+    assert result.chunks == da.pad(x, ((1, 1), (0, 0))).chunks
+    assert_same(result.compute(), np.pad(values, ((1, 1), (0, 0))))
+
+
+@pytest.mark.parametrize("counts", [(2, 1, 1), (1, 3, 2), (2, 2, 1, 1), (1, 1, 10**6)])
+def test_tiles_of_irregular_chunks(counts):
+    x = da.from_array(X, ((4, 0, 9, 1), (1, 5), (8,)))
+    part = dr.tile(x, counts)[..., :20]
+    assert_same(part.compute(), np.tile(X, (*counts[:-1], min(counts[-1], 3)))[..., :20])
+
+
+@pytest.mark.parametrize("chunks", [{0: (5, 9)}, {1: -1}, {0: (5, 0, 9)}, {0: (6, 8)}], ids=str)
+def test_merging_whole_chunks(chunks):
+    values = arange(14, 6, 300, dtype=">i4")
+    x = da.from_array(values, ((4, 0, 1, 9), (1, 5), (290, 10)))
+    result = dr.rechunk(x, chunks)
+    assert all(result.chunks[axis] == x.rechunk(chunks).chunks[axis] for axis in chunks)
+    expected = da.from_array(values, result.chunks)
+    for ours, theirs in zip(chunks_of(result), chunks_of(expected), strict=True):
+        assert_same(ours, theirs)
+
+
 def test_views_still_fuse_and_are_forgotten_with_their_graph():
     x = da.from_array(X, (4, 6, 8))
     gc.collect()
