@@ -3,12 +3,14 @@
 `put` moves an array to the device, and `get` brings a result back.
 """
 
+import itertools
+
 import numpy as np
 import pytest
 
 import draster as dr
 from draster._expr import replay
-from draster._kernels.cpu import parallel
+from draster._kernels.cpu import dispatch, parallel
 from tests.support import arange, assert_same
 
 
@@ -111,6 +113,17 @@ def test_regions_that_threads_share_in_parts(monkeypatch):
         lambda xp: xp.stack([x, x[::-1].copy()], axis=1),
     ):
         assert_same(call(dr), call(np))
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i2", "f4", "i8", "S3"])
+def test_stacking_planes_on_the_last_axis(monkeypatch, dtype):
+    monkeypatch.setattr(parallel, "THREAD_BYTES", 2**10)
+    monkeypatch.setattr(dispatch, "PLANNING_MOVES", 0)
+    for count, length in itertools.product([2, 3, 4, 5], [1, 16, 35, 1001]):
+        planes = arange(count, length, 2, dtype=dtype)
+        for given in list(planes), list(planes[:, ::-1]), list(planes[..., 0]):
+            assert_same(dr.stack(given, axis=-1), np.stack(given, -1))
+            assert_same(dr.concat(given, axis=-1), np.concat(given, axis=-1))
 
 
 def test_repeated_blocks_follow_each_input():

@@ -35,6 +35,7 @@ HALVES = (
         gather_loops.pick_rows,
         gather_loops.compress_parts,
         gather_loops.triangle_rows,
+        gather_loops.zip_runs,
         threads.launch,
         threads.work,
     ),

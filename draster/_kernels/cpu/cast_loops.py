@@ -97,8 +97,10 @@ def _cast_run(code: Code, cast: Int, src: Int, dst: Int, count: Int) -> None:
         kind, old, new = at.CASTS[number]
         sizes = [at.NUMBER_BYTES.get(item, item) for item in (old, new)]
         ahead = cast[at.CAST_AHEAD]
-        with code.loop(0, last + _LANES, _LANES) as first:
-            first = code.min(first, last)
+        with (
+            code.loop(0, 2) as tail,  # the last vector is a loop of its own, which shares the code
+            code.loop(tail * last, last + tail, _LANES) as first,
+        ):
             source, target = read + first * sizes[0], written + first * sizes[1]
             with code.when(ahead > 0):
                 for address, size in zip((source, target), sizes, strict=True):

@@ -14,12 +14,14 @@ from draster._kernels import Int64s
 from draster._kernels.cpu.layout import (
     AHEAD_BYTES,
     CACHE_BYTES,
+    CHANNELS,
     LANE_BYTES,
     LINE_BYTES,
     NEEDS_THREADS,
     NO_LIMIT,
     TRANSPOSE_ITEMSIZES,
     UNCACHED,
+    ZIP_BYTES,
 )
 from draster._kernels.cpu.native import library
 from draster._kernels.cpu.parallel import address, run_parallel, thread_count
@@ -87,6 +89,16 @@ class RegionSpec:
         run, (size, src, dst, _) = self.run_bytes, self._inner_axes[1]
         reverses = run in TRANSPOSE_ITEMSIZES and -src == dst == run and size * run >= AHEAD_BYTES
         return large and (run >= LINE_BYTES or reverses) and not self.streams()
+
+    def zips(self, count: int, step: int) -> bool:
+        """Tell whether `count` of these, `step` bytes apart, are runs that fill their target."""
+        size, src, dst, _ = self._inner_axes[1]
+        fits = count in CHANNELS and step in TRANSPOSE_ITEMSIZES and self.nbytes >= ZIP_BYTES
+        whole = size * step == self.nbytes
+        forwards = all(axis.dst >= 0 for axis in self.axes)  # `normal_form` turns others round
+        return (
+            fits and whole and forwards and (self.run_bytes, src, dst) == (step, step, count * step)
+        )
 
     def table(self, sources: Int64s | int, targets: Int64s | int, count: int) -> Int64s:
         table = np.empty((count, 2 + 3 * len(self.axes)), np.int64)
@@ -169,8 +181,13 @@ def copy_interleaved(
     """Copy a region from each source, `step` bytes apart, as one. A source of 0 gives zeros."""
     row_bytes = len(sources) * step
     stream = spec.dst_span + row_bytes >= CACHE_BYTES * (1 if row_bytes >= LINE_BYTES else 2)
+    threads = thread_count(len(sources) * spec.nbytes, threads)
+    if not stream and spec.zips(len(sources), step) and sources.all():
+        arguments = address(sources), len(sources), dst, step, spec.nbytes
+        run_parallel(library().zip_runs, -(-spec.nbytes // ZIP_BYTES), arguments, threads)
+        return
     program = _program(spec, Axis(len(sources), 0, step, source=1), stream)
-    target, threads = ctypes.c_int64(dst), thread_count(len(sources) * spec.nbytes, threads)
+    target = ctypes.c_int64(dst)
     _run(program, 1, address(sources), ctypes.addressof(target), threads)
 
 

@@ -1,14 +1,23 @@
-"""Emit the loops that select items: by indices, by a mask, and by a matrix's diagonal."""
+"""Emit the loops that select items: by indices, a mask or a diagonal, or from runs in turn."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 
 from llvmlite import ir
 
 from draster._kernels.cpu import vectors
 from draster._kernels.cpu.emit import I64, Code, Int, Variable, Vector, inline
-from draster._kernels.cpu.layout import AHEAD_BYTES, ARGUMENTS, FIRST, LINE_BYTES, STOP
+from draster._kernels.cpu.layout import (
+    AHEAD_BYTES,
+    ARGUMENTS,
+    CHANNELS,
+    FIRST,
+    LINE_BYTES,
+    STOP,
+    ZIP_BYTES,
+)
 from draster._kernels.cpu.nests import rows_of
 
 _WIDTHS = (1, 2, 4, 8)  # of the items that get a loop of their own
@@ -182,3 +191,29 @@ def _triangle_rows(code: Code, call: Int) -> None:
         kept_at, kept = code.select(right, edge, 0), code.select(right, nbytes - edge, edge)
         vectors.move(code, src + kept_at, dst + kept_at, kept)
         code.call_c("draster_memset", dst + code.select(right, 0, edge), 0, nbytes - kept)
+
+
+def zip_runs(call_address: int) -> int:
+    """Interleave the items of a few runs, a vector of each at a time.
+
+    Arguments: the list of sources, their number, the destination, the bytes of an item and of a
+    run. A run has a vector or more, and the last overlaps its neighbour.
+    """
+    return _zip_runs(call_address)
+
+
+@inline
+def _zip_runs(code: Code, call: Int) -> None:
+    sources, count, dst, itemsize, nbytes = (call + 8 * ARGUMENTS).words(5)
+    cases = list(itertools.product(CHANNELS, _WIDTHS))
+    for number in code.first_of(count.equals(n) & itemsize.equals(size) for n, size in cases):
+        channels, width = cases[number]
+        starts, items = sources.words(channels), ZIP_BYTES // width
+        picks = [k * items + item for item in range(items) for k in range(channels)]
+        with code.loop(call[FIRST] * ZIP_BYTES, call[STOP] * ZIP_BYTES, ZIP_BYTES) as at:
+            at = code.min(at, nbytes - ZIP_BYTES)
+            loaded = [code.view(code.load(start + at, ZIP_BYTES), width) for start in starts]
+            if channels > 2:
+                pairs = loaded[:2], (loaded[2], loaded[-1])
+                loaded = [code.shuffle(a, b, range(2 * items)) for a, b in pairs]
+            code.store(dst + at * channels, code.shuffle(loaded[0], loaded[1], picks))

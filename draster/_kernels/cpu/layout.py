@@ -70,6 +70,7 @@ CAST_RUN, CAST_LOOP, CAST_SRC_BYTES, CAST_DST_BYTES, CAST_DETAIL, CAST_AHEAD = r
 CAST_OVERFLOWED, CAST_WORDS = 6, 7
 CHANNELS = (2, 3, 4)  # of images whose bytes are picked out by shuffles, before a cast
 CAST_LANES = 16
+ZIP_BYTES = 32  # of each source, in a step of `zip_runs`
 FLOATS = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 NUMBER_BYTES = {"uint8": 1, "int8": 1, "uint16": 2, "int16": 2, "int32": 4, **FLOATS}
 CASTS: tuple[tuple[str, Any, Any], ...] = (

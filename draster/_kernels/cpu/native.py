@@ -58,6 +58,7 @@ class Library:
         self.pick_rows = self._bind("pick_rows", ctypes.c_void_p)
         self.compress_parts = self._bind("compress_parts", ctypes.c_void_p)
         self.triangle_rows = self._bind("triangle_rows", ctypes.c_void_p)
+        self.zip_runs = self._bind("zip_runs", ctypes.c_void_p)
         self.cast_run_address = self._engine.get_function_address("draster_cast_run")
         triple, cpu, features = host()
         self.has_half = has_half(triple, features)
