@@ -37,11 +37,13 @@ HALVES = (
         gather_loops.triangle_rows,
         gather_loops.zip_runs,
         threads.launch,
+        threads.serve,
         threads.work,
     ),
 )
 _LINKED_LATER = (
     "copy_region",
+    "work",
     "look_up",
     "permutes_lines",
     "pick_line",

@@ -146,6 +146,12 @@ class Code:
         pointer = self.pointer(address, I64)
         return Int(self, self.builder.atomic_rmw("add", pointer, I64(amount), "seq_cst"))
 
+    def atomic_replace(self, address: Int, old: Int | int, new: Int | int) -> Int:
+        """Write `new` atomically if the word is `old`, and return the previous value."""
+        pointer, values = self.pointer(address, I64), map(self.value, (old, new))
+        outcome = self.builder.cmpxchg(pointer, *values, "seq_cst", "seq_cst")
+        return Int(self, self.builder.extract_value(outcome, 0))
+
     def atomic_load(self, address: Int) -> Int:
         return Int(self, self.builder.load_atomic(self.pointer(address, I64), "acquire", 8))
 

@@ -89,6 +89,7 @@ CASTS: tuple[tuple[str, Any, Any], ...] = (
 # A kernel call's record: the range of work, the scratch, then the kernel's own arguments.
 FIRST, STOP, SCRATCH, SCRATCH_BYTES, ARGUMENTS = range(5)
 CALL_WORDS = 12
+MAILBOXES = 64  # where threads wait for the next call; any more share the last
 
 C_INT = 0xFFFFFFFF  # a C int is the low half of a word: processors are little-endian
 

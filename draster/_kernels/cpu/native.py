@@ -64,8 +64,11 @@ class Library:
         self.has_half = has_half(triple, features)
         self.permutes_lines = permutes_lines(features)
         self.foresees_rows = cpu.startswith("znver")  # on AMD's Zen, prefetching slows a cast
-        launch = self._bind("launch", word, ctypes.c_void_p, ctypes.c_void_p, *[word] * 4)
-        self.launch = functools.partial(launch, self._engine.get_function_address("draster_work"))
+        launch = self._bind("launch", word, word, ctypes.c_void_p, ctypes.c_void_p, *[word] * 4)
+        mail = np.zeros(layout.MAILBOXES * layout.LINE_BYTES // 8, np.int64)
+        ctypes.pythonapi.Py_IncRef(array(mail))  # a thread may still wait there while Python exits
+        serve = self._engine.get_function_address("draster_serve")
+        self.launch = functools.partial(launch, serve, mail.ctypes.data)
         self.feistel = self._bind("feistel", *[word] * 6)
         self.describe = self._bind("describe", array, word, word, prototype=ctypes.PYFUNCTYPE)
 

@@ -3,9 +3,9 @@
 Each starts on a contiguous share of its own, which an earlier call may have left in its core's
 cache, and then helps with the others' shares.
 
-Threads live for one call, so there is no pool to break after a fork. The calling thread
-works too, and waits only for batches that are claimed: on a busy machine a new thread may not start
-for milliseconds. The shared state, the *team*, is therefore freed by its last user.
+A thread waits a moment for the next call and then ends, so there is no pool to break after a fork.
+The calling thread works too, and waits only for batches that are claimed: on a busy machine a new
+thread may not start for milliseconds. The shared state, the *team*, is freed by its last user.
 """
 
 from __future__ import annotations
@@ -16,60 +16,78 @@ from draster._kernels.cpu.layout import (
     CALL_WORDS,
     FIRST,
     LINE_BYTES,
+    MAILBOXES,
     SCRATCH,
     SCRATCH_BYTES,
     STOP,
 )
 
-# A team's words. After them, each share has a cache line that counts its claimed batches.
-_KERNEL, _CALL, _BATCHES, _THREADS, _OWN_NUMBER, _DONE, _ARRIVED, _MEMBERS = range(8)
-_SPINS = 2**18  # about 100 microseconds, before the caller starts to sleep
+# A team has a cache line of these words, and then a line for each thread's share.
+_KERNEL, _CALL, _BATCHES, _THREADS, _OWN_NUMBER, _MAIL, _DONE, _MEMBERS = range(8)
+_CLAIMED, _NUMBER = range(2)
+_NOBODY, _WAITING = 0, 1  # in a mailbox, which otherwise holds the address of a share
+_SPINS = 2**19  # about 200 microseconds, before the caller starts to sleep or a thread ends
 _SLEEP_MICROSECONDS = 50
 
 
 def launch(
-    work_address: int, kernel: int, call: int, batches: int, threads: int, pool: int, number: int
+    entry: int, mail: int, kernel: int, call: int, batches: int, threads: int, pool: int, own: int
 ) -> int:
     """Run `kernel` over the call's range, in `batches`. Each thread has its own scratch.
 
-    `pool` and `number` are 0, or OpenMP's `GOMP_parallel` and `omp_get_thread_num`.
+    `entry` is `serve`, and `mail` has a line for each of the process's `MAILBOXES`. `pool` and
+    `own` are 0, or OpenMP's `GOMP_parallel` and `omp_get_thread_num`.
     """
-    return _launch(work_address, kernel, call, batches, threads, pool, number)
+    return _launch(entry, mail, kernel, call, batches, threads, pool, own)
 
 
-def work(team: int) -> int:
-    return _work(team)
+def serve(share: int) -> int:
+    return _serve(share)
+
+
+def work(team: int, number: int) -> int:
+    return _work(team, number)
 
 
 @inline
-def _launch(
-    code: Code, work: Int, kernel: Int, call: Int, batches: Int, threads: Int, pool: Int, own: Int
-) -> None:
+def _launch(code: Code, *arguments: Int) -> None:
+    entry, mail, kernel, call, batches, threads, pool, own = arguments
     team = code.call_c("calloc", threads + 1, LINE_BYTES)
     for case in code.first_of([team.equals(0), pool.differs(0), pool.equals(0)]):
         if case == 0:
             code.call_address(kernel, call)
             continue
         team[_KERNEL], team[_CALL], team[_BATCHES] = kernel, call, batches
-        team[_THREADS], team[_OWN_NUMBER] = threads, own
+        team[_THREADS], team[_OWN_NUMBER], team[_MAIL] = threads, own, mail
         team[_MEMBERS] = threads + 1  # the caller leaves twice: as a worker, and after waiting
         if case == 1:  # it returns when all have left, and may have started fewer than asked
-            code.call_address(pool, work, team, threads, threads * 0)
+            code.call_address(pool, entry, _share(team, 0), threads, threads * 0)
             code.call_c("free", team)
         else:
-            _run_on_new_threads(code, work, team)
+            _run_on_own_threads(code, entry, team)
 
 
-def _run_on_new_threads(code: Code, work: Int, team: Int) -> None:
+def _share(team: Int, number: Int | int) -> Int:
+    return team + (number + 1) * LINE_BYTES
+
+
+def _mailbox(code: Code, team: Int, number: Int) -> Int:
+    return team[_MAIL] + code.min(number, MAILBOXES - 1) * LINE_BYTES
+
+
+def _run_on_own_threads(code: Code, entry: Int, team: Int) -> None:
     thread = code.stack(1)
-    with code.loop(1, team[_THREADS]):
-        error = code.call_c("pthread_create", thread, 0, work, team) & C_INT
-        with code.either(error.equals(0)) as (started, refused):
-            with started:
-                code.call_c("pthread_detach", thread[0])
-            with refused:
-                _leave(code, team)
-    code.call_address(work, team)
+    with code.loop(1, team[_THREADS]) as number:
+        (share := _share(team, number))[_NUMBER] = number
+        found = code.atomic_replace(_mailbox(code, team, number), _WAITING, share)
+        with code.when(found.differs(_WAITING)):
+            error = code.call_c("pthread_create", thread, 0, entry, share) & C_INT
+            with code.either(error.equals(0)) as (started, refused):
+                with started:
+                    code.call_c("pthread_detach", thread[0])
+                with refused:
+                    _leave(code, team)
+    code.call_c("draster_work", team, 0)
     with code.escapable() as escape, code.loop(0, 2**62) as attempt:
         with code.when(code.atomic_load(team + 8 * _DONE).equals(team[_BATCHES])):
             escape()
@@ -79,25 +97,44 @@ def _run_on_new_threads(code: Code, work: Int, team: Int) -> None:
 
 
 @inline
-def _work(code: Code, team: Int) -> None:
-    mine, member = code.stack(CALL_WORDS), code.atomic_add(team + 8 * _ARRIVED, 1)
-    kernel, call, batches, threads, own_number = team.words(5)
-    home = Variable(code, member)
-    with code.when(own_number.differs(0)):
-        home.set(code.call_address(own_number) & C_INT)
-    with code.loop(home.get(), home.get() + threads) as turn:
-        share = code.select(turn < threads, turn, turn - threads)
-        claimed = team + (share + 1) * LINE_BYTES
-        first, stop = (_cut(code, batches, threads, n) for n in (share, share + 1))
+def _serve(code: Code, first: Int) -> None:
+    share = Variable(code, first)
+    with code.escapable() as end, code.loop(0, 2**62):
+        number = share.get()[_NUMBER]
+        team = share.get() - (number + 1) * LINE_BYTES
+        with code.when(team[_OWN_NUMBER].differs(0)):
+            code.call_c("draster_work", team, code.call_address(team[_OWN_NUMBER]) & C_INT)
+            end()
+        mailbox = _mailbox(code, team, number)  # now, since the work may free the team
+        code.call_c("draster_work", team, number)
+        with code.when(code.atomic_replace(mailbox, _NOBODY, _WAITING).differs(_NOBODY)):
+            end()
+        with (
+            code.escapable() as called,
+            code.loop(0, _SPINS),
+            code.when(code.atomic_load(mailbox).differs(_WAITING)),
+        ):
+            called()
+        share.set(code.atomic_replace(mailbox, _WAITING, _NOBODY))
+        with code.when(share.get().equals(_WAITING)):
+            end()
+        code.atomic_replace(mailbox, share.get(), _NOBODY)
+
+
+@inline
+def _work(code: Code, team: Int, number: Int) -> None:
+    mine, (kernel, call, batches, threads) = code.stack(CALL_WORDS), team.words(4)
+    with code.loop(number, number + threads) as turn:
+        owner = code.select(turn < threads, turn, turn - threads)
+        first, stop = (_cut(code, batches, threads, n) for n in (owner, owner + 1))
         with code.escapable() as escape, code.loop(first, stop):
-            batch = first + code.atomic_add(claimed, 1)
+            batch = first + code.atomic_add(_share(team, owner) + 8 * _CLAIMED, 1)
             with code.when(batch >= stop):
                 escape()
             code.store(mine, code.load(call, 8 * CALL_WORDS))
-            mine[FIRST], mine[STOP] = (
-                _cut(code, call[STOP], batches, n) for n in (batch, batch + 1)
-            )
-            mine[SCRATCH] += member * call[SCRATCH_BYTES]
+            mine[FIRST] = _cut(code, call[STOP], batches, batch)
+            mine[STOP] = _cut(code, call[STOP], batches, batch + 1)
+            mine[SCRATCH] += number * call[SCRATCH_BYTES]
             code.call_address(kernel, mine)
             code.atomic_add(team + 8 * _DONE, 1)
     _leave(code, team)
