@@ -106,8 +106,8 @@ def test_conjugated_and_negated_views_have_their_own_values(torch):
     tensor = torch.tensor([[1 + 2j, 3 - 4j]])
     assert dr.matrix_transpose(tensor.conj()).tolist() == [[1 - 2j], [3 + 4j]]
     assert dr.flip(tensor.conj().imag).tolist() == [[4, -2]]
-    with pytest.raises(ValueError, match="conjugated"):
-        dr.copyto(tensor.conj(), tensor)
+    dr.copyto(tensor.conj(), tensor)
+    assert tensor.tolist() == [[1 - 2j, 3 + 4j]]
 
 
 def test_a_jax_array_is_never_written_to(jnp):

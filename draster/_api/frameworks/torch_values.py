@@ -11,7 +11,6 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from draster._api.conversion.array_conversion import from_buffer, is_lazy, on_host, to_buffer
-from draster._api.conversion.dlpack import check_writable
 from draster._api.conversion.dtypes import as_dtype
 from draster._api.conversion.tracking import constant
 from draster._api.frameworks import torch_kernels as kernels
@@ -144,23 +143,24 @@ def _operand(value: Any, other: Any, like: Any) -> Any:
 
 
 def copyto(dst: Any, src: Any, casting: Any = "same_kind") -> None:
-    eager = has_fixed_shape(dst)
-    if eager and (dst.is_conj() or dst.is_neg()):
-        check_writable(dst)
     if not isinstance(src, torch.Tensor):
         if type(src) in _SCALARS:
             _check_scalar(src, dst.dtype, casting)
             dst.fill_(src)
             return
         src = asarray(src, dst)
-    if src.dtype != dst.dtype:
+    if src.dtype is not dst.dtype:
         can_cast = _can_cast if is_dynamo_compiling() else _cached_can_cast
         if not can_cast(src.dtype, dst.dtype, casting):
             raise TypeError(f"cannot cast {src.dtype} to {dst.dtype} by the rule {casting!r}")
     while src.ndim > dst.ndim and src.shape[0] == 1:
         src = src[0]
-    apart = eager and type(src) in kernels.PLAIN_TYPES and not _may_overlap(dst, src)
-    kernels.copy_into(dst, src if apart else kernels.contiguous(src))
+    if not (has_fixed_shape(dst) and type(src) in kernels.PLAIN_TYPES) or _may_overlap(dst, src):
+        kernels.copy_into(dst, kernels.contiguous(src))
+    elif dst.numel() < kernels.COPY_ITEMS:  # small calls count microseconds
+        dst.copy_(src)
+    else:
+        kernels.copy_into(dst, src)
 
 
 def _check_scalar(value: Any, dtype: Any, casting: Any) -> None:
