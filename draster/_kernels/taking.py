@@ -27,8 +27,11 @@ def take(
     src: np.ndarray, indices: Int64s, axis: int, threads: int | None = None
 ) -> np.ndarray | None:
     flat, before, after = indices.ravel(), src.shape[:axis], src.shape[axis + 1 :]
-    taken = None
-    if src.nbytes // src.shape[axis] * len(flat) >= _KERNEL_BYTES:
+    taken, nbytes = None, src.nbytes // src.shape[axis] * len(flat)
+    turned = after and src.strides[-1] > src.itemsize
+    if turned and _SMALL_BYTES < src.nbytes <= min(2 * nbytes, _KERNEL_BYTES):
+        src = kernels_for("cpu").contiguous(src, threads)  # sooner than regions are worked out
+    if nbytes >= _KERNEL_BYTES:
         along = flat.reshape(-1, *[1] * len(after))
         taken = _picked(src, along, axis, (*before, len(flat), *after), threads)
     try:

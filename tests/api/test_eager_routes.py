@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 import draster as dr
+from draster._api.namespace import manipulation
 from draster._expr import replay
+from draster._kernels import cpu
 from draster._kernels.cpu import dispatch, parallel
 from tests.support import arange, assert_same
 
@@ -105,6 +107,7 @@ def test_repeated_calls_follow_their_input_and_arguments(side):
 def test_regions_that_threads_share_in_parts(monkeypatch):
     monkeypatch.setattr(parallel, "THREAD_BYTES", 2**10)
     monkeypatch.setattr(parallel, "usable_cores", lambda: 3)
+    monkeypatch.setattr(manipulation, "_FEW_ARRAYS", 0)
     x = arange(7, 90, 101)
     for call in (
         lambda xp: xp.pad(x, 1, "wrap"),
@@ -122,8 +125,8 @@ def test_stacking_planes_on_the_last_axis(monkeypatch, dtype):
     for count, length in itertools.product([2, 3, 4, 5], [1, 16, 35, 1001]):
         planes = arange(count, length, 2, dtype=dtype)
         for given in list(planes), list(planes[:, ::-1]), list(planes[..., 0]):
-            assert_same(dr.stack(given, axis=-1), np.stack(given, -1))
-            assert_same(dr.concat(given, axis=-1), np.concat(given, axis=-1))
+            assert_same(cpu.join(given, -1, stack=True), np.stack(given, -1))
+            assert_same(cpu.join(given, -1, stack=False), np.concat(given, axis=-1))
 
 
 def test_repeated_blocks_follow_each_input():

@@ -50,7 +50,7 @@ def fresh(monkeypatch):
 CALLS = {
     "copy": lambda x: dr.copyto(out := np.empty_like(x), x) or out,
     "contiguous": lambda x: dr.permute_dims(x.T, (1, 0)),
-    "join": lambda x: dr.concat([x[:1], x[1:]]),
+    "join": lambda x: dr.concat(np.split(x, 32)),
     "run_table": lambda x: dr.asarray(x.T.copy()).T.compute(),
     "gather": lambda x: dr.take(dr.asarray(x[ORDER]), np.argsort(ORDER), axis=0).compute(),
 }

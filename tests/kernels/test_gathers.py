@@ -70,6 +70,11 @@ def test_whole_batches_of_indices_of_any_width(monkeypatch, index_dtype):
         dr.take_along_axis(x, indices)
 
 
+def test_rows_of_a_transposed_array():
+    x, order = arange(200, 301).T, np.random.default_rng(0).permutation(301)
+    assert_same(dr.take(x, order, axis=0), x[order])
+
+
 ROWS, COLUMNS = np.random.default_rng(0).integers(-90, 90, (2, 300))
 CHAINS = [
     lambda x: x[ROWS],

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -26,10 +27,12 @@ from draster._api.namespace.lowering import lowered
 from draster._expr import ops, padding, patterns
 from draster._expr.nodes import Expr
 from draster._expr.ops import Axes
-from draster._kernels import kernels_for, taking
+from draster._kernels import kernels_for, reference, taking
 from draster._storage.memory import device_of
 
 _SMALL_BYTES = 2**18  # copied sooner than regions are worked out
+# NumPy joins so few arrays sooner than the kernels start, if they are tiny or have long runs.
+_FEW_ARRAYS, _TINY_BYTES, _JOINED_BYTES, _LONG_RUN_ITEMS = 16, 2**13, 2**21, 128
 
 
 def _viewed(x: Any, view: Callable[[Any], Any], operation: Callable[[Expr], Expr]) -> Any:
@@ -159,9 +162,25 @@ def sliding_window_view(x: Any, window_shape: Axes, axis: Axes | None = None) ->
     )
 
 
+def _suits_numpy_join(arrays: Sequence[Any], axis: int, stack: bool) -> bool:
+    """Tell whether these are a few small NumPy arrays: tiny, or copied in long runs."""
+    if not 0 < len(arrays) <= _FEW_ARRAYS or set(map(type, arrays)) != {np.ndarray}:
+        return False
+    nbytes = sum([x.nbytes for x in arrays])
+    if not _TINY_BYTES < nbytes <= _JOINED_BYTES:
+        return nbytes <= _TINY_BYTES
+    first = axis if axis >= 0 else axis + arrays[0].ndim + stack
+    runs = [math.prod(x.shape[first:]) * x.flags.c_contiguous for x in arrays]
+    return min(runs) >= _LONG_RUN_ITEMS
+
+
 def _joined(arrays: Sequence[Any], axis: int | None, *, stack: bool) -> Any:
     if not isinstance(arrays, list | tuple):
         arrays = [arrays[i] for i in range(len(arrays))]
+    if axis is not None and _suits_numpy_join(arrays, axis, stack):
+        joined = reference.join(arrays, axis, stack=stack)
+        if joined is not None:
+            return joined
     if arrays and axis is not None and not is_lazy(arrays[0]):
         with on_callers_stream(arrays):
             first = to_buffer(arrays[0])

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from draster._kernels import kernels_for, reference
-from draster._kernels.casting import is_real
+from draster._kernels.casting import casts_in_vectors, is_real
 from draster._kernels.cpu import dispatch
 from draster._kernels.cpu import layout as at
 from draster._kernels.cpu.native import library
@@ -22,6 +22,7 @@ from draster._regions.box import contiguous_boxes
 _Record = ctypes.c_int64 * at.CAST_WORDS
 _FEW_ITEMS = 512  # NumPy casts these in the time that a call takes
 _PART_ITEMS = 2**16  # that NumPy casts at a time
+_SHARED_BYTES = 2**25  # NumPy casts less in vectors sooner than Python's threads help
 _LONG_ROW = 32  # adjacent items that are cast in place, however the rows are arranged
 _SIGNALLING = {"float16": 0x7D00, "float32": 0x7FA00000}
 _QUIET_BIT = {"float16": 0x200, "float32": 0x400000}
@@ -59,6 +60,10 @@ def _convert_by_numpy(dst: np.ndarray, src: np.ndarray, threads: int, saturate: 
     dst, src = dst.transpose(order), src.transpose(order)
     strided = abs(src.strides[-1]) > src.itemsize or src.shape[-1] < _LONG_ROW
     strided &= not src.flags.c_contiguous
+    quick = casts_in_vectors(src.dtype, dst.dtype) and src.nbytes + dst.nbytes < _SHARED_BYTES
+    if not strided and (quick or threads == 1) and not saturate:  # which needs temporaries
+        reference.convert(dst, src)
+        return
     items = _PART_ITEMS if strided else max(_PART_ITEMS, dst.size // (4 * threads))
     boxes, lock = contiguous_boxes(dst.shape, items), threading.Lock()
 
