@@ -147,9 +147,8 @@ def test_the_crs_survives_without_rasterio(monkeypatch, crs):
 
 
 def test_an_array_that_must_stay_alone_keeps_its_place():
-    x = dr.open(write())[None]
-    for _ in range(2):
-        dr.store(x, "a.zarr", append=0)
+    for name in ("first.tif", "second.tif"):
+        dr.store(dr.open(write(name))[None], "a.zarr", append=0)
     with pytest.raises(ValueError, match="another place"):
         dr.store(
             dr.open(write("b.tif", NORTH_UP * Affine.translation(9, 0)))[None], "a.zarr", append=0
