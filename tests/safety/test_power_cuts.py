@@ -40,6 +40,15 @@ JOBS = {
 }
 
 
+class Flushed(bytes):
+    """A file's content, with the modification time that `fsync` saves too."""
+
+    def __new__(cls, path):
+        self = super().__new__(cls, path.read_bytes())
+        self.mtime_ns = path.stat().st_mtime_ns
+        return self
+
+
 class Disk:
     """What has reached the disk below a folder, and what a cut would leave at each step."""
 
@@ -69,7 +78,7 @@ class Disk:
     def record(self, path):
         self.held.append(os.open(path, os.O_RDONLY))
         held = {p.name: p.stat().st_ino for p in path.iterdir()} if path.is_dir() else None
-        self.flushed[path.stat().st_ino] = path.read_bytes() if held is None else held
+        self.flushed[path.stat().st_ino] = Flushed(path) if held is None else held
 
     def names(self):
         """Return two outcomes: only flushed names are left; or all are, but with no new data."""
@@ -95,7 +104,7 @@ def restore(path, held):
             restore(path / name, inner)
     elif held is not None:
         path.write_bytes(held)
-        os.utime(path, (0, 0))
+        os.utime(path, ns=(0, getattr(held, "mtime_ns", 0)))
 
 
 class Job:
