@@ -83,6 +83,36 @@ def test_chunks_are_decoded_on_the_gpu(tmp_path, coded, layout, dtype):
         assert coded["decode"] > 150
 
 
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_hdf5_chunks_are_decoded_on_the_gpu(tmp_path, coded, shuffle):
+    h5py, x = pytest.importorskip("h5py"), field((70, 130, 120), "u2")
+    x[5] = 9
+    options = {"compression": 32015, "allow_unknown_filter": True, "shuffle": shuffle}
+    with h5py.File(path := tmp_path / "x.h5", "w") as file:
+        stored = file.create_dataset(
+            "x", x.shape, "u2", chunks=(1, 130, 120), fillvalue=9, **options
+        )
+        for row in {*range(70)} - {5}:
+            data = numcodecs.Shuffle(2).encode(x[row]) if shuffle else x[row]
+            stored.id.write_direct_chunk((row, 0, 0), numcodecs.Zstd(1).encode(data))
+    assert_same(dr.open(path).compute(device="cuda", scheduler="synchronous").get(), x)
+    assert coded["decode"] == 69
+
+
+@pytest.mark.parametrize("location", ["start", "end"])
+def test_shards_that_are_absent_or_damaged(tmp_path, coded, location):
+    x, path = field((30, 230, 190), "u2"), tmp_path / "x.zarr"
+    x[:15, :100] = 0
+    shards = {"shape": (14, 100, 99), "index_location": location}
+    zarr.create_array(path, data=x, chunks=(7, 50, 33), shards=shards, fill_value=0)
+    assert not (path / "c/0/0/0").exists()
+    assert_same(dr.open(path).compute(device="cuda", scheduler="synchronous").get(), x)
+    assert coded["decode"] > 100
+    (path / "c/1/1/1").write_bytes((path / "c/1/1/1").read_bytes()[:-9])
+    with pytest.raises(ValueError, match="c/1/1/1"):
+        dr.open(path).compute(device="cuda", scheduler="synchronous")
+
+
 def test_frames_that_state_no_size_and_deleted_arrays(tmp_path, coded):
     tensorstore = pytest.importorskip("tensorstore")
     x, path = field((64, 256, 256), "u2"), tmp_path / "x.zarr"
