@@ -20,8 +20,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import psutil
 
-from benchmarks.out_of_core import resident_mib, touch_free_memory
+from benchmarks.out_of_core import resident_mib
 
 MiB = 2**20
 MEMORY = 64 * MiB
@@ -148,7 +149,8 @@ def counters():
 def child(tool, source, target, every, limit):
     run, x = TOOLS[tool](source, target), np.load(source, "r")
     os.sync()
-    touch_free_memory(min(3 * x.nbytes, 1536 * MiB), Path(target).parent)
+    # A virtual machine gives idle pages back to its host, and their next use is far slower.
+    np.ones(min(3 * x.nbytes, psutil.virtual_memory().free * 3 // 4), np.uint8)
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
     resident, before = resident_mib("VmRSS"), counters()
     signal.alarm(int(limit))
