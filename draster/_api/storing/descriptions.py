@@ -88,7 +88,7 @@ def _with_ome_facts(x: Expr) -> Mapping[str, Any]:
     # Further axes are folded into OME's five, so that its numbers are not theirs.
     if "ome_image" not in known or not {*(_stored(x).dims or "?")} <= {*"tczyxs"}:
         return known
-    channels, _ = _taken(x).get("c", ((), 0))
+    channels, _ = _taken(x).get("c", (range(0), 0))
     left = channels[0] if len(channels) == 1 else None
     return {**known, "ome_planes_hold": _is_intact(x), "ome_channel": left}
 
