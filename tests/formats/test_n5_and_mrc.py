@@ -94,10 +94,13 @@ def test_mrc_without_a_space_group_may_be_a_volume(tmp_path, name, mz, size):
     assert (x.axes[0].scale, x.attrs["cell_angles"]) == (size, [90, 90, 120])
 
 
-@pytest.mark.parametrize(("flags", "dtype", "offset"), [(0, "u1", -10.1), (5, "i1", 10.1)])
-def test_imod_states_the_signs_of_its_bytes_and_origin(tmp_path, flags, dtype, offset):
+@pytest.mark.parametrize(
+    ("flags", "version", "dtype", "offset"),
+    [(0, 0, "u1", -10.1), (5, 0, "i1", 10.1), (1, 20140, "i1", 10.1)],
+)
+def test_imod_states_the_signs_of_its_bytes_and_origin(tmp_path, flags, version, dtype, offset):
     with mrcfile.new(tmp_path / "a.mrc", VOLUME.astype("i1")) as mrc:
-        mrc.voxel_size, mrc.header.origin = 1, (10.1, 0, 0)
+        mrc.voxel_size, mrc.header.origin, mrc.header.nversion = 1, (10.1, 0, 0), version
     with open(tmp_path / "a.mrc", "r+b") as file:
         file.seek(152)
         file.write(b"IMOD" + bytes([flags, 0, 0, 0]))

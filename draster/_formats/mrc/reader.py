@@ -21,6 +21,7 @@ from draster._storage.stored_file import StoredFile
 _IMOD_STAMP = 1146047817
 _IMOD_OFFSET = 152  # of its stamp, which its flags follow
 _SIGNED_BYTES, _STANDARD_ORIGIN = 1, 4  # among those
+_MRC_2014 = 20140  # the first version that says which way the origin points
 
 
 def open_mrc(file: StoredFile) -> Contents:
@@ -31,7 +32,8 @@ def open_mrc(file: StoredFile) -> Contents:
     lacking = ~flags if stamp == _IMOD_STAMP else 0  # where IMOD keeps to its own ways
     if dtype == "i1" and lacking & _SIGNED_BYTES:
         dtype = np.dtype("u1")
-    axes = _axes(header, origin_sign=-1 if lacking & _STANDARD_ORIGIN else 1)
+    negated = lacking & _STANDARD_ORIGIN and header.nversion < _MRC_2014
+    axes = _axes(header, origin_sign=-1 if negated else 1)
     # A stack of separate images. Many programs leave a volume's space group at 0 too.
     if header.ispg == 0 and (header.mz <= 1 or file.location.lower().endswith(".mrcs")):
         axes[0] = Axis()
