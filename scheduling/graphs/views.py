@@ -209,6 +209,8 @@ def _viewed(node: Affine, views: _Views, chunks: Sequence[Shape]) -> _Views | No
     if (spread := tuple([own if m.step else c for m, own, c in triples])) == split.chunks:
         return split
     numbers = np.broadcast_to(split.numbers(), tuple(map(len, spread)))
+    if list(map(set, spread)) == list(map(set, split.chunks)):  # chunks only repeat
+        return _Views(spread, [split.recipes[number] for number in numbers.ravel().tolist()])
     return split.then(spread, numbers, np.broadcast_to)
 
 

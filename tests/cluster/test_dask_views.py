@@ -50,6 +50,12 @@ def test_a_pad_copies_only_the_chunks_at_the_ends():
     assert kept == [False, True, True, False]
 
 
+def test_a_tile_repeats_the_chunks_themselves():
+    x = da.from_array(X, (4, 6, 8)).persist()
+    held = list(map(id, chunks_of(x)))
+    assert list(map(id, chunks_of(dr.tile(x, (3, 1, 1))))) == 3 * held
+
+
 def test_a_pad_beside_many_chunks_copies_none():
     x = da.from_array(values := arange(40, 3), (4, 3)).persist()
     result = dr.pad(x, ((1, 1), (0, 0)))
