@@ -5,13 +5,12 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-import io
 import itertools
 import math
 import struct
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any
 
 import deflate
 import numpy as np
@@ -74,7 +73,7 @@ class Archive:
         file.require_bytes(start + self._size_bytes)
         self._offsets: dict[str, int] = {}
         with self._naming_errors():
-            self._zip = zipfile.ZipFile(window(file, start, self._size_bytes))
+            self._zip = zipfile.ZipFile(file.window(start, self._size_bytes))
         self.members = {info.filename: info for info in self._zip.infolist() if not info.is_dir()}
         edges = [*sorted(info.header_offset for info in self._zip.infolist()), self._zip.start_dir]
         self._next = dict(itertools.pairwise(edges))
@@ -207,37 +206,3 @@ def _check_crc(file: StoredFile, stream: Stream) -> None:
         crc = deflate.crc32(data, crc)
     if crc != stream.crc:
         raise corrupt(file.location, "its data does not match its CRC-32")
-
-
-def window(file: StoredFile, start: int, size_bytes: int) -> BinaryIO:
-    """Return part of a file as a stream that holds nothing open."""
-    buffer_bytes = 2**16 if file.folder.remote else 2**9
-    return io.BufferedReader(_Window(file, start, size_bytes), buffer_bytes)
-
-
-class _Window(io.RawIOBase):
-    def __init__(self, file: StoredFile, start: int, size_bytes: int) -> None:
-        self._file, self._start, self._size_bytes, self._position = file, start, size_bytes, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        if (position := offset + (0, self._position, self._size_bytes)[whence]) < 0:
-            raise OSError(f"{self._file.location} is truncated or corrupt")
-        self._position = position
-        return position
-
-    def readall(self) -> bytes:
-        self.readinto(rest := bytearray(max(0, self._size_bytes - self._position)))
-        return bytes(rest)
-
-    def readinto(self, buffer: Any) -> int:
-        view = memoryview(buffer).cast("B")
-        if length := max(0, min(len(view), self._size_bytes - self._position)):
-            (view[:length],) = self._file.read_ranges([(self._start + self._position, length)])
-        self._position += length
-        return length

@@ -65,9 +65,12 @@ class StoredFile(NamedTuple):
             raise kind(f"cannot read {self.location}: {error}") from error
 
     def stream(self) -> BinaryIO:
-        if self.folder.remote:
-            return io.BufferedReader(_RemoteStream(self), _REMOTE_BUFFER_BYTES)
-        return open(self.location, "rb")
+        return self.window(0, self.size_bytes) if self.folder.remote else open(self.location, "rb")
+
+    def window(self, start: int, size_bytes: int) -> BinaryIO:
+        """Return part of the file as a stream that holds nothing open."""
+        buffer_bytes = _REMOTE_BUFFER_BYTES if self.folder.remote else 2**9
+        return io.BufferedReader(_Window(self, start, size_bytes), buffer_bytes)
 
     def for_library(self) -> contextlib.AbstractContextManager[Any]:
         """Return what a library can open: the path, or a stream for a URL."""
@@ -100,9 +103,9 @@ class StoredFile(NamedTuple):
             yield data
 
 
-class _RemoteStream(io.RawIOBase):
-    def __init__(self, file: StoredFile) -> None:
-        self._file, self._position = file, 0
+class _Window(io.RawIOBase):
+    def __init__(self, file: StoredFile, start: int, size_bytes: int) -> None:
+        self._file, self._start, self._size_bytes, self._position = file, start, size_bytes, 0
         self._head = b""  # libraries come back to it again and again
 
     def readable(self) -> bool:
@@ -112,17 +115,24 @@ class _RemoteStream(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._file.size_bytes)[whence]
-        return self._position
+        if (position := offset + (0, self._position, self._size_bytes)[whence]) < 0:
+            raise OSError(f"{self._file.location} is truncated or corrupt")
+        self._position = position
+        return position
+
+    def readall(self) -> bytes:
+        self._head = b""  # so that one request gets it all
+        self.readinto(rest := bytearray(max(0, self._size_bytes - self._position)))
+        return bytes(rest)
 
     def readinto(self, buffer: Any) -> int:
         view = memoryview(buffer).cast("B")
-        length = max(0, min(len(view), self._file.size_bytes - self._position))
+        length = max(0, min(len(view), self._size_bytes - self._position))
         if self._position < len(self._head):
             length = min(length, len(self._head) - self._position)
             view[:length] = self._head[self._position : self._position + length]
         elif length:
-            (view[:length],) = self._file.read_ranges([(self._position, length)])
+            (view[:length],) = self._file.read_ranges([(self._start + self._position, length)])
             if not self._position:
                 self._head = bytes(view[: min(length, _REMOTE_BUFFER_BYTES)])
         self._position += length
