@@ -299,11 +299,19 @@ def _zstd_encoder() -> str:
     return max(_MODULES["ZSTD"], "imagecodecs._zstd", key=version)
 
 
+_libraries: dict[str | None, ctypes.PyDLL] = {}  # chosen once, since two copies must never mix
+
+
 def _function_in(module: str | None, name: str) -> Any:
-    if module:
-        # The package first: importing its module fails if another thread is importing the package.
-        importlib.import_module(module.partition(".")[0])
-    function = getattr(ctypes.PyDLL(module and importlib.import_module(module).__file__), name)
+    if module not in _libraries:
+        # A copy that the process has loaded globally serves the module's inner calls too.
+        library = ctypes.PyDLL(None)
+        if module and not hasattr(library, name):
+            # The package first: its module fails to import while another thread imports it.
+            importlib.import_module(module.partition(".")[0])
+            library = ctypes.PyDLL(importlib.import_module(module).__file__)
+        _libraries.setdefault(module, library)
+    function = _libraries[module][name]
     function.restype = ctypes.c_int64
     return function
 

@@ -1,8 +1,10 @@
 """Chunks that go in batches give the same bytes and errors as those that go one at a time."""
 
 import contextlib
+import ctypes.util
 import functools
 import os
+import subprocess
 import sys
 
 import h5py
@@ -278,3 +280,23 @@ def test_zstd_goes_in_batches_with_or_without_imagecodecs(tmp_path, monkeypatch,
     with only_batches():
         dr.store(dr.open(tmp_path / "in.zarr"), tmp_path / "out.zarr", chunks=(64, 64))
     assert_same(zarr.open_array(tmp_path / "out.zarr")[...], data)
+
+
+WITH_ANOTHER_ZSTD = """
+import ctypes, sys
+ctypes.CDLL(sys.argv[1], ctypes.RTLD_GLOBAL)
+import numpy as np, zarr, draster as dr
+from draster import _kernels
+_kernels.host_kernels(_kernels.COMPILING_BYTES)
+x = np.arange(2**20, dtype="f4").reshape(16, 256, 256)
+dr.store(x, sys.argv[2], chunks=(1, 64, 64), shards=(8, -1, -1), sync=False)
+assert (dr.open(sys.argv[2]).compute() == x).all() and (zarr.open(sys.argv[2])[...] == x).all()
+"""
+
+
+def test_a_process_that_has_loaded_its_own_zstd_does_not_crash(tmp_path):
+    if not (library := ctypes.util.find_library("zstd")):
+        pytest.skip("needs the system's libzstd")
+    command = [sys.executable, "-c", WITH_ANOTHER_ZSTD, library, tmp_path / "a.zarr"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
