@@ -46,6 +46,8 @@ class Part(NamedTuple):
 
 def same(a: Any, b: Any) -> bool:
     """Compare attribute values, taking NaN as equal to itself."""
+    if a is b or (type(a) is str and type(b) is str):
+        return a is b or a == b
     if isinstance(a, Mapping) and isinstance(b, Mapping):
         return a.keys() == b.keys() and all(same(a[key], b[key]) for key in a)
     if isinstance(a, np.ndarray | np.generic) or isinstance(b, np.ndarray | np.generic):

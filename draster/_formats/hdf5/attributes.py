@@ -32,11 +32,14 @@ _CLASSES_WITHOUT_SCALES = ("DIMENSION_SCALE", "IMAGE", "PALETTE", "TABLE")
 _NETCDF_STAND_INS = {"?": "i1", "e": "f4", "g": "f8"}
 
 
-def read_attrs(node: h5py.HLObject, *, netcdf: bool) -> dict[str, Any]:
-    """Return the attributes as plain values. Warn of any that h5py cannot read."""
+def read_attrs(node: h5py.HLObject, *, netcdf: bool, scale: bool = False) -> dict[str, Any]:
+    """Return the attributes as plain values. Warn of any that h5py cannot read.
+
+    It saves time to be told that `node` is a dimension `scale`.
+    """
     attrs, stored = {}, node.attrs
     for name in map(decoded, stored):
-        if name not in _BOOKKEEPING:
+        if name not in _BOOKKEEPING and not (scale and name in ("CLASS", "NAME")):
             try:
                 attrs[name] = _plain(stored[encoded(name)], node, netcdf)
             except LIBRARY_ERRORS as error:

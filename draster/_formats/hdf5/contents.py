@@ -40,9 +40,9 @@ def open_hdf5(file: StoredFile) -> Contents:
             if path not in dimensions.bare:
                 name = path.replace(NOT_A_COORDINATE, "") if netcdf else path
                 shape = dimensions.shape(path) if netcdf else None
-                dims, reach = dimensions.names(path), tree.reaches[path]
                 try:
-                    arrays[name] = _source(file, dataset, path, shape, dims, netcdf, reach)
+                    reach = tree.reaches[path]
+                    arrays[name] = _source(file, dataset, path, shape, dimensions, netcdf, reach)
                 except LIBRARY_ERRORS as error:
                     tree.refuse(name, error)
         group_attrs = {path: read_attrs(node, netcdf=netcdf) for path, node in tree.groups.items()}
@@ -58,9 +58,8 @@ def dataset_source(dataset: h5py.Dataset, file: StoredFile) -> Source:
     name, reach = decoded(dataset.name), Reach(remote=False)
     with file.naming_errors(OSError):
         reach.check_storage(dataset)
-        dims = Dimensions({name: dataset}).names(name)
         netcdf = "_NCProperties" in dataset.file.attrs
-        return _source(file, dataset, name, None, dims, netcdf, reach)
+        return _source(file, dataset, name, None, Dimensions({name: dataset}), netcdf, reach)
 
 
 class _Tree:
@@ -104,7 +103,7 @@ def _source(
     dataset: h5py.Dataset,
     name: str,
     shape: Shape | None,
-    dims: tuple[str | None, ...] | None,
+    dimensions: Dimensions,
     netcdf: bool,
     reach: Reach,
 ) -> Source:
@@ -116,7 +115,8 @@ def _source(
         width, utf8 = _measured(file, name, dataset)
         dtype = np.dtype((np.str_, width))
         encoding = {"text": True} if utf8 else {"text": True, "not_utf8": True}
-    attrs = read_attrs(dataset, netcdf=netcdf)
+    dims = dimensions.names(name)
+    attrs = read_attrs(dataset, netcdf=netcdf, scale=name in dimensions.scale_paths)
     attrs = with_numbers(attrs, dtype) if netcdf else attrs
     fill_value, own_fill = fitting_fill(attrs.get("_FillValue"), dtype), _own_fill(dataset)
     if own_fill is not None and not netcdf:
@@ -185,11 +185,11 @@ def _own_fill(dataset: h5py.Dataset) -> Any:
 
 def _lies_as_numpy(dataset: h5py.Dataset, dtype: np.dtype[Any]) -> bool:
     """Return whether the stored bytes need no conversion, and their offsets can be trusted."""
-    if dtype.kind == "U" or dataset.dtype.subdtype:
+    if dtype.kind == "U" or (stored := dataset.dtype).subdtype:
         return False
     # HDF5 releases disagree on whether offsets count a user block.
     user_block_bytes = h5py.h5i.get_file_id(dataset.id).get_create_plist().get_userblock()
-    return not user_block_bytes and dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype)
+    return not user_block_bytes and dataset.id.get_type() == h5py.h5t.py_create(stored)
 
 
 def _contiguous_offset(dataset: h5py.Dataset) -> int | None:

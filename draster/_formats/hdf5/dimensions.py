@@ -26,6 +26,7 @@ class Dimensions:
     def __init__(self, datasets: dict[str, h5py.Dataset]) -> None:
         self._datasets = datasets
         scales = {p: d for p, d in datasets.items() if _text(d, "CLASS") == "DIMENSION_SCALE"}
+        self.scale_paths = set(scales)
         self._by_id = {d.id: path for path, d in scales.items()}
         numbers = {path: _item(d, "_Netcdf4Dimid") for path, d in scales.items()}
         self._by_number = {int(n): p for p, n in numbers.items() if isinstance(n, np.integer)}
@@ -78,7 +79,8 @@ class Dimensions:
 
 
 def _names(dataset: h5py.Dataset, scales: tuple[str | None, ...]) -> tuple[str | None, ...]:
-    labels = list(dataset.attrs.get("DIMENSION_LABELS", [""] * dataset.ndim))
+    labelled = h5py.h5a.exists(dataset.id, b"DIMENSION_LABELS")  # a failed read is slow
+    labels = list(dataset.attrs["DIMENSION_LABELS"]) if labelled else [""] * dataset.ndim
     if not len(labels) == len(scales) == dataset.ndim:
         raise ValueError("there is not one for each axis")
     if not all(isinstance(label, str | bytes) for label in labels):
@@ -90,7 +92,9 @@ def _names(dataset: h5py.Dataset, scales: tuple[str | None, ...]) -> tuple[str |
 def _item(dataset: h5py.Dataset, name: str) -> Any:
     """Read an attribute here, since the library's own calls assume that it has the right type."""
     with contextlib.suppress(*LIBRARY_ERRORS):
-        return np.ravel(dataset.attrs[name])[0] if name in dataset.attrs else None
+        if h5py.h5a.exists(dataset.id, name.encode()):
+            return np.ravel(dataset.attrs[name])[0]
+    return None
 
 
 def _text(dataset: h5py.Dataset, name: str) -> str:

@@ -52,6 +52,14 @@ class Search(NamedTuple):
         return next(filter(os.path.isfile, self.places()), None)
 
 
+def _member(group: h5py.Group, name: bytes) -> Any:
+    """Return `group[name]`. For a dataset, h5py would first make a `File` to ask for its mode."""
+    found = h5py.h5o.open(group.id, name)
+    return (
+        h5py.Dataset(found, readonly=True) if isinstance(found, h5py.h5d.DatasetID) else group[name]
+    )
+
+
 class Reach:
     """What has been followed from one link or dataset, and what was wrong with it."""
 
@@ -94,7 +102,7 @@ class Reach:
                 raise error(f"it needs {decoded(path)!r}, which is missing from {where}")
             kind = h5py.h5l.TYPE_HARD if step == b"/" else node.id.links.get_info(step).type
             if kind == h5py.h5l.TYPE_HARD:
-                node = node[step]
+                node = _member(node, step)
                 continue
             if (links := links + 1) > _MAX_LINKS:
                 raise OSError("its links lead in a circle")

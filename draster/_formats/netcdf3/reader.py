@@ -96,10 +96,10 @@ class _Header:
         self.variables = self._list(self._variable)
 
     def _take(self, nbytes: int) -> bytes:
-        self._bytes_left -= _padded(nbytes)
+        self._bytes_left -= (padded := nbytes + -nbytes % 4)
         if self._bytes_left < 0:
             raise ValueError(f"its header is cut short, or is over {MAX_HEADER_BYTES >> 20} MiB")
-        return self._stream.read(_padded(nbytes))[:nbytes]
+        return self._stream.read(padded)[:nbytes]
 
     def _count(self) -> int:
         return int.from_bytes(self._take(self._count_bytes))
