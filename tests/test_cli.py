@@ -165,3 +165,13 @@ def test_a_last_source_is_kept_whatever_its_length_and_order(draster, suffix, na
     assert_same(np.asarray(dr.open(paths[-1], None if suffix == ".npy" else "v")), values)
     for _ in range(2):  # an earlier result is known
         assert draster("copy", *paths[:2], f"whole{suffix}", *flags).exit_code == 0
+
+
+def test_a_region_may_be_found_along_one_dimension_and_units_may_follow_a_space(draster):
+    whole = xr.Dataset({"v": (("time", "x"), DATA[0] + 0.5)}, {"time": np.arange(20)})
+    dr.store(whole, "out.zarr", template=True, sync=False)
+    dr.store(whole.isel(time=[3], x=slice(5)), "part.zarr", sync=False)
+    assert draster("copy", "part.zarr", "out.zarr", "--region", "time=auto,x=0:5").exit_code == 0
+    assert_same(zarr.open_array("out.zarr/v")[3, :5], DATA[0, 3, :5] + 0.5)
+    draster("copy", "in.zarr", "sized.ome.zarr", "--pixel-size", "y=2 µm, x=0.4 um", "--no-sync")
+    assert [axis.scale for axis in dr.open("sized.ome.zarr").axes[1:]] == [2, 0.4]

@@ -24,6 +24,8 @@ from draster._cli.parsing import (
     parse_dtypes,
     parse_keepbits,
     parse_labels,
+    parse_lengths,
+    parse_region,
     parse_renaming,
     parse_selection,
     parse_shards,
@@ -139,7 +141,7 @@ _PLAN_FIGURES = ("passes", "tasks", "memory_bytes", "read_bytes", "written_bytes
 )
 @merging_option("--dims", metavar="NAMES", help="Name the result's axes: z,y,x.")
 @merging_option(
-    "--pixel-size", type=parse_by_name, metavar="AXIS=SIZE", help="z=2um,y=0.4um,x=0.4um"
+    "--pixel-size", type=parse_lengths, metavar="AXIS=SIZE", help="z=2um,y=0.4um,x=0.4um"
 )
 @merging_option("--channels", metavar="NAMES", help="Name an image's channels: DAPI,GFP.")
 @click.option("--memory", metavar="SIZE", help="The budget of each process, such as 512MiB.")
@@ -159,7 +161,7 @@ _PLAN_FIGURES = ("passes", "tasks", "memory_bytes", "read_bytes", "written_bytes
 @click.option("--scratch", metavar="DIR", help="Where intermediates go.  [default: beside DST]")
 @merging_option(
     "--region",
-    type=lambda text: text if text == "auto" else parse_selection(text),
+    type=parse_region,
     metavar="SLICES|auto",
     help="Write into this part of an existing Zarr array or group. auto goes by the coordinates.",
 )

@@ -79,6 +79,13 @@ def parse_by_name(text: str) -> dict[str | None, str]:
     return values
 
 
+def parse_lengths(text: str) -> dict[str | None, str]:
+    """Parse "z=2um,x=0.4um", with or without a space before each unit."""
+    if "=" not in text:
+        raise ValueError("it must name each axis, as in z=2um,y=0.4um,x=0.4um")
+    return parse_by_name(re.sub(r"(?<=[\d.])\s+(?=[^\W\d]+\s*(?:[,;]|$|\s\w+\s*=))", "", text))
+
+
 def parse_keepbits(text: str) -> dict[str | None, int]:
     values = parse_by_name(text)
     try:
@@ -129,6 +136,14 @@ def parse_selection(text: str) -> Any:
     if "=" in text:
         return {parse_axis(name): _index(value) for name, value in _pairs(text).items()}
     return tuple(map(_index, text.strip(" []").rstrip(", ").split(",")))
+
+
+def parse_region(text: str) -> Any:
+    """Parse "auto", a selection, or both, as in "time=auto,lat=0:10"."""
+    if "=" in text:
+        pairs = _pairs(text).items()
+        return {parse_axis(k): v.lower() if v.lower() == "auto" else _index(v) for k, v in pairs}
+    return "auto" if text.strip().lower() == "auto" else parse_selection(text)
 
 
 def parse_labels(text: str) -> dict[str, list[str]]:

@@ -119,3 +119,10 @@ def test_one_array_is_selected_by_the_coordinates_beside_it(source, tmp_path):
 def test_bad_labels_are_explained(source, tmp_path, labels, cause):
     assert cause in draster("copy", source, tmp_path / "out.zarr", "--sel", labels, fails=True)
     assert not list(tmp_path.iterdir())
+
+
+def test_months_since_a_date_are_selected_as_numbers(tmp_path):
+    months = "time", [0.5, 1.5, 2.5], {"units": "months since 1960-01-01"}
+    xr.Dataset({"v": ("time", [7, 8, 9])}, {"time": months}).to_netcdf(tmp_path / "in.nc")
+    draster("copy", tmp_path / "in.nc", tmp_path / "out.nc", "--sel", "time=1:3")
+    assert xr.load_dataset(tmp_path / "out.nc", decode_times=False).v.values.tolist() == [8, 9]

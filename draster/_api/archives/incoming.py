@@ -192,8 +192,8 @@ class Incoming:
         # Those that have yet to be written do not count.
         for at in np.flatnonzero(wrong & (whole.values == whole.values))[:1]:
             raise ValueError(
-                f"the data to store has {name} = {matching.shown(own, at)} where the target, at "
-                f"position {box.start[0] + at}, has {matching.shown(whole, at)}; {way_out}"
+                f"the data to store has {name} = {own.shown(at)} where the target, at "
+                f"position {box.start[0] + at}, has {whole.shown(at)}; {way_out}"
             )
 
 

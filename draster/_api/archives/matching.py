@@ -54,19 +54,6 @@ def positions(own: Line, whole: Line) -> np.ndarray:
     return np.where(abs(labels[nearest] - ours) <= slack, order[nearest], -1)
 
 
-def shown(line: Line, index: int) -> str:
-    """Spell a label as users know it: a time as a date."""
-    value, units = line.values[index], line.attrs.get("units")
-    if time_units.is_date(units) and np.isfinite(value):
-        try:
-            import cftime
-
-            return str(cftime.num2date(value, str(units), line.attrs.get("calendar") or "standard"))
-        except (ImportError, ValueError, OverflowError):
-            return f"{value:.15g} {units}"
-    return f"{value:.15g}" if line.values.dtype.kind == "f" else repr(str(value))
-
-
 def differing(
     new: Expr, old: Expr, axis: int | None, memory: int | None, *, rounding: bool = False
 ) -> np.ndarray:

@@ -158,12 +158,11 @@ def _run_of(dim: str, own: placing.Line, whole: placing.Line) -> slice:
     found = matching.positions(own, whole)
     for at in np.flatnonzero(found < 0)[:1]:
         raise ValueError(
-            f"the target has no {dim} = {matching.shown(own, at)}; a region cannot add steps, "
-            "but append can"
+            f"the target has no {dim} = {own.shown(at)}; a region cannot add steps, but append can"
         )
     for at in np.flatnonzero(np.diff(found) != 1)[:1]:
         raise ValueError(
-            f"{dim} = {matching.shown(own, at + 1)} does not follow {matching.shown(own, at)} in "
+            f"{dim} = {own.shown(at + 1)} does not follow {own.shown(at)} in "
             "the target, and a region is one run of it, in its order"
         )
     return slice(int(found[0]), int(found[-1]) + 1) if found.size else slice(0, 0)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import warnings
 from collections.abc import Callable
 from typing import NamedTuple
@@ -38,7 +37,7 @@ def find_steps(new: Incoming, index: str | None, length: int, count: int) -> Ste
             break
         start = max(0, length - 4 * (length - start)) if sign else 0
 
-    label = functools.partial(matching.shown, own)
+    label = own.shown
     for at in np.flatnonzero(own.values != own.values)[:1]:
         raise ValueError(f"step {at} of the new data has no value of {index!r}")
     found = matching.positions(own, held)
@@ -77,7 +76,7 @@ def _check_order(dim: str, line: Line, held: int, sign: int) -> None:
     gaps = sign * np.diff(line.values)
     for at in np.flatnonzero(gaps <= 0)[:1]:
         raise ValueError(
-            f"{dim} = {matching.shown(line, at + 1)} cannot follow {matching.shown(line, at)}: an "
+            f"{dim} = {line.shown(at + 1)} cannot follow {line.shown(at)}: an "
             "append adds steps only at the end, and in order. To insert steps, join the files "
             "anew, or fill a template by region"
         )
@@ -87,7 +86,7 @@ def _check_order(dim: str, line: Line, held: int, sign: int) -> None:
     if usual.size and 2 * usual.size > before.size and np.ptp(usual) <= _UNEVEN * usual.min():
         for at in np.flatnonzero(gaps[len(before) :] > 1.5 * usual.max())[:1] + len(before):
             warnings.warn(
-                f"{dim} has a gap: it goes from {matching.shown(line, at)} to "
-                f"{matching.shown(line, at + 1)}, which is {gaps[at] / usual.mean():.3g} steps",
+                f"{dim} has a gap: it goes from {line.shown(at)} to "
+                f"{line.shown(at + 1)}, which is {gaps[at] / usual.mean():.3g} steps",
                 stacklevel=2,
             )

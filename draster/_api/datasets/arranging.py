@@ -101,7 +101,8 @@ def _variables_along(
         held = (d for metadata in described[0].values() for d in metadata.dims or () if d)
         raise ValueError(
             f"{files[0].label} has no dimension {dim!r} to join along; "
-            f"it has {listed(dict.fromkeys(held))}"
+            f"it has {listed(dict.fromkeys(held))}. For a new one, put a field in the files' "
+            f"name, as in 'run_{{{dim}}}.nc'"
         )
     return along
 

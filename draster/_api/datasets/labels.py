@@ -6,6 +6,7 @@ import dataclasses
 import datetime
 import posixpath
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -103,6 +104,9 @@ def _coordinates_called(arrays: Mapping[str, Expr], label: str) -> list[str]:
         why = f"has the dimensions {_dims(arrays[named[0]])}, and --sel needs a coordinate with one"
     elif any(label in _dims(x) for x in arrays.values()):
         why = "has no coordinate"
+        axes = (axis for x in arrays.values() for axis in x.metadata.named_axes(x.ndim))
+        if names := next((a.labels for a in axes if a.name == label and a.labels), None):
+            why += f" (from 0, its labels are {listed(names)})"
     else:
         raise ValueError(f"--sel names {label!r}, but the coordinates are {listed(lines)}")
     raise ValueError(f"{label!r} {why}; --select takes positions along a dimension")
@@ -115,11 +119,16 @@ def _decoded(x: Expr) -> Any:
     for key in ("coordinates", "bounds"):
         attrs.pop(key, None)
     coded = xr.Dataset({"labels": (("along", "letters")[: x.ndim], stored, attrs)})
-    values = xr.decode_cf(coded, decode_timedelta=False)["labels"]
+    with warnings.catch_warnings(action="ignore", category=xr.SerializationWarning):
+        try:
+            values = xr.decode_cf(coded, decode_timedelta=False)["labels"].load()
+        except ValueError:  # "months since 1960" names no dates, so its numbers are the labels
+            values = xr.decode_cf(coded, decode_times=False)["labels"]
     if values.dtype.kind == "S":
         values = values.str.decode("utf-8", "replace").str.rstrip()
     index = values.variable.to_index()
-    if time_units.is_date(attrs.get("units")) and x.dtype.kind == "f" and len(index):
+    is_dated = time_units.is_date(attrs.get("units")) and index.dtype.kind != "f"
+    if is_dated and x.dtype.kind == "f" and len(index):
         # 1/24 of a day is an hour, to rounding.
         is_cftime = isinstance(index, xr.CFTimeIndex)  # whose `round` stops at seconds
         rounded = xr.CFTimeIndex(list(map(_to_ms, index))) if is_cftime else index.round("ms")

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import datetime
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 from draster._extras import require
@@ -84,3 +86,18 @@ def common_units(units: Sequence[Any], calendar: str) -> tuple[str, list[tuple[i
     )
     conversions = [(steps[text] // step, shifts[text] // step) for text in units]
     return " since ".join([name, *epoch]), conversions
+
+
+def shown(value: Any, attrs: Mapping[str, Any]) -> str:
+    """Spell a coordinate's value as users know it: a time as a date."""
+    if not isinstance(value, Real):
+        return repr(str(value))
+    units = attrs.get("units")
+    if is_date(units) and math.isfinite(value):
+        try:
+            import cftime
+
+            return str(cftime.num2date(value, str(units), attrs.get("calendar") or "standard"))
+        except (ImportError, ValueError, OverflowError):
+            return f"{value:.15g} {units}"
+    return f"{value:.15g}"

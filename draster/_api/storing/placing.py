@@ -52,6 +52,9 @@ class Line(NamedTuple):
     precision: float = 0  # relative, of the stored floats
     step: float = 0  # of the packing
 
+    def shown(self, index: int) -> str:
+        return time_units.shown(self.values[index], self.attrs)
+
 
 def check_coordinates(expr: Expr, labelled: Any, target: Source, box: Box) -> None:
     """Raise ValueError if `expr`, or the DataArray that it came from, lies elsewhere than `box`."""
@@ -68,8 +71,8 @@ def check_coordinates(expr: Expr, labelled: Any, target: Source, box: Box) -> No
             own, at = line._replace(values=line.values[places[chosen, 1]]), positions[chosen]
             if (wrong := np.flatnonzero(_differing(turned(dim, own, whole), whole, at))).size:
                 raise ValueError(
-                    f"the array to store has {dim} = {_shown(own, wrong[0])} where the target, at "
-                    f"position {at[wrong[0]]}, has {_shown(whole, at[wrong[0]])}; correct the "
+                    f"the array to store has {dim} = {own.shown(wrong[0])} where the target, at "
+                    f"position {at[wrong[0]]}, has {whole.shown(at[wrong[0]])}; correct the "
                     "region, or in Python store x * 1, which has no coordinates"
                 )
 
@@ -92,11 +95,6 @@ def own_lines(expr: Expr, labelled: Any, dim: str) -> tuple[list[Line], np.ndarr
     if dim not in (expr.metadata.dims or ()):
         return [], np.empty((0, 2), int)
     return _lines_along(expr, dim) if labelled is None else _labels(labelled, dim)
-
-
-def _shown(line: Line, index: int) -> str:
-    units = (line.attrs.get(key) for key in ("units", "calendar"))
-    return " ".join(map(str, [line.values[index], *filter(None, units)]))
 
 
 def _labels(labelled: Any, dim: str) -> tuple[list[Line], np.ndarray]:
