@@ -132,6 +132,7 @@ def read_files(
         if not raw:
             return open_contents(location, storage_options=storage_options)
         file = StoredFile.of(*open_parent(location, storage_options=storage_options))
+        contents = open_binary(file, dtype, as_shape(shape), operator.index(offset))
         named = None if offset or file.key.endswith(".bin") else by_suffix(file.key)
         if named and by_content(file.folder, file.key):
             warnings.warn(
@@ -139,7 +140,7 @@ def read_files(
                 "header is read as data; leave them out",
                 stacklevel=2,
             )
-        return open_binary(file, dtype, as_shape(shape), operator.index(offset))
+        return contents
 
     files: list[File] = []
     covered: set[str] = set()
