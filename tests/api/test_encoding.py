@@ -205,6 +205,9 @@ def test_arguments_win_over_chunk_and_that_over_the_encoding():
     assert (layout(), list(chain("o.zarr/t"))) == (((5, 5), None), ["gzip", "crc32c"])
     store(xr.open_zarr("a.zarr", chunks=None).transpose("x", "time"))
     assert layout() == ((10, 4), (20, 12))
+    for by_shard in xr.open_zarr("a.zarr"), ds.chunk(time=12, x=20):
+        store(by_shard)
+        assert layout() == ((4, 10), (12, 20))
 
 
 @pytest.mark.parametrize("engine", ["netcdf4", "h5netcdf"])

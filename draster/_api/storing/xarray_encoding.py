@@ -39,14 +39,18 @@ def with_encoding(variable: xr.Variable, metadata: Metadata) -> Metadata:
     # As in xarray, NetCDF's chunks hold only for the shape that they were made for.
     if chunks is None and tuple(encoding.get("original_shape", variable.shape)) == variable.shape:
         chunks = _extents(variable, encoding.get("chunksizes"))
+    shards = _extents(variable, encoding.get("shards"))
     if variable.chunks and not (isinstance(variable.data, Array) and metadata.chunks is None):
-        chunks = tuple([max(*lengths, 1) for lengths in variable.chunks])
+        blocks = tuple([max(*lengths, 1) for lengths in variable.chunks])
+        # xarray writes shards from blocks of their size, and since 2026.12 opens them so too.
+        if not (chunks and shards and blocks == tuple(map(min, shards, variable.shape))):
+            chunks = blocks
     if chunks is not None:
         facts["stated_chunks"] = True
     return dataclasses.replace(
         metadata,
         chunks=chunks or metadata.chunks,
-        shards=_extents(variable, encoding.get("shards")) or metadata.shards,
+        shards=shards or metadata.shards,
         encoding=facts,
     )
 
@@ -78,8 +82,9 @@ def _extents(variable: xr.Variable, value: Any) -> Shape | None:
     extents = [int(np.max(extent)) for extent in extents]
     # A variable that was opened lists its dimensions here, as they were before any transposition.
     preferred = variable.encoding.get("preferred_chunks") or {}
-    opened = variable.encoding.get("chunks") or variable.encoding.get("chunksizes")
-    if len(preferred) == len(extents) and np.array_equal(list(preferred.values()), opened or ()):
+    opened = [variable.encoding.get(key) or () for key in ("chunks", "chunksizes", "shards")]
+    listed = any(np.array_equal(list(preferred.values()), each) for each in opened)
+    if len(preferred) == len(extents) and listed:
         by_dim = dict(zip(preferred, extents, strict=True))
         if by_dim.keys() >= set(variable.dims):
             extents = [by_dim[dim] for dim in variable.dims]
