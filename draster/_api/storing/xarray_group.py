@@ -176,7 +176,7 @@ class _VariableSource(ForeignSource):
 
     def read(self, box: Box, out: np.ndarray) -> None:
         block = self.variable.to_base_variable()[box.slices]
-        out[...] = conventions.encode_cf_variable(block.compute(), name=self.name).values
+        out[...] = conventions.encode_cf_variable(block.as_numpy(), name=self.name).values
 
     def fingerprint(self) -> str:
         held = self.array
