@@ -53,7 +53,8 @@ def _job_for(x: Any, target: Any, options: Options) -> tuple[Job, NewTarget | No
     exprs = {name: without_round_trips(expr) for name, expr in exprs.items()}
     memory, device_memory = _size(options, "memory"), _size(options, "device_memory")
     layout = {name: options[name] for name in _LAYOUT}
-    new, overwrite, merges = None, options["overwrite"], False
+    new: NewTarget | None = None
+    overwrite, merges = options["overwrite"], False
     if place.in_place:
         change = place.change(x, exprs, group_attrs, layout, memory)
         writer, outputs, staging, overwrite, merges = change

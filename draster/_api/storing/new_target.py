@@ -51,7 +51,8 @@ class NewTarget:
         # An index takes as `shards` a number of files, or the size of each.
         of_files = kind.find_shards and isinstance(image.shards, int | str)
         self._chunks = image.chunks
-        self._shards, self._shard_files = (None, image.shards) if of_files else (image.shards, None)
+        self._shards = None if of_files else image.shards
+        self._shard_files = image.shards if of_files else None
 
     def writer(self, memory: int | None) -> Writer:
         """Return the writer, with default chunks that suit a budget."""
