@@ -260,6 +260,8 @@ class GpuStream:
         self._gpu = cupy.cuda.Device(gpu)
         with self._gpu:
             self._stream = cupy.cuda.Stream(non_blocking=True)
+            # Unpickling a plan only queues the upload of its arrays, on the default stream.
+            self._stream.wait_event(cupy.cuda.Stream.null.record())
             self._done = cupy.cuda.Event(block=True, disable_timing=True)
             self.evaluator = CudaEvaluator(Limits(), spare, scratch)
             self.evaluator.stop = stop

@@ -2,13 +2,16 @@
 
 import math
 import random
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
+from draster._expr import build
 from draster._kernels import kernels_for, reference
 from draster._kernels.cuda_plans import launches, loops
+from draster._regions.box import Box
 from tests.support import arange, assert_same
 
 pytestmark = pytest.mark.gpu
@@ -262,14 +265,30 @@ def test_over_2_to_the_32_items(cupy, cuda):
     cupy.get_default_memory_pool().free_all_blocks()
 
 
-def test_work_waits_its_turn_on_the_stream_and_the_host_does_not(cupy, cuda):
-    slowly_set = cupy.RawKernel(
+@pytest.fixture
+def slowly_set(cupy):
+    return cupy.RawKernel(
         """extern "C" __global__ void slowly_set(int* x, int value) {
             for (long long start = clock64(); clock64() - start < 1000000000;) {}
             x[threadIdx.x] = value;
         }""",
         "slowly_set",
     )
+
+
+def test_a_task_waits_for_arrays_that_are_still_arriving(cupy, slowly_set):
+    """As they are on a worker that has just unpickled a plan."""
+    from draster._expr.evaluate_cuda import GpuStream, Spare, memory
+
+    x, out = cupy.zeros((2, 1024), "int32")
+    for value in 1, 2:  # the first round compiles
+        slowly_set((1,), (1024,), (x, np.int32(value)))
+        task = GpuStream(None, threading.Event(), Spare(0), memory.SharedScratch(0, pooled=True))
+        task.fill_each([(build.from_array(x), Box.whole(x.shape), out)])
+        assert_same(out.get(), np.full(1024, value, "int32"))
+
+
+def test_work_waits_its_turn_on_the_stream_and_the_host_does_not(cupy, cuda, slowly_set):
     with cupy.cuda.Stream(non_blocking=True) as stream:
         x = cupy.zeros((32, 32), "int32")
         for value in 1, 2:  # the first round compiles, and fills CuPy's pools
