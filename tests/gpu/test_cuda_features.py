@@ -88,3 +88,9 @@ def test_a_checkpoint_is_cut_into_ranks_and_loaded(tmp_path):
             expected = w.T[n::2].to(torch.float8_e5m2).view(torch.uint8).numpy()
             assert_same(stored[name].view(torch.uint8).numpy(), expected)
             assert_same(loaded[name].view("u1").get(), expected)
+
+
+def test_an_xarray_dataset_of_cupy_arrays(cupy, tmp_path):
+    xr, x = pytest.importorskip("xarray"), arange(6, 5, dtype="f4")
+    dr.store(xr.Dataset({"v": (("y", "x"), cupy.asarray(x))}), tmp_path / "x.zarr", sync=False)
+    assert_same(zarr.open_array(tmp_path / "x.zarr/v")[...], x)
