@@ -53,7 +53,8 @@ class Pending:
         steps, self._steps = self._steps, [[]]
         flush(move.temp for step in steps for move in step if move.due)
         for step in filter(None, steps):
-            with flushing.replacing(move.path for move in step if move.due) as changed:
+            paths = (move.path for move in step if move.due or len(steps) > 1)
+            with flushing.replacing(paths) as changed:
                 for temp, path, due in step:
                     parents = [os.path.dirname(path)]
                     if parents[0] in self.new_folders:
