@@ -360,6 +360,9 @@ def test_a_label_that_changes_comes_to_lie_along_time(labels, zarr_format):
         _ = [append(part, zarr_format=zarr_format) for part in [*parts, *parts]]
     assert_holds(xr.concat(parts, "time", "minimal", "different", "equals"))
     assert_refused(parts[0].assign_coords(run=labels[-1]), "other values of 'run'")
+    dr.store(dr.open_group("a.zarr"), "b.zarr", sync=False)
+    xr.testing.assert_identical(opened("b.zarr"), opened("a.zarr"))
+    dr.store(parts[0], "a.zarr", overwrite=True, sync=False)  # its old chunks are not foreign
 
 
 def test_another_height_is_refused():

@@ -56,7 +56,7 @@ def _foreign_file(store: Folder, unfinished: bool) -> str | None:
         if name in _METADATA and (rank is None or path == folder):
             continue
         chunk = "" if path is None else key[len(path) :].lstrip("/")
-        numbers = len(re.findall(r"\d+", chunk))
+        numbers = len(re.findall(r"\d+", chunk)) or 1  # an append makes a scalar, "c", a line
         if not _CHUNK.fullmatch(chunk) or (rank and numbers != rank):
             return key
     return None
