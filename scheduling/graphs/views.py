@@ -178,7 +178,8 @@ def _neighbours(views: _Views, chunks: Chunks, axis: int) -> Iterator[list[Recip
     cells = [range(len(along)) for along in chunks]
     numbers, edges = views.numbers(), np.searchsorted(old, new).tolist()
     parts = list(itertools.starmap(slice, itertools.pairwise(edges)))
-    for key in itertools.product(*cells[:axis], parts, *cells[axis + 1 :]):
+    choices: list[Any] = [*cells[:axis], parts, *cells[axis + 1 :]]
+    for key in itertools.product(*choices):
         yield [views.recipes[number] for number in numbers[key].tolist()]
 
 

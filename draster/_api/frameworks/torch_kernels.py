@@ -252,7 +252,7 @@ def _saturates() -> bool:
 def _openmp(threads: int) -> OpenMP:
     library, names = ctypes.CDLL(torch._C.__file__), ("GOMP_parallel", "omp_get_thread_num")
     parallel, own_number = [
-        ctypes.cast(getattr(library, name, None), ctypes.c_void_p).value for name in names
+        ctypes.cast(getattr(library, name, 0), ctypes.c_void_p).value for name in names
     ]
     return OpenMP(threads, parallel, own_number) if parallel and own_number else OpenMP(threads)
 

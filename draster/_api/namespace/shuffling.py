@@ -40,7 +40,7 @@ def shuffle(x: Any, *, seed: int, axis: int = 0) -> Any:
     The order depends only on `seed` and the axis's length, on any machine and in any release, so
     arrays of one length stay aligned.
     """
-    if isinstance(x, list | tuple) and x and getattr(x[0], "ndim", 0):
+    if isinstance(x, list | tuple) and x and getattr(x[0], "ndim", 0) > 0:
         # As one array, only their order would change, and not that of their rows.
         raise TypeError(
             "shuffle takes one array: call it on each with the same seed, or stack them"
