@@ -23,6 +23,7 @@ from draster._io.publishing.remote import RemoteStaging
 from draster.scheduling.planning.gathers import GatherRouter
 from draster.scheduling.running.journal import Markers
 from tests import s3_server as server
+from tests.formats.files import draster
 from tests.support import ROOT, arange, assert_same, whole_story
 
 pytestmark = [pytest.mark.filterwarnings("ignore:::zarr"), pytest.mark.usefixtures("no_cloud")]
@@ -395,3 +396,12 @@ def test_a_split_shuffle_with_everything_on_s3(place, monkeypatch):
     parts = [place.values(f"out.zarr/{name}") for name in ("train", "valid")]
     assert_same(np.concatenate(parts), dr.shuffle(DATA, seed=1))
     assert place.names() == {"maps.zarr", "out.zarr"}
+
+
+def test_a_last_url_that_looks_like_a_source_is_kept(place):
+    for day in range(3):
+        zarr.create_array(place.store(f"day{day}.zarr"), data=DATA[day])
+    urls = [place.url(f"day{day}.zarr") for day in range(3)]
+    flags = ["--overwrite", "--storage-options", json.dumps(place.options)]
+    assert "looks like one of the sources" in draster("copy", *urls, *flags, fails=True)
+    assert_same(place.values("day2.zarr"), DATA[2])

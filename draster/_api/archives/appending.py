@@ -225,12 +225,12 @@ class Append:
                 raise self._other_values(name)
         for name in self.axes:
             if self.shapes[name] != self.store.arrays[name].shape:
-                old = rewritten[name] if name in rewritten else new.old(name)
+                held = rewritten[name] if name in rewritten else new.old(name)
                 width = self.shapes[name][-1]
                 rewritten[name] = (
-                    with_width(old, width, f"string{width}")
-                    if old.ndim
-                    else repeated(old, self.dim, self.length)
+                    with_width(held, width, f"string{width}")
+                    if held.ndim
+                    else repeated(held, self.dim, self.length)
                 )
         stored = new.rounded(stored)
         for name in stored.keys() - self.axes.keys():

@@ -6,7 +6,6 @@ import datetime
 import math
 import re
 from collections.abc import Mapping, Sequence
-from numbers import Real
 from typing import Any
 
 from draster._extras import require
@@ -90,7 +89,7 @@ def common_units(units: Sequence[Any], calendar: str) -> tuple[str, list[tuple[i
 
 def shown(value: Any, attrs: Mapping[str, Any]) -> str:
     """Spell a coordinate's value as users know it: a time as a date."""
-    if not isinstance(value, Real):
+    if not isinstance(value, int | float):
         return repr(str(value))
     units = attrs.get("units")
     if is_date(units) and math.isfinite(value):
