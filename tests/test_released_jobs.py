@@ -1,6 +1,8 @@
-"""A job that the first release left unfinished resumes in this one, and gives NumPy's result."""
+"""What a release left unfinished resumes in this one, and what it finished opens."""
 
+import contextlib
 import json
+import os
 import tarfile
 from pathlib import Path
 
@@ -9,9 +11,33 @@ import netCDF4
 import numpy as np
 import pytest
 import safetensors.numpy
+import tifffile
 import zarr
 
-from tests.fixtures.released_jobs import ARCHIVES, FOLDER, JOBS, in_empty_folder, token_sample
+import draster as dr
+from tests.fixtures.freeze import RELEASES
+from tests.fixtures.job import (
+    ARCHIVES,
+    EXACT_TIME,
+    FOLDER,
+    finished_slabs,
+    in_empty_folder,
+    journal,
+    on_machine,
+    sealed,
+    token_sample,
+)
+from tests.fixtures.jobs_0_2 import ROWS
+
+pytestmark = pytest.mark.skipif(FOLDER.resolve() != FOLDER, reason="journals hold resolved paths")
+
+JOBS = {f"{r.version}/{name}": job for r in RELEASES for name, job in r.jobs.items()}
+UNFINISHED = [name for name, job in JOBS.items() if job.killed]
+
+
+@pytest.fixture(autouse=True)
+def no_wait_for_the_claims_of_other_machines(monkeypatch):
+    monkeypatch.setattr("draster._io.publishing.lease.EXPIRY_SECONDS", 0.05)
 
 
 def read(target):
@@ -19,6 +45,11 @@ def read(target):
     match target.suffix:
         case ".npy":
             return np.load(target)
+        case ".bin":
+            return np.fromfile(target, ROWS.dtype).reshape(-1, *ROWS.shape[1:])
+        case ".tif":
+            with tifffile.TiffFile(target) as file:
+                return {str(n): level.asarray() for n, level in enumerate(file.series[0].levels)}
         case ".zarr":
             node = zarr.open(target, mode="r")
             if isinstance(node, zarr.Array):
@@ -40,28 +71,93 @@ def by_name(arrays):
     return arrays if isinstance(arrays, dict) else {"": arrays}
 
 
-@pytest.mark.skipif(FOLDER.resolve() != FOLDER, reason="the journals hold paths with no links")
-@pytest.mark.parametrize("name", JOBS)
-def test_a_released_job_resumes(name):
-    job = JOBS[name]
+@contextlib.contextmanager
+def unpacked(job):
     with in_empty_folder():
-        with tarfile.open(ARCHIVES / f"{name}.tar.xz") as tar:
+        with tarfile.open(job.archive) as tar:
             tar.extractall(filter="data")
+            for entry in tar:
+                if exact := entry.pax_headers.get(EXACT_TIME):
+                    os.utime(entry.name, ns=(int(exact),) * 2)
         if job.has_formula and Path("token-sample").read_text() != token_sample():
             pytest.skip("dask's tokens differ with this Python, dask, NumPy or hash library")
-        work = Path(f"{job.target}.draster-work")
-        finished = len(list(work.glob("done/*")))
+        if job.has_hdf5_offsets and h5py.version.hdf5_version_tuple < (2,):
+            pytest.skip("this HDF5 lays out a file otherwise")
+        for record in FOLDER.glob("*/sealed.json"):  # tar cannot keep the inodes that it lists
+            marks = json.loads(record.read_text())
+            for name, mark in marks.items():
+                staged = record.with_name("new") / name
+                mark[0] = (staged if staged.exists() else Path(name)).stat().st_ino
+            record.write_text(json.dumps(marks))
+        yield
 
+
+def assert_finished(job):
+    targets, expected = job.target, job.expected() if callable(job.expected) else job.expected
+    if isinstance(targets, str):
+        targets, expected = [targets], [expected]
+    for target, arrays in zip(targets, map(by_name, expected), strict=True):
+        result = by_name(read(Path(target)))
+        assert result.keys() == arrays.keys()
+        for key, values in arrays.items():
+            np.testing.assert_array_equal(result[key], values, strict=True)
+    assert not list(FOLDER.glob("*.draster-*"))
+
+
+@pytest.mark.parametrize("name", UNFINISHED)
+def test_a_killed_job_resumes(name):
+    job = JOBS[name]
+    with unpacked(job), on_machine():
+        finished, was_sealed = len(finished_slabs()), sealed()
         report = job.run()
+        assert_finished(job)
+    least = {"all": finished, "some": 1, "none": 0}[job.skips]
+    assert least <= report["tasks_skipped"] <= finished > 0
+    if least:
+        assert (report["tasks_run"] == 0) == was_sealed
 
-        assert report["tasks_skipped"] == finished > 0
-        assert (report["tasks_run"] == 0) == (job.killed_in_pass is None)
-        assert not work.exists()
-        result, expected = by_name(read(Path(job.target))), by_name(job.expected)
-    assert result.keys() == expected.keys()
-    for key, values in expected.items():
-        np.testing.assert_array_equal(result[key], values, strict=True)
+
+@pytest.mark.parametrize("name", [name for name in UNFINISHED if not name.startswith("0.1/")])
+def test_another_machine_trusts_only_what_was_flushed(name):
+    job = JOBS[name]
+    with unpacked(job), on_machine("second-host"):
+        flushed, was_sealed = journal()["flushed"], sealed()
+        report = job.run()
+        assert_finished(job)
+    if flushed is not None and not was_sealed:  # else every slab was flushed
+        assert report["tasks_skipped"] == sum(map(len, flushed.values()))
+
+
+def test_a_released_claim_holds_its_chunks_and_no_others():
+    job = JOBS["0.2/claimed_region"]
+    with unpacked(job):
+        dr.store(job.expected["a"][:2], "out.zarr/a", region=(slice(0, 2),))
+        with pytest.raises(BlockingIOError, match="on first-host"):
+            dr.store(job.expected["a"][2:3], "out.zarr/a", region=(slice(2, 3),))
+
+
+def test_another_append_drops_what_a_released_one_left():
+    job = JOBS["0.2/append"]
+    with unpacked(job):
+        assert Path("out.zarr/a/c/5").exists()
+        dr.store(
+            {name: x[:1] for name, x in dr.open_group("new.nc").items()}, "out.zarr", append="time"
+        )
+        result = read(Path("out.zarr"))
+        assert not list(Path("out.zarr").glob("*/c/[4-9]/*/*"))
+    for key, values in job.expected.items():
+        np.testing.assert_array_equal(result[key], values[:4], strict=True)
+
+
+@pytest.mark.parametrize("name", [name for name in JOBS if name not in UNFINISHED])
+def test_a_finished_output_opens(name):
+    job = JOBS[name]
+    with unpacked(job):
+        for key, values in by_name(job.expected).items():
+            result = dr.open(job.target, key or None).compute()
+            np.testing.assert_array_equal(result, values, strict=True)
+        job.facts(job.target)
 
 
 def test_every_archive_has_its_job():
-    assert {path.name for path in ARCHIVES.iterdir()} == {f"{name}.tar.xz" for name in JOBS}
+    assert set(ARCHIVES.glob("*/*")) == {job.archive for job in JOBS.values()}

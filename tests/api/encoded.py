@@ -9,7 +9,7 @@ import xarray as xr
 import zarr
 
 import draster as dr
-from tests.fixtures.released_jobs import _command_line
+from tests.fixtures.job import command_line
 
 X = (280 + np.sin(np.arange(24 * 40).reshape(24, 40) / 50)).astype("f4")
 
@@ -19,7 +19,7 @@ def store(x, target="o.zarr", **options):
 
 
 def copy(line):
-    return _command_line(["draster", "copy", *shlex.split(line), "--no-sync"])
+    return command_line(["draster", "copy", *shlex.split(line), "--no-sync"])
 
 
 def chain(path="o.zarr"):
