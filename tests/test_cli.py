@@ -1,6 +1,7 @@
 """The command line, as a user runs it."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -165,6 +166,17 @@ def test_a_last_source_is_kept_whatever_its_length_and_order(draster, suffix, na
     assert_same(np.asarray(dr.open(paths[-1], None if suffix == ".npy" else "v")), values)
     for _ in range(2):  # an earlier result is known
         assert draster("copy", *paths[:2], f"whole{suffix}", *flags).exit_code == 0
+
+
+@pytest.mark.parametrize("names", ["a b out", "apr aug out", "first more whole"])
+def test_a_join_of_changed_sources_replaces_its_earlier_result(draster, names):
+    *sources, target = paths = [f"{name}.npy" for name in names.split()]
+    for turn in range(2):
+        for number, path in enumerate(sources):
+            np.save(path, DATA[2 * turn + number])
+        assert draster("copy", *paths, "--concat", "0", "--overwrite", "--no-sync").exit_code == 0
+        assert_same(np.load(target), np.concatenate(DATA[2 * turn : 2 * turn + 2]))
+        os.utime(target, (1e9, 1e9))  # clocks tick too slowly for a test
 
 
 def test_a_region_may_be_found_along_one_dimension_and_units_may_follow_a_space(draster):

@@ -124,7 +124,7 @@ def _holds_a_source(
     if not globbed:
         return _shapes(held) != _shapes(new) and any(_is_part_like(held, part) for part in parts)
     with contextlib.suppress(*_UNREADABLE):
-        if _shapes(held) == _shapes(new) and _is_earlier_result(new, held, parts):
+        if _shapes(held) == _shapes(new) and _is_earlier_result(paths, new, held, parts):
             return False
     return _could_match_too(sources, last)
 
@@ -137,10 +137,11 @@ def _is_part_like(held: Arrays, part: Arrays) -> bool:
     )
 
 
-def _is_earlier_result(result: Arrays, held: Arrays, parts: list[Arrays]) -> bool:
+def _is_earlier_result(paths: list[str], result: Arrays, held: Arrays, parts: list[Arrays]) -> bool:
     """Tell whether `held`, with the result's shapes and other values, came of changed sources.
 
     A source as long as all the others together has those shapes too, but coordinates of its own.
+    Without any, a result is known by a name of another length, or by a source that is newer.
     """
     if not any(_is_part_like(held, part) for part in parts):
         return True
@@ -149,7 +150,12 @@ def _is_earlier_result(result: Arrays, held: Arrays, parts: list[Arrays]) -> boo
         for name, x in held.items()
         if x.metadata.dims == (name,) and any(x.shape != p[name].shape for p in parts if name in p)
     ]
-    return bool(joined) and all(_agree(result[name], held[name]) for name in joined)
+    if joined:
+        return all(_agree(result[name], held[name]) for name in joined)
+    *lengths, length = [len(os.path.basename(path)) for path in paths]
+    if len(set(lengths)) == 1 and length not in lengths:
+        return True
+    return os.path.getmtime(paths[-1]) < max(map(os.path.getmtime, paths))
 
 
 def _could_match_too(sources: list[str], last: str) -> bool:
