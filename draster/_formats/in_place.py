@@ -37,8 +37,13 @@ class InPlaceWriter(Writer):
         """
 
     @abstractmethod
-    def rewrite(self, name: str, axis: int, values: np.ndarray, metadata: Metadata) -> None:
-        """Replace a small array whole, in the same step in which the others grow."""
+    def rewrite(
+        self, name: str, axis: int, read: Callable[[], np.ndarray], metadata: Metadata
+    ) -> None:
+        """Replace a small array whole, in the same step in which the others grow.
+
+        `read` returns its new values, which hold the old ones.
+        """
 
     @abstractmethod
     def add(self, name: str, region: Box, width: int) -> list[tuple[str, Source, Box]]:
@@ -86,4 +91,4 @@ class ExistingStore(Protocol):
     def is_committing(self) -> bool: ...
     def writer(self, work: Folder) -> InPlaceWriter: ...
     def version_of_new(self, asked: int | None) -> int | None: ...
-    def add_member(self, work: Folder, turn: Turn) -> None: ...
+    def publishing(self, work: Folder, turn: Turn) -> AbstractContextManager[None]: ...

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -118,7 +119,8 @@ class Append:
                             f"{name!r} changes, so it now lies along {self.dim}", stacklevel=2
                         )
                     noted = dataclasses.replace(old.metadata, attrs={**old.metadata.attrs, **note})
-                    writer.rewrite(name, axis, materialize(_joined(pieces, axis), "cpu"), noted)
+                    read = functools.partial(materialize, _joined(pieces, axis), "cpu")
+                    writer.rewrite(name, axis, read, noted)
                     continue
             target, own = self.store.arrays[name], new.exprs[name]
             if target.shape != self.shapes[name]:  # nothing is added, so it can stay as it is

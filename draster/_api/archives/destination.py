@@ -136,8 +136,9 @@ class Destination:
             store.in_group or (replaces and (store.exists() or store.jobs.exists()))
         ):
             return staging
-        listed = functools.partial(store.add_member, staging.work) if store.in_group else None
-        return SharedStaging(staging, store.jobs, {store.path: None}, wait=False, published=listed)
+        listing = functools.partial(store.publishing, staging.work)
+        parts = {store.path: None}
+        return SharedStaging(staging, store.jobs, parts, wait=False, publishing=listing)
 
     def zarr_format(self, asked: int | None) -> int | None:
         return self.store.version_of_new(asked) if self.store else asked
@@ -231,7 +232,10 @@ class Destination:
         for name, box in boxes.items():
             warn_if_elsewhere(new.label(name), store.arrays[name], new.exprs[name], box)
         work = store.jobs.child(digest(store.path, sorted(boxes.items()))[:16])
-        work = work if store.is_group or not Journal.load(staging.work) else staging.work
+        # 0.1 kept a region's journal beside the array, where appends now keep theirs.
+        is_beside = not store.is_group and Journal.load(staging.work)
+        if is_beside and not store.writer(work).unfinished_append():
+            work = staging.work
         writer = store.writer(work := self._work(work, new) if store.is_group else work)
         if store.is_group:
             outputs = regions.group_outputs(new, boxes, writer)

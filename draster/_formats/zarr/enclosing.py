@@ -58,7 +58,7 @@ def consolidated(
 
     What a group lists at or below the `replaced` paths is dropped first.
     """
-    groups = {group for path in nodes for group in _above(path)}
+    groups = {group for path in [*nodes, *replaced] for group in _above(path)}
     version_3 = any(node.marker == "zarr.json" for node in nodes.values())
     key = "zarr.json" if version_3 else ".zmetadata"
     files = {}
@@ -72,7 +72,13 @@ def consolidated(
         listed = {k: v for k, v in old.items() if not f"{prefix}{k}/".startswith(gone)}
         for path, node in nodes.items():
             if path.startswith(prefix) and (own := path.removeprefix(prefix)):
-                listed |= {own: inlined(node.document, {})} if version_3 else files_of(own, node)
+                entries = {own: inlined(node.document, {})} if version_3 else files_of(own, node)
+                parent = posixpath.dirname(own)
+                # zarr-python cannot open a listing that has a member without its group.
+                is_placed = not parent or prefix + parent in nodes
+                known = [*entries, parent if version_3 else f"{parent}/.zgroup"]
+                if is_placed or any(name in listed for name in known):
+                    listed |= entries
         # zarr-python nests consolidated metadata rightly only if siblings are listed together.
         listed = dict(sorted(listed.items(), key=lambda item: (item[0].count("/"), item[0])))
         if listed != old:
@@ -105,6 +111,13 @@ def add_member(top: Folder, path: str, zarr_format: int) -> None:
                 top.write(key, [encoded(document)])
         nodes[group] = node
     top.write_many((key, [data]) for key, data in consolidated(top, nodes, [path]).items())
+
+
+def unlist_member(top: Folder, path: str, zarr_format: int) -> bool:
+    """Drop `path` from the consolidated metadata above it. Tell whether any listed it."""
+    files = consolidated(top, {"": group_node({}, zarr_format)}, [path])  # no group lists the top
+    top.write_many((key, [data]) for key, data in files.items())
+    return bool(files)
 
 
 def update_group_attrs(top: Folder, path: str, changes: Mapping[str, Any]) -> None:

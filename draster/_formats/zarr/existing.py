@@ -6,15 +6,21 @@ import contextlib
 import copy
 import functools
 import posixpath
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from draster._errors import UnreachableError
 from draster._formats.ome.reader import channel_axis, has_levels
 from draster._formats.zarr import MARKERS
-from draster._formats.zarr.commit import is_committing
-from draster._formats.zarr.enclosing import add_member, check_member_path, enclosing_groups
+from draster._formats.zarr.commit import finish_commit, is_committing
+from draster._formats.zarr.enclosing import (
+    add_member,
+    check_member_path,
+    enclosing_groups,
+    unlist_member,
+)
 from draster._formats.zarr.layout import parse_layout
 from draster._formats.zarr.nodes import Node, members, read_node
 from draster._formats.zarr.reader import DIMS_ATTRIBUTE, describe, open_array
@@ -162,11 +168,29 @@ class Existing:
             else f"this store holds only Zarr {needed}, not zarr_format={asked}"
         )
 
-    def add_member(self, work: Folder, turn: Turn) -> None:
-        """List what has just been stored here in the groups above."""
-        assert self.zarr_format
+    @contextlib.contextmanager
+    def publishing(self, work: Folder, turn: Turn) -> Iterator[None]:
+        """Keep this place out of the groups' listings while it changes, and then list what is new.
+
+        The old listing would misread the new files, and the new one the old.
+        """
+        if not self.zarr_format:  # no group lies above
+            yield
+            return
+        top = self.writing(self.top, work)
         with turn():
-            add_member(self.writing(self.top, work), self.path, self.zarr_format)
+            finish_commit(top, self.writing(self.jobs, work))  # later, it would list the old again
+            was_listed = unlist_member(top, self.path, self.zarr_format)
+        try:
+            yield
+        except OSError as error:
+            # The old member may be whole. If another job has taken over, the listing is its own.
+            if was_listed and not isinstance(error, BlockingIOError | UnreachableError):
+                with contextlib.suppress(OSError), turn():
+                    add_member(top, self.path, self.zarr_format)
+            raise
+        with turn():
+            add_member(top, self.path, self.zarr_format)
 
 
 def _has_room_beside(group: Folder, target: Folder) -> bool:

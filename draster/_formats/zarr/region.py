@@ -66,14 +66,17 @@ class RegionWriter(InPlaceWriter):
         self._nodes[name], self._axes[name] = Node(node.marker, document, attrs), axis
         self._claim(name, Box(tuple(start), (_ENDLESS,) * len(shape)))
 
-    def rewrite(self, name: str, axis: int, values: np.ndarray, metadata: Metadata) -> None:
+    def rewrite(
+        self, name: str, axis: int, read: Callable[[], np.ndarray], metadata: Metadata
+    ) -> None:
         source, key = self._store.arrays[name], self._store.key(name)
+        # Noted before the values are read, or a region written in between would be lost.
+        self.parts[key], self._copied[name] = None, source.fingerprint()
         # Where the caller commits, no reader sees the new chunk under the old metadata.
         self._nodes[name], chunks = rewritten(
-            key, source.layout, axis, values, metadata, rename=not source.folder.transactional
+            key, source.layout, axis, read(), metadata, rename=not source.folder.transactional
         )
         self._chunks |= {posixpath.join(key, chunk): data for chunk, data in chunks.items()}
-        self.parts[key], self._copied[name] = None, source.fingerprint()
 
     def add(self, name: str, region: Box, width: int) -> list[tuple[str, Source, Box]]:
         old, axis = self._store.arrays[name], self._axes.get(name)

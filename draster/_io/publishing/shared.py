@@ -32,8 +32,8 @@ def jobs_folder(root: Folder) -> Folder:
 class SharedStaging(Staging):
     """Does as `inner`, while holding a claim on `parts` of the store that `jobs` lies beside.
 
-    `changing` is a context for the time in which the claim is held. `published` is called once the
-    target is in place. A job that does not `wait` for its turn is refused.
+    `changing` is a context for the time in which the claim is held, and `publishing` for that in
+    which the target is put in place. A job that does not `wait` for its turn is refused.
     """
 
     def __init__(
@@ -44,10 +44,10 @@ class SharedStaging(Staging):
         *,
         wait: bool = True,
         changing: Callable[[Turn], AbstractContextManager[object]] = contextlib.nullcontext,
-        published: Callable[[Turn], None] | None = None,
+        publishing: Callable[[Turn], AbstractContextManager[object]] = contextlib.nullcontext,
     ) -> None:
         self._inner, self._jobs, self._parts, self._wait = inner, jobs, parts, wait
-        self._changing, self._published = changing, published
+        self._changing, self._publishing = changing, publishing
         self.target, self.work, self.folder = inner.target, inner.work, inner.folder
         self.name, self.overwrite, self.rules = inner.name, inner.overwrite, inner.rules
         self._claim: Claim | None = None
@@ -84,9 +84,8 @@ class SharedStaging(Staging):
 
     def publish(self, entries: Sequence[str], source_locations: Iterable[str] = ()) -> None:
         self.check_lock()
-        self._inner.publish(entries, source_locations)
-        if self._published:
-            self._published(self._metadata_turn)
+        with self._publishing(self._metadata_turn):
+            self._inner.publish(entries, source_locations)
 
     def check_apart(self, entries: Sequence[str], source_locations: Iterable[str]) -> None:
         self._inner.check_apart(entries, source_locations)
