@@ -210,8 +210,6 @@ class Job:
         *,
         resumable: bool,
     ) -> None:
-        from tqdm.auto import tqdm
-
         passes, markers = planned.passes, Markers(self.staging.work)
         done = resume.still_done(passes, markers, verify=self.verify, keep_scratch=not self.merges)
         checkpoints = None
@@ -235,7 +233,7 @@ class Job:
             self._note_written(passes)
         skipped = {} if self.verify else done
 
-        with tqdm(
+        with _bar_type()(
             total=sum([pass_.expr.nbytes for pass_ in passes]),
             initial=sum([passes[n].bytes_in(slabs) for n, slabs in skipped.items()]),
             disable=None if self.progress is None else not self.progress,
@@ -290,3 +288,14 @@ class Job:
             remove_scratch(self.scratch)
             self.staging.discard()  # which puts back a target that an earlier run set aside
             self.staging.finish()
+
+
+@functools.cache
+def _bar_type() -> Any:
+    from tqdm.auto import tqdm
+    from tqdm.std import TqdmDefaultWriteLock
+
+    # tqdm's own lock spans processes, and from Python 3.14 starts one to look after it.
+    bar: Any = type("Bar", (tqdm,), {})
+    bar.set_lock(TqdmDefaultWriteLock.th_lock)
+    return bar
