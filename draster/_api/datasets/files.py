@@ -19,7 +19,7 @@ from draster._api.lazy.array import Array
 from draster._collector import collector_paused
 from draster._expr.nodes import Expr
 from draster._expr.ops import as_shape
-from draster._formats.binary import open_binary
+from draster._formats import binary
 from draster._formats.registry import by_content, by_suffix, open_contents
 from draster._io.folder import Location, StorageOptions, is_url, public_location
 from draster._io.opening import open_parent
@@ -132,9 +132,9 @@ def read_files(
         if not raw:
             return open_contents(location, storage_options=storage_options)
         file = StoredFile.of(*open_parent(location, storage_options=storage_options))
-        contents = open_binary(file, dtype, as_shape(shape), operator.index(offset))
-        named = None if offset or file.key.endswith(".bin") else by_suffix(file.key)
-        if named and by_content(file.folder, file.key):
+        contents = binary.open_binary(file, dtype, as_shape(shape), operator.index(offset))
+        named = None if offset else by_suffix(file.key)
+        if named and named is not binary.FORMAT and by_content(file.folder, file.key):
             warnings.warn(
                 f"{file.location} is in the {named.name} format, so with a dtype and a shape its "
                 "header is read as data; leave them out",
