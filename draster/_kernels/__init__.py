@@ -125,6 +125,13 @@ def on_gpu_holding(arrays: Iterable[Any]) -> contextlib.AbstractContextManager[A
     return _UNCHANGED
 
 
+def wait_for_stream() -> None:
+    """Wait for the work that this thread has queued on the GPU."""
+    import cupy
+
+    cupy.cuda.get_current_stream().synchronize()
+
+
 _use_reference = contextvars.ContextVar("use_reference", default=False)
 _host, _asked_bytes = "deferred", 0
 

@@ -17,9 +17,10 @@ from dask.utils import parse_bytes
 
 from draster._expr import build
 from draster._expr.dask_source import reads_dask, without_round_trips
-from draster._expr.materialize import device_of, held_by
+from draster._expr.materialize import device_of, held_by, on_gpu_of
 from draster._expr.nodes import Expr, Leaf
 from draster._expr.tree import sources
+from draster._kernels import wait_for_stream
 from draster._regions.box import Shape, contiguous_cell
 from draster._storage.converted import innermost
 from draster._storage.source import Source
@@ -52,6 +53,9 @@ def from_dask(array: da.Array) -> Expr:
 
 def to_dask(expr: Expr, chunks: Any, *, device: str | None) -> da.Array:
     chosen = choose_device(device, [expr])
+    if any(s.kind == "memory" and s.device == "cuda" for s in sources(expr)):
+        with on_gpu_of([expr]):
+            wait_for_stream()  # the tasks' threads know nothing of this one's stream
     (expr,) = with_downsampled_blocks([held_by(chosen, expr)], memory=True)
     if isinstance(expr, Leaf) and isinstance(source := expr.source, DaskSource):
         same = _is_auto(chunks) or normalized_chunks(expr, chunks) == source.array.chunks

@@ -25,7 +25,7 @@ from draster._expr.materialize import (
 from draster._expr.nodes import Expr
 from draster._expr.stale_sources import checking_sources
 from draster._expr.tree import fingerprint, replace, sources, walk
-from draster._kernels import Device, checked_device
+from draster._kernels import Device, checked_device, wait_for_stream
 from draster._regions.box import Box, Grid, Shape, ceil_div
 from draster._sizes import parse_size
 from draster._storage.gpu_codecs import Spare, for_decoding
@@ -41,7 +41,7 @@ from draster.scheduling.planning.budget import (
 )
 from draster.scheduling.planning.passes import Pass, Sweep
 from draster.scheduling.planning.slabs import SlabSearch
-from draster.scheduling.running.gpu import gpu_budget, wait_for_stream
+from draster.scheduling.running.gpu import gpu_budget
 from draster.scheduling.running.schedulers import runner_for
 from draster.scheduling.running.sweeps import run_sweeps
 from draster.scheduling.running.task import TaskContext

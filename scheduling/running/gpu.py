@@ -105,12 +105,6 @@ def _own_gpu() -> tuple[tuple[str, str], int, int]:
     return (socket.gethostname(), gpu.pci_bus_id), gpu.id, memory.spare_bytes()
 
 
-def wait_for_stream() -> None:
-    from draster._kernels.cuda import cupy
-
-    cupy.cuda.get_current_stream().synchronize()
-
-
 def gpu_cluster(**options: Any) -> distributed.LocalCluster:
     """A `LocalCUDACluster`, whose workers take turns on the GPUs if they outnumber them."""
     import draster._kernels.cuda  # noqa: F401  (says what is missing before any worker starts)

@@ -11,10 +11,10 @@ from typing import Any
 
 from draster._expr.materialize import device_of
 from draster._expr.tree import sources, walk
+from draster._kernels import wait_for_stream
 from draster._regions.box import ceil_div
 from draster.scheduling.planning.passes import Pass, Sweep
 from draster.scheduling.planning.small import BATCH_BYTES, SmallPass, group_of
-from draster.scheduling.running.gpu import wait_for_stream
 from draster.scheduling.running.runners import Graph, Runner
 from draster.scheduling.running.task import Slabs, TaskContext, run_slabs
 

@@ -58,6 +58,13 @@ def test_any_dtype_streams_through(tmp_path, dtype):
     assert_same(np.load(tmp_path / "out.npy"), x.T)
 
 
+def test_to_dask_waits_for_the_callers_stream(cupy):
+    x = arange(300, 200)
+    with cupy.cuda.Stream(non_blocking=True):
+        lazy = dr.asarray(cupy.asarray(x) + 1).T.to_dask((50, -1))
+    assert_same(lazy.compute().get(), x.T + 1)
+
+
 def test_big_endian_data_arrives_in_native_order():
     x = arange(300, 200, dtype=">i4")
     for result in (
