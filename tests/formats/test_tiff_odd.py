@@ -68,7 +68,11 @@ def test_a_subifd_that_is_only_chained_is_found_and_a_broken_one_is_told(path):
         for plane in STACK[:2]:
             tiff.write(plane, metadata=None)
     with tifffile.TiffFile(path) as tiff:
-        first = tiff.pages[0].subifds[0]
+        first, second = tiff.pages[0].subifds
+        link = first + 2 + 12 * len(tiff.pages[0].pages[0].tags)
+    with open(path, "r+b") as file:  # newer releases of tifffile write no chain
+        file.seek(link)
+        file.write(second.to_bytes(4, "little"))
     set_tag(path, 0, "SubIFDs", (first, 10**8))
     with pytest.warns(UserWarning, match="SubIFD of page 0"):
         assert_images(path, STACK[:2])

@@ -121,7 +121,7 @@ def _check_description(tiff: tifffile.TiffFile) -> None:
 
 def _series(tiff: tifffile.TiffFile, label: str) -> list[tifffile.TiffPageSeries]:
     try:
-        return tiff.series
+        return list(tiff.series)  # newer releases find them only when asked
     except OSError:
         raise
     except Exception as error:  # an odd description raises all kinds
