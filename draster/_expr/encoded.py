@@ -20,6 +20,7 @@ from draster._storage.sink import ChunkEncoding
 from draster._storage.source import Source
 
 _SAMPLED_CHUNKS = 8
+_PIECES_IN_A_CHUNK = 4  # on average, where most chunks are copied
 
 
 def copies_chunks(expr: Expr, encoding: ChunkEncoding | None) -> bool:
@@ -92,8 +93,12 @@ def _aligned(
     """Yield boxes of whole source chunks, each with a map from their positions to the result's."""
     strides = c_strides(box.shape)
     found = []
-    for lowered in lower(_unjoined(expr), Piece.covering(box, strides), 2**10):
+    most = _PIECES_IN_A_CHUNK * Grid(box.shape, grid.cell).size
+    pieces = lower(_unjoined(expr), Piece.covering(box, strides), 2**10)
+    for count, lowered in enumerate(pieces):
         if lowered is None:  # what follows overwrites what has been found
+            return
+        if count == most:  # a tangle of reshapes has millions, and moves no chunk whole
             return
         source, piece = lowered
         if isinstance(source, ChunkedSource) and piece.shifts is None:

@@ -8,6 +8,7 @@ import pytest
 import zarr
 
 import draster as dr
+from draster._expr import encoded
 from draster._formats.zarr.sink import ZarrSink
 from draster._formats.zarr.source import ZarrSource
 from draster.scheduling.planning.route import Route, Router, Spill
@@ -92,6 +93,23 @@ def test_a_tangled_reshape_takes_one_more_pass(tmp_path):
     assert found.passes == 2
     found.run()
     assert_same(zarr.open_array(tmp_path / "out.zarr")[...], x.T.reshape(x.shape).T)
+
+
+def test_a_tangle_is_not_followed_in_search_of_chunks_to_copy(tmp_path, monkeypatch):
+    zarr.create_array(tmp_path / "in.zarr", shape=(8191, 8209), chunks=(256, 256), dtype="f4")
+    x, lower, counts = dr.open(tmp_path / "in.zarr"), encoded.lower, []
+    for _ in range(5):
+        x = dr.reshape(x.T, x.shape)[1:]
+
+    def counted(*args):
+        for count, piece in enumerate(lower(*args)):
+            counts.append(count)
+            assert count < 10
+            yield piece
+
+    monkeypatch.setattr(encoded, "lower", counted)
+    assert dr.plan(x, tmp_path / "out.zarr", chunks=(256, 256)).passes > 1
+    assert counts
 
 
 @pytest.mark.parametrize("compressed", [False, True])
