@@ -1,8 +1,5 @@
 """The rearranging functions inside PyTorch's autograd, compilers and tracers, against NumPy."""
 
-import copy
-
-import einops
 import numpy as np
 import pytest
 
@@ -15,6 +12,7 @@ torch = pytest.importorskip("torch")
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 
 from draster._api.frameworks import torch_kernels  # noqa: E402
+from tests.frameworks.transformer import check_training  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning"
@@ -322,40 +320,11 @@ def test_a_cast_has_a_gradient(path):
     assert torch.equal(torch.autograd.grad(y, x, y.detach())[0], x)
 
 
-class Attention(torch.nn.Module):
-    def __init__(self, rearrange):
-        super().__init__()
-        self.rearrange = rearrange
-        self.embed, self.qkv, self.out = (torch.nn.Linear(8, n) for n in (8, 24, 8))
-
-    def forward(self, images):
-        x = self.embed(self.rearrange(images, "b c (h p) (w q) -> b (h w) (p q c)", p=2, q=2))
-        q, k, v = self.rearrange(self.qkv(x), "b n (t h d) -> t b h n d", t=3, h=2)
-        mixed = torch.softmax(q @ k.mT / 2, -1) @ v
-        return x + self.out(self.rearrange(mixed, "b h n d -> b n (h d)")).relu()
-
-
 @pytest.mark.parametrize("how", ["eager", "kernels", "compiled"])
 def test_a_transformer_trains_as_with_einops(request, how):
-    def losses(model):
-        optimizer, found = torch.optim.SGD(model.parameters(), 0.1), []
-        for _ in range(5):
-            optimizer.zero_grad()
-            (loss := (model(images) - 1).square().mean()).backward()
-            optimizer.step()
-            found.append(loss.item())
-        return found
-
     if how == "kernels":
         request.getfixturevalue("kernels")
-    torch.manual_seed(0)
-    images, theirs = torch.randn(3, 2, 4, 6).double(), Attention(einops.rearrange).double()
-    ours = copy.deepcopy(theirs)
-    ours.rearrange = dr.rearrange
-    if how == "compiled":
-        ours = torch.compile(ours, backend="aot_eager", fullgraph=True)
-    expected = losses(theirs)
-    assert losses(ours) == pytest.approx(expected, rel=1e-12) and expected[-1] < expected[0]
+    check_training("cpu", "aot_eager" if how == "compiled" else None)
 
 
 def test_the_compiler_keeps_an_integer_scale_constant():
@@ -371,21 +340,3 @@ def test_the_compiler_keeps_an_integer_scale_constant():
     x = tensor()
     compiled = torch.compile(lambda a: dr.matrix_transpose(a), backend=backend, fullgraph=True)
     assert torch.equal(compiled(x), x.mT)
-
-
-@pytest.mark.gpu
-def test_on_the_gpu_and_in_a_cuda_graph(kernels, monkeypatch):
-    if not torch.cuda.is_available():
-        pytest.skip("needs PyTorch with CUDA")
-    monkeypatch.setattr(torch_kernels, "GPU_COPY_BYTES", 1)
-    x = tensor().cuda()
-    check_every_call(every_call(x), tensor())
-    assert torch.autograd.gradgradcheck(CALLS["rearrange"], x.clone().requires_grad_())
-    for take in (dr.take, dr.take_along_axis):
-        with pytest.raises(IndexError):
-            take(x, torch.full((1, 1, 1), 4, device="cuda"), axis=2)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        y = CALLS["rearrange"](x)
-    x.copy_(tensor(1))
-    graph.replay()
-    assert torch.equal(y.cpu(), CALLS["rearrange"](tensor(1)))

@@ -241,19 +241,6 @@ def test_pytorch_work_is_on_its_stream(torch):
     assert torch.equal(dst, src.T)
 
 
-@pytest.mark.parametrize("name", ["raster", "downsample", "pad wrap", "tile", "mnn.pack"])
-def test_calls_are_captured_in_a_cuda_graph(torch, name):
-    from tests.frameworks.calls import CALLS
-
-    x, values = torch.zeros((2, 3, 4), device="cuda"), arange(2, 3, 4, dtype="float32")
-    CALLS[name](x)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        result = CALLS[name](x)
-    x.copy_(torch.from_numpy(values))
-    graph.replay()
-    assert_same(result.cpu(), CALLS[name](values))
-
-
 @every_call
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_jax(call, dtype):

@@ -58,11 +58,13 @@ def test_any_dtype_streams_through(tmp_path, dtype):
     assert_same(np.load(tmp_path / "out.npy"), x.T)
 
 
-def test_to_dask_waits_for_the_callers_stream(cupy):
-    x = arange(300, 200)
-    with cupy.cuda.Stream(non_blocking=True):
-        lazy = dr.asarray(cupy.asarray(x) + 1).T.to_dask((50, -1))
-    assert_same(lazy.compute().get(), x.T + 1)
+def test_to_dask_waits_for_the_callers_stream(cupy, slowly_set):
+    x = cupy.zeros((32, 32), "int32")
+    for value in 1, 2:  # the first round compiles
+        with cupy.cuda.Stream(non_blocking=True):
+            slowly_set((1,), (1024,), (x, np.int32(value)))
+            lazy = dr.asarray(x).T.to_dask((8, -1))
+        assert_same(lazy.compute().get(), np.full((32, 32), value, "int32"))
 
 
 def test_big_endian_data_arrives_in_native_order():

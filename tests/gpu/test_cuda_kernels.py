@@ -265,17 +265,6 @@ def test_over_2_to_the_32_items(cupy, cuda):
     cupy.get_default_memory_pool().free_all_blocks()
 
 
-@pytest.fixture
-def slowly_set(cupy):
-    return cupy.RawKernel(
-        """extern "C" __global__ void slowly_set(int* x, int value) {
-            for (long long start = clock64(); clock64() - start < 1000000000;) {}
-            x[threadIdx.x] = value;
-        }""",
-        "slowly_set",
-    )
-
-
 def test_a_task_waits_for_arrays_that_are_still_arriving(cupy, slowly_set):
     """As they are on a worker that has just unpickled a plan."""
     from draster._expr.evaluate_cuda import GpuStream, Spare, memory

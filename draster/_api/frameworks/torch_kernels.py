@@ -159,7 +159,7 @@ def _beats_pytorch(src: Any, dtype: Any) -> bool:
     if dtype != src.dtype and not (src.dtype in _CAST_FROM and dtype in _CAST_TO):
         return False
     if not src.is_cpu:  # whose casts to float8 do not saturate
-        return src.stride()[-1:] != (1,) and (dtype == src.dtype or dtype.itemsize > 1)
+        return not src.is_contiguous() and (dtype == src.dtype or dtype.itemsize > 1)
     items = src.numel()
     if items * max(src.itemsize, dtype.itemsize) >= FRESH_BYTES:
         return True
@@ -221,7 +221,7 @@ def _copy(dst: Any, src: Any) -> Any:
         from draster._kernels.cuda.casting import convert
 
         with on_callers_stream([dst]):
-            convert(share_memory(dst), share_memory(src))
+            convert(_memory(dst), _memory(src))
     elif dst.dtype == src.dtype:
         kernels_for("cpu").copy(_memory(dst), _memory(src))
     else:
@@ -230,13 +230,18 @@ def _copy(dst: Any, src: Any) -> Any:
     return dst
 
 
-def _memory(x: Any) -> np.ndarray:
-    """View a plain tensor on the host, sooner than DLPack does. The caller keeps it alive."""
+def _memory(x: Any) -> Any:
+    """View a plain tensor, sooner than DLPack does. The caller keeps it alive."""
     dtype, start = _numpy_dtype(x.dtype), x.data_ptr()
     if not start:
         return share_memory(x)
     itemsize = dtype.itemsize
-    return view_at(start, x.shape, [stride * itemsize for stride in x.stride()], dtype)
+    strides = [stride * itemsize for stride in x.stride()]
+    if x.is_cpu:
+        return view_at(start, x.shape, strides, dtype)
+    from draster._kernels.cuda import memory
+
+    return memory.view_at(start, x.shape, strides, dtype, x.get_device())
 
 
 _numpy_dtype = functools.cache(as_dtype)

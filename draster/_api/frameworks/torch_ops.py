@@ -46,6 +46,7 @@ from draster._expr import ops, padding
 
 _PAD_MODES = {"edge": "replicate", "reflect": "reflect"}
 _CACHED_ROW_BYTES = 2**13  # in a shorter row, PyTorch gathers faster than the kernel
+_FEW_INDICES = 2**13  # which reach the host sooner than a GPU finds their range
 _PADDED_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
@@ -284,11 +285,13 @@ def repeat(x: Any, repeats: Any, /, *, axis: int | None = None) -> Any:
 def take(x: Any, indices: Any, /, *, axis: int | None = None) -> Any:
     if axis is None or not x.ndim:
         x, axis = _along(x, axis)
-    places = _indices(indices, x, axis)
+    places, usable = _indices(indices, x, axis)
     if places.ndim != 1:
         axis = axis_index(axis, x.ndim)
         shape = (*x.shape[:axis], *places.shape, *x.shape[axis + 1 :])
         return take(x, places.reshape(-1), axis=axis).view(shape)
+    if usable:
+        return x.index_select(axis, places)
     if is_eager(x) and x.is_cpu:  # where a bad index raises at once, and leaves no trace
         if not x.numel():  # PyTorch would not look at the indices
             _check_bounds(places, x.shape[axis])
@@ -307,7 +310,7 @@ def take(x: Any, indices: Any, /, *, axis: int | None = None) -> Any:
 
 def take_along_axis(x: Any, indices: Any, /, *, axis: int = -1) -> Any:
     axis = axis_index(axis, x.ndim)
-    places = _indices(indices, x, axis)
+    places, usable = _indices(indices, x, axis)
     if places.ndim != x.ndim:
         raise ValueError("`indices` and the array must have the same number of dimensions")
     ours, theirs = list(x.shape), list(places.shape)
@@ -316,6 +319,8 @@ def take_along_axis(x: Any, indices: Any, /, *, axis: int = -1) -> Any:
         common = [b if a == 1 else a for a, b in zip(ours, theirs, strict=True)]
         x = x.expand([*common[:axis], extent, *common[axis:]])
         places = places.expand([*common[:axis], count, *common[axis:]])
+    if usable:
+        return x.gather(axis, places)
     far_apart = is_large(x) and extent * x.stride(axis) * x.itemsize >= _CACHED_ROW_BYTES
     if far_apart and (taken := gathered(x, places, axis, slow=False)) is not None:
         return taken
@@ -327,23 +332,38 @@ def take_along_axis(x: Any, indices: Any, /, *, axis: int = -1) -> Any:
     return x.gather(axis, places.add(places < 0, alpha=extent))
 
 
-def _indices(indices: Any, x: Any, axis: int) -> Any:
-    """Return int64 indices beside `x`. A bad one on a GPU would end the process's work there."""
+def _indices(indices: Any, x: Any, axis: int) -> tuple[Any, bool]:
+    """Return int64 indices beside `x`, and whether they were found to count from the start.
+
+    Those for a GPU are checked first, since a bad one would end the process's work there.
+    """
     if x.is_cuda and has_fixed_shape(x):
         if not getattr(indices, "is_cuda", False):
             indices = integers(indices, x.new_empty(0, device="cpu"))
-        _check_bounds(integers(indices, indices), x.shape[axis])
-    elif x.is_cpu and type(indices) is torch.Tensor and indices.dtype is torch.int64:
-        return indices if indices.is_cpu else indices.cpu()
-    return integers(indices, x)
+        places = integers(indices, indices)
+        return places.to(x.device), _check_bounds(places, x.shape[axis])
+    if x.is_cpu and type(indices) is torch.Tensor and indices.dtype is torch.int64:
+        return indices if indices.is_cpu else indices.cpu(), False
+    return integers(indices, x), False
 
 
-def _check_bounds(places: Any, extent: int) -> None:
-    """Raise `IndexError`, if the values can be read now. It waits for a GPU that holds them."""
+def _check_bounds(places: Any, extent: int) -> bool:
+    """Raise `IndexError` if the values can be read now. Return True if none is then negative.
+
+    This waits for a GPU that holds them.
+    """
     if is_traced(places) or (places.is_cuda and torch.cuda.is_current_stream_capturing()):
-        return
-    if ((places < -extent) | (places >= extent)).any():
+        return False
+    if not (count := places.numel()):
+        return False
+    if count <= _FEW_INDICES:
+        values = places.numpy(force=True)
+        if values.view("u8").max() < extent:
+            return True
+    least, most = torch.stack(places.aminmax()).tolist()
+    if least < -extent or most >= extent:
         raise IndexError(f"an index is out of bounds for an axis of size {extent}")
+    return least >= 0
 
 
 def pad(x: Any, widths: Sequence[Any], mode: str, options: Mapping[str, Any]) -> Any:
