@@ -103,6 +103,12 @@ class Router:
     def beyond_cache(self) -> bool:
         return self.request_cost > Limits().request_cost
 
+    @property
+    def _spill_surcharge(self) -> float:
+        """What the codec and the network add to the cost of writing each byte to scratch."""
+        encode_cost = codecs_for(self.scratch).encode_cost if self.compress else 0
+        return encode_cost + network_cost(self.scratch.remote, self.compress)
+
     def _compressing_pays(self, expr: Expr) -> bool:
         """Tell whether smaller scratch files would save more time than their codec takes."""
         transfer_cost = _NETWORK_COST
@@ -189,12 +195,13 @@ class Router:
         """Return the best route with tiled spills, or else `direct`."""
         best = direct
         nodes = _candidates(expr) if math.prod(direct.route.slab) < expr.size else []
+        least = _LEAST_PASS_COST + self._spill_surcharge
         for count in range(1, _MAX_SPILLS + 1):
             bar = best.cost * SPILL_GAIN
             routes = [
                 self._spilling(expr, node, sink, count)
                 for node in nodes
-                if bar > _LEAST_PASS_COST * (expr.nbytes + count * node.nbytes)
+                if bar > _LEAST_PASS_COST * expr.nbytes + least * count * node.nbytes
             ]
             if routes and min(routes).cost < bar:
                 best = min(routes)
@@ -269,10 +276,7 @@ class Router:
     ) -> SlabSearch:
         """Search for a pass into `sink`, or else into scratch that is tiled `count` passes on."""
         memory, remote = self._memory(expr, sink, copies), (sink or self.scratch).remote
-        byte_cost = WRITE_COST - 1
-        if sink is None:
-            byte_cost += network_cost(remote, self.compress)
-            byte_cost += codecs_for(self.scratch).encode_cost if self.compress else 0
+        byte_cost = WRITE_COST - 1 + (self._spill_surcharge if sink is None else 0)
         room_bytes = (self.task_bytes + 3 * memory.least_bytes()) // 4 if lean else self.task_bytes
         limits = memory.limits(room_bytes, self.request_cost)
 

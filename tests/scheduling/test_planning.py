@@ -112,6 +112,19 @@ def test_a_tangle_is_not_followed_in_search_of_chunks_to_copy(tmp_path, monkeypa
     assert counts
 
 
+def test_no_spill_is_priced_whose_codec_alone_outweighs_its_gain(tmp_path, monkeypatch):
+    for module in ("budget", "passes"):
+        monkeypatch.setattr(f"draster.scheduling.planning.{module}.page_cache_bytes", lambda: 2**33)
+    monkeypatch.setattr(Router, "_spilling", lambda *_: pytest.fail("a spill was priced"))
+    zarr.create_array(tmp_path / "in.zarr", shape=(65537, 65521), chunks=(1024, 1024), dtype="f4")
+    x = dr.open(tmp_path / "in.zarr")
+    for _ in range(3):
+        x = dr.reshape(x.T, x.shape)[1:]
+    options = {"chunks": (1024, 1024), "memory": "2GB", "scheduler": "synchronous"}
+    routes = dr.plan(x, tmp_path / "out.zarr", **options)._schedule.routes
+    assert [spill.compressed for spill in routes[0].spills] == [True, True]
+
+
 @pytest.mark.parametrize("compressed", [False, True])
 def test_a_route_of_three_passes_runs_right(tmp_path, monkeypatch, compressed):
     spills = (Spill((), (3, 50, 40), (11, 17, 13), compressed), Spill((), (11, 17, 13)))
