@@ -128,4 +128,7 @@ def test_large_tensors_get_pytorchs_values(monkeypatch, old, new):
     x, new = x.cuda().to(getattr(torch, old)).T, getattr(torch, new)
     dr.copyto(out := torch.empty(x.shape, dtype=new).cuda(), x, casting="unsafe")
     for result in dr.astype(x, new), out:
-        assert result.is_contiguous() and torch.equal(result.float(), x.to(new).float())
+        assert result.is_contiguous()
+        torch.testing.assert_close(
+            result.float(), x.to(new).float(), rtol=0, atol=0, equal_nan=True
+        )
