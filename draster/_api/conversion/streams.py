@@ -27,7 +27,7 @@ def on_callers_stream(arrays: Sequence[Any]) -> contextlib.AbstractContextManage
     if is_instance(arrays[0], "jax.core", "Tracer"):
         return _UNCHANGED
     if is_instance(arrays[0], "torch", "Tensor") and arrays[0].is_cuda:
-        return _as_torch(arrays[0].device)
+        return on_torch_stream(arrays[0].get_device())
     if is_instance(arrays[0], "jax", "Array") and arrays[0].__dlpack_device__()[0] == CUDA:
         return _as_jax(tuple(arrays))
     return _UNCHANGED
@@ -40,17 +40,27 @@ class _Stream(NamedTuple):
         return 0, self.handle
 
 
-@contextlib.contextmanager
-def _as_torch(device: Any) -> Iterator[None]:
+def on_torch_stream(gpu: int) -> contextlib.AbstractContextManager[Any]:
+    """Return a context for PyTorch's stream on a GPU. Each microsecond here delays a kernel."""
+    torch = sys.modules["torch"]
+    stream = _cupy_stream(gpu, torch._C._cuda_getCurrentRawStream(gpu))
+    if sys.modules["cupy"].cuda.runtime.getDevice() == gpu == torch._C._cuda_getDevice():
+        return stream
+    return _on_other_gpu(gpu, stream)
+
+
+@functools.lru_cache(maxsize=256)
+def _cupy_stream(gpu: int, handle: int) -> Any:
     from draster._kernels.cuda import cupy
 
-    cuda = sys.modules["torch"].cuda  # which exports only the tensors of its own current GPU
-    stream = _Stream(cuda.current_stream(device).cuda_stream)
-    with (
-        cuda.device(device),
-        cupy.cuda.Device(device.index),
-        cupy.cuda.Stream.from_external(stream),
-    ):
+    with cupy.cuda.Device(gpu):
+        return cupy.cuda.Stream.from_external(_Stream(handle))
+
+
+@contextlib.contextmanager
+def _on_other_gpu(gpu: int, stream: Any) -> Iterator[None]:
+    # PyTorch exports only the tensors of its own current GPU.
+    with sys.modules["torch"].cuda.device(gpu), sys.modules["cupy"].cuda.Device(gpu), stream:
         yield
 
 

@@ -7,6 +7,7 @@ import functools
 import importlib
 import math
 import mmap
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from torch.overrides import has_torch_function_unary
 
 from draster._api.conversion.dlpack import share_memory
 from draster._api.conversion.dtypes import as_dtype
-from draster._api.conversion.streams import on_callers_stream
+from draster._api.conversion.streams import on_torch_stream
 from draster._api.conversion.tracking import is_traced, needs_gradient, uncompiled
 from draster._api.frameworks import shapes
 from draster._api.frameworks.torch_compiler import keep_constants_static
@@ -32,7 +33,7 @@ from draster._kernels.reference import view_at
 COPY_ITEMS = 2**17  # for what it does an item at a time, such as a transpose
 MANY_ITEMS = 2**20  # for what it does only a few times slower, or we must first work out
 FRESH_BYTES = 2**25  # for all else: glibc maps so large a result anew, and we fault it in faster
-GPU_COPY_BYTES = 2**26
+GPU_COPY_BYTES = 2**26  # twice that with a gradient, and again if the last axis stays
 SHORT_RUN_ITEMS = 4  # PyTorch copies a run in the time of about this many items
 _HUGE_PAGES_BYTES = 2**22  # NumPy asks for huge pages from this size on
 
@@ -59,7 +60,7 @@ def is_strided(x: Any) -> bool:
 
 def suits_copy(x: Any) -> bool:
     """Return whether `x` is worth a kernel, and nothing would miss the kernel's work."""
-    return is_large(x) and (x.is_cpu or x.nbytes >= GPU_COPY_BYTES) and is_plain(x)
+    return is_large(x) and (x.is_cpu or x.nbytes >= GPU_COPY_BYTES) and _is_reachable(x)
 
 
 def is_eager(x: Any) -> bool:
@@ -76,12 +77,15 @@ def has_fixed_shape(x: Any) -> bool:
 
 def is_plain(x: Any) -> bool:
     """Return whether the tensor is memory that kernels can reach, and only backward follows it."""
+    return is_eager(x) and is_strided(x) and _is_reachable(x)
+
+
+def _is_reachable(x: Any) -> bool:
+    """Do as `is_plain` for a tensor that is eager and strided."""
     return not (
-        not is_eager(x)
-        or is_traced(x)
+        is_traced(x)
         or torch._C._are_functorch_transforms_active()
         or not (x.is_cpu or (x.is_cuda and _gpu_is_free()))
-        or not is_strided(x)
         or x.is_conj()
         or x.is_neg()
         or x._is_zerotensor()
@@ -100,16 +104,16 @@ _CAST_FROM = {*_CAST_TO, torch.uint8, torch.int8}
 
 def _gpu_is_free() -> bool:
     """Return False while a CUDA graph is captured: a first use compiles, which it forbids."""
-    return not torch.cuda.is_current_stream_capturing() and _has_cuda_kernels()
+    return not torch.cuda.is_current_stream_capturing() and _cuda_kernels() is not None
 
 
 @functools.cache
-def _has_cuda_kernels() -> bool:
+def _cuda_kernels() -> Any:
     try:
-        importlib.import_module("draster._kernels.cuda")
+        module = importlib.import_module("draster._kernels.cuda.launching")
     except ImportError:
-        return False
-    return torch.version.hip is None
+        return None
+    return module if torch.version.hip is None else None
 
 
 class _Rearrangement(torch.autograd.Function):
@@ -135,17 +139,23 @@ def _as_pytorch(run: Callable[..., Any], *arguments: Any) -> Any:
     """Run kernels on PyTorch's threads, and unseen by its compiler."""
     token = borrowed_pool.set(_openmp(torch.get_num_threads()))
     try:
-        return uncompiled(run)(*arguments)
+        return _caller("torch._dynamo" in sys.modules)(run, *arguments)
     finally:
         borrowed_pool.reset(token)
+
+
+@functools.cache
+def _caller(compiler_is_loaded: bool) -> Callable[..., Any]:
+    """Hiding a function from the compiler takes longer than a launch, so one serves all."""
+    return uncompiled(lambda run, *arguments: run(*arguments))
 
 
 def contiguous(x: Any, dtype: Any = None) -> Any:
     """Return a new C-contiguous tensor with the values of `x`, cast as PyTorch does."""
     if is_large(x):
-        if _beats_pytorch(x, dtype or x.dtype) and suits_copy(x):
+        if _beats_pytorch(x, dtype or x.dtype) and _is_reachable(x):
             return _contiguous(x, dtype or x.dtype)
-        if dtype not in (None, x.dtype) and _beats_pytorch(x, x.dtype) and suits_copy(x):
+        if dtype not in (None, x.dtype) and _beats_pytorch(x, x.dtype) and _is_reachable(x):
             return _contiguous(x, x.dtype).to(dtype)
     elif is_dynamo_compiling():
         keep_constants_static()
@@ -159,7 +169,9 @@ def _beats_pytorch(src: Any, dtype: Any) -> bool:
     if dtype != src.dtype and not (src.dtype in _CAST_FROM and dtype in _CAST_TO):
         return False
     if not src.is_cpu:  # whose casts to float8 do not saturate
-        return not src.is_contiguous() and (dtype == src.dtype or dtype.itemsize > 1)
+        doublings = needs_gradient(src) + (src.stride()[-1:] == (1,))
+        large = src.nbytes >= GPU_COPY_BYTES * 2**doublings
+        return large and not src.is_contiguous() and (dtype == src.dtype or dtype.itemsize > 1)
     items = src.numel()
     if items * max(src.itemsize, dtype.itemsize) >= FRESH_BYTES:
         return True
@@ -218,10 +230,7 @@ def copy_into(dst: Any, src: Any) -> None:
 
 def _copy(dst: Any, src: Any) -> Any:
     if not dst.is_cpu:
-        from draster._kernels.cuda.casting import convert
-
-        with on_callers_stream([dst]):
-            convert(_memory(dst), _memory(src))
+        _copy_on_gpu(dst, src)
     elif dst.dtype == src.dtype:
         kernels_for("cpu").copy(_memory(dst), _memory(src))
     else:
@@ -230,18 +239,27 @@ def _copy(dst: Any, src: Any) -> Any:
     return dst
 
 
-def _memory(x: Any) -> Any:
-    """View a plain tensor, sooner than DLPack does. The caller keeps it alive."""
+def _copy_on_gpu(dst: Any, src: Any) -> None:
+    """Launch by address: to make CuPy arrays of the tensors would take longer than the launch."""
+    old, new = _numpy_dtype(src.dtype), _numpy_dtype(dst.dtype)
+    src_strides = tuple([stride * old.itemsize for stride in src.stride()])
+    dst_strides = tuple([stride * new.itemsize for stride in dst.stride()])
+    region = tuple(src.shape), src_strides, dst_strides
+    launching = _cuda_kernels()
+    with on_torch_stream(dst.get_device()):
+        if old == new:
+            launching.copy_region(*region, old.itemsize, src.data_ptr(), dst.data_ptr())
+        else:
+            launching.cast_region(*region, old, new, src.data_ptr(), dst.data_ptr())
+
+
+def _memory(x: Any) -> np.ndarray:
+    """View a plain tensor on the host, sooner than DLPack does. The caller keeps it alive."""
     dtype, start = _numpy_dtype(x.dtype), x.data_ptr()
     if not start:
         return share_memory(x)
     itemsize = dtype.itemsize
-    strides = [stride * itemsize for stride in x.stride()]
-    if x.is_cpu:
-        return view_at(start, x.shape, strides, dtype)
-    from draster._kernels.cuda import memory
-
-    return memory.view_at(start, x.shape, strides, dtype, x.get_device())
+    return view_at(start, x.shape, [stride * itemsize for stride in x.stride()], dtype)
 
 
 _numpy_dtype = functools.cache(as_dtype)

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.compiler import is_dynamo_compiling
 
@@ -340,8 +341,10 @@ def _indices(indices: Any, x: Any, axis: int) -> tuple[Any, bool]:
     if x.is_cuda and has_fixed_shape(x):
         if not getattr(indices, "is_cuda", False):
             indices = integers(indices, x.new_empty(0, device="cpu"))
-        places = integers(indices, indices)
-        return places.to(x.device), _check_bounds(places, x.shape[axis])
+        elif indices.dtype is not torch.int64:
+            indices = integers(indices, indices)
+        usable = _check_bounds(indices, x.shape[axis])
+        return indices if indices.device == x.device else indices.to(x.device), usable
     if x.is_cpu and type(indices) is torch.Tensor and indices.dtype is torch.int64:
         return indices if indices.is_cpu else indices.cpu(), False
     return integers(indices, x), False
@@ -357,8 +360,8 @@ def _check_bounds(places: Any, extent: int) -> bool:
     if not (count := places.numel()):
         return False
     if count <= _FEW_INDICES:
-        values = places.numpy(force=True)
-        if values.view("u8").max() < extent:
+        values = places.cpu().numpy().view(np.uint64)  # so that negative ones are huge
+        if values.item(values.argmax()) < extent:
             return True
     least, most = torch.stack(places.aminmax()).tolist()
     if least < -extent or most >= extent:

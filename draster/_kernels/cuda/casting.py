@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from draster._kernels.cuda.driver import cupy
-from draster._kernels.cuda.launching import address, contiguous, copy, copy_casting
+from draster._kernels.cuda.launching import address, cast_region, contiguous, copy
 from draster._kernels.cuda.memory import empty, uploaded
 from draster._kernels.cuda_plans import conversions
 
@@ -19,9 +19,11 @@ def convert(dst: Any, src: Any) -> None:
     """Do `dst[...] = src` for two views of one shape, which do not overlap."""
     if dst.dtype == src.dtype:
         copy(dst, src)
-    elif cast := conversions.cast(src.dtype, dst.dtype):
+    elif conversions.cast(src.dtype, dst.dtype):
         out = dst if _is_aligned(dst) else empty(dst.shape, dst.dtype)
-        copy_casting(out, src if _is_aligned(src) else contiguous(src), cast)
+        src = src if _is_aligned(src) else contiguous(src)
+        region = src.shape, src.strides, out.strides
+        cast_region(*region, src.dtype, out.dtype, address(src), address(out))
         if out is not dst:
             copy(dst, out)
     elif _cupy_casts(src.dtype) and _cupy_casts(dst.dtype):

@@ -11,6 +11,7 @@ import numpy as np
 from draster._kernels import Int64s
 from draster._kernels.cuda.driver import DEVICE_COUNT, cupy
 from draster._kernels.cuda.memory import empty
+from draster._kernels.cuda_plans import conversions
 from draster._kernels.cuda_plans.conversions import Conversion
 from draster._kernels.cuda_plans.launches import launches_for
 from draster._kernels.cuda_plans.loops import LISTED, MAX_LISTED, SECTOR_BYTES, Variant
@@ -59,13 +60,24 @@ def copy_region(
         launch(src, dst, 0, 0)
 
 
-def copy_casting(dst: Any, src: Any, cast: Conversion) -> None:
-    """Do as `copy` for aligned views of two dtypes. casts.cuh says why addresses are scaled."""
-    old, new, start = src.itemsize, dst.itemsize, address(src)
-    scaled, *strides = [n // new * old for n in (address(dst), *dst.strides)]
-    region = src.shape, src.strides, tuple(strides), old, start & _LOW_BITS, scaled & _LOW_BITS
-    for launch in _prepare(*region, cast=cast):
-        launch(start, scaled, 0, 0)
+def cast_region(
+    size: tuple[int, ...],
+    src_strides: tuple[int, ...],
+    dst_strides: tuple[int, ...],
+    old: np.dtype[Any],
+    new: np.dtype[Any],
+    src: int,
+    dst: int,
+) -> None:
+    """Do as `copy_region` for aligned items of two dtypes, which `conversions.cast` must take.
+
+    casts.cuh says why the destination's addresses are scaled.
+    """
+    scaled, *strides = [n // new.itemsize * old.itemsize for n in (dst, *dst_strides)]
+    bits = src & _LOW_BITS, scaled & _LOW_BITS
+    cast = conversions.cast(old, new)
+    for launch in _prepare(size, src_strides, tuple(strides), old.itemsize, *bits, cast=cast):
+        launch(src, scaled, 0, 0)
 
 
 def gather(

@@ -28,15 +28,6 @@ def empty(shape: Sequence[int], dtype: np.dtype[Any]) -> Any:
         ) from error
 
 
-def view_at(
-    address: int, shape: Sequence[int], strides: Sequence[int], dtype: np.dtype[Any], gpu: int
-) -> Any:
-    """View memory that another library owns. No stride may be negative."""
-    nbytes = dtype.itemsize + sum([(n - 1) * step for n, step in zip(shape, strides, strict=True)])
-    owned = cupy.cuda.UnownedMemory(address, nbytes, None, gpu)
-    return cupy.ndarray(tuple(shape), dtype, cupy.cuda.MemoryPointer(owned, 0), tuple(strides))
-
-
 def uploaded(array: np.ndarray) -> Any:
     """Do as `cupy.asarray` does, for any dtype."""
     return cupy.ndarray(array.shape, array.dtype, cupy.asarray(array.ravel().view(np.uint8)).data)
