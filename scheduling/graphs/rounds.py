@@ -25,6 +25,7 @@ from draster._regions.box import Box
 from draster.scheduling.graphs import grids
 from draster.scheduling.graphs.bundles import new_bundle
 from draster.scheduling.graphs.dependencies import DaskInputs, DaskSource, new_array, source_token
+from draster.scheduling.graphs.placement import PlannedTask
 from draster.scheduling.graphs.task_blocks import (
     FragmentView,
     Placeholder,
@@ -164,10 +165,10 @@ def build_round(
         arguments = inputs.arguments(expr, grids.box_at(groups, group))
         if len(places) == 1:
             key = (name, *places[0])
-            graph[key] = Task(key, make_chunk, TaskRef(plan), boxes[0], *arguments)
+            graph[key] = PlannedTask(key, make_chunk, TaskRef(plan), boxes[0], *arguments)
             continue
         together: Any = (f"draster-gather-{token}", *group)
-        graph[together] = Task(together, make_chunks, TaskRef(plan), boxes, *arguments)
+        graph[together] = PlannedTask(together, make_chunks, TaskRef(plan), boxes, *arguments)
         for index, place in enumerate(places):
             graph[name, *place] = Task((name, *place), operator.getitem, TaskRef(together), index)
     like = empty_on(device, (0,) * expr.ndim, expr.dtype)
