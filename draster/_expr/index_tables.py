@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from draster._kernels import Int64s
+from draster._kernels import Int64s, kernels_for
 from draster._kernels.permutation import Permutation
 from draster._regions.box import Shape, contiguous_boxes
 from draster._regions.piece import table_of
@@ -94,7 +94,8 @@ class Held:
     """The values that the caller's array has now.
 
     A large one is not copied in memory. It is saved to a temporary file, and loaded from there only
-    if its checksum shows that the caller has changed it.
+    if its checksum shows that the caller has changed it. With `copy_as` it is always copied, and
+    values that do not fit that type become the nearest that do.
     """
 
     def __init__(self, array: np.ndarray, copy_as: np.dtype[Any] | None = None) -> None:
@@ -105,7 +106,11 @@ class Held:
                 weakref.finalize(self, self._saved.close)
                 self._checksum = self._crc(save=True)
                 return
-        self.array, self.copied = np.array(array, copy_as, order="C"), True
+        self.array, self.copied = np.empty(array.shape, copy_as or array.dtype), True
+        if copy_as is None:
+            self.array[...] = array
+        else:
+            kernels_for("cpu").convert(self.array, array, saturate=True)
 
     def __getstate__(self) -> dict[str, Any]:
         self.check()
@@ -133,18 +138,20 @@ class Held:
 
 
 class _Integers:
-    """An index array for one axis, whose values are in bounds and may be negative."""
+    """An index array for one axis. Its values may be negative; out of bounds, they raise."""
 
-    def __init__(self, array: np.ndarray, extent: int) -> None:
+    def __init__(self, array: np.ndarray, axis: int, extent: int) -> None:
         once = tuple([slice(None if stride else 1) for stride in array.strides])
         array = array[(*once, ...)]  # a broadcast array is as small as its base
-        narrow = np.min_scalar_type(-max(extent, 1))
+        narrow = np.min_scalar_type(-extent - 1)  # both its ends are out of bounds
         if array.size * narrow.itemsize <= COPIED_BYTES < array.nbytes:
             self.held = Held(array, narrow)  # much sooner copied than saved and checked
         else:
             self.held = Held(array)
         self.shape, self._extent = self.held.array.shape, extent
-        self.negative = bool(self.held.array.min() < 0)
+        self.negative = not _all_below(self.held.array, extent)
+        if self.negative and not -extent <= self.held.array.min() <= self.held.array.max() < extent:
+            _check_bounds(array, axis, extent)
 
     def columns(self, places: Int64s) -> list[Int64s]:
         values = self.held.at(places).astype(np.int64, copy=False)
@@ -188,10 +195,12 @@ class _Mask:
 class ArraysTable(IndexTable):
     """Index arrays and masks, broadcast to the shape `leading`, whose elements are the entries."""
 
-    def __init__(self, indices: Sequence[np.ndarray], extents: Shape, leading: Shape) -> None:
+    def __init__(
+        self, indices: Sequence[np.ndarray], axes: Sequence[int], extents: Shape, leading: Shape
+    ) -> None:
         self.leading, self.shape = leading, (math.prod(leading), len(extents))
         self._parts = [
-            _Mask(index) if index.dtype == bool else _Integers(index, extents[column])
+            _Mask(index) if index.dtype == bool else _Integers(index, axes[column], extents[column])
             for column, index in _with_columns(indices)
         ]
         self.held, self._extents = [part.held for part in self._parts], extents
@@ -274,11 +283,11 @@ def index_table(
         listed = " ".join(map(str, shapes))
         raise IndexError(f"indexing arrays could not be broadcast together: {listed}") from None
     extents, count = tuple([shape[axis] for axis in axes]), math.prod(leading)
+    if 8 * count * len(axes) > TABLE_BYTES:
+        return leading, ArraysTable(indices, axes, extents, leading)
     for column, index in _with_columns(indices):
         if count and index.dtype != bool:
             _check_bounds(index, axes[column], extents[column])
-    if 8 * count * len(axes) > TABLE_BYTES:
-        return leading, ArraysTable(indices, extents, leading)
     table = np.empty((*leading, len(axes)), np.int64)
     columns = [
         c for index in indices for c in (_nonzero(index) if index.dtype == bool else [index])
@@ -290,9 +299,14 @@ def index_table(
     return leading, table.reshape(-1, len(axes))
 
 
+def _all_below(index: np.ndarray, extent: int) -> bool:
+    """Tell whether all lie in `range(extent)`, in one pass: unsigned, a negative one is huge."""
+    unsigned = index.view(index.dtype.str.replace("i", "u"))
+    return int(unsigned.max()) < min(extent, np.iinfo(index.dtype).max + 1)
+
+
 def _check_bounds(index: np.ndarray, axis: int, extent: int) -> None:
-    # Without its sign a negative int64 is huge, so one pass usually settles both ends.
-    if index.dtype == np.int64 and int(index.view(np.uint64).max()) < extent:
+    if _all_below(index, extent):
         return
     for end in int(index.min()), int(index.max()):
         if not -extent <= end < extent:

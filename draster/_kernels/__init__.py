@@ -92,7 +92,8 @@ class HostKernels(Kernels, Protocol):
     ) -> None:
         """Do `dst[...] = src` for two views of one shape, with NumPy's cast and its warnings.
 
-        With `saturate`, what is too large for float8_e4m3fn becomes its largest value, not NaN.
+        With `saturate`, what is too large for float8_e4m3fn becomes its largest value, not NaN,
+        and an integer that does not fit another integer type becomes the nearest that does.
         """
 
     def pick(self, dst: Any, src: Any, indices: Int64s, threads: int | None = None) -> bool:

@@ -56,6 +56,10 @@ repeat = take
 def convert(
     dst: np.ndarray, src: np.ndarray, threads: int | None = None, *, saturate: bool = False
 ) -> None:
+    if saturate and dst.dtype.kind in "iu" and src.dtype.kind in "iu":
+        old, new = np.iinfo(src.dtype), np.iinfo(dst.dtype)
+        np.clip(src, max(old.min, new.min), min(old.max, new.max), out=dst, casting="unsafe")
+        return
     np.copyto(dst, src, casting="unsafe")
     if saturate and dst.dtype.name == "float8_e4m3fn":  # whose NaN follows its largest value
         bits = dst.view(np.uint8)

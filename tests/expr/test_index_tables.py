@@ -75,6 +75,26 @@ def test_take_along_axis_of_an_array_in_memory(borrowing, monkeypatch, axis, cop
         assert_same(y[..., 1:], expected[..., 1:])
 
 
+@pytest.mark.parametrize("dtype", ["i8", ">i8", "i4", "u4"])
+@pytest.mark.parametrize("extent", [30, 127, 128])
+def test_narrowing_hides_no_bad_index(borrowing, monkeypatch, dtype, extent):
+    monkeypatch.setattr(index_tables, "COPIED_BYTES", 2000)
+    x, limits = arange(2, extent), np.iinfo(dtype)
+    index = RANDOM.integers(max(-extent, limits.min), extent, 1000).astype(dtype)
+    assert_same(dr.asarray(x)[:, index], x[:, index])
+    for bad in extent, -extent - 1, 2**16 + 1, 1 - 2**16, limits.max, limits.min or extent:
+        if bad >= limits.min:
+            index[700] = bad
+            with pytest.raises(IndexError, match=f"index {bad} is out of bounds for axis 1"):
+                dr.asarray(x)[:, index]
+
+
+@pytest.mark.parametrize("dtype", ["i1", ">i2"])
+def test_negative_indices_of_a_type_that_is_narrower_than_the_axis(borrowing, dtype):
+    x, index = arange(2**16 + 9), np.array([5, -1, 3, -128, 127], dtype)
+    assert_same(dr.asarray(x)[index], x[index])
+
+
 def test_an_index_of_a_few_mib_may_still_change():
     index = RANDOM.integers(30, size=2**20)
     y, expected = dr.asarray(DATA[:, 0, 0])[index], DATA[index, 0, 0]

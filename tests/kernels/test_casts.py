@@ -85,6 +85,17 @@ def test_saturating_gives_pytorchs_values(old, kernels):
         assert_same(actual[~nan], expected[~nan])  # its NaNs differ with the array's length
 
 
+@pytest.mark.parametrize("new", ["i1", "i2", "i4"])
+@pytest.mark.parametrize("kernels", [cpu, reference])
+def test_saturating_integers(new, kernels):
+    powers, limits = 2 ** np.arange(63), np.iinfo(new)
+    x = np.add.outer(np.append(powers, -powers), np.arange(-3, 4))
+    for view in x, x.T, x[::-1, ::2], np.tile(x, (9, 9)).T:
+        expected = view.clip(limits.min, limits.max).astype(new)
+        assert_same(converted(view, new, kernels, saturate=True), expected)
+        assert_same(converted(view, new, kernels), view.astype(new))
+
+
 def scrambled(rng, shape, dtype):
     """A view of random bytes with its axes permuted, reversed and strided, and its base."""
     order, steps = rng.permutation(len(shape)), rng.choice([1, 1, 1, 1, -1, 2], len(shape))

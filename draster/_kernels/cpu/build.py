@@ -20,7 +20,7 @@ from draster._kernels.cpu import (
     tiled,
 )
 from draster._kernels.cpu.layout import CAST_LANES
-from draster._kernels.cpu.native import has_half, permutes_lines
+from draster._kernels.cpu.native import foresees_rows, has_half, permutes_lines
 
 # Two halves that do not call each other, to compile at the same time.
 HALVES = (
@@ -45,6 +45,7 @@ _LINKED_LATER = (
     "copy_region",
     "work",
     "look_up",
+    "foresees_rows",
     "permutes_lines",
     "pick_line",
     "from_half",
@@ -90,6 +91,7 @@ def link(modules: list[str], machine: Any, features: str) -> Any:
         _look_up(machine.triple, features),
         _half_casts(has_half(machine.triple, features)),
         _line_permutes(permutes_lines(features)),
+        _constant("foresees_rows", foresees_rows(features)),
     )
     linked = llvm.parse_assembly("\n".join([_LIBC, *own]))
     linked.triple, linked.data_layout = machine.triple, str(machine.target_data)
@@ -141,6 +143,10 @@ def _build_half(half: int, triple: str, cpu: str, features: str) -> bytes:
     return machine.emit_object(link(lower(half), machine, features))
 
 
+def _constant(name: str, value: bool) -> str:
+    return f"define i64 @draster_{name}() alwaysinline {{ ret i64 {int(value)} }}"
+
+
 def _half_casts(supported: bool) -> str:
     """Return the IR that casts to and from float16.
 
@@ -173,7 +179,7 @@ def _line_permutes(supported: bool) -> str:
     return "\n".join(
         [
             f"declare {line} @{name}({line}, {line}, {line})" * supported,
-            f"define i64 @draster_permutes_lines() alwaysinline {{ ret i64 {int(supported)} }}",
+            _constant("permutes_lines", supported),
             f"define {line} @draster_pick_line({line} %a, {line} %b, {line} %at) alwaysinline {{",
             *(body if supported else ["unreachable"]),
             "}",

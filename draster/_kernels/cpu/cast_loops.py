@@ -108,6 +108,8 @@ def _cast_run(code: Code, cast: Int, src: Int, dst: Int, count: Int) -> None:
                         code.prefetch(address + ahead + line)
             if kind == "table":
                 _look_up(code, detail, source, target, old, new)
+            elif kind == "clamp":
+                code.store(target, _clamped(code, code.load(source, _LANES * sizes[0]), new))
             else:
                 items = code.load(source, _LANES * sizes[0])
                 code.store(target, _Cast(code, cast, detail).between(old, new, items))
@@ -125,6 +127,14 @@ def _look_up(code: Code, table: Int, src: Int, dst: Int, src_bytes: int, dst_byt
             sticky = builder.add(builder.and_(key, I64(0xFFFF)), I64(0xFFFF))
             key = builder.lshr(builder.or_(key, sticky), I64(16))
         code.store(dst + lane * dst_bytes, code.load(table + Int(code, key) * dst_bytes, dst_bytes))
+
+
+def _clamped(code: Code, items: Vector, new: str) -> Vector:
+    builder, limits, wide = code.builder, np.iinfo(new), code.view(items, 8)
+    for beyond, end in ("<", limits.min), (">", limits.max):
+        ends = wide.type([end] * _LANES)
+        wide = builder.select(builder.icmp_signed(beyond, wide, ends), ends, wide)
+    return builder.trunc(wide, ir.VectorType(ir.IntType(limits.bits), _LANES))
 
 
 def _all(number: int) -> Vector:

@@ -116,7 +116,7 @@ def _cast_for(
     if not (old.isnative and new.isnative):
         return None
     table, detail, names = None, 0, (old.name, new.name)
-    loop: tuple[Any, ...] = ("vector", *names)
+    loop: tuple[Any, ...] = ("clamp" if saturate and old.name == "int64" else "vector", *names)
     if loop not in at.CASTS or ("float16" in names and not library().has_half):
         loop = ("table", old.itemsize, new.itemsize)
         number = old.name in at.NUMBER_BYTES or old.name.startswith(("bool", "float8"))

@@ -122,10 +122,8 @@ def _copy_planes(
     declined = nbytes > most * code.select(suited, _SUITED_BYTES, plane.move_bytes)
     src_at, dst_at = Variable(code, src), Variable(code, dst)
     with code.loop(0, code.select(declined, 0, planes.get())):
-        uncached = most.equals(UNCACHED)
-        for case in code.first_of(
-            [uncached & (run >= LINE_BYTES), uncached & plane.reverses, run > 0]
-        ):
+        prefetches = most.equals(UNCACHED) & (run >= LINE_BYTES)
+        for case in code.first_of([prefetches, plane.reverses, run > 0]):
             (plane.move_lines, plane.reverse_lines, plane.copy)[case](src_at.get(), dst_at.get())
         with code.escapable() as escape, code.loop(outer, end, _AXIS_BYTES) as axis:
             size, src_stride, dst_stride, position = axis.words(4)
@@ -153,7 +151,7 @@ class _Plane:
         spread = (inner[1] & (_CROWDED_BYTES - 1)).differs(0) | (inner[0] <= _SHORT_LOOP)
         stays = spread & ((inner[0] <= _CACHED_ROWS) | (code.abs(inner[1]) <= LINE_BYTES))
         wide = self.transposes | (run >= 8)
-        self.is_quick = self.fills | (run >= LINE_BYTES) | (wide & stays)
+        self.is_quick = self.fills | self.reverses | (run >= LINE_BYTES) | (wide & stays)
 
     def copy(self, src: Int, dst: Int) -> None:
         code, sizes = self.code, TRANSPOSE_ITEMSIZES
@@ -186,7 +184,7 @@ class _Plane:
                 source = src + y * self.outer[1] + (sizes[number] - LINE_BYTES) - x
                 target = dst + y * self.outer[2] + x
                 code.prefetch(source + self.outer[1])
-                code.prefetch(target + AHEAD_BYTES)
+                vectors.prefetch_result(code, target + AHEAD_BYTES)
                 items = code.view(code.load(source, LINE_BYTES), sizes[number])
                 code.store(target, code.shuffle(items, items, range(items.type.count)[::-1]))
 

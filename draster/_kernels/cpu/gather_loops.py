@@ -72,7 +72,7 @@ def _pick_rows(code: Code, call: Int) -> None:
                 (src, dst, indices), items = places(first), code.min(count - first, _BATCH)
                 with code.loop(0, nbytes * items, LINE_BYTES) as line:
                     code.prefetch(starts[0] + next_row + first * stride + line)
-                    code.prefetch(dst + AHEAD_BYTES + line)
+                    vectors.prefetch_result(code, dst + AHEAD_BYTES + line)
                 packed = items.equals(_BATCH) & steps[2].equals(index_bytes)
                 width = code.select(packed, index_bytes, 0)
                 checked = _check_batch(code, indices, width, extent, positions)

@@ -72,9 +72,9 @@ CHANNELS = (2, 3, 4)  # of images whose bytes are picked out by shuffles, before
 CAST_LANES = 16
 ZIP_BYTES = 32  # of each source, in a step of `zip_runs`
 FLOATS = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
-NUMBER_BYTES = {"uint8": 1, "int8": 1, "uint16": 2, "int16": 2, "int32": 4, **FLOATS}
+NUMBER_BYTES = {"uint8": 1, "int8": 1, "uint16": 2, "int16": 2, "int32": 4, "int64": 8, **FLOATS}
 CASTS: tuple[tuple[str, Any, Any], ...] = (
-    *(("vector", old, "float32") for old in NUMBER_BYTES if old != "float32"),
+    *(("vector", old, "float32") for old in NUMBER_BYTES if old not in ("float32", "int64")),
     *(("vector", old, "float64") for old in ("uint16", "int16", "float32")),
     *(
         ("vector", old, new)
@@ -82,7 +82,8 @@ CASTS: tuple[tuple[str, Any, Any], ...] = (
         for new in ("float16", "bfloat16")
         if old != new
     ),
-    *(("vector", "float32", new) for new in NUMBER_BYTES if new not in FLOATS),
+    *(("vector", "float32", new) for new in NUMBER_BYTES if new not in (*FLOATS, "int64")),
+    *(("clamp", "int64", new) for new in ("int8", "int16", "int32")),
     *(("table", *sizes) for sizes in ((1, 1), (1, 2), (1, 4), (1, 8), (2, 1), (4, 1))),
 )
 

@@ -60,10 +60,10 @@ class Library:
         self.triangle_rows = self._bind("triangle_rows", ctypes.c_void_p)
         self.zip_runs = self._bind("zip_runs", ctypes.c_void_p)
         self.cast_run_address = self._engine.get_function_address("draster_cast_run")
-        triple, cpu, features = host()
+        triple, _, features = host()
         self.has_half = has_half(triple, features)
         self.permutes_lines = permutes_lines(features)
-        self.foresees_rows = cpu.startswith("znver")  # on AMD's Zen, prefetching slows a cast
+        self.foresees_rows = foresees_rows(features)
         launch = self._bind("launch", word, word, ctypes.c_void_p, ctypes.c_void_p, *[word] * 4)
         mail = np.zeros(layout.MAILBOXES * layout.LINE_BYTES // 8, np.int64)
         ctypes.pythonapi.Py_IncRef(array(mail))  # a thread may still wait there while Python exits
@@ -156,6 +156,11 @@ def has_half(triple: str, features: str) -> bool:
 def permutes_lines(features: str) -> bool:
     """Return whether one instruction picks a cache line's worth of bytes from two registers."""
     return {"+avx512bw", "+avx512vbmi"} <= set(features.split(","))
+
+
+def foresees_rows(features: str) -> bool:
+    """Return whether prefetching only slows a walk through adjacent lines, as on AMD's Zen."""
+    return "+clzero" in features.split(",")  # which no other processor has
 
 
 def compile_for(target: tuple[str, str, str]) -> bytes:

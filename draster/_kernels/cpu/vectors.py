@@ -113,8 +113,14 @@ def move_lines(code: Code, src: Int, dst: Int, nbytes: Int, next_src: Int, next_
     with code.loop(0, nbytes, LINE_BYTES) as at:
         at = code.min(at, nbytes - LINE_BYTES)
         code.prefetch(next_src + at)
-        code.prefetch(next_dst + at)
+        prefetch_result(code, next_dst + at)
         code.store(dst + at, code.load(src + at, LINE_BYTES))
+
+
+def prefetch_result(code: Code, address: Int) -> None:
+    """Prefetch a line of a result that is written in order, unless the processor does better."""
+    with code.when(code.call_c("draster_foresees_rows").equals(0)):
+        code.prefetch(address)
 
 
 def move_part_of_line(code: Code, src: Int, dst: Int, nbytes: Int) -> None:
