@@ -25,7 +25,7 @@ _AHEAD = 16  # indices, for prefetching
 _INDEX_WIDTHS = (8, 4, 2, 1)
 _BATCH = 64  # items
 _LANES = 8  # indices that are checked at once
-_UNROLL = 4
+_UNROLL = 8
 _MASK_STEP = 8
 
 
@@ -124,14 +124,24 @@ def _move_batch(
     code: Code, at: list[Int], steps: list[Int], stride: Int, positions: Int, count: Int, size: Int
 ) -> None:
     src, dst, whole = Variable(code, at[0]), Variable(code, at[1]), count & -_UNROLL
-    for number in code.first_of(map(size.equals, _WIDTHS)):
+    in_row = steps[0].equals(0) & steps[1].equals(size) & stride.equals(size)
+
+    def move(width: int, src_step: Int | int, dst_step: Int | int, stride: Int | int) -> None:
         for start, stop, unroll in ((0, whole, _UNROLL), (whole, count, 1)):
             with code.loop(start, stop, unroll) as first:
                 for k in range(unroll):
                     item = src.get() + positions[first + k] * stride
-                    code.store(dst.get(), code.load(item, _WIDTHS[number]))
-                    src.set(src.get() + steps[0])
-                    dst.set(dst.get() + steps[1])
+                    code.store(dst.get(), code.load(item, width))
+                    src.set(src.get() + src_step)
+                    dst.set(dst.get() + dst_step)
+
+    for number in code.first_of(map(size.equals, _WIDTHS)):
+        width = _WIDTHS[number]
+        with code.either(in_row) as (packed, strided):
+            with packed:  # constant steps cost no instructions of their own
+                move(width, 0, width, width)
+            with strided:
+                move(width, steps[0], steps[1], stride)
 
 
 def compress_parts(call_address: int) -> int:
