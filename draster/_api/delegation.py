@@ -19,6 +19,7 @@ from draster._api.conversion.array_conversion import (
     from_buffer,
     is_dask,
     is_lazy,
+    on_host,
     to_buffer,
     to_expr,
 )
@@ -106,6 +107,12 @@ def call(
     _each_array(arrays.append, (*args, *options.values()))
 
     def run(library: str, operand: Callable[[Any], Any], result: Callable[[Any], Any]) -> Any:
+        if library == "cupy" and any("float8" in str(getattr(x, "dtype", "")) for x in arrays):
+            from draster._kernels.cuda.memory import uploaded  # CuPy cannot compute with these
+
+            return run(
+                "numpy", lambda x: on_host(operand(x)), lambda y: result(uploaded(np.asarray(y)))
+            )
         keywords = {key: _each_array(operand, value) for key, value in options.items()}
         function = find(library)
         if library == "dask.array" and _query_planning():

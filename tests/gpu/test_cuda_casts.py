@@ -117,6 +117,30 @@ def test_choosing_values_keeps_bfloat16():
     assert_same(dr.where(put(x > 7), put(x), 0).get(), np.where(x > 7, x, 0))
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        dr.tril,
+        dr.sum,
+        lambda x: dr.add(x, x),
+        lambda x: dr.multiply(x, 2.5),
+        lambda x: dr.where(dr.greater(x, 7), x, x[:1]),
+        lambda x: (dr.asarray(x).T + 1).compute(),
+    ],
+)
+def test_arithmetic_on_float8(call):
+    x = arange(4, 5).astype("float8_e4m3fn")
+    assert_same(call(put(x)).get(), np.asarray(call(x)))
+
+
+def test_assignment_to_float8():
+    x, row = arange(4, 5).astype("float8_e5m2"), arange(5, dtype="f4") / 3
+    lazy = dr.asarray(put(x))
+    for key, value, given in [(1, row, put(row)), ((..., 2), 9.5, 9.5), (x > 15, -1, -1)]:
+        x[key], lazy[key] = value, given
+    assert_same(lazy.compute().get(), x)
+
+
 @pytest.mark.parametrize("old", ["uint8", "float32", "float8_e4m3fn"])
 @pytest.mark.parametrize("new", ["float16", "bfloat16", "float8_e4m3fn"])
 def test_large_tensors_get_pytorchs_values(monkeypatch, old, new):

@@ -35,7 +35,13 @@ def assign(array_type: type[Handle], x: Handle, key: Any, value: Any) -> None:
         target = values.load_copy(x._expr, "this assignment")
     if is_lazy(value):
         value = values.load(to_expr(value), "this assignment", device_of(x._node))
-    target[key] = to_buffer(value) if hasattr(value, "__dlpack_device__") else value
+    value = to_buffer(value) if hasattr(value, "__dlpack_device__") else value
+    if isinstance(target, np.ndarray):
+        target[key] = value
+    else:
+        from draster._kernels.cuda.casting import set_items
+
+        set_items(target, key, value)
     x._node = build.from_array(target).with_metadata(x._node.metadata)
     x._formula, x._unshared = None, target
 

@@ -61,6 +61,16 @@ def assign(dst: Any, src: Any, casting: Any) -> None:
     convert(dst, cupy.broadcast_to(src, dst.shape))
 
 
+def set_items(dst: Any, key: Any, value: Any) -> None:
+    """Do `dst[key] = value`, which CuPy cannot for float8."""
+    if not dst.dtype.name.startswith("float8"):
+        dst[key] = value
+    elif isinstance(value, cupy.ndarray):
+        dst.view(np.uint8)[key] = converted(value, dst.dtype).view(np.uint8)
+    else:
+        dst.view(np.uint8)[key] = uploaded(np.array(value, dst.dtype).view(np.uint8))
+
+
 def _is_aligned(array: Any) -> bool:
     return not array.nbytes or not math.gcd(address(array), *array.strides) % array.itemsize
 
