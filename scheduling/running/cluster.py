@@ -16,11 +16,11 @@ from typing import Any
 
 import cloudpickle
 import distributed
-from dask.task_spec import Task
 
 from draster._io.folder import Folder
 from draster._kernels.cores import usable_cores
 from draster._storage.source import Source
+from draster.scheduling.graphs.placement import PlannedTask
 from draster.scheduling.planning.budget import Budget, default_memory
 from draster.scheduling.running import worker
 from draster.scheduling.running.gpu import gpu_cluster
@@ -103,7 +103,9 @@ class ClusterRunner(Runner):
             sent_plan = self._sent_plan = self.client.submit(
                 worker.PickledPlan, token, payload, key=f"draster-plan-{token}"
             )
-        return lambda key, function, *args: Task(key, worker.call, sent_plan, function, *args)
+        return lambda key, function, *args: PlannedTask(
+            key, worker.call, sent_plan, function, *args
+        )
 
     def run(
         self,

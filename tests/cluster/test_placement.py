@@ -48,3 +48,12 @@ def test_few_chunks_of_a_file_are_made_on_all_workers(client, source):
         client.gather(distributed.futures_of(turned))
     assert tasks_of_each_worker(stream) == [2, 2]
     assert_same(client.compute(turned).result(), VALUES.T)
+
+
+def test_few_slabs_are_stored_by_all_workers(client, source, tmp_path):
+    options = {"chunks": (32, 96), "memory": "100KiB", "sync": False}
+    with distributed.get_task_stream(client) as stream:
+        report = dr.store(source, tmp_path / "out.zarr", scheduler=client, **options)
+    assert report.tasks_run == 2
+    assert tasks_of_each_worker(stream) == [1, 1]
+    assert_same(np.asarray(dr.open(tmp_path / "out.zarr")), VALUES)

@@ -229,7 +229,6 @@ def test_a_worker_that_joins_later_is_checked(
             {} if function is worker.check else ask(runner, function, *args)
         ),
     )
-    x = dr.concat([x] * 3, axis=1)  # dask leaves a few tasks to the worker that has the plan
     client.run(watch, tmp_path / "log", 0.05)
     with pytest.raises(OSError, match=f"worker .*{private[1]}.* cannot .* the {hidden}"):
         dr.store(x, tmp_path / "out.zarr", scratch=places["scratch"], scheduler=client, **TURN)
