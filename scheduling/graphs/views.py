@@ -1,6 +1,8 @@
 """Rearrange a dask array where no data moves between its chunks: mostly, as views of them.
 
-Each task has one input, so dask fuses it with its neighbours, unless it only merges whole chunks.
+Each task has one chunk as input, so dask fuses it with its neighbours, unless it only merges whole
+chunks. A chunk that is data in the graph is not worth fusing: dask would run a second task to give
+the result its name. So tasks that read such chunks also depend on their `Viewer`.
 """
 
 from __future__ import annotations
@@ -19,7 +21,7 @@ from dask.array import chunk
 from dask.array.core import Array
 from dask.array.utils import meta_from_array
 from dask.base import tokenize
-from dask.task_spec import Alias, List, Task, TaskRef
+from dask.task_spec import Alias, DataNode, List, Task, TaskRef
 
 from draster._expr import build
 from draster._expr.nodes import Affine, Concat, Expr, Leaf, Reshape, Take
@@ -47,9 +49,12 @@ class Viewer:
 
     dtype: np.dtype[Any]
     device: Device
+    key: str | None = None  # in the graph, if tasks are to depend on it
 
     def task(self, key: Any, recipe: Recipe) -> Task | Alias:
-        if not recipe[2] and any(key[1:]):  # the first is a task, by which `viewer_of` finds us
+        if self.key:
+            return Task(key, _view, TaskRef(self.key), TaskRef(recipe[0]), *recipe[1:])
+        if not recipe[2] and any(key[1:]):  # the first is checked, since it sets the result's dtype
             return Alias(key, recipe[0])
         return Task(key, _view, self, TaskRef(recipe[0]), *recipe[1:])
 
@@ -74,10 +79,16 @@ def _merge(viewer: Viewer, blocks: Sequence[Any], shapes: Sequence[Shape], axis:
 
 def viewer_of(array: Array) -> Viewer | None:
     """Return what the tasks share, if the dask array is made by `as_views` and not persisted."""
-    for key, task in array.dask.layers.get(array.name, {}).items():
-        if key[0] == array.name and isinstance(task, Task) and task.func in (_view, _merge):
-            return task.args[0]
-    return None
+    first = next(iter(array.dask.layers.get(array.name, {}).values()), None)
+    return viewer if isinstance(first, DataNode) and isinstance(viewer := first(), Viewer) else None
+
+
+def holds_data(array: Array) -> bool:
+    """Tell whether the chunks are in the graph, as after `from_array`, or `persist` on threads."""
+    layer = array.dask.layers.get(array.name)
+    if layer is None or not layer.is_materialized():
+        return False
+    return isinstance(layer.get((array.name, *[0] * array.ndim)), np.ndarray | DataNode)
 
 
 class _Views(NamedTuple):
@@ -149,14 +160,18 @@ def as_views(expr: Expr, chunks: Chunks, device: Device, *, exact: bool) -> Arra
         own = chunks
     elif own != chunks and (exact or not small or len(recipes) > most):
         return None
-    token = tokenize(fingerprint(expr), list(map(source_token, read)), repr(own), "views")
-    name, viewer = f"draster-rearrange-{token}", Viewer(expr.dtype, device)
+    fusable = len(recipes) < 2 * len({key for key, _, _ in recipes})  # only a chunk used once is
+    held = fusable and all(holds_data(source.array) for source in read)
+    token = tokenize(repr((fingerprint(expr), list(map(source_token, read)), own, held, "views")))
+    name, shared = f"draster-rearrange-{token}", f"draster-viewer-{token}"
+    viewer = Viewer(expr.dtype, device, shared if held else None)
+    graph: dict[Any, Any] = {shared: DataNode(shared, viewer)}
     places = itertools.product([name], *[range(len(along)) for along in own])
     if axis is None:
-        graph = {key: viewer.task(key, recipe) for key, recipe in zip(places, recipes, strict=True)}
+        graph |= {key: viewer.task(key, each) for key, each in zip(places, recipes, strict=True)}
     else:
         pairs = zip(places, _neighbours(views, chunks, axis), strict=True)
-        graph = {key: viewer.merging_task(key, group, axis) for key, group in pairs}
+        graph |= {key: viewer.merging_task(key, group, axis) for key, group in pairs}
     like = meta_from_array(read[0].array, expr.ndim)
     return new_array(graph, name, own, like, [source.array for source in read])
 

@@ -7,6 +7,7 @@ import dask.array as da
 import numpy as np
 import pytest
 import zarr
+from dask.callbacks import Callback
 
 import draster as dr
 from draster.scheduling.graphs import arrays
@@ -98,6 +99,30 @@ def test_rechunk_gives_the_chunks_that_dask_gives(chunks):
     result = dr.rechunk(x, chunks)
     assert result.chunks == x.rechunk(chunks).chunks
     assert_same(result.compute(), X)
+
+
+@pytest.mark.parametrize("own", [(4, 6, 8), ((4, 10), 6, 3), ((4, 4, 2, 4), (6, 0), 8)], ids=str)
+def test_a_rechunk_that_changes_nothing_adds_no_task(own):
+    x = da.from_array(X, own)
+    for chunks in x.chunks, 4, 8, [4, -1, 9], (4, 6, 3), {0: 4}, {-1: -1}, {0: 10, 1: 6}:
+        result, expected = dr.rechunk(x, chunks), x.rechunk(chunks)
+        assert [[n for n in along if n] for along in result.chunks] == [
+            [n for n in along if n] for along in expected.chunks
+        ]
+        assert (result.name == x.name) == (result.chunks == x.chunks)
+        result[0] = -1
+        assert_same(x.compute(), X)
+
+
+def test_a_view_of_held_chunks_runs_one_task_for_each():
+    lazy = da.from_array(X, (4, 6, 8)) + 1
+    for x, most in (lazy, 8), (lazy.persist(), 4):
+        result, ran = dr.flip(x), []
+        with Callback(pretask=lambda key, *_, ran=ran: ran.append(key)):
+            kept = result.persist(scheduler="sync")
+        assert len(ran) <= most
+        assert_same(kept.compute(), np.flip(X + 1))
+        assert len(dr.flip(result, axis=0).dask.layers) == len(x.dask.layers) + 1
 
 
 def test_a_lazy_array_is_stored_in_its_new_chunks(tmp_path):
