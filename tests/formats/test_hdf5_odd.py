@@ -75,6 +75,22 @@ def test_netcdf3_is_checked_by_the_library_that_is_installed(tmp_path, monkeypat
         assert_source_reads(np.random.default_rng(0), source, np.asarray(variables[name][1]))
 
 
+@pytest.mark.parametrize("padding", ["NULLTERM", "NULLPAD", "SPACEPAD"])
+def test_padded_text_in_attributes_is_read_as_h5py_reads_it(padding):
+    texts = [b"exact", b"ab\0\0\0", b"ab\0cd", b"ab   ", b"\0junk", "Zür\0".encode()]
+    with h5py.File("in.h5", "w") as file:
+        x = file.create_dataset("x", data=[1])
+        kind = h5py.h5t.C_S1.copy()
+        kind.set_size(5)
+        kind.set_cset(h5py.h5t.CSET_UTF8)
+        kind.set_strpad(getattr(h5py.h5t, f"STR_{padding}"))
+        for number, text in enumerate(texts):
+            attr = h5py.h5a.create(x.id, b"%d" % number, kind, h5py.h5s.create(h5py.h5s.SCALAR))
+            attr.write(np.array(text, "S5"), kind)
+        expected = {name: value.decode() for name, value in x.attrs.items()}
+    assert dr.open("in.h5").attrs == expected
+
+
 def test_attributes_that_h5py_cannot_read_are_dropped_with_a_warning():
     with h5py.File("a.h5", "w") as file:
         x = file.create_dataset("x", data=arange(3))

@@ -37,11 +37,11 @@ def read_attrs(node: h5py.HLObject, *, netcdf: bool, scale: bool = False) -> dic
 
     It saves time to be told that `node` is a dimension `scale`.
     """
-    attrs, stored = {}, node.attrs
-    for name in map(decoded, stored):
+    attrs = {}
+    for name in map(decoded, node.attrs):
         if name not in _BOOKKEEPING and not (scale and name in ("CLASS", "NAME")):
             try:
-                attrs[name] = _plain(stored[encoded(name)], node, netcdf)
+                attrs[name] = _plain(read_attr(node, encoded(name)), node, netcdf)
             except LIBRARY_ERRORS as error:
                 warn_dropped(name, node.name, error)
     if isinstance(attrs.get("CLASS"), str) and attrs["CLASS"] == "DIMENSION_SCALE":
@@ -51,6 +51,17 @@ def read_attrs(node: h5py.HLObject, *, netcdf: bool, scale: bool = False) -> dic
     if isinstance(fill, str) and isinstance(node, h5py.Dataset) and node.dtype.kind == "S":
         attrs["_FillValue"] = encoded(fill)
     return attrs
+
+
+def read_attr(node: h5py.HLObject, name: bytes) -> Any:
+    """Do as `node.attrs[name]`, but faster for a C string, which most of NetCDF's are."""
+    attr = h5py.h5a.open(node.id, name)
+    kind = attr.get_type()
+    fixed = isinstance(kind, h5py.h5t.TypeStringID) and not kind.is_variable_str()
+    if fixed and kind.get_strpad() == h5py.h5t.STR_NULLTERM and attr.shape == ():
+        attr.read(text := np.empty((), f"S{kind.get_size()}"), kind)
+        return text.tobytes().partition(b"\0")[0]
+    return node.attrs[name]
 
 
 def warn_dropped(name: str, owner: str | bytes | None, reason: object) -> None:

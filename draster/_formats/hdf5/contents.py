@@ -35,14 +35,16 @@ def open_hdf5(file: StoredFile) -> Contents:
         tree = _Tree(hdf5, file.folder.remote)
         dimensions = Dimensions(tree.datasets)
         netcdf = "_NCProperties" in hdf5.attrs or dimensions.netcdf
-        arrays = {}
+        arrays, user_block = {}, bool(hdf5.userblock_size)
         for path, dataset in tree.datasets.items():
             if path not in dimensions.bare:
                 name = path.replace(NOT_A_COORDINATE, "") if netcdf else path
                 shape = dimensions.shape(path) if netcdf else None
                 try:
                     reach = tree.reaches[path]
-                    arrays[name] = _source(file, dataset, path, shape, dimensions, netcdf, reach)
+                    arrays[name] = _source(
+                        file, dataset, path, shape, dimensions, netcdf, reach, user_block
+                    )
                 except LIBRARY_ERRORS as error:
                     tree.refuse(name, error)
         group_attrs = {path: read_attrs(node, netcdf=netcdf) for path, node in tree.groups.items()}
@@ -59,7 +61,8 @@ def dataset_source(dataset: h5py.Dataset, file: StoredFile) -> Source:
     with file.naming_errors(OSError):
         reach.check_storage(dataset)
         netcdf = "_NCProperties" in dataset.file.attrs
-        return _source(file, dataset, name, None, Dimensions({name: dataset}), netcdf, reach)
+        dimensions, user_block = Dimensions({name: dataset}), bool(dataset.file.userblock_size)
+        return _source(file, dataset, name, None, dimensions, netcdf, reach, user_block)
 
 
 class _Tree:
@@ -106,10 +109,11 @@ def _source(
     dimensions: Dimensions,
     netcdf: bool,
     reach: Reach,
+    user_block: bool,  # HDF5 releases disagree on whether offsets count one
 ) -> Source:
     if shape is None:
         shape = (0,) if dataset.shape is None else dataset.shape
-    dtype, item_shape = _item_type(dataset)
+    dtype, item_shape, as_numpy = _item_type(dataset)
     encoding = {}
     if text := dtype.kind == "U":
         width, utf8 = _measured(file, name, dataset)
@@ -118,8 +122,8 @@ def _source(
     dims = dimensions.names(name)
     attrs = read_attrs(dataset, netcdf=netcdf, scale=name in dimensions.scale_paths)
     attrs = with_numbers(attrs, dtype) if netcdf else attrs
-    fill_value, own_fill = fitting_fill(attrs.get("_FillValue"), dtype), _own_fill(dataset)
-    if own_fill is not None and not netcdf:
+    fill_value = fitting_fill(attrs.get("_FillValue"), dtype)
+    if not netcdf and (own_fill := _own_fill(dataset)) is not None:
         fill_value = None if text else own_fill
     chunks = dataset.chunks
     metadata = Metadata(
@@ -133,9 +137,9 @@ def _source(
     library = DatasetSource(file, dataset, name, shape + item_shape, dtype, metadata, reach)
     if math.prod(shape) and shape != dataset.shape:
         default: Any = _NETCDF_FILLS.get(dtype.str[1:], np.zeros((), dtype)[()])
-        tail = next(v for v in (own_fill, fill_value, default) if v is not None)
+        tail = next(v for v in (_own_fill(dataset), fill_value, default) if v is not None)
         library.tail = decoded(tail) if text else tail
-    elif math.prod(shape) and not library.other_files and _lies_as_numpy(dataset, dtype):
+    elif math.prod(shape) and as_numpy and not (library.other_files or user_block):
         if (offset := _contiguous_offset(dataset)) is not None:
             raw = file.raw(offset, shape, dtype, metadata)
             raw.library = library.reference
@@ -146,20 +150,25 @@ def _source(
     return library
 
 
-def _item_type(dataset: h5py.Dataset) -> tuple[np.dtype[Any], Shape]:
-    """Return the dtype, and the shape of items that are arrays. Raise if NumPy has no such type."""
-    dtype, item_shape = dataset.dtype, ()
+def _item_type(dataset: h5py.Dataset) -> tuple[np.dtype[Any], Shape, bool]:
+    """Return the dtype, the shape of items that are arrays, and whether they lie as in NumPy.
+
+    Raise if NumPy has no such type.
+    """
+    dtype = whole = dataset.dtype
+    item_shape: Shape = ()
     while dtype.subdtype:
         dtype, item_shape = dtype.subdtype[0], item_shape + dtype.subdtype[1]
     if dtype.kind == "O" and h5py.check_string_dtype(dtype):
-        return np.dtype(np.str_), item_shape
+        return np.dtype(np.str_), item_shape, False
     if dtype.hasobject:
         raise TypeError("it holds references or lists of varying length, which draster cannot move")
-    if h5py.h5t.find(dataset.id.get_type(), h5py.h5t.py_create(dataset.dtype)) is None:
+    stored, wanted = dataset.id.get_type(), h5py.h5t.py_create(whole)
+    if not (same := stored == wanted) and h5py.h5t.find(stored, wanted) is None:
         raise TypeError(f"h5py cannot convert its type to {dtype}")
     if dtype.metadata:  # h5py's notes on enumerations, encodings and opaque types
         dtype = np.dtype(dtype.descr if dtype.names else dtype.str)
-    return dtype, item_shape
+    return dtype, item_shape, same and not whole.subdtype
 
 
 def _measured(file: StoredFile, name: str, dataset: h5py.Dataset) -> tuple[int, bool]:
@@ -181,15 +190,6 @@ def _own_fill(dataset: h5py.Dataset) -> Any:
         with contextlib.suppress(*LIBRARY_ERRORS):
             return dataset.fillvalue
     return None
-
-
-def _lies_as_numpy(dataset: h5py.Dataset, dtype: np.dtype[Any]) -> bool:
-    """Return whether the stored bytes need no conversion, and their offsets can be trusted."""
-    if dtype.kind == "U" or (stored := dataset.dtype).subdtype:
-        return False
-    # HDF5 releases disagree on whether offsets count a user block.
-    user_block_bytes = h5py.h5i.get_file_id(dataset.id).get_create_plist().get_userblock()
-    return not user_block_bytes and dataset.id.get_type() == h5py.h5t.py_create(stored)
 
 
 def _contiguous_offset(dataset: h5py.Dataset) -> int | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import posixpath
 import warnings
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import h5py
 import numpy as np
 
+from draster._formats.hdf5.attributes import read_attr
 from draster._formats.hdf5.handles import LIBRARY_ERRORS
 from draster._formats.hdf5.text import decoded
 from draster._regions.box import Shape
@@ -26,12 +28,9 @@ class Dimensions:
     def __init__(self, datasets: dict[str, h5py.Dataset]) -> None:
         self._datasets = datasets
         scales = {p: d for p, d in datasets.items() if _text(d, "CLASS") == "DIMENSION_SCALE"}
-        self.scale_paths = set(scales)
+        self.scale_paths = scales.keys()
         self._by_id = {d.id: path for path, d in scales.items()}
-        numbers = {path: _item(d, "_Netcdf4Dimid") for path, d in scales.items()}
-        self._by_number = {int(n): p for p, n in numbers.items() if isinstance(n, np.integer)}
         self.bare = {p for p, d in scales.items() if _text(d, "NAME").startswith(BARE_DIMENSION)}
-        self.netcdf = bool(self._by_number or self.bare)
         self._scales: dict[str, tuple[str | None, ...]] = {}
         self._names: dict[str, tuple[str | None, ...]] = {}
         self._lengths: dict[str | None, int] = {}
@@ -44,6 +43,16 @@ class Dimensions:
                 self._scales[path] = self._names[path] = (None,) * dataset.ndim
             for scale, length in zip(self._scales[path], dataset.shape or (), strict=True):
                 self._lengths[scale] = max(length, self._lengths.get(scale, 0))
+
+    @property
+    def netcdf(self) -> bool:
+        """Tell whether the scales are marked as NetCDF marks its dimensions."""
+        return bool(self.bare or self._by_number)
+
+    @functools.cached_property
+    def _by_number(self) -> dict[int, str]:
+        numbers = {p: _item(self._datasets[p], "_Netcdf4Dimid") for p in self.scale_paths}
+        return {int(n): p for p, n in numbers.items() if isinstance(n, np.integer)}
 
     def _scales_of(self, path: str, dataset: h5py.Dataset) -> tuple[str | None, ...]:
         attrs, is_scale = dataset.attrs, dataset.id in self._by_id
@@ -93,7 +102,7 @@ def _item(dataset: h5py.Dataset, name: str) -> Any:
     """Read an attribute here, since the library's own calls assume that it has the right type."""
     with contextlib.suppress(*LIBRARY_ERRORS):
         if h5py.h5a.exists(dataset.id, name.encode()):
-            return np.ravel(dataset.attrs[name])[0]
+            return np.ravel(read_attr(dataset, name.encode()))[0]
     return None
 
 

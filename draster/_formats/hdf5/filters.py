@@ -25,6 +25,8 @@ class Filter(NamedTuple):
 
 
 def pipeline_of(dataset: h5py.Dataset) -> tuple[Filter, ...]:
+    if dataset.chunks is None:  # only chunks are filtered
+        return ()
     creation = dataset.id.get_create_plist()
     return tuple(
         Filter(f[0], f[2]) for f in map(creation.get_filter, range(creation.get_nfilters()))
