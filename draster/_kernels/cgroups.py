@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,9 +18,9 @@ def cgroup_quotas(membership: Path = _MEMBERSHIP, root: Path = _ROOT) -> Iterato
     """Yield each CPU quota, rounded up to whole cores."""
     for version, folder in _groups("cpu", membership, root):
         if version == 1:
-            text = f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
+            text = f"{_read(folder, 'cpu.cfs_quota_us')} {_read(folder, 'cpu.cfs_period_us')}"
         else:
-            text = _read(folder / "cpu.max")
+            text = _read(folder, "cpu.max")
         fields = text.split()
         if len(fields) == 2 and fields[0].isdigit():  # "max" and "-1" mean no quota
             yield max(1, math.ceil(int(fields[0]) / int(fields[1])))
@@ -28,24 +29,25 @@ def cgroup_quotas(membership: Path = _MEMBERSHIP, root: Path = _ROOT) -> Iterato
 def memory_limits(membership: Path = _MEMBERSHIP, root: Path = _ROOT) -> Iterator[int]:
     """Yield each limit in bytes, past which the process is throttled or killed."""
     for version, folder in _groups("memory", membership, root):
-        texts = (_read(folder / name).strip() for name in _MEMORY_FILES[version])
+        texts = (_read(folder, name).strip() for name in _MEMORY_FILES[version])
         yield from map(int, filter(str.isdigit, texts))
 
 
-def _groups(controller: str, membership: Path, root: Path) -> Iterator[tuple[int, Path]]:
+def _groups(controller: str, membership: Path, root: Path) -> Iterator[tuple[int, str]]:
     """Yield the version and folder of each cgroup in `membership`, and of its ancestors."""
     for line in _read(membership).splitlines():
         _, controllers, group = line.split(":", 2)
-        relative = Path(group.lstrip("/"))
-        for level in (relative, *relative.parents):
-            if not controllers:
-                yield 2, root / level
-            elif controller in controllers.split(","):
-                yield 1, root / controller / level
+        if not controllers or controller in controllers.split(","):
+            version, top = (1, f"{root}/{controller}") if controllers else (2, str(root))
+            names = group.rstrip("/").split("/")
+            for count in range(len(names), 0, -1):
+                yield version, top + "/".join(names[:count])
 
 
-def _read(path: Path) -> str:
+def _read(*path: str | Path) -> str:
+    """Every job asks anew, and `pathlib` would take several times as long."""
     try:
-        return path.read_text()
+        with open(os.path.join(*path), "rb", buffering=0) as file:
+            return os.fsdecode(file.read())
     except OSError:
         return ""
