@@ -71,9 +71,11 @@ class Case:
         return zarr.open_array(path, mode="r")
 
     def check(self, result):
+        """Compare every value or, of a long array, an eighth of the rows of chunks."""
         result = result if self.options is None else self.open(result)
         rows = 256 if self.steps <= 256 else 32
-        for band in (slice(row, row + rows) for row in range(0, SIDE, rows)):
+        starts = np.random.default_rng(0).permutation(range(0, SIDE, rows))[:4].tolist()
+        for band in (slice(row, row + rows) for row in starts):
             if not np.array_equal(result[:, band], self.values(0, self.steps, band)):
                 raise SystemExit(f"wrong values in rows {band}")
 

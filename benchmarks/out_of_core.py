@@ -161,7 +161,7 @@ def child(name, tool, source, target):
     before = resident_mib("VmRSS")
     run = TOOLS[tool](WORKLOADS[name], source, target)
     if run is not None:
-        touch_free_memory(WORKLOADS[name].nbytes + WORKLOADS[name].memory, Path(target).parent)
+        touch_free_memory(WORKLOADS[name].touched_bytes, Path(target).parent)
         start = time.perf_counter()
         run()
         seconds = time.perf_counter() - start

@@ -28,6 +28,11 @@ class Workload:
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
     @property
+    def touched_bytes(self):
+        """The memory that a run may use: for the result, for scratch if compressed, and its own."""
+        return self.nbytes * (1 + self.zstd) + self.memory
+
+    @property
     def suffix(self):
         return ".zarr" if self.chunks else ".npy"
 

@@ -19,7 +19,7 @@ import dask.array  # noqa: F401
 import xarray as xr
 import zarr
 
-from benchmarks.out_of_core import floor, resident_mib
+from benchmarks.out_of_core import floor, resident_mib, touch_free_memory
 from benchmarks.workloads import WORKLOADS, MiB
 
 WORKLOAD = WORKLOADS["W1z-turned"]
@@ -69,6 +69,7 @@ def make(path):
 
 
 def child(job, source, target):
+    touch_free_memory(WORKLOAD.touched_bytes, Path(target).parent)
     before, start = resident_mib("VmRSS"), time.perf_counter()
     JOBS[job](source, target)
     print(json.dumps([time.perf_counter() - start, resident_mib("VmHWM") - before]))
