@@ -104,6 +104,13 @@ def test_a_traced_model_follows_its_input(kernels, tracer, part):
     check_every_call(traced(tensor(1)), tensor(1), part)
 
 
+def test_a_call_that_pytorch_refuses_keeps_no_tensor_alive():
+    alive = weakref.ref(x := tensor())
+    dr.downsample(x, 2)
+    del x
+    assert alive() is None
+
+
 def test_a_symbolic_trace_records_the_call():
     traced = torch.fx.symbolic_trace(lambda x: dr.concat([dr.rearrange(x, "a b c -> c b a")] * 2))
     assert torch.equal(traced(tensor()), tensor().permute(2, 1, 0).repeat(2, 1, 1))

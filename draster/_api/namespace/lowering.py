@@ -64,7 +64,10 @@ def lowered(
                 if xp.is_final(error):
                     raise
                 refusal = error
-            return xp.adopted(_unlowered(function, refusal, args, options, writes), x)
+            try:
+                return xp.adopted(_unlowered(function, refusal, args, options, writes), x)
+            finally:
+                del refusal  # whose traceback would keep the callers' tensors alive
 
         # torch.compile limits how often it compiles one code object.
         call.__code__ = call.__code__.replace(co_name=name)  # type: ignore[attr-defined]
