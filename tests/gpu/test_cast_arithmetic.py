@@ -33,6 +33,7 @@ template <class T> T& global(u64 address);
 #define __uint_as_float(x) __builtin_bit_cast(float, (u32)(x))
 #define __float_as_uint(x) __builtin_bit_cast(u32, x)
 #define cvt_rn_f16_f32(x) __builtin_bit_cast(u16, (_Float16)(x))
+#define cvt_rn_f32_s32(x) __builtin_bit_cast(u32, (float)(x))
 #define cvt_f32_f16(x) __builtin_bit_cast(_Float16, x)
 #define cvt_f64_f32(x) x
 #define cvt_rn_f32_f64(x) __builtin_bit_cast(u32, (float)(x))

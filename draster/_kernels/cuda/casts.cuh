@@ -41,7 +41,11 @@ template <int TYPE> struct Number {
 
     // These two are for types that a float holds exactly, and spare them the slower doubles.
     static __device__ float single(u32 word) {
-        if (KIND < FLOAT) return (int)integer(word);
+        if (KIND < FLOAT) {
+            u32 bits;  // in PTX, or the compiler stores the floats one by one
+            asm("cvt.rn.f32.s32 %0, %1;" : "=r"(bits) : "r"((int)integer(word)));
+            return __uint_as_float(bits);
+        }
         if (KIND > BFLOAT) return from_float8(word);
         float value = __uint_as_float(KIND == BFLOAT ? word << 16 : word);
         if (TYPE == FLOAT + 2) asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((u16)word));

@@ -14,7 +14,13 @@ from draster._kernels.cuda.memory import empty
 from draster._kernels.cuda_plans import conversions
 from draster._kernels.cuda_plans.conversions import Conversion
 from draster._kernels.cuda_plans.launches import launches_for
-from draster._kernels.cuda_plans.loops import LISTED, MAX_LISTED, SECTOR_BYTES, Variant
+from draster._kernels.cuda_plans.loops import (
+    LISTED,
+    MAX_LISTED,
+    SECTOR_BYTES,
+    VECTOR_BYTES,
+    Variant,
+)
 from draster._kernels.cuda_plans.sources import options_of, source_of
 
 _LOW_BITS = 15
@@ -74,7 +80,9 @@ def cast_region(
     casts.cuh says why the destination's addresses are scaled.
     """
     scaled, *strides = [n // new.itemsize * old.itemsize for n in (dst, *dst_strides)]
-    bits = src & _LOW_BITS, scaled & _LOW_BITS
+    # A widened vector is several. The kernels for unaligned rows store those closer together.
+    narrowed = VECTOR_BYTES * old.itemsize // max(old.itemsize, new.itemsize)
+    bits = src & _LOW_BITS, (scaled | narrowed) & _LOW_BITS
     cast = conversions.cast(old, new)
     for launch in _prepare(size, src_strides, tuple(strides), old.itemsize, *bits, cast=cast):
         launch(src, scaled, 0, 0)
