@@ -15,6 +15,7 @@ import draster as dr
 from draster import _kernels
 
 SMALL_LIMIT, LARGE_SPEEDUP = 3, 1.5
+MEBIBYTES = {"cpu": [256], "cuda": [256, 1024]}
 
 # Each has a shape for 1 MiB of float32, whose first axis grows, and the permutation.
 PERMUTATIONS = {
@@ -110,17 +111,20 @@ def time_large(device, mebibytes, rounds):
         ours, theirs = race(pair, device, rounds, 10 if device == "cuda" else 1)
         print(f"| {name} | {ours * 1e3:.2f} | {theirs * 1e3:.2f} | {theirs / ours:.2f} |")
         if theirs < LARGE_SPEEDUP * ours:
-            yield f"{name} on {device}: {theirs / ours:.2f} times as fast as PyTorch"
+            yield f"{name}, {mebibytes} MiB on {device}: {theirs / ours:.2f} times PyTorch's speed"
 
 
 @click.command()
-@click.option("--mebibytes", default=256, help="The size of a large tensor.")
+@click.option("--device", "devices", multiple=True, type=click.Choice(list(MEBIBYTES)))
+@click.option("--mebibytes", "sizes", multiple=True, type=int, help="The size of a large tensor.")
 @click.option("--rounds", default=5, help="Turns that each library gets.")
-def main(mebibytes, rounds):
+def main(devices, sizes, rounds):
     _kernels.host_kernels(_kernels.COMPILING_BYTES)  # as in a process that has been working
     misses = []
-    for device in ["cpu", *["cuda"] * torch.cuda.is_available()]:
-        misses += [*time_small(device, rounds), *time_large(device, mebibytes, rounds)]
+    for device in devices or ["cpu", *["cuda"] * torch.cuda.is_available()]:
+        misses += time_small(device, rounds)
+        for mebibytes in sizes or MEBIBYTES[device]:
+            misses += time_large(device, mebibytes, rounds)
     print("\nMissed targets:", *misses or ["none"], sep="\n- ")
 
 

@@ -19,8 +19,8 @@ SANITIZED = [
 COMMANDS = {
     "tests": [*PYTHON, "pytest", "-q", "-rs", "-m", "gpu", "tests"],
     "exchange": [*PYTHON, "benchmarks.gpu_exchange", "--rivals"],
-    "models": [*PYTHON, "benchmarks.frameworks"],
-    "tensors": [*PYTHON, "benchmarks.calls"],
+    "models": [*PYTHON, "benchmarks.frameworks", "--device", "cuda"],
+    "tensors": [*PYTHON, "benchmarks.calls", "--size", "4KiB"],
     **{
         tool: ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", *PYTHON, *SANITIZED]
         for tool in ("memcheck", "initcheck", "racecheck")

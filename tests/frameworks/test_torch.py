@@ -1,5 +1,7 @@
 """The rearranging functions inside PyTorch's autograd, compilers and tracers, against NumPy."""
 
+import weakref
+
 import numpy as np
 import pytest
 

@@ -94,7 +94,7 @@ def test_a_transformer_trains_as_with_einops(backend, monkeypatch):
 
 
 def test_a_large_tensor_waits_its_turn_on_the_stream():
-    x = torch.zeros((4096, 4100), device="cuda", requires_grad=True)
+    x = torch.zeros((8192, 8200), device="cuda", requires_grad=True)
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         for _ in range(2):  # the first round compiles

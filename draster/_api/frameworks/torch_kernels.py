@@ -33,7 +33,7 @@ from draster._kernels.reference import view_at
 COPY_ITEMS = 2**17  # for what it does an item at a time, such as a transpose
 MANY_ITEMS = 2**20  # for what it does only a few times slower, or we must first work out
 FRESH_BYTES = 2**25  # for all else: glibc maps so large a result anew, and we fault it in faster
-GPU_COPY_BYTES = 2**26  # twice that with a gradient, and again if the last axis stays
+GPU_COPY_BYTES = 2**26  # four times that with a gradient, and twice if the last axis stays
 SHORT_RUN_ITEMS = 4  # PyTorch copies a run in the time of about this many items
 _HUGE_PAGES_BYTES = 2**22  # NumPy asks for huge pages from this size on
 
@@ -169,7 +169,7 @@ def _beats_pytorch(src: Any, dtype: Any) -> bool:
     if dtype != src.dtype and not (src.dtype in _CAST_FROM and dtype in _CAST_TO):
         return False
     if not src.is_cpu:  # whose casts to float8 do not saturate
-        doublings = needs_gradient(src) + (src.stride()[-1:] == (1,))
+        doublings = 2 * needs_gradient(src) + (src.stride()[-1:] == (1,))
         large = src.nbytes >= GPU_COPY_BYTES * 2**doublings
         return large and not src.is_contiguous() and (dtype == src.dtype or dtype.itemsize > 1)
     items = src.numel()
