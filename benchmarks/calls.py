@@ -2,6 +2,10 @@
 
 Run `python -m benchmarks.calls`. Every result is compared with NumPy's. Both draster and PyTorch
 may use every core. Where there is a GPU, the calls are also timed on tensors there.
+
+The libraries take turns, and a figure is the median of the rounds' ratios. Best times do not
+compare: at 16 MiB the same call varies by half, with other users of the cache and with whether
+malloc gives its result the same memory each time.
 """
 
 import ctypes
@@ -60,7 +64,7 @@ def seconds(function, inputs, budget, wait):
 
 
 def measure(call, contenders, expected, rounds, budget, wait=lambda: None):
-    """Time the contenders in turns. Each is some ways to do the call, and their inputs."""
+    """Return each contender's time in each round. Of several ways, its best counts."""
     ways = [
         (name, way, inputs)
         for name, (given, inputs) in contenders.items()
@@ -70,13 +74,15 @@ def measure(call, contenders, expected, rounds, budget, wait=lambda: None):
         inputs.out[...] = 0
         if bits_of(way(inputs)) != expected:
             raise SystemExit(f"{call.name}: {name} gave a wrong result")
-    best = dict.fromkeys(contenders, np.inf)
-    for _ in range(rounds):
-        for name, way, inputs in ways:
-            best[name] = min(best[name], seconds(way, inputs, budget, wait))
-            if len(inputs.x) > SIDES["4KiB"] and name != "NumPy":
+    times, rng = np.empty((len(ways), rounds)), np.random.default_rng(0)
+    for round_ in range(rounds):
+        for number in rng.permutation(len(ways)):
+            _, way, inputs = ways[number]
+            times[number, round_] = seconds(way, inputs, budget, wait)
+            if len(inputs.x) > SIDES["4KiB"]:
                 time.sleep(_IDLE_SECONDS)
-    return best
+    owners = np.array([name for name, _, _ in ways])
+    return {name: min(times[owners == name], key=np.median) for name in contenders}
 
 
 def limit_of(call, size, kind):
@@ -91,8 +97,8 @@ def limit_of(call, size, kind):
     "--size", "sizes", multiple=True, type=click.Choice(list(SIDES)), help="Default: all."
 )
 @click.option("--only", multiple=True, help="Run the calls whose names hold this text.")
-@click.option("--rounds", default=3, help="Turns that each library gets.")
-@click.option("--budget", default=0.04, help="Seconds of each turn.")
+@click.option("--rounds", default=11, help="Turns that each library gets.")
+@click.option("--budget", default=0.015, help="Seconds of each turn.")
 def main(sizes, only, rounds, budget):
     keep_freed_memory()
     torch.set_num_threads(usable_cores())
@@ -122,16 +128,16 @@ def main(sizes, only, rounds, budget):
                 "tensors": (call.draster, tensors),
             }
             best = measure(call, contenders, expected, rounds, budget)
-            faster = min(best["NumPy"], best["PyTorch"])
+            faster = min(best["NumPy"], best["PyTorch"], key=np.median)
             ratios = {
-                "arrays": best["arrays"] / faster,
-                "tensors": best["tensors"] / best.get(peer, faster),
+                "arrays": np.median(best["arrays"] / faster),
+                "tensors": np.median(best["tensors"] / best.get(peer, faster)),
             }
             if gpu and not call.lazy:
                 contenders = {"PyTorch": (call.torch, on_gpu), "GPU": (call.draster, on_gpu)}
                 there = measure(call, contenders, expected, rounds, budget, torch.cuda.synchronize)
-                ratios["GPU"] = there["GPU"] / there["PyTorch"]
-            cells = [f"{best[name] * 1e6:8.1f}" for name in ("NumPy", "PyTorch")]
+                ratios["GPU"] = np.median(there["GPU"] / there["PyTorch"])
+            cells = [f"{np.median(best[name]) * 1e6:8.1f}" for name in ("NumPy", "PyTorch")]
             cells += [f"{ratios[kind]:7.2f}" if kind in ratios else " " * 7 for kind in kinds]
             print(f"| {call.name:30} | {' | '.join(cells)} |", flush=True)
             for kind, ratio in ratios.items():

@@ -2,10 +2,13 @@
 
 python -m benchmarks.dask_calls [CALL ...] [--mib 256]
 
-A time covers the call, which builds a graph, and `persist`. Both results are compared.
+A time covers the call, which builds a graph, and `persist`. Both results are compared. The two
+take turns, and a figure is the median of the rounds' ratios. With `--lazy`, the array is the result
+of an addition that has yet to run.
 """
 
 import argparse
+import gc
 import time
 
 import dask.array as da
@@ -63,33 +66,37 @@ CALLS = {
 }
 
 
-def best_seconds(call, x, repeat):
+def seconds(call, x, repeat):
     times = {dr: [], da: []}
-    for _ in range(repeat):
-        for xp, found in times.items():
+    for round_ in range(repeat):
+        for xp in (dr, da) if round_ % 2 else (da, dr):
+            gc.collect()  # or a full collection falls to whoever comes next
             start = time.perf_counter()
             result = call(xp, x).persist()
-            found.append(time.perf_counter() - start)
+            times[xp].append(time.perf_counter() - start)
             del result
-    return min(times[dr]), min(times[da])
+    return np.array(times[dr]), np.array(times[da])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("calls", nargs="*", metavar="CALL")
     parser.add_argument("--mib", type=int, default=256)
-    parser.add_argument("--repeat", type=int, default=5)
+    parser.add_argument("--repeat", type=int, default=9)
+    parser.add_argument("--lazy", action="store_true")
     options = parser.parse_args()
     values = np.random.default_rng(0).integers(0, 100, (4 * options.mib, *MAP)).astype("f4")
     arrays = [da.from_array(values, (n, *MAP), name=f"maps-{n}").persist() for n in (32, 2)]
+    arrays = [x + 1 for x in arrays] if options.lazy else arrays
     print("| Call | Chunks of 8 MiB: draster, ms | over dask | Of 512 KiB: ms | over dask |")
     print("|---|---|---|---|---|")
+    gc.freeze()  # so that collections are quick
     for name in options.calls or CALLS:
         cells = []
         for x in arrays:
             assert np.array_equal(*[CALLS[name](xp, x).compute() for xp in (dr, da)]), name
-            ours, theirs = best_seconds(CALLS[name], x, options.repeat)
-            cells += [f"{ours * 1e3:.1f}", f"{ours / theirs:.2f}"]
+            ours, theirs = seconds(CALLS[name], x, options.repeat)
+            cells += [f"{np.median(ours) * 1e3:.1f}", f"{np.median(ours / theirs):.2f}"]
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
