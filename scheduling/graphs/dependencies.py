@@ -39,6 +39,7 @@ _BLOCK_BYTES = 16 * 2**20
 
 class DaskSource(BlockSource):
     kind = "dask"
+    holds_arrays = True  # and not bundles or fragment views, which only a round can read
 
     def __init__(self, array: Array) -> None:
         check_dtype(array.dtype)

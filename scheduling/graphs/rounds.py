@@ -172,7 +172,9 @@ def build_round(
         for index, place in enumerate(places):
             graph[name, *place] = Task((name, *place), operator.getitem, TaskRef(together), index)
     like = empty_on(device, (0,) * expr.ndim, expr.dtype)
-    return DaskSource(new_array(graph, name, chunks, like, inputs.arrays))
+    made = DaskSource(new_array(graph, name, chunks, like, inputs.arrays))
+    made.holds_arrays = not (views or bundled)
+    return made
 
 
 def shared_by_tasks(source: DaskSource) -> Iterator[_Shared]:

@@ -301,6 +301,8 @@ def part_of_block(expr: Expr, box: Box) -> Recipe | None:
         return None
     if piece.shifts is not None or piece.loops != whole.loops or next(pulled, ()) != ():
         return None
+    if not source.holds_arrays:
+        return None
     part = Box(piece.origin[1:], tuple(map(operator.add, piece.origin[1:], box.shape)))
     position = [bisect.bisect(*pair) - 1 for pair in zip(source.bounds, part.start, strict=True)]
     block = grids.box_at(source.bounds, position)
