@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
+import math
 import os
 import uuid
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -43,7 +45,7 @@ class DaskSource(BlockSource):
 
     def __init__(self, array: Array) -> None:
         check_dtype(array.dtype)
-        if np.isnan(array.size):
+        if math.isnan(array.size):
             raise ValueError(
                 f"the dask array has chunks of unknown size, and shape {array.shape}; "
                 "call its compute_chunk_sizes() first"
@@ -54,10 +56,13 @@ class DaskSource(BlockSource):
         self.array = as_graph_array(self.given)
         self.origin: Expr | None = None  # the same values, if draster made the dask array
         self.metadata = Metadata(chunks=self.chunks)
-        self._filled = [np.flatnonzero(along).tolist() for along in array.chunks]
+        self._filled = [[k for k, n in enumerate(along) if n] for along in array.chunks]
 
     def key(self, position: Sequence[int]) -> Any:
         return (self.array.name, *map(list.__getitem__, self._filled, position))
+
+    def all_keys(self) -> Iterator[Any]:
+        return itertools.product([self.array.name], *self._filled)
 
     def keys(self, numbers: Sequence[int]) -> list[Any]:
         return list(map(self.key, self.positions(numbers).tolist()))
@@ -94,7 +99,7 @@ class MemoryBlocks(DaskSource):
 def new_array(graph: Any, name: str, chunks: Any, like: Any, inputs: Sequence[Any] = ()) -> Array:
     """Return a dask array whose chunks have the type and dtype of `like`."""
     layers = HighLevelGraph.from_collections(name, graph, dependencies=inputs)
-    return Array(layers, name, chunks, meta=meta_from_array(like))
+    return Array(layers, name, chunks, meta=like)
 
 
 def with_dask_sources(exprs: Sequence[Expr], *, memory: bool) -> list[Expr]:

@@ -32,7 +32,7 @@ from draster.scheduling.graphs.task_blocks import (
     arrays_in,
     using_blocks,
 )
-from draster.scheduling.graphs.views import Viewer, part_of_block
+from draster.scheduling.graphs.views import Viewer, holds_data, part_of_block
 
 _SERIES_BYTES = 2**24
 
@@ -155,6 +155,9 @@ def build_round(
     samples = grids.sample_boxes(bounds) if passes_on else []
     passes_on = any(part_of_block(expr, box) for box in samples)
     viewer = Viewer(expr.dtype, device)
+    if passes_on and all(map(holds_data, inputs.arrays)):
+        viewer.key = f"draster-viewer-{token}"
+        graph[viewer.key] = DataNode(viewer.key, viewer)
     for group in grids.positions(groups):
         places = list(itertools.product(*map(operator.getitem, members, group)))
         boxes = [grids.box_at(bounds, place) for place in places]

@@ -39,9 +39,15 @@ class BlockSource(Source):
         self.bounds, self.dtype, self.device = bounds, dtype, device
         self.shape = tuple([along[-1] for along in bounds])
         self.chunks = tuple(map(grids.widest, bounds))
-        self.cuts = [np.array(along, np.int64) for along in bounds]
-        self._narrowest = [int(np.diff(along).min()) for along in self.cuts]
         self.strides = c_strides(grids.counts(bounds))  # from one block's number to the next
+
+    @functools.cached_property
+    def cuts(self) -> list[Int64s]:
+        return [np.array(along, np.int64) for along in self.bounds]
+
+    @functools.cached_property
+    def _narrowest(self) -> list[int]:
+        return [int(np.diff(along).min()) for along in self.cuts]
 
     def overhead_bytes(self, box_bytes: int) -> int:
         return 0

@@ -132,10 +132,7 @@ def as_views(expr: Expr, chunks: Chunks, device: Device, *, exact: bool) -> Arra
         below = [made[id(child)] for child in node.children]
         views = None
         if isinstance(node, Leaf) and isinstance(source := node.source, DaskSource):
-            own, keys = (
-                grids.to_chunks(source.bounds),
-                map(source.key, grids.positions(source.bounds)),
-            )
+            own, keys = grids.to_chunks(source.bounds), source.all_keys()
             views = _Views(own, list(zip(keys, itertools.product(*own), itertools.repeat(()))))
         elif isinstance(node, Affine):
             repeated = tiled.get(id(node), [])
@@ -160,9 +157,10 @@ def as_views(expr: Expr, chunks: Chunks, device: Device, *, exact: bool) -> Arra
         own = chunks
     elif own != chunks and (exact or not small or len(recipes) > most):
         return None
-    fusable = len(recipes) < 2 * len({key for key, _, _ in recipes})  # only a chunk used once is
+    fusable = len(recipes) < 2 * len({key for key, _, _ in recipes})  # most chunks are used once
     held = fusable and all(holds_data(source.array) for source in read)
-    token = tokenize(repr((fingerprint(expr), list(map(source_token, read)), own, held, "views")))
+    # A job that reads this array is known by its name, so a new token would stop it resuming.
+    token = tokenize(fingerprint(expr), list(map(source_token, read)), repr(own), "views")
     name, shared = f"draster-rearrange-{token}", f"draster-viewer-{token}"
     viewer = Viewer(expr.dtype, device, shared if held else None)
     graph: dict[Any, Any] = {shared: DataNode(shared, viewer)}

@@ -114,15 +114,18 @@ def test_a_rechunk_that_changes_nothing_adds_no_task(own):
         assert_same(x.compute(), X)
 
 
-def test_a_view_of_held_chunks_runs_one_task_for_each():
-    lazy = da.from_array(X, (4, 6, 8)) + 1
-    for x, most in (lazy, 8), (lazy.persist(), 4):
-        result, ran = dr.flip(x), []
-        with Callback(pretask=lambda key, *_, ran=ran: ran.append(key)):
-            kept = result.persist(scheduler="sync")
-        assert len(ran) <= most
-        assert_same(kept.compute(), np.flip(X + 1))
-        assert len(dr.flip(result, axis=0).dask.layers) == len(x.dask.layers) + 1
+@pytest.mark.parametrize(
+    "call", [lambda xp, x: xp.flip(x), lambda xp, x: xp.pad(x, ((1, 1), (0, 0), (0, 0)))]
+)
+def test_chunks_that_the_graph_holds_are_passed_on_by_one_task_each(call):
+    lazy = da.from_array(X, (1, 6, 8)) + 1
+    result, ran = call(dr, lazy.persist()), []
+    with Callback(pretask=lambda key, *_: ran.append(key)):
+        kept = result.persist(scheduler="sync")
+    assert len(ran) == result.npartitions
+    assert_same(kept.compute(), call(np, X + 1))
+    assert result.name == call(dr, lazy).name
+    assert len(dr.flip(result, axis=1).dask.layers) == 2
 
 
 def test_a_lazy_array_is_stored_in_its_new_chunks(tmp_path):
