@@ -7,6 +7,7 @@ tasks than one for each fragment, and a bundle that stays on its worker is never
 from __future__ import annotations
 
 import collections
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -28,6 +29,8 @@ _MEMORY_SHARE = 0.25  # of a worker's limit: a task takes all its blocks, so non
 class Bundled(DaskSource):
     """Cuts a persisted array into fragments, along its own blocks and along `targets`."""
 
+    holds_arrays = False
+
     def __init__(self, whole: DaskSource, owners: list[int], targets: grids.Bounds) -> None:
         token = tokenize(whole.fingerprint(), owners, targets)
         name, graph = f"draster-bundle-{token}", {}
@@ -48,8 +51,11 @@ class Bundled(DaskSource):
         ]
         for number, key in enumerate(self._keys):
             members[key].append(number)
+        # Bundles share these, so that the graph is quicker to build and to pickle.
+        every_ref = list(map(TaskRef, whole.all_keys()))
+        refs_to = functools.cache(lambda *wanted: List(*[every_ref[n] for n in wanted]))
         for key, inside in members.items():
-            refs = List(*map(TaskRef, whole.keys(blocks[inside].tolist())))
+            refs = refs_to(*blocks[inside].tolist())
             arguments = numbers[inside], cuts[inside], whole.dtype, whole.device, refs
             graph[key] = Task(key, _bundle, *arguments)
         chunks = grids.to_chunks(fragments.bounds)
@@ -83,11 +89,8 @@ def new_bundle(fragments: dict[int, Any], device: Device) -> Bundle:
 
 def owners_of(source: DaskSource) -> list[int] | None:
     """Return a number for the worker that has each block, or None if bundles cannot be used."""
-    layer = source.array.dask.layers.get(source.array.name)
-    if not (layer and layer.is_materialized()):
+    if not (futures := source.entries()):
         return None
-    numbers = range(grids.count(source.bounds))
-    futures = [layer.get(key) for key in source.keys(numbers)]
     if not all(is_instance(f, "distributed", "Future") and f.status == "finished" for f in futures):
         return None
     client = futures[0].client
@@ -96,7 +99,7 @@ def owners_of(source: DaskSource) -> list[int] | None:
     places, limits = client.who_has(futures), _limits(client, source.device)
     owners = [min(places[future.key], default="") for future in futures]
     owned: collections.Counter[str] = collections.Counter()
-    for owner, size in zip(owners, source.sizes(numbers), strict=True):
+    for owner, size in zip(owners, source.sizes(range(len(futures))), strict=True):
         owned[owner] += size * source.dtype.itemsize
     if any(nbytes > _MEMORY_SHARE * limits.get(owner, 0) for owner, nbytes in owned.items()):
         return None

@@ -64,6 +64,11 @@ class DaskSource(BlockSource):
     def all_keys(self) -> Iterator[Any]:
         return itertools.product([self.array.name], *self._filled)
 
+    def entries(self) -> list[Any]:
+        """Return the array, future or task of each block, or none if the layer is still lazy."""
+        layer = self.array.dask.layers.get(self.array.name)
+        return list(map(layer.get, self.all_keys())) if layer and layer.is_materialized() else []
+
     def keys(self, numbers: Sequence[int]) -> list[Any]:
         return list(map(self.key, self.positions(numbers).tolist()))
 

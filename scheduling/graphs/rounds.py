@@ -24,7 +24,13 @@ from draster._kernels import Device, on_gpu_holding
 from draster._regions.box import Box
 from draster.scheduling.graphs import grids
 from draster.scheduling.graphs.bundles import new_bundle
-from draster.scheduling.graphs.dependencies import DaskInputs, DaskSource, new_array, source_token
+from draster.scheduling.graphs.dependencies import (
+    DaskInputs,
+    DaskSource,
+    blocks_for,
+    new_array,
+    source_token,
+)
 from draster.scheduling.graphs.placement import PlannedTask
 from draster.scheduling.graphs.task_blocks import (
     FragmentView,
@@ -158,12 +164,20 @@ def build_round(
     if passes_on and all(map(holds_data, inputs.arrays)):
         viewer.key = f"draster-viewer-{token}"
         graph[viewer.key] = DataNode(viewer.key, viewer)
+    held = _held_blocks(expr) if views and not bundled else []
     for group in grids.positions(groups):
         places = list(itertools.product(*map(operator.getitem, members, group)))
         boxes = [grids.box_at(bounds, place) for place in places]
         if passes_on and all(recipes := [part_of_block(expr, box) for box in boxes]):
             for place, recipe in zip(places, filter(None, recipes), strict=True):
                 graph[name, *place] = viewer.task((name, *place), recipe)
+            continue
+        if held:  # their fragments are views, which need no task
+            (numbers,) = blocks_for(expr, grids.box_at(groups, group)).values()
+            own = {number: held[number] for number in numbers}
+            for place, box in zip(places, boxes, strict=True):
+                view = FragmentView(inputs.placeholders[0], own, box)
+                graph[name, *place] = DataNode((name, *place), view)
             continue
         arguments = inputs.arguments(expr, grids.box_at(groups, group))
         if len(places) == 1:
@@ -175,9 +189,16 @@ def build_round(
         for index, place in enumerate(places):
             graph[name, *place] = Task((name, *place), operator.getitem, TaskRef(together), index)
     like = empty_on(device, (0,) * expr.ndim, expr.dtype)
-    made = DaskSource(new_array(graph, name, chunks, like, inputs.arrays))
+    made = DaskSource(new_array(graph, name, chunks, like, [] if held else inputs.arrays))
     made.holds_arrays = not (views or bundled)
     return made
+
+
+def _held_blocks(leaf: Expr) -> list[np.ndarray]:
+    """Return the blocks of a dask array that is persisted in this process, or else none."""
+    (source,) = sources(leaf)
+    entries = source.entries() if isinstance(source, DaskSource) else []
+    return entries if all(isinstance(entry, np.ndarray) for entry in entries) else []
 
 
 def shared_by_tasks(source: DaskSource) -> Iterator[_Shared]:

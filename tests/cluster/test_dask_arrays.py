@@ -53,6 +53,11 @@ def size_of(array):
     return len(graph), sum(len(task.dependencies) for task in graph.values())
 
 
+def unmade(array):
+    """The same values, from tasks that are yet to run."""
+    return array.map_blocks(np.copy, meta=array._meta)
+
+
 def counted(values, chunks):
     calls = collections.Counter()
 
@@ -67,8 +72,10 @@ def counted(values, chunks):
 def test_random_chains(seed, tiny_groups):
     source, chain, expected = random_chain(seed, max_size=5000)
     rng = np.random.default_rng(seed)
-    x = dr.asarray(da.from_array(source, random_chunks(rng, source.shape, 6)))
+    blocks = da.from_array(source, random_chunks(rng, source.shape, 6))
+    x = dr.asarray(blocks)
     chunks = random_chunks(rng, expected.shape, 12 // max(2, expected.ndim))
+    assert_blocks(chain(dr.asarray(unmade(blocks))).to_dask(chunks), expected)
     result = chain(x).to_dask(chunks)
     assert result.chunks == chunks
     assert_blocks(result, expected)
@@ -181,12 +188,39 @@ def test_upstream_tasks_run_once(tiny_groups):
         assert list(calls.values()) == [1] * 24
 
 
-def test_fragments_survive_pickling(tiny_groups):
+def splits_by_tasks(array):
+    nodes = [node for key, node in array.dask.items() if key[0].startswith("draster-split")]
+    assert nodes
+    return any(node.dependencies for node in nodes)
+
+
+@pytest.mark.parametrize("persisted", [False, True])
+def test_fragments_survive_pickling(tiny_groups, persisted):
     values = arange(12, 8, 8)
-    turned = dr.asarray(da.from_array(values, (1, 8, 8))).to_dask((12, 2, 2))
+    x = unmade(da.from_array(values, (1, 8, 8)))
+    turned = dr.asarray(x.persist() if persisted else x).to_dask((12, 2, 2))
     assert any(name.startswith("draster-split") for name in turned.dask.layers)
     with ThreadPoolExecutor(1) as pool:  # the scheduler pickles every result all the same
         assert_same(turned.compute(scheduler="processes", pool=pool), values)
+
+
+@pytest.mark.parametrize("persisted", [False, True])
+def test_a_chunk_that_lies_in_one_fragment_is_an_array(monkeypatch, persisted):
+    monkeypatch.setattr(shuffle, "_GROUP_BYTES", (2**16, 2**16))
+    values = arange(80, 2**13)
+    x = unmade(da.from_array(values, ((1,) * 64 + (16,), -1)))
+    turned = dr.asarray(x.persist() if persisted else x).to_dask(((64, 16), 2**9))
+    assert splits_by_tasks(turned) != persisted
+    assert_blocks(turned, values)
+
+
+def test_a_mapped_file_behind_a_corner_turn_is_no_target(tmp_path, tiny_groups):
+    np.save(path := tmp_path / "a.npy", arange(12, 8, 8))
+    x = da.stack([da.from_delayed(dask.delayed(m), m.shape, m.dtype) for m in np.load(path, "r")])
+    turned = dr.asarray(x.persist()).to_dask((12, 2, 2))
+    assert "stack" not in str(list(turned.dask.layers))
+    with pytest.raises(ValueError, match="is the source"):
+        dr.store(turned + 1, path, overwrite=True)
 
 
 def test_blocks_that_a_stride_skips_are_not_computed():

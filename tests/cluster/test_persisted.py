@@ -70,6 +70,21 @@ def test_only_fragments_cross_between_workers(workers, monkeypatch):
     assert_same(workers.compute(turned).result(), values)
 
 
+def test_a_chunk_that_lies_in_one_bundle_is_an_array(workers):
+    values = arange(80, 512)
+    x = persisted(workers, da.from_array(values, ((1,) * 64 + (16,), -1)))
+    turned = dr.asarray(x).to_dask(((64, 16), 16))
+    assert layers(turned, "bundle")
+    assert_same(workers.compute(turned).result(), values)
+
+
+def test_an_array_that_was_persisted_here_is_turned_on_workers(workers, monkeypatch):
+    monkeypatch.setattr(shuffle, "_VIEW_BYTES", 8)
+    turned = dr.asarray(da.from_array(VALUES, MAPS).persist(scheduler="sync")).to_dask(SERIES)
+    assert layers(turned, "split")
+    assert_same(workers.compute(turned).result(), VALUES)
+
+
 def test_storing(workers, tmp_path):
     x = persisted(workers, da.from_array(VALUES, MAPS))
     dr.store(x, tmp_path / "out.zarr", chunks=SERIES, memory="128KiB", scheduler=workers)
