@@ -289,6 +289,19 @@ def test_a_short_source_axis_is_not_read_past_its_end(route, fenced, itemsize, s
         assert compare(rng, nbytes, run)
 
 
+@pytest.mark.parametrize("itemsize", [1, 2, 4, 8])
+def test_reversed_rows_are_not_read_past_their_ends(fenced, itemsize):
+    for row_bytes, at_end in itertools.product((56, 64, 72, 200), (False, True)):
+        size, nbytes = (3, row_bytes // itemsize), 3 * row_bytes
+        first = fenced[0] + at_end * (len(NOISE) - nbytes)
+        src = reference._view(first, size, (row_bytes, itemsize), itemsize)[:, ::-1]
+
+        def run(kernels, start, src=src, strides=(row_bytes, itemsize)):
+            kernels.copy(reference._view(start, src.shape, strides, itemsize), src)
+
+        assert compare(random.Random(row_bytes), nbytes, run)
+
+
 def test_scratch_and_programs_stay_small():
     rng = random.Random(1)
     for _ in range(400):
