@@ -20,6 +20,7 @@ def load(assembly: str = "", object_files: Iterable[bytes] = ()) -> Any:
     """
     import llvmlite.binding as llvm
 
+    _release_compiler_pages()  # those that the import ran, lest they add to the peak
     llvm.check_jit_execution()  # without this check, the first call into the code would crash
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
