@@ -32,7 +32,7 @@ from tests.fixtures.jobs_0_2 import ROWS
 pytestmark = pytest.mark.skipif(FOLDER.resolve() != FOLDER, reason="journals hold resolved paths")
 
 JOBS = {f"{r.version}/{name}": job for r in RELEASES for name, job in r.jobs.items()}
-UNFINISHED = [name for name, job in JOBS.items() if job.killed]
+UNFINISHED = [name for name, job in JOBS.items() if job.killed and not job.refusal]
 
 
 @pytest.fixture(autouse=True)
@@ -128,6 +128,19 @@ def test_another_machine_trusts_only_what_was_flushed(name):
         assert report["tasks_skipped"] == sum(map(len, flushed.values()))
 
 
+@pytest.mark.parametrize("name", [name for name, job in JOBS.items() if job.refusal])
+def test_a_job_that_cannot_resume_is_refused_and_kept(name):
+    def files():
+        return {path: path.read_bytes() for path in FOLDER.rglob("*") if path.is_file()}
+
+    job = JOBS[name]
+    with unpacked(job), on_machine():
+        before = {path: data for path, data in files().items() if "lock" not in path.name}
+        with pytest.raises(FileExistsError, match=job.refusal):
+            job.run()
+        assert before.items() <= files().items()
+
+
 def test_a_released_claim_holds_its_chunks_and_no_others():
     job = JOBS["0.2/claimed_region"]
     with unpacked(job):
@@ -149,7 +162,7 @@ def test_another_append_drops_what_a_released_one_left():
         np.testing.assert_array_equal(result[key], values[:4], strict=True)
 
 
-@pytest.mark.parametrize("name", [name for name in JOBS if name not in UNFINISHED])
+@pytest.mark.parametrize("name", [name for name, job in JOBS.items() if not job.killed])
 def test_a_finished_output_opens(name):
     job = JOBS[name]
     with unpacked(job):

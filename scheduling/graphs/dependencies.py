@@ -144,7 +144,10 @@ def _convert(block: Any, step: ConvertedSource) -> Any:
 
 
 def source_token(source: Source) -> str:
-    """Return a dask token for the source, without reading or listing what is stored."""
+    """Return a dask token for the source, without reading or listing what is stored.
+
+    Journals hold names made of it, so a change to what a source pickles stops jobs resuming.
+    """
     if isinstance(source, DaskSource):
         return source.fingerprint()
     origin = innermost(source)

@@ -30,6 +30,11 @@ def check_same_job(earlier: Journal, job: str, state: SourceState, target: str) 
         change = "the job has changed: it rearranges differently, or has other options"
     elif not state.matches(earlier.sources):
         change = "its sources have changed since"
+        if earlier.host is None and state.has_own_dask_arrays():  # 0.1 recorded no host
+            change += (
+                ", or draster 0.1 began it. That release cut and named its dask arrays otherwise, "
+                "so only it can finish such a job"
+            )
     else:
         return
     raise FileExistsError(f"{target} was left unfinished, and {change}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 from draster._expr import tree
 from draster._expr.nodes import Expr
@@ -56,6 +57,11 @@ class SourceState:
             return False
         known = {source: found or source.fingerprint() for source, found in first.items()}
         return recorded == digest(fingerprints(self._sources.all, known))
+
+    def has_own_dask_arrays(self) -> bool:
+        """Tell whether a source is computed from a dask array that draster made."""
+        read: list[Any] = [source for source in self._sources.stored if source.kind == "dask"]
+        return any(str(name).startswith("draster-") for s in read for name in s.array.dask.layers)
 
     def first_changed(self) -> str | None:
         """Return the name of a source that has changed since, if there is one."""
