@@ -169,3 +169,10 @@ def test_a_stopped_job_resumes_verifies_and_overwrites_only_if_asked(tmp_path, m
     dr.store(DATA, target, overwrite=True, **options)
     assert_same(dr.open(target), DATA)
     assert not list(tmp_path.glob("*.draster-work"))
+
+
+@every_source
+def test_a_dask_array_has_the_same_name_at_each_opening(tmp_path, name):
+    """A job that stores what dask computes from it could not resume otherwise."""
+    path = save(tmp_path / name, DATA[:2])
+    assert dr.open(path).to_dask().name == dr.open(path).to_dask().name

@@ -52,6 +52,12 @@ class _Dataset(ForeignSource):
         super().__init__(array, folder.location, array.dtype.numpy_dtype, metadata)
         self.locations = (folder.location,)
 
+    def __dask_tokenize__(self) -> Any:
+        """Leave out the TensorStore, which pickles the time at which it was opened."""
+        from dask.tokenize import normalize_token
+
+        return normalize_token((self.file, self.metadata))
+
     def reached(self) -> tuple[str, ...]:
         return ()
 
