@@ -97,8 +97,10 @@ def limit_of(call, size, kind):
     "--size", "sizes", multiple=True, type=click.Choice(list(SIDES)), help="Default: all."
 )
 @click.option("--only", multiple=True, help="Run the calls whose names hold this text.")
-@click.option("--rounds", default=11, help="Turns that each library gets.")
-@click.option("--budget", default=0.015, help="Seconds of each turn.")
+@click.option(
+    "--rounds", type=int, help="Turns that each library gets. Default: 5, or 31 at 16MiB."
+)
+@click.option("--budget", default=0.01, help="Seconds of each turn.")
 def main(sizes, only, rounds, budget):
     keep_freed_memory()
     torch.set_num_threads(usable_cores())
@@ -109,6 +111,7 @@ def main(sizes, only, rounds, budget):
         arrays = Inputs(SIDES[size])
         tensors = Inputs(SIDES[size], lambda x: as_tensor(x, "cpu"))
         on_gpu = Inputs(SIDES[size], lambda x: as_tensor(x, "cuda")) if gpu else None
+        turns = rounds or (31 if size == "16MiB" else 5)
         peer = "PyTorch" if size == "4KiB" else "the faster"
         print(f"\n### {size}, {usable_cores()} threads\n")
         print(
@@ -127,7 +130,7 @@ def main(sizes, only, rounds, budget):
                 "PyTorch": (call.torch, tensors),
                 "tensors": (call.draster, tensors),
             }
-            best = measure(call, contenders, expected, rounds, budget)
+            best = measure(call, contenders, expected, turns, budget)
             faster = min(best["NumPy"], best["PyTorch"], key=np.median)
             ratios = {
                 "arrays": np.median(best["arrays"] / faster),
@@ -135,7 +138,7 @@ def main(sizes, only, rounds, budget):
             }
             if gpu and not call.lazy:
                 contenders = {"PyTorch": (call.torch, on_gpu), "GPU": (call.draster, on_gpu)}
-                there = measure(call, contenders, expected, rounds, budget, torch.cuda.synchronize)
+                there = measure(call, contenders, expected, turns, budget, torch.cuda.synchronize)
                 ratios["GPU"] = np.median(there["GPU"] / there["PyTorch"])
             cells = [f"{np.median(best[name]) * 1e6:8.1f}" for name in ("NumPy", "PyTorch")]
             cells += [f"{ratios[kind]:7.2f}" if kind in ratios else " " * 7 for kind in kinds]
