@@ -157,10 +157,21 @@ def touch_free_memory(nbytes, folder):
             file.write(zeros)
 
 
+def read_into_cache(source):
+    """Some hosts evict files that lie unread for a minute, as during a check or a slow peer."""
+    for path in [Path(source), *Path(source).rglob("*")]:
+        if path.is_file():
+            with open(path, "rb") as file:
+                while file.read(MiB):
+                    pass
+
+
 def child(name, tool, source, target):
     before = resident_mib("VmRSS")
     run = TOOLS[tool](WORKLOADS[name], source, target)
     if run is not None:
+        if "tenfold" not in name:  # which is meant to exceed the cache
+            read_into_cache(source)
         touch_free_memory(WORKLOADS[name].touched_bytes, Path(target).parent)
         start = time.perf_counter()
         run()
