@@ -21,6 +21,7 @@ from draster._regions.box import Shape, contiguous_boxes
 from draster._regions.piece import table_of
 
 TABLE_BYTES = 2**22  # a smaller table is built whole
+_IN_MEMORY_BYTES = 2**17  # likewise where kernels can follow a mask or indices as they are
 COPIED_BYTES = 2**23  # a larger index array or mask stays the caller's, and is not copied
 _BATCH = 2**15  # entries that are looked at together
 _SEGMENT = 2**14  # elements of a mask that share a count
@@ -270,11 +271,12 @@ def _with_columns(indices: Sequence[np.ndarray]) -> Iterator[tuple[int, np.ndarr
 
 
 def index_table(
-    indices: Sequence[np.ndarray], axes: Sequence[int], shape: Shape
+    indices: Sequence[np.ndarray], axes: Sequence[int], shape: Shape, *, in_memory: bool = False
 ) -> tuple[Shape, Indices]:
     """Return the common shape of the indices for these axes of `shape`, and their table.
 
-    A mask indexes as many axes as it has. Raises `IndexError` as NumPy does.
+    A mask indexes as many axes as it has. Raises `IndexError` as NumPy does. `in_memory` says that
+    a view of a NumPy array is indexed.
     """
     shapes = [(int(np.count_nonzero(i)),) if i.dtype == bool else i.shape for i in indices]
     try:
@@ -283,7 +285,10 @@ def index_table(
         listed = " ".join(map(str, shapes))
         raise IndexError(f"indexing arrays could not be broadcast together: {listed}") from None
     extents, count = tuple([shape[axis] for axis in axes]), math.prod(leading)
-    if 8 * count * len(axes) > TABLE_BYTES:
+    nbytes = 8 * count * len(axes)
+    direct = in_memory and len(axes) > 1 and any(index.size >= count for index in indices)
+    own_bytes = sum([index.nbytes for index in indices])  # a sparse mask's table is the smaller
+    if nbytes > TABLE_BYTES or (direct and nbytes > max(_IN_MEMORY_BYTES, own_bytes)):
         return leading, ArraysTable(indices, axes, extents, leading)
     for column, index in _with_columns(indices):
         if count and index.dtype != bool:

@@ -14,6 +14,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from draster._expr import axis_metadata, build
 from draster._expr.index_tables import Indices, as_range, index_table
 from draster._expr.nodes import STILL, Expr, Leaf, Move, Overlay, Reshape, Take
+from draster._expr.resident import viewed_array
 from draster._regions.box import Shape
 from draster._regions.region import NormalRegion, RegionAxis, covers_output
 from draster._storage.axes import BLANK, Axis, picked
@@ -253,7 +254,7 @@ def take(x: Expr, indices: Any, axis: int | None) -> Expr:
 
 def gather(x: Expr, axes: Sequence[int], indices: Sequence[np.ndarray]) -> Expr:
     """Index `axes` by integer arrays and masks. Their common shape leads; other axes follow."""
-    leading, table = index_table(indices, axes, x.shape)
+    leading, table = index_table(indices, axes, x.shape, in_memory=viewed_array(x) is not None)
     taken = take_table(x, axes, table)
     return build.reshape(taken, leading + taken.shape[1:])
 

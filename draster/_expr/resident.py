@@ -36,6 +36,12 @@ def uncast(source: Source) -> np.ndarray | None:
     return source.array if isinstance(source, MemorySource) and source.device == "cpu" else None
 
 
+def viewed_array(node: Expr) -> np.ndarray | None:
+    """Return the NumPy array of which `node` is a view, before any cast."""
+    leaf = node.children[0] if isinstance(node, Affine) else node
+    return uncast(leaf.source) if isinstance(leaf, Leaf) else None
+
+
 def dot(a: Sequence[int], b: Sequence[int]) -> int:
     return sum(map(operator.mul, a, b))
 
@@ -150,8 +156,7 @@ class Resident:
 
     def _strided(self, node: Expr) -> np.ndarray | None:
         """Return the values of `node` before any cast, if they are a view of a NumPy array."""
-        leaf = node.children[0] if isinstance(node, Affine) else node
-        array = uncast(leaf.source) if isinstance(leaf, Leaf) else None
+        array = viewed_array(node)
         if array is None or not isinstance(node, Affine) or not array.itemsize:
             return array
         start = self.kernels.address(array) + dot(node.origin, array.strides)

@@ -102,6 +102,29 @@ def test_an_index_of_a_few_mib_may_still_change():
     assert_same(y, expected)
 
 
+@pytest.mark.parametrize("kind", ["mask", "along"])
+def test_a_middling_array_in_memory_needs_no_table(tmp_path, kind):
+    x = arange(300, 400)
+    index = x % 3 > 0 if kind == "mask" else RANDOM.integers(-400, 400, x.shape, np.int16)
+
+    def indexed(xp, array):
+        return array[index] if kind == "mask" else xp.take_along_axis(array, index, axis=1)
+
+    expected = indexed(np, x)
+    tracemalloc.start()
+    try:
+        y = indexed(dr, dr.asarray(x))
+        assert tracemalloc.get_traced_memory()[1] < 8 * expected.size
+    finally:
+        tracemalloc.stop()
+    index[:] = 0
+    assert_same(y, expected)
+    assert_same(y[::-7], expected[::-7])
+    assert_same(y.to_dask(100 if kind == "along" else 9000).compute(), expected)
+    dr.store(y, tmp_path / "out.npy")
+    assert_same(np.load(tmp_path / "out.npy"), expected)
+
+
 @pytest.mark.parametrize("kind", ["rows", "take", "mask", "outer"])
 def test_indexing_and_pricing_build_no_table(tmp_path, kind):
     with open(tmp_path / "in.bin", "wb") as file:
