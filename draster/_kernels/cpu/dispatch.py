@@ -34,6 +34,7 @@ DIRECT_MOVES = 2**15  # loads and stores; a region that needs more is worth a pr
 PLANNING_MOVES = 2**18  # these take about as long as making a program
 _SHORT_RUN_BYTES = 1024  # a shorter run is copied with no program, even out of the cache
 _OWN_CACHE_BYTES = 2**22  # more is not in the caches of one core (`benchmarks.calls`)
+_KEPT_RUNS = 64  # stay in the cache until a plain loop comes back for their neighbours
 _FEW_REGIONS = 32  # are each split between threads
 _PARTS_A_THREAD = 8
 _FEW_BYTES = 2**17  # are copied sooner than their regions are looked at
@@ -90,6 +91,12 @@ class RegionSpec:
         reverses = run in TRANSPOSE_ITEMSIZES and -src == dst == run and size * run >= AHEAD_BYTES
         return large and (run >= LINE_BYTES or reverses) and not self.streams()
 
+    def splits_lines(self) -> bool:
+        """Tell whether a plain loop would read most lines twice, as it transposes short runs."""
+        run, size = self.run_bytes, self._inner_axes[1].size
+        short = LINE_BYTES <= run < _ADJACENT_BYTES and self.nbytes >= _OWN_CACHE_BYTES
+        return short and size > _KEPT_RUNS and any(a.src == run < abs(a.dst) for a in self.axes)
+
     def zips(self, count: int, step: int) -> bool:
         """Tell whether `count` of these, `step` bytes apart, are runs that fill their target."""
         size, src, dst, _ = self._inner_axes[1]
@@ -132,9 +139,10 @@ def _run(
 def copy_declined(spec: RegionSpec, src: int, dst: int, need: int, threads: int | None) -> None:
     """Copy a region that was too large for `direct.copy_region`, which returned `need`."""
     threads = thread_count(spec.nbytes, threads)
-    if spec.suits_lines():
+    plain = not spec.splits_lines()
+    if plain and spec.suits_lines():
         _copy_split((spec,), [(src, dst)], threads, UNCACHED)
-    elif need == NEEDS_THREADS or not spec.worth_planning(1):
+    elif plain and (need == NEEDS_THREADS or not spec.worth_planning(1)):
         _copy_split((spec,), [(src, dst)], threads, NO_LIMIT)
     else:
         pair = _Pair(src, dst)
@@ -164,7 +172,7 @@ def _split(specs: tuple[RegionSpec, ...], threads: int) -> Int64s:
         axes = spec.axes
         tables.append(table := spec.table(0, 0, count))
         if axes:
-            _, _, k = max((min(a.size, 32 * threads), abs(a.dst), k) for k, a in enumerate(axes))
+            _, _, k = max((min(a.size, count), abs(a.dst), k) for k, a in enumerate(axes))
             edges = np.arange(count + 1) * axes[k].size // count
             table[:, :2] = np.outer(edges[:-1], (axes[k].src, axes[k].dst))
             table[:, 2 + k] = np.diff(edges)
