@@ -38,3 +38,8 @@ def test_threads_get_whole_rows_of_patches():
     starts = dispatch._split((spec,), 2)[:, 0, 1]
     assert len(set(starts)) == len(starts) > 2
     assert not (starts % view[0].nbytes).any()
+
+
+def test_threads_share_tokens_and_not_heads():
+    view, spec = swapped(2, 256, 16, 64)
+    assert dispatch._split((spec,), 2)[:, 0, 1].max() < view[0, 0].nbytes

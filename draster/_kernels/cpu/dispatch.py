@@ -172,11 +172,19 @@ def _split(specs: tuple[RegionSpec, ...], threads: int) -> Int64s:
         axes = spec.axes
         tables.append(table := spec.table(0, 0, count))
         if axes:
-            _, _, k = max((min(a.size, count), abs(a.dst), k) for k, a in enumerate(axes))
+            k = _axis_to_cut(axes, count, threads)
             edges = np.arange(count + 1) * axes[k].size // count
             table[:, :2] = np.outer(edges[:-1], (axes[k].src, axes[k].dst))
             table[:, 2 + k] = np.diff(edges)
     return np.stack(tables if specs[0].axes else [table[:1] for table in tables], axis=1)
+
+
+def _axis_to_cut(axes: Sequence[Axis], parts: int, threads: int) -> int:
+    """Prefer an axis that is outermost on both sides, even a short one: its parts lie apart."""
+    _, _, k = max((min(a.size, parts), abs(a.dst), k) for k, a in enumerate(axes))
+    if all(abs(a.src) <= abs(axes[k].src) for a in axes if a.size >= parts):
+        return k
+    return max((min(a.size, 32 * threads), abs(a.dst), k) for k, a in enumerate(axes))[2]
 
 
 def _copy_few(specs: tuple[RegionSpec, ...], ends: Any, nbytes: int, threads: int) -> None:
