@@ -6,6 +6,8 @@ import http.server
 import itertools
 import multiprocessing
 import pathlib
+import subprocess
+import sys
 import threading
 
 import h5py
@@ -195,3 +197,30 @@ def test_headers_are_read_side_by_side(site, tmp_path, monkeypatch, suffix):
         x = dr.open([f"{site}/{n}{suffix}" for n in range(5)])
     assert not together.broken and gc.isenabled()
     assert_same(x.compute(), DATA[:5])
+
+
+SLOW_HANDOVER = """
+import asyncio, os, sys, threading, time
+import numpy as np, draster as dr
+
+hand_over = asyncio.BaseEventLoop.call_soon_threadsafe
+
+def slowly(*args, **options):
+    if threading.current_thread() is threading.main_thread():
+        return hand_over(*args, **options)
+    os.write(1, b"(")
+    handle = hand_over(*args, **options)
+    time.sleep(0.3)
+    os.write(1, b")")
+    return handle
+
+asyncio.BaseEventLoop.call_soon_threadsafe = slowly
+assert np.asarray(dr.open(sys.argv[1])).tolist() == [0, 1, 2, 3]
+"""
+
+
+def test_python_does_not_exit_under_a_thread_that_hands_over_a_result(site, tmp_path):
+    np.save(tmp_path / "a.npy", np.arange(4))
+    command = [sys.executable, "-c", SLOW_HANDOVER, f"{site}/a.npy"]
+    marks = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
+    assert marks.count(b"(") == marks.count(b")") > 0

@@ -6,12 +6,14 @@ Requests run on one event loop in the background. A thread for each would take a
 from __future__ import annotations
 
 import asyncio
+import atexit
 import contextlib
 import functools
 import itertools
 import os
 import re
 import threading
+import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, Self, TypeVar
@@ -32,13 +34,38 @@ _PARTS_IN_FLIGHT = 2
 _MAX_PARTS = 10_000  # S3's limit for one upload
 _KEYS_AT_ONCE = 1000  # S3's limit for one listing or deletion
 _IN_FLIGHT = 16  # of requests that carry no data
+_EXIT_SECONDS = 2  # the longest wait for obstore's threads, which a forked child no longer has
 _loop_lock = threading.Lock()
+
+
+class _Loop(asyncio.SelectorEventLoop):
+    """Knows which of obstore's threads are still handing over a result.
+
+    A result can be used before its thread has returned. If Python exits then, the process aborts.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._callers: set[object] = set()
+
+    def call_soon_threadsafe(self, *args: Any, **options: Any) -> Any:  # type: ignore[override]
+        self._callers.add(caller := object())
+        try:
+            return super().call_soon_threadsafe(*args, **options)
+        finally:
+            self._callers.remove(caller)
+
+    def wait_for_callers(self) -> None:
+        deadline = time.monotonic() + _EXIT_SECONDS
+        while self._callers and time.monotonic() < deadline:
+            time.sleep(0.001)
 
 
 @functools.cache
 def _start_loop() -> tuple[asyncio.AbstractEventLoop, int]:
     """Return the loop, and the process that it runs in."""
-    loop = asyncio.new_event_loop()
+    loop = _Loop()
+    atexit.register(loop.wait_for_callers)
     threading.Thread(target=loop.run_forever, name="draster-requests", daemon=True).start()
     return loop, os.getpid()
 
