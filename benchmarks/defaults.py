@@ -18,21 +18,7 @@ from pathlib import Path
 
 from benchmarks import default_cases
 from benchmarks.default_cases import CASES, MiB
-from benchmarks.out_of_core import resident_mib, touch_free_memory
-
-
-def files(path):
-    return [path] if path.is_file() else [file for file in path.rglob("*") if file.is_file()]
-
-
-def set_cache(source, cold):
-    """Drop the source from the page cache, or read it in."""
-    for path in files(source):
-        with open(path, "rb", buffering=0) as file:
-            if cold:
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-            while not cold and file.read(16 * MiB):
-                pass
+from benchmarks.out_of_core import files, resident_mib, set_cache, touch_free_memory
 
 
 def child(name, steps, tool, source, target, cold, check):

@@ -157,13 +157,18 @@ def touch_free_memory(nbytes, folder):
             file.write(zeros)
 
 
-def read_into_cache(source):
-    """Some hosts evict files that lie unread for a minute, as during a check or a slow peer."""
-    for path in [Path(source), *Path(source).rglob("*")]:
-        if path.is_file():
-            with open(path, "rb") as file:
-                while file.read(MiB):
-                    pass
+def files(path):
+    return [path] if path.is_file() else [file for file in path.rglob("*") if file.is_file()]
+
+
+def set_cache(source, cold):
+    """Drop the source from the page cache, or read it in."""
+    for path in files(source):
+        with open(path, "rb", buffering=0) as file:
+            if cold:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            while not cold and file.read(MiB):
+                pass
 
 
 def child(name, tool, source, target):
@@ -171,7 +176,7 @@ def child(name, tool, source, target):
     run = TOOLS[tool](WORKLOADS[name], source, target)
     if run is not None:
         if "tenfold" not in name:  # which is meant to exceed the cache
-            read_into_cache(source)
+            set_cache(Path(source), cold=False)  # some hosts evict what lies unread for a minute
         touch_free_memory(WORKLOADS[name].touched_bytes, Path(target).parent)
         start = time.perf_counter()
         run()

@@ -23,8 +23,7 @@ import zarr
 from zarr.codecs import BloscCodec, ZstdCodec
 
 from benchmarks.default_cases import CORES, SIDE, MiB, counts
-from benchmarks.defaults import files, set_cache
-from benchmarks.out_of_core import resident_mib, touch_free_memory
+from benchmarks.out_of_core import files, resident_mib, set_cache, touch_free_memory
 
 LEVELS, CHUNKS, DIMS = 4, (64, 128, 128), ("z", "y", "x")
 CODECS = {
