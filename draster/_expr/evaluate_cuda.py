@@ -91,24 +91,32 @@ class CudaEvaluator(Evaluator):
 
     def fill_each(self, parts: Sequence[tuple[Expr, Box, Any]]) -> None:
         """Do as `fill` for several arrays. Those that are runs of files are read in one go."""
-        batch, batch_bytes, filled = [], 0, set()
-        for number, (expr, box, out) in enumerate(parts):
-            lowered = lower(expr, Piece.covering(box, out.strides), self.limits.max_rows)
-            first, second = next(lowered, None), next(lowered, self)
-            if first is None or second is not self:
-                continue
-            source, piece = first
-            read = bounds([piece])
-            runs = self._runs(source, read, 0) if piece.volume >= read.size else None
-            nbytes = _aligned(read.size * gpu_codecs.conversions_of(source)[2])
-            if runs and batch_bytes + nbytes <= self.spare.batch_bytes:
-                batch.append(_Streamed(source, read, runs, [piece], out))
-                batch_bytes += nbytes
-                filled.add(number)
-        streamed = bool(batch) and self._stream(batch)
-        for number, part in enumerate(parts):
-            if not (streamed and number in filled):
-                self.fill(*part)
+        batches: list[dict[int, _Streamed]] = []
+        left, room = dict(enumerate(parts)), 0
+        for number, part in left.items():
+            if item := self._as_runs(*part):
+                nbytes = _aligned(item.box.size * gpu_codecs.conversions_of(item.source)[2])
+                if nbytes > room:
+                    batches.append({})
+                    room = self.spare.batch_bytes
+                batches[-1][number] = item
+                room -= nbytes
+        for batch in batches:
+            for number in batch if self._stream(list(batch.values())) else ():
+                del left[number]
+        for part in left.values():
+            self.fill(*part)
+
+    def _as_runs(self, expr: Expr, box: Box, out: Any) -> _Streamed | None:
+        """Return how to stream a box, if it is one piece that uses all of some runs of files."""
+        lowered = lower(expr, Piece.covering(box, out.strides), self.limits.max_rows)
+        first, second = next(lowered, None), next(lowered, self)
+        if first is None or second is not self:
+            return None
+        source, piece = first
+        read = bounds([piece])
+        runs = self._runs(source, read, 0) if piece.volume >= read.size else None
+        return _Streamed(source, read, runs, [piece], out) if runs else None
 
     def empty(self, shape: Shape, dtype: np.dtype[Any]) -> Any:
         return memory.empty(shape, dtype)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 
 from draster._errors import UnreachableError
@@ -13,15 +14,15 @@ from draster._regions.box import Box, c_strides
 from draster._regions.piece import Piece
 from draster._storage.converted import innermost
 from draster._storage.joined import JoinedSource
-from draster._storage.parallel_checks import ask_each
+from draster._storage.parallel_checks import ask_each, one_for_each_file
 from draster._storage.raw import RawSource
 from draster._storage.source import Source, StaleSourceError
 from draster._storage.stored_file import FileSource, StoredFile
 
 
 @contextlib.contextmanager
-def checking_sources(expr: Expr, boxes: Sequence[Box] | None = None) -> Iterator[None]:
-    """Raise `StaleSourceError` if a file under `expr`, or under these boxes of it, has changed.
+def checking_sources(exprs: Sequence[Expr], boxes: Sequence[Box] | None = None) -> Iterator[None]:
+    """Raise `StaleSourceError` if a file under `exprs`, or under these boxes of them, has changed.
 
     The check comes last, so that it also finds a change during the read, or explains its error.
     """
@@ -30,9 +31,18 @@ def checking_sources(expr: Expr, boxes: Sequence[Box] | None = None) -> Iterator
     except UnreachableError:
         raise  # more requests would only delay the message
     except Exception:  # a library may raise anything on a file that has changed under it
-        ask_each(_files_read(expr, boxes), _check_header)
+        _check(_files_read(exprs, boxes))
         raise
-    ask_each(_files_read(expr, boxes), _check_header)
+    _check(_files_read(exprs, boxes))
+
+
+def _check(read: Sequence[Source]) -> None:
+    """Look once at a file that holds many arrays, unless it has been touched."""
+    if len(files := one_for_each_file(read)) < len(read):
+        with contextlib.suppress(StaleSourceError):
+            ask_each(files, lambda source: source.check_current())
+            return
+    ask_each(read, _check_header)
 
 
 def _check_header(source: Source) -> None:
@@ -55,10 +65,11 @@ def _check_header(source: Source) -> None:
             raise
 
 
-def _files_read(expr: Expr, boxes: Sequence[Box] | None) -> list[Source]:
+def _files_read(exprs: Sequence[Expr], boxes: Sequence[Box] | None) -> list[Source]:
     """List the files to check: of a stack only those read, so that a loop over it is linear."""
     found: list[Source] = []
-    for source, rows in _uses(expr) if boxes is None else _uses_in(expr, boxes):
+    uses = [_uses(expr) if boxes is None else _uses_in(expr, boxes) for expr in exprs]
+    for source, rows in itertools.chain.from_iterable(uses):
         source = innermost(source)
         if isinstance(source, JoinedSource) and rows is not None:
             found += source.members_under(rows)

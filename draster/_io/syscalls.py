@@ -6,6 +6,7 @@ are LLVM's text: they compile in milliseconds, where Numba would take 100 MiB of
 
 from __future__ import annotations
 
+import array
 import ctypes
 import functools
 import os
@@ -285,9 +286,9 @@ def reading_step(rows: int, count: int) -> tuple[int, ...]:
     return _pointer(_read_runs), rows, count, os.O_RDONLY | os.O_CLOEXEC, _pointer(_find_errno)
 
 
-def call_steps(steps: Sequence[tuple[int, ...]]) -> Int64s:
-    """Call one or more C functions, each given with four arguments, and return their results."""
-    table = np.array(steps, np.int64)
+def call_steps(steps: Sequence[int]) -> Int64s:
+    """Call one or more C functions, each followed by four arguments, and return their results."""
+    table = np.frombuffer(array.array("q", steps), np.int64).reshape(-1, 5)
     if _call_steps(table.ctypes.data, len(table)) != len(table):
         raise OSError("compiled code cannot run")
     return table[:, 0]

@@ -39,11 +39,11 @@ class Box(NamedTuple):
 
     @property
     def shape(self) -> Shape:
-        return tuple([b - a for a, b in zip(self.start, self.stop, strict=True)])
+        return tuple(map(operator.sub, self.stop, self.start))
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape)
+        return math.prod(map(operator.sub, self.stop, self.start))
 
     @property
     def slices(self) -> tuple[slice, ...]:

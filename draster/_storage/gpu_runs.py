@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import ctypes
 import functools
 import itertools
@@ -39,35 +40,36 @@ class Uploader:
         """
         self.pinned.reserve(STAGING_BYTES)
         host, stream = self.pinned.address, cupy.cuda.get_current_stream().ptr
-        names = {path: ctypes.create_string_buffer(os.fsencode(path)) for path, *_ in runs}
-        reads, counts = [], [0] * -(-nbytes // _HALF_BYTES)
+        paths = {path for path, *_ in runs}
+        names = {path: ctypes.create_string_buffer(os.fsencode(path)) for path in paths}
+        reads: list[int] = []  # flat, which is several times as quick to turn into a table
+        counts = [0] * -(-nbytes // _HALF_BYTES)
         for path, start, size, offset in runs:
             name, at, stop = ctypes.addressof(names[path]), offset, offset + size
             while at < stop:
-                length = min(stop - at, _HALF_BYTES - at % _HALF_BYTES)
-                reads.append((name, start + at - offset, length, host + at % STAGING_BYTES))
+                end = min(stop, at - at % _HALF_BYTES + _HALF_BYTES)
+                reads += name, start + at - offset, end - at, host + at % STAGING_BYTES
                 counts[at // _HALF_BYTES] += 1
-                at += length
-        table = np.array(reads, np.int64).reshape(-1, 4)
-        rows, (wait, copy, mark), steps = table.ctypes.data, _driver_functions(), []
+                at = end
+        table, steps = array.array("q", reads), []
+        rows, (wait, copy, mark) = table.buffer_info()[0], _driver_functions()
+        events = itertools.cycle([event.ptr for event in self._events])
         cupy.cuda.runtime.setDevice(cupy.cuda.runtime.getDevice())  # gives this thread its context
         try:
-            read, _, _, *settings = syscalls.reading_step(0, 0)
-            for at, count in zip(itertools.count(0, _HALF_BYTES), counts):
-                event, size = self._events[at // _HALF_BYTES % 2].ptr, min(_HALF_BYTES, nbytes - at)
-                steps += [
-                    (wait, event, 0, 0, 0),
-                    (read, rows, count, *settings),
-                    (copy, address + at, host + at % STAGING_BYTES, size, stream),
-                    (mark, event, stream, 0, 0),
-                ]
-                rows += count * table.strides[0]
+            read, _, _, flags, errno = syscalls.reading_step(0, 0)
+            for at, count, event in zip(itertools.count(0, _HALF_BYTES), counts, events):
+                half, size = host + at % STAGING_BYTES, min(_HALF_BYTES, nbytes - at)
+                steps += [wait, event, 0, 0, 0]
+                steps += [read, rows, count, flags, errno]
+                steps += [copy, address + at, half, size, stream]
+                steps += [mark, event, stream, 0, 0]
+                rows += count * 4 * table.itemsize
             results = syscalls.call_steps(steps).astype(np.int32).tolist()
         except OSError:
             return False
         self.pinned.mark_busy()
         del results[1::4]
-        return not any(results) and table[:, 2].tolist() == [row[2] for row in reads]
+        return not any(results) and table[2::4].tolist() == reads[2::4]
 
 
 @functools.cache
@@ -78,11 +80,11 @@ def _driver_functions() -> list[Any]:
 
 
 def packed(
-    array: Any, parts: Iterable[Box], pinned: PinnedBuffer, twin: DeviceBuffer
+    values: Any, parts: Iterable[Box], pinned: PinnedBuffer, twin: DeviceBuffer
 ) -> Iterator[memoryview]:
     """Yield the bytes of one part of a GPU array after another. Each is valid until the next."""
     table: list[list[int]] = []
-    itemsize, used = array.itemsize, 0
+    itemsize, used = values.itemsize, 0
     pointer = twin.reserve(STAGING_BYTES)
 
     def download() -> memoryview:
@@ -92,7 +94,7 @@ def packed(
         return host.data[:used]
 
     for part in parts:
-        view = part.of(array)
+        view = part.of(values)
         for box in contiguous_boxes(part.shape, STAGING_BYTES // itemsize):
             if used + box.size * itemsize > STAGING_BYTES:
                 yield download()

@@ -21,7 +21,8 @@ class MemorySink(Sink):
         return vars(self) | {"_array": None}
 
     def view(self, box: Box) -> Any:
-        return None if self._array is None else box.of(self._array)
+        whole = self._array is None or box.shape == self.shape
+        return self._array if whole else box.of(self._array)
 
     def write(self, box: Box, data: np.ndarray) -> Any:
         return data.copy()

@@ -114,7 +114,7 @@ def make_chunks(shared: _Shared, boxes: Sequence[Box], wanted: Any, blocks: Any)
 
 def _filled(shared: _Shared, boxes: Sequence[Box], wanted: Any, blocks: Any) -> list[Any]:
     expr, evaluator, chunks = shared.nodes[-1], _evaluator(shared.device), []
-    with using_blocks(shared.placeholders, wanted, blocks), checking_sources(expr, boxes):
+    with using_blocks(shared.placeholders, wanted, blocks), checking_sources([expr], boxes):
         for box, count, move in _series(boxes, expr.dtype.itemsize):
             if count == 1:
                 chunks.append(evaluator.empty(box.shape, expr.dtype))

@@ -11,7 +11,7 @@ import functools
 import math
 import resource
 import sys
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -25,9 +25,11 @@ from draster._kernels import Device, checked_device
 from draster._kernels.cgroups import memory_limits
 from draster._regions.box import Shape, ceil_div
 from draster._sizes import format_size
-from draster._storage.converted import innermost
+from draster._storage.converted import innermost, is_cast
 from draster._storage.memory import MemorySource
+from draster._storage.raw import RawSource
 from draster._storage.sink import Sink
+from draster._storage.source import Source
 
 MiB = 2**20
 # Left to the interpreter, the allocator and the libraries that a first job loads.
@@ -251,6 +253,26 @@ class TaskMemory:
         sizes = range(1, self._size + 1)
         fitting = bisect.bisect(sizes, allowed_bytes, key=lambda n: self.task_bytes(n, limits))
         return max(fitting, math.prod(self.unit))
+
+
+def memories_in_place(exprs: Iterable[Expr], device: Device) -> list[TaskMemory]:
+    """Return what filling each array in place takes. Those that need the same share one object."""
+    found: dict[Hashable, TaskMemory] = {}
+    memories = []
+    for expr in exprs:
+        read, *rest = summary(expr)
+        key = isinstance(expr, Leaf), expr.shape, expr.dtype, *rest, *map(_likeness, read)
+        if key not in found:
+            found[key] = TaskMemory(expr, None, device=device)
+        memories.append(found[key])
+    return memories
+
+
+def _likeness(source: Source) -> Hashable:
+    """Return a key that is equal for sources that take the same memory to read."""
+    if type(source) is RawSource:
+        return source.shape, source.dtype, source.remote
+    return (source.dtype, _likeness(source.inner)) if is_cast(source) else source
 
 
 def library_bytes(exprs: Iterable[Expr], budget: Budget) -> int:

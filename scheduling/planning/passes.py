@@ -104,6 +104,8 @@ class Pass:
         return self.intermediate.nbytes if self.intermediate else self.expr.nbytes
 
     def box(self, number: int) -> Box:
+        if self.slab == self.expr.shape:
+            return Box.whole(self.slab)
         return self.grid.box(self.grid.position(number))
 
     def bytes_in(self, slabs: Iterable[int]) -> int:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
@@ -37,6 +37,7 @@ from draster.scheduling.planning.budget import (
     TaskMemory,
     choose_device,
     default_memory,
+    memories_in_place,
     request_cost,
 )
 from draster.scheduling.planning.passes import Pass, Sweep
@@ -49,7 +50,9 @@ from draster.scheduling.running.task import TaskContext
 _SMALL_BYTES = 64 * 2**20  # a result for which the machine's free memory is not worth asking
 _SLAB_BYTES = 2**25  # the most for a task that sends its slab to the client, or holds dask's blocks
 _TASKS_EACH = 4  # for each worker, so that none waits long for the last
-_SHARED_TASK_BYTES = 60 * 2**20  # which a GPU reads in one go
+# For small arrays: how many tasks a worker gets, and their most bytes. With a GPU, Python's time
+# for each task is what limits the speed.
+_SHARING = {"cpu": (_TASKS_EACH, 60 * 2**20), "cuda": (2, 124 * 2**20)}
 _BATCH_COST, _SHARD_COST = 2**29, 2**24  # of waiting for the GPU's decoder, and of an index
 _LOAD_GAIN = 4  # loading takes memory, fresh pages and a second copy
 _COPIES = 4  # of a slab that is sent: being made, waiting, on its way, and received
@@ -69,9 +72,7 @@ def compute_all(
     exprs = [without_round_trips(expr) for expr in exprs]
     check_indices(exprs)
     results: dict[int, Any] = {}
-    with contextlib.ExitStack() as checks:
-        for expr in exprs:
-            checks.enter_context(checking_sources(expr))
+    with checking_sources(exprs):
         for chosen in sorted(set(devices), reverse=True):  # results on the host take `memory`
             own = {n: held_by(chosen, exprs[n]) for n, d in enumerate(devices) if d == chosen}
             for number, expr in own.items():
@@ -151,8 +152,8 @@ def _fill(
         home = choose_device(None, exprs)
         if (home if runner.remote else device) == "cuda":
             budget = gpu_budget(budget, None, runner.client)
-        memories = [TaskMemory(expr, None, device=budget.device) for expr in exprs]
-        need = Need(*map(max, zip(*[memory.need() for memory in memories], strict=True)))
+        memories = memories_in_place(exprs, budget.device)
+        need = Need.of_all([memory.need() for memory in set(memories)])
         slots, task_bytes = budget.share(
             need, "to hold a source chunk" if runner.remote else _CAUSE
         )
@@ -169,12 +170,18 @@ def _fill(
         buffered = runner.remote or "cuda" in (device, budget.device)
         slabs = _Slabs(nbytes, workers, sent_bytes, spare, buffered)
         cost, passes = request_cost(nbytes), []
+
+        @functools.cache
+        def fitted(memory: TaskMemory) -> tuple[Limits, int]:
+            limits = memory.limits(task_bytes, cost, memory.unit)
+            return limits, memory.bytes_for(memory.unit, limits)
+
         for expr, memory, out in zip(exprs, memories, outs, strict=True):
             if expr.nbytes:
-                limits = memory.limits(task_bytes, cost, memory.unit)
+                limits, reading_bytes = fitted(memory)
                 pass_ = Pass("", walk(expr), MemorySink(out), slabs.of(expr, limits), limits=limits)
                 pass_.buffer_bytes = pass_.slab_bytes if runner.remote else 0
-                pass_.task_bytes = memory.bytes_for(memory.unit, limits) + pass_.buffer_bytes
+                pass_.task_bytes = reading_bytes + pass_.buffer_bytes
                 passes.append(pass_)
         passes.sort(key=lambda pass_: -pass_.slab_bytes)  # so that the workers end together
 
@@ -187,7 +194,9 @@ def _fill(
         if not runner.remote and "cuda" in (device, home):
             wait_for_stream()  # the tasks work on streams of their own
         runner.probe(list(dict.fromkeys([s for expr in exprs for s in sources(expr)])), {})
-        sweeps = list(_sweeps(passes, 0 if runner.remote else nbytes // _TASKS_EACH // workers))
+        each, most_bytes = _SHARING[budget.device]
+        shared_bytes = 0 if runner.remote else min(nbytes // each // workers, most_bytes)
+        sweeps = list(_sweeps(passes, shared_bytes))
         run_sweeps(runner, TaskContext(passes, None, budget, slots), sweeps, place)
         return outs
 
@@ -203,7 +212,7 @@ def _sweeps(passes: Sequence[Pass], task_bytes: int) -> Iterator[Sweep]:
     """Yield a sweep for each pass, but let small arrays share tasks of up to `task_bytes`."""
     # Dask hands a task the chunks of only one array.
     alone = any(source.kind == "dask" for pass_ in passes for source in sources(pass_.expr))
-    room = 0 if alone else min(task_bytes, _SHARED_TASK_BYTES)
+    room = 0 if alone else task_bytes
     batch: list[int] = []
     batch_bytes = 0
     for number, pass_ in enumerate(passes):

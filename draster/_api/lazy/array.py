@@ -113,7 +113,7 @@ class Array(Handle):
 
     @property
     def T(self) -> Array:
-        return Array(ops.permute_dims(self._expr, range(self.ndim)[::-1]))
+        return Array(build.permute(self._expr, range(self.ndim)[::-1]))
 
     @property
     def mT(self) -> Array:
