@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import functools
 import math
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,6 +25,8 @@ from draster.scheduling.graphs.dependencies import DaskSource, new_array
 from draster.scheduling.graphs.task_blocks import Bundle, Placeholder, checked_block
 
 _MEMORY_SHARE = 0.25  # of a worker's limit: a task takes all its blocks, so none can be spilled
+# By client and worker, to save a round trip to each for every graph.
+_gpu_limits: weakref.WeakKeyDictionary[Any, dict[str, float]] = weakref.WeakKeyDictionary()
 
 
 class Bundled(DaskSource):
@@ -96,8 +99,9 @@ def owners_of(source: DaskSource) -> list[int] | None:
     client = futures[0].client
     if client.asynchronous:
         return None
-    places, limits = client.who_has(futures), _limits(client, source.device)
+    places = client.who_has(futures)
     owners = [min(places[future.key], default="") for future in futures]
+    limits = _limits(client, source.device, set(owners))
     owned: collections.Counter[str] = collections.Counter()
     for owner, size in zip(owners, source.sizes(range(len(futures))), strict=True):
         owned[owner] += size * source.dtype.itemsize
@@ -106,10 +110,12 @@ def owners_of(source: DaskSource) -> list[int] | None:
     return list(map(list(owned).index, owners))
 
 
-def _limits(client: Any, device: Device) -> dict[str, float]:
+def _limits(client: Any, device: Device, wanted: set[str]) -> dict[str, float]:
     """Return the bytes that each worker can hold on the device."""
     if device == "cuda":
-        return client.run(_gpu_bytes, on_error="ignore")
+        if not wanted.issubset(_gpu_limits.get(client, ())):
+            _gpu_limits[client] = client.run(_gpu_bytes, on_error="ignore")
+        return _gpu_limits[client]
     workers = client.scheduler_info(n_workers=-1)["workers"]
     return {address: each["memory_limit"] or math.inf for address, each in workers.items()}
 

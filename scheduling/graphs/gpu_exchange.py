@@ -20,7 +20,7 @@ from distributed.protocol import cuda_deserialize, cuda_serialize, dask_deserial
 
 from draster._kernels import cuda
 from draster._kernels.cuda import cupy, lending
-from draster._regions.box import Shape
+from draster._regions.box import Shape, c_strides
 from draster.scheduling.graphs.task_blocks import Bundle
 
 _LEAST_LENT_BYTES = 2**20  # fewer go through the host sooner than a handle is made and opened
@@ -49,8 +49,14 @@ class GpuBundle(Bundle):
         return next(iter(self.fragments.values()))
 
     def pack_into(self, packed: Any) -> None:
-        for number, place in _unpacked(*self.layout, packed).fragments.items():
-            cuda.copy(place, self.fragments[number])
+        """Copy the fragments in one call: after each, this thread would wait for the GIL."""
+        table, dst, itemsize = [], cuda.address(packed), self._first.itemsize
+        for x in self.fragments.values():
+            table.append(
+                [cuda.address(x), dst, *x.shape, *x.strides, *c_strides(x.shape, itemsize)]
+            )
+            dst += x.nbytes
+        cuda.run_table(np.array(table, np.int64), itemsize)
 
     def packed(self) -> Any:
         with self.gpu:

@@ -8,8 +8,10 @@ need `log(n)` rounds of `n * _RADIX` fragments, and never `n * n`.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -48,6 +50,9 @@ class Shuffle:
     spare_bytes: float = 0
     views: bool = False  # whether fragments may be views of their blocks; see `FragmentView`
 
+    def __post_init__(self) -> None:
+        self._owners = functools.cache(owners_of)  # which asks the scheduler
+
     def to_source(self, expr: Expr, chunks: tuple[Shape, ...]) -> DaskSource:
         """Build the dask array that holds the expression in these chunks."""
 
@@ -68,12 +73,27 @@ class Shuffle:
 
     def _last_round(self, expr: Expr, chunks: tuple[Shape, ...], action: str) -> DaskSource:
         """Build the round that makes `chunks`, with neighbours in one task if that moves less."""
-        groups = grids.from_chunks(chunks)
-        if not self._cheap(expr, groups):
-            most_bytes = _GPU_GATHER_BYTES if self.device == "cuda" else _GROUP_BYTES[1]
-            items, enough = _group_items(expr, most_bytes), 1.5 * self._minimum(expr)
-            groups = grids.coarsened(groups, items, lambda e: self._moved(expr, e)[0], enough)
-        return build_round(self.prepared(expr, groups), chunks, groups, self.device, action)
+        groups = single = grids.from_chunks(chunks)
+        if not self._cheap(expr, single):
+            enough = 1.5 * self._minimum(expr)
+            for items in self._group_sizes(expr):
+                groups = grids.coarsened(single, items, lambda e: self._moved(expr, e)[0], enough)
+                ready = self.prepared(expr, groups)
+                if any(isinstance(source, Bundled) for source in sources(ready)):
+                    break
+            expr = ready
+        return build_round(expr, chunks, groups, self.device, action)
+
+    def _group_sizes(self, expr: Expr) -> Iterator[int]:
+        """Yield the most items for a task: first any size that suits only bundles."""
+        usual = _group_items(expr, _GPU_GATHER_BYTES if self.device == "cuda" else _GROUP_BYTES[1])
+        if self.device == "cuda" and expr.nbytes <= _RADIX * _GPU_GATHER_BYTES:
+            # A worker fetches one bundle at a time, and each takes as long whatever its size.
+            read = [source for source in sources(expr) if isinstance(source, DaskSource)]
+            workers = max([len(set(self._owners(source) or ())) for source in read], default=0)
+            if workers > 1 and (items := min(expr.size // (2 * workers), 2 * usual)) > usual:
+                yield items
+        yield usual
 
     def prepared(self, node: Expr, bounds: Bounds, depth: int = 0) -> Expr:
         """Return the same values, from blocks that suit one task for each cell of `bounds`."""
@@ -112,7 +132,7 @@ class Shuffle:
         fragments = grids.count(grids.union(source.bounds, last))
         if _rounds(fragments / max(grids.count(source.bounds), grids.count(last))) > 1:
             return None
-        if not (owners := owners_of(source)) or max(owners) >= _RADIX:
+        if not (owners := self._owners(source)) or max(owners) >= _RADIX:
             return None
         return build.from_source(Bundled(source, owners, last))
 

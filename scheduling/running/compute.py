@@ -42,7 +42,7 @@ from draster.scheduling.planning.budget import (
 )
 from draster.scheduling.planning.passes import Pass, Sweep
 from draster.scheduling.planning.slabs import SlabSearch
-from draster.scheduling.running.gpu import gpu_budget
+from draster.scheduling.running.gpu import for_gpu_codecs, gpu_budget
 from draster.scheduling.running.schedulers import runner_for
 from draster.scheduling.running.sweeps import run_sweeps
 from draster.scheduling.running.task import TaskContext
@@ -151,7 +151,7 @@ def _fill(
             budget = dataclasses.replace(budget, held_bytes=held_bytes)
         home = choose_device(None, exprs)
         if (home if runner.remote else device) == "cuda":
-            budget = gpu_budget(budget, None, runner.client)
+            budget = for_gpu_codecs(gpu_budget(budget, None, runner.client), exprs)
         memories = memories_in_place(exprs, budget.device)
         need = Need.of_all([memory.need() for memory in set(memories)])
         slots, task_bytes = budget.share(

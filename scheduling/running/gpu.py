@@ -12,9 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 from draster._expr.blocks import largest_block_bytes
 from draster._expr.estimate import estimate
+from draster._expr.nodes import Expr
 from draster._expr.tree import sources
 from draster._extras import require
-from draster._storage.gpu_codecs import Spare, for_decoding, for_encoding
+from draster._limits import STAGING_BYTES
+from draster._regions.box import Box
+from draster._storage.gpu_codecs import GpuCodecs, Spare, for_decoding, for_encoding
+from draster._storage.sink import Sink
 from draster.scheduling.planning.budget import Budget
 from draster.scheduling.planning.passes import Pass
 from draster.scheduling.planning.slabs import samples
@@ -23,6 +27,9 @@ if TYPE_CHECKING:
     import distributed
 
     from draster._expr.evaluate_cuda import GpuStream
+
+# This many tasks of this size keep a GPU's codecs busy. More only wait for the GIL.
+_CODING_TASKS, _CODING_TASK_BYTES = 8, 2**28
 
 
 class GpuRoom:
@@ -95,6 +102,27 @@ def gpu_budget(
         device_sharers=max(sharers.values()),
         gpu=None if client else found[0][1],
     )
+
+
+def for_gpu_codecs(budget: Budget, exprs: Sequence[Expr], sinks: Sequence[Sink] = ()) -> Budget:
+    """`budget` with fewer threads, if nearly all that the host does is move compressed bytes."""
+    if budget.threads <= _CODING_TASKS or budget.memory < _CODING_TASKS * _CODING_TASK_BYTES:
+        return budget
+    spare = Spare((budget.device_memory or 0) // _CODING_TASKS, _CODING_TASKS)
+    coded: collections.Counter[bool] = collections.Counter()  # bytes, by whether the GPU codes them
+    for expr in exprs:
+        for source in sources(expr):
+            if source.kind != "memory" or source.device != "cuda":
+                box = Box.whole(source.shape)
+                codecs = source.compressed and for_decoding(source, box, spare, STAGING_BYTES)
+                coded[isinstance(codecs, GpuCodecs)] += (
+                    min(box.size, expr.size) * expr.dtype.itemsize
+                )
+    for expr, sink in zip(exprs, sinks, strict=False):
+        on_gpu = isinstance(for_encoding(sink, Box.whole(expr.shape), spare), GpuCodecs)
+        coded[on_gpu and not sink.remote] += expr.nbytes
+    fewer = coded[True] > 10 * coded[False]
+    return dataclasses.replace(budget, threads=_CODING_TASKS) if fewer else budget
 
 
 def _own_gpu() -> tuple[tuple[str, str], int, int]:

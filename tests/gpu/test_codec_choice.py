@@ -10,6 +10,8 @@ from draster._formats.zarr.sink import ZarrSink
 from draster._regions.box import Box
 from draster._storage import gpu_codecs
 from draster._storage.gpu_codecs import Spare
+from draster.scheduling.planning.budget import Budget
+from draster.scheduling.running.gpu import for_gpu_codecs
 
 ZSTD, SHUFFLE, GPU = numcodecs.Zstd(1), numcodecs.Shuffle(4), ("zstd", False, 2**18, 256)
 LARGE, SHORT = "the chunks are large", "device_memory is short"
@@ -49,3 +51,26 @@ def test_the_faster_codec_is_chosen(tmp_path, monkeypatch, options, expected):
 def test_without_nvcomp_the_cpu_does_it(tmp_path, monkeypatch):
     monkeypatch.setattr(gpu_codecs, "has_nvcomp", lambda: False)
     assert choices(tmp_path / "x.zarr") == ("nvCOMP is not installed",) * 2
+
+
+@pytest.mark.parametrize(
+    ("read", "written", "memory", "threads"),
+    [
+        ([ZSTD], None, 2**32, 8),
+        ([ZSTD], ZSTD, 2**32, 8),
+        ([ZSTD], ZSTD, 2**29, 32),
+        ([ZSTD], numcodecs.Blosc(), 2**32, 32),
+        ([numcodecs.Blosc()], ZSTD, 2**32, 32),
+        ([ZSTD, None], None, 2**32, 32),
+    ],
+)
+def test_the_host_keeps_its_threads_if_it_has_work(
+    tmp_path, monkeypatch, read, written, memory, threads
+):
+    monkeypatch.setattr(gpu_codecs, "has_nvcomp", lambda: True)
+    for number, compressor in enumerate([*read, written]):
+        choices(tmp_path / f"{number}.zarr", compressor)
+    *exprs, target = [dr.open(tmp_path / f"{n}.zarr")._expr for n in range(len(read) + 1)]
+    sinks = [ZarrSink(target.source.folder, target.source.layout, new=True)] if written else []
+    budget = Budget(memory, 32, device="cuda", device_memory=2**35)
+    assert for_gpu_codecs(budget, exprs, sinks).threads == threads

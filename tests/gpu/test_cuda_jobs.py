@@ -12,6 +12,9 @@ import pytest
 import zarr
 
 import draster as dr
+from draster._expr.blocks import Limits
+from draster._regions.box import Box
+from draster._storage.gpu_codecs import Spare
 from tests.chains import random_chain
 from tests.support import arange, assert_same
 
@@ -200,3 +203,16 @@ def test_many_arrays_arrive_in_one_job(cupy, tmp_path):
         file.truncate(path.stat().st_size // 2)
     with pytest.raises((OSError, ValueError), match=r"x\.safetensors"):
         dr.compute(group, device="cuda")
+
+
+def test_a_task_streams_more_arrays_than_one_batch_holds(cupy, tmp_path):
+    from draster._expr.evaluate_cuda import CudaEvaluator
+
+    arrays = {str(n): arange(700 + 300 * (n % 5), 1001, dtype="i4") + n for n in range(12)}
+    dr.store(arrays, path := tmp_path / "x.safetensors", sync=False)
+    group = dr.open_group(path)
+    exprs = [group[name].T._expr for name in arrays]
+    parts = [(x, Box.whole(x.shape), cupy.zeros(x.shape, x.dtype)) for x in exprs]
+    CudaEvaluator(Limits(), Spare(16 * 7 * 2**20)).fill_each(parts)  # the largest fits in none
+    for (*_, out), x in zip(parts, arrays.values(), strict=True):
+        assert_same(out.get(), x.T)

@@ -47,7 +47,8 @@ def exchange(monkeypatch):
         cupy=SimpleNamespace(ndarray=OnGpu, asarray=lambda x: np.array(x).view(OnGpu)),
         lending=SimpleNamespace(lend=lend, fetch=lambda ticket: loans[ticket].copy()),
         empty=OnGpu,
-        copy=np.copyto,
+        address=lambda x: x.ctypes.data,
+        run_table=draster._kernels.kernels_for("cpu").run_table,
     )
     monkeypatch.setitem(sys.modules, "draster._kernels.cuda", cuda)
     monkeypatch.setattr(draster._kernels, "cuda", cuda, raising=False)

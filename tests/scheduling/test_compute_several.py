@@ -1,10 +1,16 @@
 """`draster.compute`: several arrays from one job."""
 
+import os
+
 import dask.array as da
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import draster as dr
+from draster._storage.raw import RawSource
+from draster._storage.source import StaleSourceError
+from draster.scheduling.planning.budget import TaskMemory, memories_in_place
 from draster.scheduling.running import compute
 from tests.chains import random_chain
 from tests.support import arange, assert_same
@@ -55,3 +61,40 @@ def test_bad_arguments_are_refused():
         dr.compute(arange(3, 4))
     with pytest.raises(ValueError, match="device must be"):
         dr.compute([], device="tpu")
+
+
+def test_a_file_of_many_arrays_is_looked_at_once_and_a_change_to_any_is_found(
+    tmp_path, monkeypatch
+):
+    arrays, path = {name: arange(6, 4) for name in "abcde"}, tmp_path / "x.safetensors"
+    save_file(arrays, path)
+    group, looks, check = dr.open_group(path), [], RawSource.check_current
+    monkeypatch.setattr(RawSource, "check_current", lambda s: looks.append(s) or check(s))
+    dr.compute(group)
+    assert len(looks) == 1
+    os.utime(path, (0, 0))
+    assert_same(dr.compute(group)["c"], arrays["c"])
+    save_file(arrays | {"c": arange(4, 6)}, path)
+    with pytest.raises(StaleSourceError):
+        dr.compute(group)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_only_arrays_that_need_the_same_memory_share_its_count(tmp_path, device):
+    arrays = {"a": arange(300, 400, dtype="f8"), "b": arange(300, 400, dtype="f8") + 1}
+    arrays |= {"narrow": arange(300, 400, dtype="f2"), "tall": arange(3000, 400, dtype="f8")}
+    save_file(arrays, tmp_path / "x.safetensors")
+    dr.store(arrays["a"], tmp_path / "x.zarr", sync=False)
+    read = [*dr.open_group(tmp_path / "x.safetensors").values(), dr.open(tmp_path / "x.zarr")]
+    steps = [
+        lambda x: x,
+        lambda x: x[:300].T,
+        lambda x: x[:300].astype("f4"),
+        lambda x: x[[5, 1, 2]],
+    ]
+    exprs = [step(x)._expr for x in read for step in steps]
+    shared = memories_in_place(exprs, device)
+    assert len(set(shared)) == len(exprs) - len(steps)
+    for expr, memory in zip(exprs, shared, strict=True):
+        own = TaskMemory(expr, None, device=device)
+        assert (memory.need(), memory.limits(2**22, 1)) == (own.need(), own.limits(2**22, 1))

@@ -19,7 +19,7 @@ from draster._io.opening import open_folder
 from draster._io.stores import as_location
 from draster._sizes import parse_size
 from draster.scheduling.planning.budget import choose_device
-from draster.scheduling.running.gpu import gpu_budget
+from draster.scheduling.running.gpu import for_gpu_codecs, gpu_budget
 from draster.scheduling.running.job import Job
 from draster.scheduling.running.plan import Plan
 from draster.scheduling.running.schedulers import runner_for
@@ -73,6 +73,7 @@ def _job_for(x: Any, target: Any, options: Options) -> tuple[Job, NewTarget | No
         if choose_device(options["device"], exprs.values()) == "cuda":
             with on_gpu_of(exprs.values()):
                 budget = gpu_budget(budget, device_memory, runner.client)
+            budget = for_gpu_codecs(budget, [o.expr for o in outputs], [o.sink for o in outputs])
     shared = options["scratch"]
     if shared is not None:
         shared = open_folder(
