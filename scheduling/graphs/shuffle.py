@@ -8,10 +8,10 @@ need `log(n)` rounds of `n * _RADIX` fragments, and never `n * n`.
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -49,6 +49,7 @@ class Shuffle:
     # A stored array up to this size is read once and shuffled, which keeps all of it in memory.
     spare_bytes: float = 0
     views: bool = False  # whether fragments may be views of their blocks; see `FragmentView`
+    waste: float = _WASTE
 
     def __post_init__(self) -> None:
         self._owners = functools.cache(owners_of)  # which asks the scheduler
@@ -73,27 +74,33 @@ class Shuffle:
 
     def _last_round(self, expr: Expr, chunks: tuple[Shape, ...], action: str) -> DaskSource:
         """Build the round that makes `chunks`, with neighbours in one task if that moves less."""
-        groups = single = grids.from_chunks(chunks)
-        if not self._cheap(expr, single):
-            enough = 1.5 * self._minimum(expr)
-            for items in self._group_sizes(expr):
-                groups = grids.coarsened(single, items, lambda e: self._moved(expr, e)[0], enough)
-                ready = self.prepared(expr, groups)
-                if any(isinstance(source, Bundled) for source in sources(ready)):
-                    break
-            expr = ready
+        groups = grids.from_chunks(chunks)
+        if not self._cheap(expr, groups):
+            most_bytes = _GPU_GATHER_BYTES if self.device == "cuda" else _GROUP_BYTES[1]
+            groups = self._grouped(expr, groups, _group_items(expr, most_bytes))
+        expr, groups = self._in_few_bundles(expr, groups) or (self.prepared(expr, groups), groups)
         return build_round(expr, chunks, groups, self.device, action)
 
-    def _group_sizes(self, expr: Expr) -> Iterator[int]:
-        """Yield the most items for a task: first any size that suits only bundles."""
-        usual = _group_items(expr, _GPU_GATHER_BYTES if self.device == "cuda" else _GROUP_BYTES[1])
-        if self.device == "cuda" and expr.nbytes <= _RADIX * _GPU_GATHER_BYTES:
-            # A worker fetches one bundle at a time, and each takes as long whatever its size.
-            read = [source for source in sources(expr) if isinstance(source, DaskSource)]
-            workers = max([len(set(self._owners(source) or ())) for source in read], default=0)
-            if workers > 1 and (items := min(expr.size // (2 * workers), 2 * usual)) > usual:
-                yield items
-        yield usual
+    def _grouped(self, expr: Expr, bounds: Bounds, items: int) -> Bounds:
+        enough = 1.5 * self._minimum(expr)
+        return grids.coarsened(bounds, items, lambda e: self._moved(expr, e)[0], enough)
+
+    def _in_few_bundles(self, expr: Expr, groups: Bounds) -> tuple[Expr, Bounds] | None:
+        """Double the groups of an array that a few GPU workers hold, and prepare it for them.
+
+        A worker fetches one bundle at a time, and each takes about as long, whatever its size.
+        """
+        if self.device != "cuda" or grids.count(groups) > _RADIX or self._cheap(expr, groups):
+            return None
+        read = [source for source in sources(expr) if isinstance(source, DaskSource)]
+        workers = max([len(set(self._owners(source) or ())) for source in read], default=0)
+        if not 1 < workers <= grids.count(groups) // 4:
+            return None
+        larger = self._grouped(expr, groups, 2 * grids.largest_cell(groups))
+        strict = copy.copy(self)
+        strict.waste = 1.5  # whole blocks would go through the host
+        ready = strict.prepared(expr, larger)
+        return (ready, larger) if any(isinstance(s, Bundled) for s in sources(ready)) else None
 
     def prepared(self, node: Expr, bounds: Bounds, depth: int = 0) -> Expr:
         """Return the same values, from blocks that suit one task for each cell of `bounds`."""
@@ -202,7 +209,9 @@ class Shuffle:
 
     def _cheap(self, expr: Expr, bounds: Bounds) -> bool:
         moved, excess = self._moved(expr, bounds)
-        return not excess and (moved <= _WASTE * expr.size or moved <= _WASTE * self._minimum(expr))
+        return not excess and (
+            moved <= self.waste * expr.size or moved <= self.waste * self._minimum(expr)
+        )
 
     def _minimum(self, expr: Expr) -> float:
         return max(expr.size, self._moved(expr, tuple([(0, n) for n in expr.shape]))[0])

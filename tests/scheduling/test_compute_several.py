@@ -82,7 +82,7 @@ def test_a_file_of_many_arrays_is_looked_at_once_and_a_change_to_any_is_found(
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_only_arrays_that_need_the_same_memory_share_its_count(tmp_path, device):
     arrays = {"a": arange(300, 400, dtype="f8"), "b": arange(300, 400, dtype="f8") + 1}
-    arrays |= {"narrow": arange(300, 400, dtype="f2"), "tall": arange(3000, 400, dtype="f8")}
+    arrays |= {"narrow": arange(300, 400, dtype="i2"), "tall": arange(3000, 400, dtype="f8")}
     save_file(arrays, tmp_path / "x.safetensors")
     dr.store(arrays["a"], tmp_path / "x.zarr", sync=False)
     read = [*dr.open_group(tmp_path / "x.safetensors").values(), dr.open(tmp_path / "x.zarr")]
