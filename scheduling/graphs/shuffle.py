@@ -8,8 +8,6 @@ need `log(n)` rounds of `n * _RADIX` fragments, and never `n * n`.
 
 from __future__ import annotations
 
-import copy
-import functools
 import itertools
 import math
 from dataclasses import dataclass
@@ -49,10 +47,6 @@ class Shuffle:
     # A stored array up to this size is read once and shuffled, which keeps all of it in memory.
     spare_bytes: float = 0
     views: bool = False  # whether fragments may be views of their blocks; see `FragmentView`
-    waste: float = _WASTE
-
-    def __post_init__(self) -> None:
-        self._owners = functools.cache(owners_of)  # which asks the scheduler
 
     def to_source(self, expr: Expr, chunks: tuple[Shape, ...]) -> DaskSource:
         """Build the dask array that holds the expression in these chunks."""
@@ -77,30 +71,9 @@ class Shuffle:
         groups = grids.from_chunks(chunks)
         if not self._cheap(expr, groups):
             most_bytes = _GPU_GATHER_BYTES if self.device == "cuda" else _GROUP_BYTES[1]
-            groups = self._grouped(expr, groups, _group_items(expr, most_bytes))
-        expr, groups = self._in_few_bundles(expr, groups) or (self.prepared(expr, groups), groups)
-        return build_round(expr, chunks, groups, self.device, action)
-
-    def _grouped(self, expr: Expr, bounds: Bounds, items: int) -> Bounds:
-        enough = 1.5 * self._minimum(expr)
-        return grids.coarsened(bounds, items, lambda e: self._moved(expr, e)[0], enough)
-
-    def _in_few_bundles(self, expr: Expr, groups: Bounds) -> tuple[Expr, Bounds] | None:
-        """Double the groups of an array that a few GPU workers hold, and prepare it for them.
-
-        A worker fetches one bundle at a time, and each takes about as long, whatever its size.
-        """
-        if self.device != "cuda" or grids.count(groups) > _RADIX or self._cheap(expr, groups):
-            return None
-        read = [source for source in sources(expr) if isinstance(source, DaskSource)]
-        workers = max([len(set(self._owners(source) or ())) for source in read], default=0)
-        if not 1 < workers <= grids.count(groups) // 4:
-            return None
-        larger = self._grouped(expr, groups, 2 * grids.largest_cell(groups))
-        strict = copy.copy(self)
-        strict.waste = 1.5  # whole blocks would go through the host
-        ready = strict.prepared(expr, larger)
-        return (ready, larger) if any(isinstance(s, Bundled) for s in sources(ready)) else None
+            items, enough = _group_items(expr, most_bytes), 1.5 * self._minimum(expr)
+            groups = grids.coarsened(groups, items, lambda e: self._moved(expr, e)[0], enough)
+        return build_round(self.prepared(expr, groups), chunks, groups, self.device, action)
 
     def prepared(self, node: Expr, bounds: Bounds, depth: int = 0) -> Expr:
         """Return the same values, from blocks that suit one task for each cell of `bounds`."""
@@ -139,7 +112,7 @@ class Shuffle:
         fragments = grids.count(grids.union(source.bounds, last))
         if _rounds(fragments / max(grids.count(source.bounds), grids.count(last))) > 1:
             return None
-        if not (owners := self._owners(source)) or max(owners) >= _RADIX:
+        if not (owners := owners_of(source)) or max(owners) >= _RADIX:
             return None
         return build.from_source(Bundled(source, owners, last))
 
@@ -209,9 +182,7 @@ class Shuffle:
 
     def _cheap(self, expr: Expr, bounds: Bounds) -> bool:
         moved, excess = self._moved(expr, bounds)
-        return not excess and (
-            moved <= self.waste * expr.size or moved <= self.waste * self._minimum(expr)
-        )
+        return not excess and (moved <= _WASTE * expr.size or moved <= _WASTE * self._minimum(expr))
 
     def _minimum(self, expr: Expr) -> float:
         return max(expr.size, self._moved(expr, tuple([(0, n) for n in expr.shape]))[0])

@@ -154,13 +154,6 @@ def test_chunks_go_from_gpu_to_gpu(cupy, client, persist, tmp_path):
     assert_same(zarr.open_array(tmp_path / "out.zarr")[...], arange(SIDE, SIDE))
 
 
-def test_two_workers_exchange_few_bundles(cupy, client):
-    rows = rows_of(cupy, client)
-    assert len(set().union(*client.who_has(distributed.futures_of(rows)).values())) == 2
-    layers = dr.asarray(rows).to_dask((-1, 130)).dask.layers
-    assert [len(layers[name]) for name in layers if name.startswith("draster-bundle")] == [2 * 6]
-
-
 def before_next_fetch(action):
     from draster._kernels.cuda import lending
 
