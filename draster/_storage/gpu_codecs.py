@@ -19,7 +19,7 @@ from draster._storage.sink import ChunkEncoding, Sink
 from draster._storage.source import Source
 
 MiB = 2**20
-_MOST_BATCH_BYTES = 256 * MiB
+_USUAL_BATCH_BYTES, _MOST_BATCH_BYTES = 128 * MiB, 256 * MiB
 _MOST_CHUNKS = 2**13  # in a batch, which bounds its tables
 _SHARES, _BUFFERS = 16, 7  # a task's buffers take up to 7 batches, and nvCOMP the rest
 _ZSTD_SCRATCH_BYTES = 1200 * MiB  # for encoding, on an H100
@@ -54,7 +54,9 @@ class Spare(NamedTuple):
 
     @property
     def batch_bytes(self) -> int:
-        return min(self.nbytes // _SHARES, _MOST_BATCH_BYTES)
+        """Return a share, which outgrows the usual size only where an encoder keeps its room."""
+        roomy_bytes = max(_USUAL_BATCH_BYTES, (self.nbytes - _ZSTD_SCRATCH_BYTES) // _BUFFERS)
+        return min(self.nbytes // _SHARES, roomy_bytes, _MOST_BATCH_BYTES)
 
     @property
     def scratch_bytes(self) -> int:

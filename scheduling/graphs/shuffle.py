@@ -36,7 +36,7 @@ _GROUP_BYTES = (2**22, 2**26)  # the range of what one task makes; set by benchm
 # On GPUs copies cost little beside tasks and transfers, so groups are larger. Those that split are
 # kept smaller, since their chunks must first be brought together. Set by benchmarks/gpu.py.
 _GPU_SPLIT_BYTES, _GPU_GATHER_BYTES = 2**27, 2**29
-_LEAST_GROUPS = 8
+_LEAST_GROUPS = 8  # with under five, dask takes their chunks for roots, and sends whole groups away
 _VIEW_BYTES = 1024
 _MAX_DEPTH = 64  # below this many nodes, blocks go straight to their tasks
 

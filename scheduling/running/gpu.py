@@ -115,9 +115,8 @@ def for_gpu_codecs(budget: Budget, exprs: Sequence[Expr], sinks: Sequence[Sink] 
             if source.kind != "memory" or source.device != "cuda":
                 box = Box.whole(source.shape)
                 codecs = source.compressed and for_decoding(source, box, spare, STAGING_BYTES)
-                coded[isinstance(codecs, GpuCodecs)] += (
-                    min(box.size, expr.size) * expr.dtype.itemsize
-                )
+                nbytes = min(box.size * source.dtype.itemsize, expr.nbytes)
+                coded[isinstance(codecs, GpuCodecs)] += nbytes
     for expr, sink in zip(exprs, sinks, strict=False):
         on_gpu = isinstance(for_encoding(sink, Box.whole(expr.shape), spare), GpuCodecs)
         coded[on_gpu and not sink.remote] += expr.nbytes

@@ -48,6 +48,12 @@ def test_the_faster_codec_is_chosen(tmp_path, monkeypatch, options, expected):
     assert choices(tmp_path / "x.zarr", **options) == expected
 
 
+def test_larger_batches_leave_the_encoder_its_room():
+    spares = [Spare(mib * 2**20) for mib in range(1200 + 7 * 128, 5000)]
+    assert min(spare.scratch_bytes for spare in spares) >= 1200 * 2**20
+    assert (spares[0].batch_bytes, spares[-1].batch_bytes) == (2**27, 2**28)
+
+
 def test_without_nvcomp_the_cpu_does_it(tmp_path, monkeypatch):
     monkeypatch.setattr(gpu_codecs, "has_nvcomp", lambda: False)
     assert choices(tmp_path / "x.zarr") == ("nvCOMP is not installed",) * 2
