@@ -43,6 +43,7 @@ _SAMPLED_SLABS = 16
 _LEAST_COMPRESSED_BYTES = 2**14  # of a part: smaller ones shrink little, and swell the index
 # This many tasks at once saturate storage: smaller slabs for more would only add requests.
 _MAX_WORKERS = 1024
+_whole = functools.lru_cache(256)(Box.whole)
 
 
 class Output(NamedTuple):
@@ -105,7 +106,7 @@ class Pass:
 
     def box(self, number: int) -> Box:
         if self.slab == self.expr.shape:
-            return Box.whole(self.slab)
+            return _whole(self.slab)
         return self.grid.box(self.grid.position(number))
 
     def bytes_in(self, slabs: Iterable[int]) -> int:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import functools
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,7 +13,6 @@ from draster._expr.blocks import Limits
 from draster._expr.nodes import Affine, Concat, Expr, Leaf
 from draster._expr.tree import sources, walk
 from draster._io.folder import Folder
-from draster._regions.box import Box
 from draster._storage.joined import JoinedSource
 from draster._storage.raw import RawSink, RawSource, Run
 from draster._storage.source import Source
@@ -28,7 +26,6 @@ _SMALL_BYTES = 2**20  # of the array, and of its sources together; a batch's if 
 _LOW = 4  # the height of an expression that is too simple to need an intermediate
 _LIMITS = Limits(_SMALL_BYTES, 2**10)
 BATCH_BYTES = 2**22  # of the small arrays that share a task
-_whole = functools.lru_cache(256)(Box.whole)
 
 
 @dataclasses.dataclass
@@ -37,9 +34,6 @@ class SmallPass(Pass):
 
     slab_count = 1
     group: int | None = None  # the same for arrays that are filled together, from one read
-
-    def box(self, number: int) -> Box:
-        return _whole(self.slab)
 
     def bytes_in(self, slabs: Iterable[int]) -> int:
         return self.slab_bytes if list(slabs) else 0
